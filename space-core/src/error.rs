@@ -1,0 +1,232 @@
+use std::{fmt, io};
+
+/// The result of any SPACE call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+type Source = Box<dyn std::error::Error + Send + Sync>;
+
+/// What a caller can do about an [`Error`], as something to match on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument is wrong, or past a limit.
+    InvalidInput,
+    /// A sandbox, template, checkpoint, file or program does not exist.
+    NotFound,
+    /// What was to be created exists already.
+    AlreadyExists,
+    /// The host or the guest refused access.
+    PermissionDenied,
+    /// Something else is using what was asked for.
+    Busy,
+    /// The host lacks something, such as a kernel or a VMM. The remedy says how to get it.
+    HostSetup,
+    /// The backend or the guest cannot do this.
+    Unsupported,
+    /// Stored state comes from another format version, VMM or processor.
+    Incompatible,
+    /// Data is damaged, or is not what it claims to be.
+    Corrupt,
+    /// A disk is full, on the host or in the guest.
+    StorageFull,
+    /// The VM did not start or is gone: its VMM died, or its kernel panicked.
+    VmFailed,
+    /// The sandbox was rewound or removed while the call was under way.
+    Interrupted,
+    /// No answer came in time.
+    TimedOut,
+    /// Any other failure of the operating system.
+    Io,
+}
+
+impl From<io::ErrorKind> for ErrorKind {
+    fn from(kind: io::ErrorKind) -> Self {
+        use io::ErrorKind as Io;
+        match kind {
+            Io::NotFound => Self::NotFound,
+            Io::AlreadyExists => Self::AlreadyExists,
+            Io::PermissionDenied | Io::ReadOnlyFilesystem => Self::PermissionDenied,
+            Io::StorageFull | Io::QuotaExceeded => Self::StorageFull,
+            Io::ResourceBusy => Self::Busy,
+            Io::InvalidData => Self::Corrupt,
+            Io::TimedOut => Self::TimedOut,
+            Io::Unsupported => Self::Unsupported,
+            Io::InvalidInput
+            | Io::InvalidFilename
+            | Io::IsADirectory
+            | Io::NotADirectory
+            | Io::DirectoryNotEmpty
+            | Io::ArgumentListTooLong => Self::InvalidInput,
+            _ => Self::Io,
+        }
+    }
+}
+
+/// A failure: its [kind](Self::kind), what failed on what, and where known what to do about it.
+///
+/// `Display` gives all of it, the cause included.
+#[derive(Clone, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    remedy: Option<String>,
+    console: Option<String>,
+    source: Option<std::sync::Arc<dyn std::error::Error + Send + Sync>>,
+}
+
+impl Error {
+    /// An error that says what failed, and on what.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        let message = message.into();
+        Self(Box::new(Details { kind, message, remedy: None, console: None, source: None }))
+    }
+
+    /// Adds the underlying error, to the message and as the source.
+    #[must_use]
+    pub fn caused_by(mut self, source: impl Into<Source>) -> Self {
+        let source = source.into();
+        self.0.message = format!("{}: {source}", self.0.message);
+        self.0.source = Some(source.into());
+        self
+    }
+
+    /// Puts the operation that was under way in front of the message.
+    #[must_use]
+    pub fn during(mut self, operation: impl fmt::Display) -> Self {
+        self.0.message = format!("{operation}: {}", self.0.message);
+        self
+    }
+
+    /// Adds what the user can do about it.
+    #[must_use]
+    pub fn with_remedy(mut self, remedy: impl Into<String>) -> Self {
+        self.0.remedy = Some(remedy.into());
+        self
+    }
+
+    /// Adds the last lines of a VM's console, unless there are none.
+    #[must_use]
+    pub fn with_console(mut self, console: impl Into<String>) -> Self {
+        self.0.console = Some(console.into()).filter(|lines| !lines.is_empty());
+        self
+    }
+
+    /// The class of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// What failed and why, without remedy or console.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// What the user can do about it.
+    pub fn remedy(&self) -> Option<&str> {
+        self.0.remedy.as_deref()
+    }
+
+    /// The last lines that the VMM and the guest's kernel printed. The guest controls this text.
+    pub fn console(&self) -> Option<&str> {
+        self.0.console.as_deref()
+    }
+}
+
+impl fmt::Display for Details {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        if let Some(remedy) = &self.remedy {
+            write!(f, "; {remedy}")?;
+        }
+        if let Some(console) = &self.console {
+            f.write_str("\nthe console's last lines:")?;
+            console.lines().try_for_each(|line| write!(f, "\n  | {line}"))?;
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for Details {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.as_deref().map(|source| source as _)
+    }
+}
+
+// `main` and `unwrap` print with `Debug`, so it has to be readable too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+/// An [`Error`] that travelled through `AsyncRead` or `AsyncWrite` comes out as it went in.
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        error.downcast::<Self>().unwrap_or_else(|error| {
+            let mut wrapped = Self::new(error.kind().into(), error.to_string());
+            wrapped.0.source = Some(std::sync::Arc::new(error));
+            wrapped
+        })
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use io::ErrorKind as Io;
+        let kind = match error.kind() {
+            ErrorKind::NotFound => Io::NotFound,
+            ErrorKind::AlreadyExists => Io::AlreadyExists,
+            ErrorKind::PermissionDenied => Io::PermissionDenied,
+            ErrorKind::InvalidInput => Io::InvalidInput,
+            ErrorKind::StorageFull => Io::StorageFull,
+            ErrorKind::TimedOut => Io::TimedOut,
+            // Never `Io::Interrupted`: readers take that as a request to try again.
+            ErrorKind::Interrupted | ErrorKind::VmFailed => Io::ConnectionAborted,
+            _ => Io::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// Says which operation an I/O error belongs to.
+pub trait Context<T> {
+    /// Turns the error into an [`Error`] whose message starts with `operation`.
+    fn context<D: fmt::Display>(self, operation: impl FnOnce() -> D) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context<D: fmt::Display>(self, operation: impl FnOnce() -> D) -> Result<T> {
+        self.map_err(|error| Error::from(error.into()).during(operation()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_operation_cause_remedy_and_console() {
+        let full: io::Result<()> = Err(io::Error::from_raw_os_error(28));
+        let error = full.context(|| "cannot save").unwrap_err();
+        let error = error.with_remedy("free some space").with_console("a\nb");
+        assert_eq!(error.kind(), ErrorKind::StorageFull);
+        assert!(std::error::Error::source(&error).unwrap().is::<io::Error>());
+        assert_eq!(
+            error.to_string(),
+            "cannot save: No space left on device (os error 28); free some space\n\
+             the console's last lines:\n  | a\n  | b"
+        );
+    }
+
+    #[test]
+    fn survives_a_trip_through_io_error() {
+        let carried = io::Error::from(Error::new(ErrorKind::Interrupted, "rewound"));
+        assert_ne!(carried.kind(), io::ErrorKind::Interrupted);
+        let error = Error::from(carried);
+        assert_eq!((error.kind(), error.message()), (ErrorKind::Interrupted, "rewound"));
+    }
+}

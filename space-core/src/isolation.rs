@@ -1,0 +1,186 @@
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::{Error, ErrorKind, Resources, Result, Storage};
+
+/// A way to run VMs.
+///
+/// A backend supplies a machine with two disks and one byte channel to the guest daemon.
+/// Checkpoints, forks and rewinds are built on that once, by the runtime, for every backend.
+#[async_trait]
+pub trait Isolation: fmt::Debug + Send + Sync {
+    /// What this backend is and can do.
+    fn info(&self) -> &IsolationInfo;
+
+    /// Boots or restores a VM, and returns once it runs.
+    ///
+    /// On failure no process is left. On success the machine must keep working even if the
+    /// directory that it was restored from is removed.
+    async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>>;
+}
+
+/// One VM. Dropping it, or the death of this process, ends the VM.
+///
+/// The runtime never overlaps calls to `pause`, `resume`, `capture` and `save`, and never
+/// abandons one. The other methods may be called at any time.
+#[async_trait]
+pub trait Machine: fmt::Debug + Send + Sync {
+    /// Opens the byte channel to the guest daemon, waiting as long as the VM is paused or booting.
+    ///
+    /// The channel may end at any byte and may begin with stale ones. The runtime then calls this
+    /// again and resumes, so a backend that breaks the channel must make it end.
+    async fn connect(&self) -> Result<Box<dyn Transport>>;
+
+    /// Stops the processors. When this returns, the disk file holds every completed write.
+    async fn pause(&self) -> Result<()>;
+
+    /// Starts the processors again.
+    async fn resume(&self) -> Result<()>;
+
+    /// Takes the memory and device state of the paused VM and holds them for [`save`](Self::save).
+    ///
+    /// The guest is waiting, so leave all that can be done later to `save`.
+    async fn capture(&self) -> Result<()> {
+        Err(no_memory_checkpoints())
+    }
+
+    /// Writes the last capture as files that need no earlier checkpoint. The VM may be running.
+    ///
+    /// The names `disk` and `manifest.json` are the runtime's. If a capture or a save fails, or its
+    /// files are thrown away, the next one must still be whole.
+    async fn save(&self, _request: Save<'_>) -> Result<()> {
+        Err(no_memory_checkpoints())
+    }
+
+    /// Waits until the VM is gone, for any reason, and says why.
+    async fn exited(&self) -> Error;
+
+    /// Ends the VM at once and waits until it is gone.
+    async fn kill(&self);
+
+    /// The last lines of the VM's console.
+    fn console(&self) -> String {
+        String::new()
+    }
+
+    /// The host process that runs the VM, if there is one.
+    fn pid(&self) -> Option<u32> {
+        None
+    }
+}
+
+fn no_memory_checkpoints() -> Error {
+    Error::new(ErrorKind::Unsupported, "this backend cannot save a VM's memory")
+}
+
+/// The byte channel between host and guest.
+pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
+
+/// What separates a guest from the host. Stronger levels compare greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum IsolationLevel {
+    /// An emulated processor. Every feature works, but it is not a security boundary.
+    Emulated,
+    /// The processor's own virtualization.
+    Hardware,
+}
+
+impl fmt::Display for IsolationLevel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Emulated => "emulated",
+            Self::Hardware => "hardware",
+        })
+    }
+}
+
+/// The identity and capabilities of an [`Isolation`].
+///
+/// Memory is restored only where `name`, `version`, `level` and `cpu` are as when it was saved.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct IsolationInfo {
+    /// The backend, such as `firecracker`.
+    pub name: String,
+    /// The version of its saved state; for Firecracker, its own version.
+    pub version: String,
+    /// What separates a guest from the host.
+    pub level: IsolationLevel,
+    /// The processor that guests see.
+    pub cpu: String,
+    /// Identifies what a cold boot runs. Templates are booted again when it changes.
+    pub boot: String,
+    /// Whether [`Machine::capture`] works. Without it a checkpoint holds the disk alone, and
+    /// starting from one is a cold boot.
+    pub memory_checkpoints: bool,
+}
+
+impl IsolationInfo {
+    /// A backend with no optional capability. Set the other fields as they apply.
+    pub fn new(name: impl Into<String>, version: impl Into<String>, level: IsolationLevel) -> Self {
+        Self {
+            name: name.into(),
+            version: version.into(),
+            level,
+            cpu: String::new(),
+            boot: String::new(),
+            memory_checkpoints: false,
+        }
+    }
+}
+
+impl fmt::Display for IsolationInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} ({})", self.name, self.version, self.level)
+    }
+}
+
+/// The request of [`Isolation::start`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Launch {
+    /// A directory for this VM alone, removed after it.
+    pub dir: PathBuf,
+    /// The read-only EROFS image, shared with other VMs: the guest's first disk.
+    pub base: PathBuf,
+    /// The writable ext4 image, inside `dir`: the guest's second disk.
+    pub disk: PathBuf,
+    /// Processors and memory.
+    pub resources: Resources,
+    /// A directory written by [`Machine::save`], or `None` for a cold boot.
+    pub restore: Option<PathBuf>,
+}
+
+impl Launch {
+    /// A cold boot.
+    pub fn new(dir: PathBuf, base: PathBuf, disk: PathBuf, resources: Resources) -> Self {
+        Self { dir, base, disk, resources, restore: None }
+    }
+}
+
+/// The request of [`Machine::save`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Save<'a> {
+    /// The directory to write into. The runtime syncs it.
+    pub dir: &'a Path,
+    /// The storage that holds `dir`, for cheap copies.
+    pub storage: &'a dyn Storage,
+}
+
+impl<'a> Save<'a> {
+    /// A save into `dir`.
+    pub fn new(dir: &'a Path, storage: &'a dyn Storage) -> Self {
+        Self { dir, storage }
+    }
+}

@@ -1,0 +1,18 @@
+//! The vocabulary of SPACE: ids, sizes, errors, and the traits that a backend implements.
+//!
+//! Nothing here does I/O. Programs that use sandboxes want `space-sandbox`, which re-exports what
+//! they need.
+
+mod error;
+mod id;
+mod isolation;
+mod progress;
+mod size;
+mod storage;
+
+pub use error::{Context, Error, ErrorKind, Result};
+pub use id::{CheckpointId, Digest, Name, SandboxId};
+pub use isolation::{Isolation, IsolationInfo, IsolationLevel, Launch, Machine, Save, Transport};
+pub use progress::{Progress, Step};
+pub use size::{Resources, Size};
+pub use storage::{Shelf, Storage, StorageInfo, Volume};

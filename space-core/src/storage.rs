@@ -1,0 +1,122 @@
+use std::{
+    fmt,
+    fs::File,
+    path::{Path, PathBuf},
+};
+
+use async_trait::async_trait;
+
+use crate::{Error, ErrorKind, Result};
+
+/// Where disks and memory files live: flat directories of files, called volumes.
+///
+/// A volume starts as a writable draft on [`Shelf::Scratch`]. It is then either removed, or
+/// published: from then on it is whole, durable and never changes.
+#[async_trait]
+pub trait Storage: fmt::Debug + Send + Sync {
+    /// What this storage is and can do.
+    fn info(&self) -> &StorageInfo;
+
+    /// The directory that holds a volume's files, for as long as this storage is open.
+    fn path(&self, volume: &Volume) -> PathBuf;
+
+    /// Makes an empty, writable volume.
+    async fn create(&self, volume: &Volume) -> Result<()>;
+
+    /// Makes the new file `to` an independent copy of `from`, as cheaply as it can, keeping holes.
+    ///
+    /// `from` may belong to a volume that has been removed. Its file position may change.
+    async fn clone_file(&self, from: &File, to: &Path) -> Result<()>;
+
+    /// Syncs `draft` and renames it to `volume` in one step that survives a power cut.
+    ///
+    /// If `volume` exists, this fails with [`ErrorKind::AlreadyExists`] and leaves both.
+    async fn publish(&self, draft: &Volume, volume: &Volume) -> Result<()>;
+
+    /// Removes a volume, if it exists, in one step. Its open files stay readable.
+    async fn remove(&self, volume: &Volume) -> Result<()>;
+
+    /// The volumes on a shelf, in any order.
+    async fn list(&self, shelf: Shelf) -> Result<Vec<Volume>>;
+}
+
+/// The identity and capabilities of a [`Storage`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StorageInfo {
+    /// The kind of storage, such as `btrfs`.
+    pub name: String,
+    /// Whether a cloned file shares its blocks with the original.
+    pub reflinks: bool,
+}
+
+impl StorageInfo {
+    /// A storage with no optional capability. Set the other fields as they apply.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), reflinks: false }
+    }
+}
+
+/// The groups that volumes are kept in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Shelf {
+    /// Read-only root filesystems.
+    Images,
+    /// Saved VMs.
+    Checkpoints,
+    /// Drafts and the files of running VMs. Whatever is found here at start-up is garbage.
+    Scratch,
+}
+
+impl Shelf {
+    /// Every shelf.
+    pub const ALL: &[Self] = &[Self::Images, Self::Checkpoints, Self::Scratch];
+
+    /// A name for the shelf's directory.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Images => "images",
+            Self::Checkpoints => "checkpoints",
+            Self::Scratch => "scratch",
+        }
+    }
+}
+
+/// The address of a volume in a [`Storage`].
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Volume {
+    shelf: Shelf,
+    key: String,
+}
+
+impl Volume {
+    /// The volume `key` on `shelf`. A key has 1 to 128 ASCII letters, digits and `-`.
+    pub fn new(shelf: Shelf, key: impl Into<String>) -> Result<Self> {
+        let key = key.into();
+        let legal = key.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+        if !legal || !(1..=128).contains(&key.len()) {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!("{key:?} is not a volume key"),
+            ));
+        }
+        Ok(Self { shelf, key })
+    }
+
+    /// The shelf that it is on.
+    pub fn shelf(&self) -> Shelf {
+        self.shelf
+    }
+
+    /// Its key on that shelf, safe as a file name.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+}
+
+impl fmt::Display for Volume {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.shelf.name(), self.key)
+    }
+}

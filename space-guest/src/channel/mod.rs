@@ -1,0 +1,77 @@
+//! Many reliable byte streams over one pipe that may break.
+//!
+//! A [`Channel`] is a session: its streams, and a log of the frames that the peer has not
+//! acknowledged. A [`Link`] carries the session over one transport. When the transport breaks, the
+//! host greets the guest on another, each says how much it has received, and both go on from
+//! there, so streams notice nothing. A greeting for another session ends the guest's old one.
+
+mod frame;
+mod greeting;
+mod link;
+mod session;
+mod stream;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use link::{Link, LinkError, Listener};
+use session::Session;
+pub use stream::Stream;
+
+/// The version of the wire protocol.
+pub const VERSION: u32 = 1;
+
+/// The optional features of this daemon, one bit each. Version 1 defines none.
+pub const CAPABILITIES: u64 = 0;
+
+/// How many streams may be open at once.
+pub const MAX_STREAMS: usize = 4096;
+
+/// Why a channel's streams ended. It is the payload of their I/O errors.
+pub type Reason = Arc<dyn std::error::Error + Send + Sync>;
+
+/// One end of a session. Clones share it.
+#[derive(Clone, Debug)]
+pub struct Channel(Arc<Mutex<Session>>);
+
+impl Channel {
+    fn new(session: Session) -> Self {
+        Self(Arc::new(Mutex::new(session)))
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Session> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Opens a stream. This takes no round trip: writing can start at once.
+    pub fn open(&self) -> std::io::Result<Stream> {
+        let id = self.lock().open()?;
+        Ok(Stream::new(self.clone(), id))
+    }
+
+    /// The next stream that the host opened, or `None` once the session has ended.
+    pub async fn accept(&self) -> Option<Stream> {
+        let id = std::future::poll_fn(|cx| self.lock().poll_accept(cx)).await?;
+        Some(Stream::new(self.clone(), id))
+    }
+
+    /// Ends the session. Streams give what they had received, then fail with `reason`.
+    pub fn close(&self, reason: Reason) {
+        self.lock().close(reason);
+    }
+
+    /// Fails the streams that are open now. The session lives on.
+    pub fn abort_streams(&self, reason: &Reason) {
+        self.lock().abort_streams(reason);
+    }
+
+    /// Whether streams are open and the peer has said nothing since the last call.
+    /// If so, the peer is asked for a sign of life.
+    pub fn probe_silence(&self) -> bool {
+        self.lock().probe_silence()
+    }
+
+    /// The optional features that the peer announced.
+    pub fn peer_capabilities(&self) -> u64 {
+        self.lock().terms.capabilities
+    }
+}

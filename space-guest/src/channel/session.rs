@@ -1,0 +1,415 @@
+//! The state of one end of a channel, with no I/O. The peer is not trusted.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    io,
+    task::{Context, Poll, Waker},
+};
+
+use bytes::{Buf, Bytes, BytesMut};
+use tokio::io::ReadBuf;
+
+use super::{
+    MAX_STREAMS, Reason,
+    frame::{Frame, MAX_PAYLOAD, Parsed},
+    link::LinkError,
+};
+
+/// The unread bytes that one stream may hold.
+const WINDOW: u32 = 512 << 10;
+/// Writers wait while this much is unacknowledged. It bounds a new call's wait behind bulk data.
+const LOG_SOFT_LIMIT: u64 = 1 << 20;
+/// Control frames never wait, so a peer that provokes them and acknowledges nothing is cut off.
+const LOG_HARD_LIMIT: u64 = 4 << 20;
+const ACK_INTERVAL: u64 = 256 << 10;
+
+/// What the handshake settled.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Terms {
+    pub(super) id: u64,
+    pub(super) tag: u64,
+    pub(super) capabilities: u64,
+    pub(super) is_host: bool,
+}
+
+#[derive(Debug, Default)]
+struct StreamState {
+    unread: BytesMut,
+    /// Bytes read, for which the peer has not been given credit yet.
+    owed: usize,
+    credit: usize,
+    finished: bool,
+    peer_finished: bool,
+    peer_closed: bool,
+    aborted: Option<Reason>,
+    reader: Option<Waker>,
+    writer: Option<Waker>,
+}
+
+impl StreamState {
+    fn new() -> Self {
+        Self { credit: WINDOW as usize, ..Self::default() }
+    }
+
+    fn wake(&mut self) {
+        wake(&mut self.reader);
+        wake(&mut self.writer);
+    }
+}
+
+/// The frames that the peer has not acknowledged. Offsets count from the start of the session.
+#[derive(Debug, Default)]
+struct Log {
+    /// Handed to a link, this one or an earlier one.
+    sent: VecDeque<Bytes>,
+    /// To be handed to the link again, before `fresh`.
+    replay: VecDeque<Bytes>,
+    fresh: BytesMut,
+    start: u64,
+    end: u64,
+    link: Option<Waker>,
+}
+
+impl Log {
+    fn len(&self) -> u64 {
+        self.end - self.start
+    }
+
+    fn push(&mut self, frame: Frame<'_>, tag: u64) {
+        let before = self.fresh.len();
+        frame.encode(tag, &mut self.fresh);
+        self.end += (self.fresh.len() - before) as u64;
+        wake(&mut self.link);
+    }
+
+    fn acknowledge(&mut self, offset: u64) -> Result<(), LinkError> {
+        while self.start < offset {
+            let chunk = self.sent.front_mut();
+            let chunk = chunk.ok_or(LinkError::Violation("it acknowledged what was never sent"))?;
+            let count = chunk.len().min(usize::try_from(offset - self.start).unwrap_or(usize::MAX));
+            chunk.advance(count);
+            self.start += count as u64;
+            if chunk.is_empty() {
+                self.sent.pop_front();
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Session {
+    pub(super) terms: Terms,
+    pub(super) received: u64,
+    acknowledged: u64,
+    probed: u64,
+    log: Log,
+    streams: HashMap<u32, StreamState>,
+    next_stream: u32,
+    incoming: VecDeque<u32>,
+    acceptor: Option<Waker>,
+    closed: Option<Reason>,
+}
+
+impl Session {
+    pub(super) fn new(terms: Terms) -> Self {
+        Self {
+            terms,
+            received: 0,
+            acknowledged: 0,
+            probed: 0,
+            log: Log::default(),
+            streams: HashMap::new(),
+            // The host's streams are odd and the guest's even.
+            next_stream: u32::from(terms.is_host),
+            incoming: VecDeque::new(),
+            acceptor: None,
+            closed: None,
+        }
+    }
+
+    fn send(&mut self, frame: Frame<'_>) {
+        if self.closed.is_none() {
+            self.log.push(frame, self.terms.tag);
+        }
+    }
+
+    /// Prepares for a new link, to a peer that has received `offset` bytes.
+    pub(super) fn rewind(&mut self, offset: u64) -> Result<(), LinkError> {
+        if self.closed.is_some() {
+            return Err(LinkError::SessionEnded);
+        }
+        if offset < self.log.start {
+            return Err(LinkError::Violation("it lost what it had acknowledged"));
+        }
+        self.log.sent.append(&mut self.log.replay);
+        self.acknowledge(offset)?;
+        self.log.replay = std::mem::take(&mut self.log.sent);
+        Ok(())
+    }
+
+    fn acknowledge(&mut self, offset: u64) -> Result<(), LinkError> {
+        let was_full = self.log.len() >= LOG_SOFT_LIMIT;
+        self.log.acknowledge(offset)?;
+        if was_full {
+            self.streams.values_mut().for_each(|stream| wake(&mut stream.writer));
+        }
+        Ok(())
+    }
+
+    /// The next bytes for the link to write, or `None` once the session has ended.
+    pub(super) fn poll_outgoing(&mut self, cx: &Context<'_>) -> Poll<Option<Bytes>> {
+        let log = &mut self.log;
+        let chunk = match log.replay.pop_front() {
+            _ if self.closed.is_some() => return Poll::Ready(None),
+            Some(chunk) => chunk,
+            None if log.fresh.is_empty() => return wait(&mut log.link, cx),
+            None => log.fresh.split().freeze(),
+        };
+        log.sent.push_back(chunk.clone());
+        Poll::Ready(Some(chunk))
+    }
+
+    /// Consumes the whole frames at the start of `input`. Garbage is left in it.
+    pub(super) fn receive(&mut self, input: &mut BytesMut) -> Result<(), LinkError> {
+        loop {
+            let length = match Frame::parse(input, self.terms.tag) {
+                Parsed::Incomplete => return Ok(()),
+                Parsed::Garbage => return Err(LinkError::Garbage),
+                Parsed::Filler(length) => length,
+                Parsed::Frame(frame, length) => {
+                    self.received += length as u64;
+                    self.apply(frame)?;
+                    if frame == Frame::Ping || self.received - self.acknowledged >= ACK_INTERVAL {
+                        self.acknowledged = self.received;
+                        self.send(Frame::Ack(self.received));
+                    }
+                    if self.log.len() > LOG_HARD_LIMIT {
+                        return Err(LinkError::Violation("it acknowledges nothing"));
+                    }
+                    length
+                }
+            };
+            input.advance(length);
+        }
+    }
+
+    fn apply(&mut self, frame: Frame<'_>) -> Result<(), LinkError> {
+        let id = match frame {
+            Frame::Ping => return Ok(()),
+            Frame::Ack(offset) => return self.acknowledge(offset),
+            Frame::Open(id) => return self.admit(id),
+            Frame::Data(id, _) | Frame::Finish(id) | Frame::Close(id) | Frame::Credit(id, _) => id,
+        };
+        // Frames for a stream that this end has dropped were already on their way.
+        let Some(stream) = self.streams.get_mut(&id).filter(|stream| stream.aborted.is_none())
+        else {
+            return Ok(());
+        };
+        match frame {
+            Frame::Data(_, data) => {
+                let held = stream.unread.len() + stream.owed + data.len();
+                if held > WINDOW as usize || stream.peer_finished {
+                    return Err(LinkError::Violation("it sent more than a stream allows"));
+                }
+                stream.unread.extend_from_slice(data);
+                wake(&mut stream.reader);
+                return Ok(());
+            }
+            Frame::Credit(_, bytes) => stream.credit = stream.credit.saturating_add(bytes as usize),
+            Frame::Finish(_) => stream.peer_finished = true,
+            _ => stream.peer_closed = true,
+        }
+        stream.wake();
+        Ok(())
+    }
+
+    fn admit(&mut self, id: u32) -> Result<(), LinkError> {
+        if id % 2 == self.next_stream % 2 || self.streams.contains_key(&id) {
+            return Err(LinkError::Violation("it opened a stream under an id that is taken"));
+        }
+        if self.terms.is_host {
+            self.send(Frame::Close(id));
+        } else {
+            self.streams.insert(id, StreamState::new());
+            self.incoming.push_back(id);
+            wake(&mut self.acceptor);
+        }
+        Ok(())
+    }
+
+    pub(super) fn open(&mut self) -> io::Result<u32> {
+        if let Some(reason) = &self.closed {
+            return Err(aborted(reason));
+        }
+        if self.streams.len() >= MAX_STREAMS {
+            let message = format!("the limit of {MAX_STREAMS} open streams is reached");
+            return Err(io::Error::new(io::ErrorKind::ResourceBusy, message));
+        }
+        loop {
+            let id = self.next_stream;
+            self.next_stream = id.wrapping_add(2);
+            if let std::collections::hash_map::Entry::Vacant(entry) = self.streams.entry(id) {
+                entry.insert(StreamState::new());
+                self.send(Frame::Open(id));
+                return Ok(id);
+            }
+        }
+    }
+
+    pub(super) fn poll_accept(&mut self, cx: &Context<'_>) -> Poll<Option<u32>> {
+        match self.incoming.pop_front() {
+            _ if self.closed.is_some() => Poll::Ready(None),
+            None => wait(&mut self.acceptor, cx),
+            id => Poll::Ready(id),
+        }
+    }
+
+    pub(super) fn poll_read(
+        &mut self,
+        id: u32,
+        cx: &Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let stream = self.streams.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
+        if stream.unread.is_empty() {
+            return match &stream.aborted {
+                _ if stream.peer_finished => Poll::Ready(Ok(())),
+                _ if stream.peer_closed => Poll::Ready(Err(io::ErrorKind::ConnectionReset.into())),
+                Some(reason) => Poll::Ready(Err(aborted(reason))),
+                None => wait(&mut stream.reader, cx),
+            };
+        }
+        let count = stream.unread.len().min(buf.remaining());
+        buf.put_slice(&stream.unread[..count]);
+        stream.unread.advance(count);
+        stream.owed += count;
+        if stream.owed >= WINDOW as usize / 4 {
+            let owed = u32::try_from(std::mem::take(&mut stream.owed)).unwrap_or(WINDOW);
+            self.send(Frame::Credit(id, owed));
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    pub(super) fn poll_write(
+        &mut self,
+        id: u32,
+        cx: &Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let stream = self.streams.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
+        if let Some(reason) = &stream.aborted {
+            return Poll::Ready(Err(aborted(reason)));
+        }
+        if stream.peer_closed || stream.finished {
+            return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
+        }
+        if stream.credit == 0 || self.log.len() >= LOG_SOFT_LIMIT {
+            return wait(&mut stream.writer, cx);
+        }
+        let count = data.len().min(stream.credit).min(MAX_PAYLOAD);
+        stream.credit -= count;
+        self.send(Frame::Data(id, &data[..count]));
+        Poll::Ready(Ok(count))
+    }
+
+    pub(super) fn finish(&mut self, id: u32) {
+        if self.streams.get_mut(&id).is_some_and(|s| !std::mem::replace(&mut s.finished, true)) {
+            self.send(Frame::Finish(id));
+        }
+    }
+
+    pub(super) fn forget(&mut self, id: u32) {
+        if self.streams.remove(&id).is_some_and(|stream| !stream.peer_closed) {
+            self.send(Frame::Close(id));
+        }
+    }
+
+    pub(super) fn abort_streams(&mut self, reason: &Reason) {
+        for stream in self.streams.values_mut() {
+            stream.aborted.get_or_insert_with(|| reason.clone());
+            stream.wake();
+        }
+    }
+
+    pub(super) fn close(&mut self, reason: Reason) {
+        self.abort_streams(&reason);
+        self.closed.get_or_insert(reason);
+        wake(&mut self.acceptor);
+        wake(&mut self.log.link);
+        self.log = Log::default();
+    }
+
+    pub(super) fn probe_silence(&mut self) -> bool {
+        let silent = std::mem::replace(&mut self.probed, self.received) == self.received
+            && self.streams.values().any(|stream| stream.aborted.is_none());
+        if silent {
+            self.send(Frame::Ping);
+        }
+        silent
+    }
+}
+
+fn aborted(reason: &Reason) -> io::Error {
+    io::Error::new(io::ErrorKind::ConnectionAborted, reason.clone())
+}
+
+fn wait<T>(slot: &mut Option<Waker>, cx: &Context<'_>) -> Poll<T> {
+    *slot = Some(cx.waker().clone());
+    Poll::Pending
+}
+
+fn wake(slot: &mut Option<Waker>) {
+    if let Some(waker) = slot.take() {
+        waker.wake();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn host() -> Session {
+        Session::new(Terms { id: 1, tag: 7, capabilities: 0, is_host: true })
+    }
+
+    /// Feeds frames until the session objects, and returns how many it took.
+    fn feed<'a>(session: &mut Session, frames: impl IntoIterator<Item = Frame<'a>>) -> usize {
+        let mut input = BytesMut::new();
+        let refused = frames.into_iter().position(|frame| {
+            frame.encode(7, &mut input);
+            matches!(session.receive(&mut input), Err(LinkError::Violation(_)))
+        });
+        refused.expect("the session put up with it")
+    }
+
+    #[test]
+    fn a_guest_cannot_overrun_a_window() {
+        let mut session = host();
+        let id = session.open().unwrap();
+        let flood = std::iter::repeat_n(Frame::Data(id, &[0; 1024]), 10_000);
+        assert_eq!(feed(&mut session, flood), 512);
+    }
+
+    #[test]
+    fn a_guest_cannot_grow_the_log() {
+        let mut session = host();
+        feed(&mut session, (0..1_000_000).map(|n| Frame::Open(n * 2)));
+        assert!(session.streams.is_empty() && session.log.len() < LOG_HARD_LIMIT + 100);
+    }
+
+    #[test]
+    fn a_guest_cannot_acknowledge_the_future_or_take_our_ids() {
+        assert_eq!(feed(&mut host(), [Frame::Ack(1)]), 0);
+        assert_eq!(feed(&mut host(), [Frame::Open(1)]), 0);
+    }
+
+    #[test]
+    fn open_streams_are_limited() {
+        let mut session = host();
+        let ids: Vec<_> = (0..MAX_STREAMS).map(|_| session.open().unwrap()).collect();
+        assert_eq!(session.open().unwrap_err().kind(), io::ErrorKind::ResourceBusy);
+        session.forget(ids[0]);
+        session.open().unwrap();
+    }
+}

@@ -1,0 +1,61 @@
+use std::{
+    io,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::Channel;
+
+/// An ordered, reliable byte stream in both directions, with flow control of its own.
+///
+/// What has been written is delivered even if the stream is dropped. The peer then reads the end
+/// of the stream if it was shut down first, and `ConnectionReset` if not. When the whole session
+/// ends the error is `ConnectionAborted`, and holds a [`Reason`](super::Reason).
+#[derive(Debug)]
+pub struct Stream {
+    channel: Channel,
+    id: u32,
+}
+
+impl Stream {
+    pub(super) fn new(channel: Channel, id: u32) -> Self {
+        Self { channel, id }
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.channel.lock().poll_read(self.id, cx, buf)
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.channel.lock().poll_write(self.id, cx, data)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.channel.lock().finish(self.id);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.channel.lock().forget(self.id);
+    }
+}

@@ -1,0 +1,96 @@
+//! From the initramfs to a Linux machine whose root is the image under the writable disk.
+
+use std::{
+    ffi::CStr,
+    fs,
+    os::{fd::OwnedFd, unix::fs::symlink},
+    path::Path,
+};
+
+use rustix::{
+    mount::{self, MountFlags},
+    process::{Resource, Rlimit},
+};
+use space_guest::{BOOT_MODULES, message::Failure};
+
+use crate::{Result, identity::IdentityFiles};
+
+const SAFE: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
+
+/// Returns the writable disk's own root, which the overlay hides, and the identity files.
+pub(crate) fn boot() -> Result<(OwnedFd, IdentityFiles)> {
+    mount("devtmpfs", "devtmpfs", "/dev", MountFlags::NOSUID, c"mode=755")?;
+    mount("sysfs", "sysfs", "/sys", SAFE, c"")?;
+    load_modules()?;
+
+    mount(&find_disk(true)?, "erofs", "/base", MountFlags::RDONLY, c"")?;
+    // The disk file is sparse, so its inode tables read as zeros without being written.
+    mount(&find_disk(false)?, "ext4", "/disk", MountFlags::NOATIME, c"noinit_itable")?;
+    fs::create_dir_all("/disk/upper")?;
+    fs::create_dir_all("/disk/work")?;
+    let layers = c"lowerdir=/base,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on";
+    mount("overlay", "overlay", "/root", MountFlags::NOATIME, layers)?;
+    let disk = fs::File::open("/disk")?.into();
+    let identity = IdentityFiles::mount(Path::new("/root"))?;
+
+    std::env::set_current_dir("/root")?;
+    mount::mount_move(".", "/")?;
+    rustix::process::chroot(".")?;
+    mount_kernel_filesystems()?;
+    loopback_up()?;
+    // Commands inherit these. A larger soft limit slows programs that close every descriptor.
+    let files = Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) };
+    rustix::process::setrlimit(Resource::Nofile, files)?;
+    Ok((disk, identity))
+}
+
+fn mount(source: &str, kind: &str, at: &str, flags: MountFlags, options: &CStr) -> Result<()> {
+    fs::create_dir_all(at)
+        .and_then(|()| Ok(mount::mount(source, at, kind, flags, options)?))
+        .map_err(|error| Failure::from(error).about(format!("cannot mount {kind} on {at}")))
+}
+
+fn load_modules() -> Result<()> {
+    let entries = fs::read_dir(Path::new("/").join(BOOT_MODULES))?;
+    let mut modules = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    modules.sort();
+    for module in modules {
+        rustix::system::finit_module(fs::File::open(&module)?, c"", 0)
+            .map_err(|errno| Failure::from(errno).about(module.display()))?;
+        fs::remove_file(module)?;
+    }
+    Ok(())
+}
+
+/// VMMs differ in the order of their devices, but only the image is read-only.
+fn find_disk(read_only: bool) -> Result<String> {
+    let flag = if read_only { "1\n" } else { "0\n" };
+    ["vda", "vdb"]
+        .iter()
+        .find(|name| fs::read_to_string(format!("/sys/block/{name}/ro")).is_ok_and(|ro| ro == flag))
+        .map(|name| format!("/dev/{name}"))
+        .ok_or_else(|| Failure::new(libc::ENODEV, "the kernel does not see both virtio disks"))
+}
+
+fn mount_kernel_filesystems() -> Result<()> {
+    let plain = MountFlags::NOSUID | MountFlags::NODEV;
+    mount("proc", "proc", "/proc", SAFE, c"")?;
+    mount("sysfs", "sysfs", "/sys", SAFE, c"")?;
+    // Without `favordynmods`, each command would wait for an RCU grace period to join its cgroup.
+    mount("cgroup2", "cgroup2", "/sys/fs/cgroup", SAFE, c"favordynmods")?;
+    mount("devtmpfs", "devtmpfs", "/dev", MountFlags::NOSUID, c"mode=755")?;
+    mount("devpts", "devpts", "/dev/pts", MountFlags::NOSUID, c"gid=5,mode=620,ptmxmode=666")?;
+    mount("shm", "tmpfs", "/dev/shm", plain, c"mode=1777")?;
+    mount("mqueue", "mqueue", "/dev/mqueue", SAFE, c"")?;
+    symlink("/proc/self/fd", "/dev/fd")?;
+    for (fd, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {
+        symlink(format!("/proc/self/fd/{fd}"), format!("/dev/{name}"))?;
+    }
+    Ok(())
+}
+
+fn loopback_up() -> Result<()> {
+    let flags = libc::IFF_UP | libc::IFF_LOOPBACK;
+    fs::write("/sys/class/net/lo/flags", flags.to_string())
+        .map_err(|error| Failure::from(error).about("cannot bring up the loopback interface"))
+}

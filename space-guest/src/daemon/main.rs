@@ -1,0 +1,94 @@
+//! PID 1 of every sandbox: it brings the machine up, then serves the host's calls.
+//!
+//! One thread runs everything but file I/O, so a workload that exhausts processes or memory takes
+//! nothing that the daemon needs. If the daemon exits, the kernel panics and the VM ends, with the
+//! reason on its console.
+
+mod boot;
+mod call;
+mod cgroup;
+mod fd;
+mod files;
+mod identity;
+mod output;
+mod process;
+mod spawn;
+mod transport;
+mod user;
+
+use std::{convert::Infallible, os::fd::OwnedFd, process::ExitCode, sync::Arc};
+
+use space_guest::{
+    channel::{Channel, Stream},
+    message::{Failure, Reply, Request},
+};
+
+use crate::{call::Call, identity::IdentityFiles, process::Processes};
+
+type Result<T, E = Failure> = std::result::Result<T, E>;
+
+struct Daemon {
+    disk: OwnedFd,
+    identity: IdentityFiles,
+    processes: Processes,
+}
+
+fn main() -> ExitCode {
+    if std::process::id() != 1 {
+        eprintln!("space-guestd runs only as PID 1 of a SPACE sandbox");
+        return ExitCode::FAILURE;
+    }
+    let Err(failure) = run();
+    eprintln!("space-guestd: {failure}");
+    ExitCode::FAILURE
+}
+
+fn run() -> Result<Infallible> {
+    let (disk, identity) = boot::boot()?;
+    let daemon = Arc::new(Daemon { disk, identity, processes: Processes::new()? });
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let started = |channel| drop(tokio::spawn(daemon.clone().serve(channel)));
+        tokio::select! {
+            ended = daemon.processes.reap() => ended,
+            ended = transport::serve(started) => ended,
+        }
+    })
+}
+
+impl Daemon {
+    async fn serve(self: Arc<Self>, channel: Channel) {
+        while let Some(stream) = channel.accept().await {
+            tokio::spawn(self.clone().answer(stream));
+        }
+    }
+
+    async fn answer(self: Arc<Self>, stream: Stream) {
+        let mut call = Call::new(stream);
+        let outcome = match call.request().await {
+            Ok(Request::File { actor, path, call: what }) => {
+                return files::serve(call, actor, path, what).await;
+            }
+            Ok(request) => self.dispatch(request, &mut call).await,
+            Err(failure) => Err(failure),
+        };
+        call.conclude(outcome).await;
+    }
+
+    async fn dispatch(self: Arc<Self>, request: Request, call: &mut Call) -> Result<Reply> {
+        match request {
+            Request::Awaken(identity) => self.identity.assume(&identity)?,
+            Request::CatchUp(time) => identity::catch_up(time)?,
+            Request::Sync => tokio::task::spawn_blocking(move || rustix::fs::syncfs(&self.disk))
+                .await
+                .map_err(std::io::Error::from)??,
+            Request::Spawn(spawn) => return self.processes.run(&spawn, call).await,
+            Request::Follow { id, from } => {
+                return self.processes.get(id)?.follow(from, call).await;
+            }
+            Request::Input { id } => self.processes.get(id)?.feed(call).await?,
+            Request::Signal { id, signal } => self.processes.get(id)?.signal(signal)?,
+            Request::File { .. } | Request::End => return Err(call::out_of_place()),
+        }
+        Ok(Reply::Done)
+    }
+}

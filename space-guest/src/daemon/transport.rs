@@ -1,0 +1,69 @@
+//! The device that leads to the host.
+
+use std::{convert::Infallible, fs, io, time::Duration};
+
+use socket2::{Domain, SockAddr, Socket, Type};
+use space_guest::{
+    CHANNEL_VARIABLE, VSOCK_PORT,
+    channel::{Channel, Listener},
+    message::Failure,
+};
+use tokio::io::{Interest, unix::AsyncFd};
+
+use crate::{Result, fd::Fd};
+
+/// Neither a port's arrival nor the host's return to it can be awaited.
+const SERIAL_RETRY: Duration = Duration::from_millis(20);
+
+/// Serves the host for ever, passing each new session to `started`.
+pub(crate) async fn serve(started: impl Fn(Channel)) -> Result<Infallible> {
+    match std::env::var(CHANNEL_VARIABLE).as_deref() {
+        Ok("vsock") => vsock(started).await.map_err(|error| Failure::from(error).about("vsock")),
+        Ok("serial") => serial(started).await,
+        _ => Err(Failure::new(libc::EINVAL, format!("{CHANNEL_VARIABLE} is not vsock or serial"))),
+    }
+}
+
+async fn vsock(started: impl Fn(Channel)) -> io::Result<Infallible> {
+    let socket = Socket::new(Domain::VSOCK, Type::STREAM.nonblocking(), None)?;
+    socket.bind(&SockAddr::vsock(libc::VMADDR_CID_ANY, VSOCK_PORT))?;
+    socket.listen(16)?;
+    // SAFETY: a `Socket` keeps its descriptor open, and the same, until it is dropped.
+    let socket = unsafe { AsyncFd::register(socket) }?;
+    let accept = async || loop {
+        let (connection, peer) = socket.async_io(Interest::READABLE, Socket::accept).await?;
+        // The workload can reach this port too, through the vsock loopback.
+        if peer.as_vsock_address().is_some_and(|(cid, _)| cid == libc::VMADDR_CID_HOST) {
+            return Fd::new(connection);
+        }
+    };
+    let mut listener = Listener::default();
+    let mut connection = accept().await?;
+    loop {
+        // The host connects again only when it has given up on the last connection.
+        connection = tokio::select! {
+            next = accept() => next?,
+            _ = listener.serve(connection, &started) => accept().await?,
+        };
+    }
+}
+
+async fn serial(started: impl Fn(Channel)) -> Result<Infallible> {
+    let port = loop {
+        if let Some(port) = open_port() {
+            break port;
+        }
+        tokio::time::sleep(SERIAL_RETRY).await;
+    };
+    let mut listener = Listener::default();
+    loop {
+        // While no host is connected, the port reads as ended.
+        let _ = listener.serve(Fd::new(port.try_clone()?)?, &started).await;
+        tokio::time::sleep(SERIAL_RETRY).await;
+    }
+}
+
+fn open_port() -> Option<fs::File> {
+    let name = fs::read_dir("/sys/class/virtio-ports").ok()?.next()?.ok()?.file_name();
+    fs::File::options().read(true).write(true).open(std::path::Path::new("/dev").join(name)).ok()
+}

@@ -1,0 +1,27 @@
+//! The wire protocol between SPACE and its guests, and the daemon that speaks it as PID 1.
+//!
+//! A [`channel`] turns one unreliable byte pipe into many reliable streams. Each stream carries
+//! one call: a [`message::Request`] and its replies, framed as [`packet`]s.
+//!
+//! The Rust interface serves the other SPACE crates and changes with them. The bytes on the wire
+//! are what is stable, because old daemons live on inside old checkpoints.
+
+pub mod channel;
+pub mod message;
+pub mod packet;
+
+/// The daemon: a static executable that the guest's kernel starts as `/init`.
+///
+/// It loads the modules in [`BOOT_MODULES`], overlays the writable disk on the read-only one, and
+/// serves the host on the channel that [`CHANNEL_VARIABLE`] names.
+#[cfg(not(feature = "inside-daemon"))]
+pub static DAEMON: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/space-guestd"));
+
+/// The directory of the initramfs whose kernel modules are loaded at boot, in order of name.
+pub const BOOT_MODULES: &str = "boot-modules";
+
+/// The kernel command line sets this to `vsock` or `serial`.
+pub const CHANNEL_VARIABLE: &str = "SPACE_CHANNEL";
+
+/// The vsock port that the daemon listens on.
+pub const VSOCK_PORT: u32 = 52;
