@@ -184,6 +184,7 @@ impl From<Error> for io::Error {
             ErrorKind::InvalidInput => Io::InvalidInput,
             ErrorKind::StorageFull => Io::StorageFull,
             ErrorKind::TimedOut => Io::TimedOut,
+            ErrorKind::Busy => Io::ResourceBusy,
             // Never `Io::Interrupted`: readers take that as a request to try again.
             ErrorKind::Interrupted | ErrorKind::VmFailed => Io::ConnectionAborted,
             _ => Io::Other,

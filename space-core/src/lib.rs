@@ -3,16 +3,21 @@
 //! Nothing here does I/O. Programs that use sandboxes want `space-sandbox`, which re-exports what
 //! they need.
 
+mod case;
 mod error;
 mod id;
 mod isolation;
 mod progress;
 mod size;
 mod storage;
+mod support;
 
+pub use case::Case;
 pub use error::{Context, Error, ErrorKind, Result};
 pub use id::{CheckpointId, Digest, Name, SandboxId};
 pub use isolation::{Isolation, IsolationInfo, IsolationLevel, Launch, Machine, Save, Transport};
 pub use progress::{Progress, Step};
 pub use size::{Resources, Size};
 pub use storage::{Shelf, Storage, StorageInfo, Volume};
+#[doc(hidden)]
+pub use support::{blocking, lock, random, root_cause, uninterrupted};

@@ -63,6 +63,8 @@ impl StorageInfo {
 pub enum Shelf {
     /// Read-only root filesystems.
     Images,
+    /// What templates have cached. It can be made again.
+    Templates,
     /// Saved VMs.
     Checkpoints,
     /// Drafts and the files of running VMs. Whatever is found here at start-up is garbage.
@@ -71,12 +73,13 @@ pub enum Shelf {
 
 impl Shelf {
     /// Every shelf.
-    pub const ALL: &[Self] = &[Self::Images, Self::Checkpoints, Self::Scratch];
+    pub const ALL: &[Self] = &[Self::Images, Self::Templates, Self::Checkpoints, Self::Scratch];
 
     /// A name for the shelf's directory.
     pub fn name(self) -> &'static str {
         match self {
             Self::Images => "images",
+            Self::Templates => "templates",
             Self::Checkpoints => "checkpoints",
             Self::Scratch => "scratch",
         }

@@ -1,7 +1,8 @@
 //! The calls that the daemon serves.
 //!
-//! The host opens a stream and sends a [`Request`]. Any call may end with [`Reply::Failed`]. Paths,
-//! arguments and variables are bytes, as they are to Linux.
+//! The host opens a stream and sends a [`Request`]. Any data from the host follows unframed, up to
+//! the end of the stream. Any call may end with [`Reply::Failed`]. Paths, arguments and variables
+//! are bytes, as they are to Linux.
 //!
 //! To stay compatible, add only fields that have a default, or requests behind a capability.
 
@@ -21,20 +22,21 @@ pub enum Request {
     CatchUp(Duration),
     /// Writes the guest's dirty file data to its disk. Answered by `Done`.
     Sync,
-    /// Starts a process. Answered by `Started`, and then as `Follow` is.
+    /// Starts a process. Answered by `Started`, and then as `Follow` is after `Ready`.
     Spawn(Spawn),
-    /// Reads a process's output. Answered by data, `Gap` and `Ended`, then `Exited`.
+    /// Reads a process's output. Answered by `Ready`, then data, `Gap` and `Ended`, then `Exited`.
     Follow {
         /// The process.
         id: u64,
         /// What to read.
         from: Offsets,
     },
-    /// The data that follows is a process's input, and `End` closes it. So does dropping the stream,
-    /// unless the process is detached. Answered only by `Failed`, or by `Done` after `End`.
+    /// The data that follows is a process's input, and its end closes that. Answered by `Done`.
     Input {
         /// The process.
         id: u64,
+        /// Whether dropping the stream closes the input too.
+        close_on_drop: bool,
     },
     /// Signals a process and all that it started. Answered by `Done`.
     Signal {
@@ -52,8 +54,6 @@ pub enum Request {
         /// What to do with it.
         call: FileCall,
     },
-    /// Ends the data of a call.
-    End,
 }
 
 /// What is done with a file.
@@ -66,7 +66,7 @@ pub enum FileCall {
         /// The most to read.
         length: Option<u64>,
     },
-    /// Data and `End` follow, and replace the file in one step. Answered by `Ready` and `Done`.
+    /// The data that follows replaces the file in one step. Answered by `Ready` and `Done`.
     Write {
         /// Permission bits. By default a file keeps its own, and a new one gets 0644.
         mode: Option<u32>,

@@ -1,26 +1,27 @@
 //! What a stream carries: `lane: u8, length: u32, body`.
 //!
 //! Lane 0 holds a message in CBOR, which names its fields, so that either side can gain optional
-//! ones. The other lanes hold raw bytes.
+//! ones. The other lanes hold raw bytes. Nothing past a packet is read, so a call can go on as a
+//! plain byte stream.
 
-use std::{io, marker::PhantomData};
+use std::io;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{BufMut, Bytes, BytesMut};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tokio_util::codec::{Decoder, Encoder, Framed};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// The most that one packet holds: twice what Linux allows for arguments and environment.
 pub const MAX_PACKET: usize = 4 << 20;
 
 /// How much data to put in a packet, so that it fits one frame.
-pub const CHUNK: usize = (64 << 10) - HEADER;
+pub const CHUNK: usize = 64 << 10;
 
 const HEADER: usize = 5;
 
 /// Which of a call's byte streams some data belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Lane {
-    /// Standard input or output, or a file's content.
+    /// Standard output, or a file's content.
     Main = 1,
     /// Standard error.
     Stderr = 2,
@@ -35,64 +36,56 @@ pub enum Packet<M> {
     Data(Lane, Bytes),
 }
 
-/// A stream on which messages of type `S` are sent and those of type `R` are received.
-pub type Packets<T, S, R> = Framed<T, Codec<S, R>>;
-
-/// Frames `stream`.
-pub fn packets<T, S, R>(stream: T) -> Packets<T, S, R> {
-    Framed::with_capacity(stream, Codec(PhantomData), 1024)
+/// Sends a message.
+pub async fn send(
+    stream: &mut (impl AsyncWrite + Unpin),
+    message: &impl Serialize,
+) -> io::Result<()> {
+    let mut packet = vec![0; HEADER];
+    ciborium::into_writer(message, &mut packet).map_err(io::Error::other)?;
+    let header = header(0, packet.len() - HEADER)?;
+    packet[..HEADER].copy_from_slice(&header);
+    stream.write_all(&packet).await
 }
 
-/// Encodes `Packet<S>` and decodes `Packet<R>`.
-#[derive(Debug)]
-pub struct Codec<S, R>(PhantomData<fn(S) -> R>);
-
-impl<S: Serialize, R> Encoder<Packet<S>> for Codec<S, R> {
-    type Error = io::Error;
-
-    fn encode(&mut self, packet: Packet<S>, out: &mut BytesMut) -> io::Result<()> {
-        let (lane, body) = match packet {
-            Packet::Data(lane, data) => (lane as u8, data),
-            Packet::Message(message) => {
-                let mut body = Vec::new();
-                ciborium::into_writer(&message, &mut body).map_err(io::Error::other)?;
-                (0, body.into())
-            }
-        };
-        check_length(body.len(), io::ErrorKind::InvalidInput)?;
-        out.reserve(HEADER + body.len());
-        out.put_u8(lane);
-        out.put_uint_le(body.len() as u64, 4);
-        out.put_slice(&body);
-        Ok(())
-    }
+/// Sends raw bytes.
+pub async fn send_data(
+    stream: &mut (impl AsyncWrite + Unpin),
+    lane: Lane,
+    data: &[u8],
+) -> io::Result<()> {
+    stream.write_all(&header(lane as u8, data.len())?).await?;
+    stream.write_all(data).await
 }
 
-impl<S, R: DeserializeOwned> Decoder for Codec<S, R> {
-    type Item = Packet<R>;
-    type Error = io::Error;
-
-    fn decode(&mut self, input: &mut BytesMut) -> io::Result<Option<Packet<R>>> {
-        let Some(mut header) = input.get(..HEADER) else { return Ok(None) };
-        let (lane, length) = (header.get_u8(), header.get_u32_le() as usize);
-        check_length(length, io::ErrorKind::InvalidData)?;
-        if input.len() < HEADER + length {
-            input.reserve(HEADER + length - input.len());
-            return Ok(None);
+/// Receives a packet. Dropping the future may lose a part of one.
+pub async fn receive<M: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin),
+) -> io::Result<Packet<M>> {
+    let (lane, length) = (stream.read_u8().await?, stream.read_u32_le().await? as usize);
+    check_length(length, io::ErrorKind::InvalidData)?;
+    let mut body = BytesMut::with_capacity(length).limit(length);
+    while body.has_remaining_mut() {
+        if stream.read_buf(&mut body).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        input.advance(HEADER);
-        let body = input.split_to(length).freeze();
-        let invalid = |cause: String| io::Error::new(io::ErrorKind::InvalidData, cause);
-        Ok(Some(match lane {
-            0 => Packet::Message(
-                ciborium::from_reader(&body[..])
-                    .map_err(|error| invalid(format!("a message is not understood: {error}")))?,
-            ),
-            1 => Packet::Data(Lane::Main, body),
-            2 => Packet::Data(Lane::Stderr, body),
-            _ => return Err(invalid(format!("lane {lane} is unknown"))),
-        }))
     }
+    let body = body.into_inner().freeze();
+    let invalid = |cause: String| io::Error::new(io::ErrorKind::InvalidData, cause);
+    match lane {
+        0 => ciborium::from_reader(&body[..])
+            .map(Packet::Message)
+            .map_err(|error| invalid(format!("a message is not understood: {error}"))),
+        1 => Ok(Packet::Data(Lane::Main, body)),
+        2 => Ok(Packet::Data(Lane::Stderr, body)),
+        _ => Err(invalid(format!("lane {lane} is unknown"))),
+    }
+}
+
+fn header(lane: u8, length: usize) -> io::Result<[u8; HEADER]> {
+    check_length(length, io::ErrorKind::InvalidInput)?;
+    let [a, b, c, d, ..] = length.to_le_bytes();
+    Ok([lane, a, b, c, d])
 }
 
 fn check_length(length: usize, kind: io::ErrorKind) -> io::Result<()> {

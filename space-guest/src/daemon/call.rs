@@ -2,58 +2,37 @@
 
 use std::io;
 
-use bytes::Bytes;
-use futures_util::{SinkExt, StreamExt};
 use space_guest::{
     channel::Stream,
     message::{Failure, Reply, Request},
-    packet::{Lane, Packet, Packets, packets},
+    packet::{self, Lane, Packet},
 };
+use tokio::io::AsyncReadExt;
 
 use crate::Result;
 
-pub(crate) struct Call(Packets<Stream, Reply, Request>);
+/// After the request, the stream gives the host's data as it is.
+pub(crate) struct Call(pub(crate) Stream);
 
 impl Call {
-    pub(crate) fn new(stream: Stream) -> Self {
-        Self(packets(stream))
-    }
-
-    async fn next(&mut self) -> io::Result<Packet<Request>> {
-        self.0.next().await.unwrap_or_else(|| Err(io::ErrorKind::ConnectionReset.into()))
-    }
-
     pub(crate) async fn request(&mut self) -> Result<Request> {
-        match self.next().await? {
+        match packet::receive(&mut self.0).await? {
             Packet::Message(request) => Ok(request),
-            Packet::Data(..) => Err(out_of_place()),
+            Packet::Data(..) => Err(Failure::new(libc::EPROTO, "data came before a request")),
         }
     }
 
-    /// The next piece of the call's data, or `None` at its proper end.
-    pub(crate) async fn data(&mut self) -> io::Result<Option<Bytes>> {
-        match self.next().await? {
-            Packet::Data(_, data) => Ok(Some(data)),
-            Packet::Message(Request::End) => Ok(None),
-            Packet::Message(_) => Err(io::Error::other(out_of_place())),
-        }
-    }
-
-    /// Waits until nobody listens any more.
+    /// Waits until nobody listens any more, on a call that takes no data.
     pub(crate) async fn hung_up(&mut self) -> io::Error {
-        loop {
-            if let Err(error) = self.next().await {
-                return error;
-            }
-        }
+        self.0.read_u8().await.err().unwrap_or_else(|| io::ErrorKind::InvalidData.into())
     }
 
     pub(crate) async fn reply(&mut self, reply: Reply) -> io::Result<()> {
-        self.0.send(Packet::Message(reply)).await
+        packet::send(&mut self.0, &reply).await
     }
 
-    pub(crate) async fn send(&mut self, lane: Lane, data: Bytes) -> io::Result<()> {
-        self.0.send(Packet::Data(lane, data)).await
+    pub(crate) async fn send(&mut self, lane: Lane, data: &[u8]) -> io::Result<()> {
+        packet::send_data(&mut self.0, lane, data).await
     }
 
     /// Sends the last reply, if anyone is left to hear it.
@@ -66,8 +45,4 @@ impl Call {
 /// ended, as it does in a fork.
 pub(crate) fn by_choice(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe)
-}
-
-pub(crate) fn out_of_place() -> Failure {
-    Failure::new(libc::EPROTO, "a message came out of place")
 }

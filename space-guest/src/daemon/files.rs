@@ -18,7 +18,7 @@ use space_guest::{
     message::{Actor, Failure, FileCall, Reply},
     packet::{CHUNK, Lane},
 };
-use tokio::{runtime::Handle, sync::oneshot};
+use tokio::{io::AsyncReadExt, runtime::Handle, sync::oneshot};
 
 use crate::{Result, call::Call, user::User};
 
@@ -51,19 +51,21 @@ impl Blocking {
     fn send_all(&mut self, mut source: impl Read) -> io::Result<()> {
         let mut buffer = vec![0; CHUNK];
         loop {
-            let data = match source.read(&mut buffer)? {
+            match source.read(&mut buffer)? {
                 0 => return Ok(()),
-                count => Bytes::copy_from_slice(&buffer[..count]),
-            };
-            self.runtime.block_on(self.call.send(Lane::Main, data))?;
+                count => self.runtime.block_on(self.call.send(Lane::Main, &buffer[..count]))?,
+            }
         }
     }
 
     fn receive_all(&mut self, mut sink: impl Write) -> io::Result<()> {
-        while let Some(data) = self.runtime.block_on(self.call.data())? {
-            sink.write_all(&data)?;
+        let mut buffer = vec![0; 4 * CHUNK];
+        loop {
+            match self.runtime.block_on(self.call.0.read(&mut buffer))? {
+                0 => return Ok(()),
+                count => sink.write_all(&buffer[..count])?,
+            }
         }
-        Ok(())
     }
 }
 

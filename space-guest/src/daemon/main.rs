@@ -63,7 +63,7 @@ impl Daemon {
     }
 
     async fn answer(self: Arc<Self>, stream: Stream) {
-        let mut call = Call::new(stream);
+        let mut call = Call(stream);
         let outcome = match call.request().await {
             Ok(Request::File { actor, path, call: what }) => {
                 return files::serve(call, actor, path, what).await;
@@ -85,9 +85,11 @@ impl Daemon {
             Request::Follow { id, from } => {
                 return self.processes.get(id)?.follow(from, call).await;
             }
-            Request::Input { id } => self.processes.get(id)?.feed(call).await?,
+            Request::Input { id, close_on_drop } => {
+                self.processes.get(id)?.feed(call, close_on_drop).await?
+            }
             Request::Signal { id, signal } => self.processes.get(id)?.signal(signal)?,
-            Request::File { .. } | Request::End => return Err(call::out_of_place()),
+            Request::File { .. } => unreachable!("a file call has a thread of its own"),
         }
         Ok(Reply::Done)
     }

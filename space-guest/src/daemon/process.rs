@@ -15,10 +15,10 @@ use std::{
 use rustix::process::{Signal, WaitOptions};
 use space_guest::{
     message::{Exit, Failure, Offsets, Reply, Spawn},
-    packet::Lane,
+    packet::{CHUNK, Lane},
 };
 use tokio::{
-    io::AsyncWriteExt,
+    io::{AsyncReadExt, AsyncWriteExt},
     signal::unix::{SignalKind, signal},
     sync::watch,
 };
@@ -71,7 +71,15 @@ impl Processes {
         let offset = spec.collect.then_some(0);
         let followed = async {
             call.reply(Reply::Started { id: process.id, pid: process.pid }).await?;
-            process.stream(Offsets { stdout: offset, stderr: offset }, call).await
+            let exit = process
+                .stream(process.readers(Offsets { stdout: offset, stderr: offset }), call)
+                .await?;
+            if !spec.collect {
+                // The host's readers may still be on their way.
+                call.reply(Reply::Exited(exit)).await?;
+                return Err(call.hung_up().await);
+            }
+            Ok(exit)
         };
         let followed = followed.await;
         process.outputs.iter().for_each(Output::expect_no_reader);
@@ -100,7 +108,6 @@ impl Processes {
         let process = Arc::new(Process {
             id,
             pid: spawned.pid,
-            detached: spec.detached,
             cgroup,
             stdin: tokio::sync::Mutex::new(spawned.stdin),
             outputs,
@@ -160,7 +167,6 @@ impl Table {
 pub(crate) struct Process {
     id: u64,
     pid: u32,
-    detached: bool,
     cgroup: Cgroup,
     stdin: tokio::sync::Mutex<Option<Fd>>,
     outputs: [Output; 2],
@@ -192,10 +198,17 @@ impl Process {
 
     /// Serves a `Follow` call.
     pub(crate) async fn follow(&self, from: Offsets, call: &mut Call) -> Result<Reply> {
-        Ok(Reply::Exited(self.stream(from, call).await?))
+        let readers = self.readers(from);
+        call.reply(Reply::Ready).await?;
+        Ok(Reply::Exited(self.stream(readers, call).await?))
     }
 
-    async fn stream(&self, from: Offsets, call: &mut Call) -> io::Result<Exit> {
+    fn readers(&self, from: Offsets) -> [Option<Reader>; 2] {
+        [(0, from.stdout), (1, from.stderr)]
+            .map(|(index, at)| Some(self.outputs[index].reader(at?)))
+    }
+
+    async fn stream(&self, readers: [Option<Reader>; 2], call: &mut Call) -> io::Result<Exit> {
         async fn next(reader: &mut Option<Reader>) -> Option<Piece> {
             let piece = reader.as_mut()?.next().await;
             if piece.is_none() {
@@ -203,8 +216,7 @@ impl Process {
             }
             piece
         }
-        let mut stdout = from.stdout.map(|offset| self.outputs[0].reader(offset));
-        let mut stderr = from.stderr.map(|offset| self.outputs[1].reader(offset));
+        let [mut stdout, mut stderr] = readers;
         loop {
             let (reading_out, reading_err) = (stdout.is_some(), stderr.is_some());
             let (lane, piece) = tokio::select! {
@@ -214,7 +226,7 @@ impl Process {
                 error = call.hung_up() => return Err(error),
             };
             match piece {
-                Some(Piece::Data(data)) => call.send(lane, data).await?,
+                Some(Piece::Data(data)) => call.send(lane, &data).await?,
                 Some(Piece::Gap(bytes)) => call.reply(Reply::Gap { lane, bytes }).await?,
                 None => call.reply(Reply::Ended(lane)).await?,
             }
@@ -222,15 +234,19 @@ impl Process {
     }
 
     /// Serves an `Input` call.
-    pub(crate) async fn feed(&self, call: &mut Call) -> Result<()> {
+    pub(crate) async fn feed(&self, call: &mut Call, close_on_drop: bool) -> Result<()> {
+        let mut data = Vec::with_capacity(CHUNK);
         loop {
-            match call.data().await {
-                Ok(Some(data)) => match self.stdin.lock().await.as_mut() {
+            data.clear();
+            match call.0.read_buf(&mut data).await {
+                Ok(1..) => match self.stdin.lock().await.as_mut() {
                     Some(stdin) => stdin.write_all(&data).await?,
                     None => return Err(Failure::new(libc::EPIPE, "the process's input is closed")),
                 },
-                Err(error) if self.detached || !call::by_choice(&error) => return Err(error.into()),
-                Ok(None) | Err(_) => {
+                Err(error) if !close_on_drop || !call::by_choice(&error) => {
+                    return Err(error.into());
+                }
+                Ok(0) | Err(_) => {
                     self.stdin.lock().await.take();
                     return Ok(());
                 }

@@ -1,0 +1,35 @@
+//! `space doctor` and `space setup`.
+
+use std::path::PathBuf;
+
+use serde_json::json;
+use space_sandbox::{Result, RuntimeBuilder, Severity};
+
+use crate::{print, progress::Reporter};
+
+/// Exits with 1 if sandboxes cannot run.
+pub(crate) async fn doctor(builder: &RuntimeBuilder, json: bool) -> Result<u8> {
+    let findings = builder.doctor().await?;
+    if json {
+        print(json!(findings));
+    }
+    for finding in findings.iter().filter(|_| !json) {
+        let mark = format!("{:?}", finding.severity).to_lowercase();
+        print(format_args!("{mark:8}{:13}{}", finding.subject, finding.detail));
+        if let Some(remedy) = &finding.remedy {
+            print(format_args!("{:21}remedy: {remedy}", ""));
+        }
+    }
+    Ok(findings.iter().any(|finding| finding.severity == Severity::Error).into())
+}
+
+pub(crate) async fn setup(
+    builder: RuntimeBuilder,
+    kernel: Option<PathBuf>,
+    reporter: &Reporter,
+    json: bool,
+) -> Result<u8> {
+    let builder = kernel.into_iter().fold(builder, RuntimeBuilder::kernel).setup().await?;
+    reporter.clear();
+    doctor(&builder, json).await
+}

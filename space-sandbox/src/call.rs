@@ -1,0 +1,196 @@
+//! The host's end of one call on the guest daemon.
+
+use std::{
+    ffi::OsStr,
+    io,
+    os::unix::ffi::OsStrExt,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use futures::FutureExt;
+use space_core::{Error, ErrorKind, Result};
+use space_guest::{
+    channel::{Channel, Reason, Stream},
+    message::{Failure, Reply, Request},
+    packet::{self, Packet},
+};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use crate::Sandbox;
+
+/// The way to one VM. After a rewind it leads nowhere, because that VM's process ids may come to
+/// mean other processes.
+#[derive(Clone, Debug)]
+pub(crate) struct Guest {
+    pub(crate) channel: Channel,
+    /// Whatever is in use keeps its sandbox alive.
+    pub(crate) sandbox: Option<Sandbox>,
+}
+
+impl Guest {
+    pub(crate) async fn call(&self, request: &Request) -> Result<Call> {
+        let mut stream = self.channel.open().map_err(explain)?;
+        packet::send(&mut stream, request).await.map_err(explain)?;
+        Ok(Call { stream, _sandbox: self.sandbox.clone() })
+    }
+
+    /// Makes a call whose only answer is `Done`.
+    pub(crate) async fn ask(&self, request: &Request) -> Result<()> {
+        self.call(request).await?.expect(Reply::Done).await
+    }
+
+    /// Resumes the sandbox if it is paused.
+    pub(crate) async fn wake(&self) -> Result<&Self> {
+        if let Some(sandbox) = &self.sandbox {
+            sandbox.guest().await?;
+        }
+        Ok(self)
+    }
+}
+
+/// After the request, what is written to it reaches the guest as it is.
+#[derive(Debug)]
+pub(crate) struct Call {
+    stream: Stream,
+    _sandbox: Option<Sandbox>,
+}
+
+impl Call {
+    /// The next packet. If the future is dropped, the call cannot be used again.
+    pub(crate) async fn next(&mut self) -> Result<Packet<Reply>> {
+        match packet::receive(&mut self.stream).await.map_err(explain)? {
+            Packet::Message(Reply::Failed(failure)) => Err(refusal(failure)),
+            packet => Ok(packet),
+        }
+    }
+
+    pub(crate) async fn reply(&mut self) -> Result<Reply> {
+        match self.next().await? {
+            Packet::Message(reply) => Ok(reply),
+            Packet::Data(..) => Err(out_of_place()),
+        }
+    }
+
+    pub(crate) async fn expect(&mut self, expected: Reply) -> Result<()> {
+        if self.reply().await? == expected { Ok(()) } else { Err(out_of_place()) }
+    }
+}
+
+impl AsyncRead for Call {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(cx, buf).map_err(for_io)
+    }
+}
+
+impl AsyncWrite for Call {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Poll::Ready(ready!(Pin::new(&mut self.stream).poll_write(cx, data)).map_err(|error| {
+            // A guest that hangs up has said why first.
+            let last = packet::receive(&mut self.stream).now_or_never();
+            match last {
+                Some(Ok(Packet::Message(Reply::Failed(failure)))) => io::Error::new(
+                    io::Error::from_raw_os_error(failure.errno).kind(),
+                    refusal(failure),
+                ),
+                _ => for_io(error),
+            }
+        }))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
+
+/// Makes a type `AsyncWrite` by way of one of its fields.
+macro_rules! write_through {
+    ($name:ident.$field:tt) => {
+        const _: () = {
+            use std::{
+                io::Result,
+                pin::Pin,
+                task::{Context, Poll},
+            };
+
+            impl tokio::io::AsyncWrite for $name {
+                fn poll_write(
+                    mut self: Pin<&mut Self>,
+                    cx: &mut Context<'_>,
+                    data: &[u8],
+                ) -> Poll<Result<usize>> {
+                    Pin::new(&mut self.$field).poll_write(cx, data)
+                }
+
+                fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+                    Pin::new(&mut self.$field).poll_flush(cx)
+                }
+
+                fn poll_shutdown(
+                    mut self: Pin<&mut Self>,
+                    cx: &mut Context<'_>,
+                ) -> Poll<Result<()>> {
+                    Pin::new(&mut self.$field).poll_shutdown(cx)
+                }
+            }
+        };
+    };
+}
+
+/// Makes a type `AsyncRead` by way of one of its fields.
+macro_rules! read_through {
+    ($name:ident.$field:tt) => {
+        impl tokio::io::AsyncRead for $name {
+            fn poll_read(
+                mut self: std::pin::Pin<&mut Self>,
+                cx: &mut std::task::Context<'_>,
+                buf: &mut tokio::io::ReadBuf<'_>,
+            ) -> std::task::Poll<std::io::Result<()>> {
+                std::pin::Pin::new(&mut self.$field).poll_read(cx, buf)
+            }
+        }
+    };
+}
+pub(crate) use {read_through, write_through};
+
+/// A call's replies, as they come.
+pub(crate) type Replies<T> = Pin<Box<dyn futures::Stream<Item = Result<T>> + Send + Sync>>;
+
+/// The reason why the channel ended, if that is what `error` carries.
+fn reason(error: &io::Error) -> Option<Error> {
+    error.get_ref()?.downcast_ref::<Reason>()?.downcast_ref().cloned()
+}
+
+fn explain(error: io::Error) -> Error {
+    reason(&error).unwrap_or_else(|| error.into())
+}
+
+fn for_io(error: io::Error) -> io::Error {
+    reason(&error).map_or(error, Into::into)
+}
+
+fn refusal(mut failure: Failure) -> Error {
+    failure.message.retain(|c| !c.is_control());
+    Error::new(io::Error::from_raw_os_error(failure.errno).kind().into(), failure.message)
+}
+
+pub(crate) fn out_of_place() -> Error {
+    Error::new(ErrorKind::Corrupt, "the guest sent a reply out of place")
+}
+
+pub(crate) fn bytes(text: impl AsRef<OsStr>) -> Bytes {
+    Bytes::copy_from_slice(text.as_ref().as_bytes())
+}

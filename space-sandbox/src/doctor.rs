@@ -1,0 +1,54 @@
+use std::path::Path;
+
+use serde::Serialize;
+use space_core::Result;
+use space_vmm::{Backend, Host};
+
+/// How much a [`Finding`] matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Severity {
+    /// All is well.
+    Ok,
+    /// Sandboxes run, but not at their best.
+    Warning,
+    /// Sandboxes do not run.
+    Error,
+}
+
+/// One thing that [`RuntimeBuilder::doctor`](crate::RuntimeBuilder::doctor) looked at.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// What was looked at, such as `kvm`.
+    pub subject: String,
+    /// How much it matters.
+    pub severity: Severity,
+    /// What was found.
+    pub detail: String,
+    /// What to do about it.
+    pub remedy: Option<String>,
+}
+
+pub(crate) fn examine(host: &Host, home: &Path, backend: Backend) -> Vec<Finding> {
+    let chosen = host.open().map(|isolation| isolation.info().to_string());
+    let checks = host.inspect().into_iter().chain(space_store::inspect(home));
+    let finding = |(subject, outcome): (&str, Result<String>)| {
+        let optional = match subject {
+            "kvm" | "firecracker" => backend != Backend::Firecracker,
+            "qemu" => backend != Backend::Qemu,
+            _ => subject == "storage",
+        };
+        let (severity, detail, remedy) = match outcome {
+            Ok(detail) => (Severity::Ok, detail, None),
+            Err(error) => (
+                if optional { Severity::Warning } else { Severity::Error },
+                error.message().to_owned(),
+                error.remedy().map(String::from),
+            ),
+        };
+        Finding { subject: subject.to_owned(), severity, detail, remedy }
+    };
+    checks.chain([("backend", chosen)]).map(finding).collect()
+}

@@ -1,0 +1,78 @@
+//! Gives each AI agent its own microVM, whose whole state can be saved, forked and rewound.
+//!
+//! ```no_run
+//! # async fn demo() -> space_sandbox::Result<()> {
+//! use space_sandbox::Runtime;
+//!
+//! let runtime = Runtime::builder().setup().await?.open().await?;
+//! let debian = runtime.templates().build("debian").image("tar:debian.tar").await?;
+//!
+//! let sandbox = runtime.sandboxes().create(&debian).await?;
+//! sandbox.fs().write("/work/job.py", "print(6 * 7)").await?;
+//! let output = sandbox.command("python3").arg("/work/job.py").output().await?;
+//! assert_eq!(output.stdout, b"42\n");
+//!
+//! let before = sandbox.checkpoint().label("before").await?;
+//! let attempts = sandbox.fork().many(8).await?;
+//! sandbox.shell("rm -rf /usr").status().await?;
+//! sandbox.rewind(&before).await?;
+//! runtime.close().await
+//! # }
+//! ```
+//!
+//! # The model
+//!
+//! - A [`Runtime`] owns a home directory and the VMs started from it.
+//! - A [`Template`] is a root filesystem, booted once and saved.
+//! - A [`Sandbox`] is one VM. It runs [`Command`]s and has [`Files`].
+//! - A [`Checkpoint`] is a sandbox's disk, memory and processes at one instant. It never changes,
+//!   needs no other checkpoint, and stays until it is removed.
+//!
+//! Creating, forking and rewinding are one operation: a VM starts from saved state, and gets its
+//! own clock, entropy and identity before the first command.
+//!
+//! Handles are cheap to clone, `Send` and `Sync`, and need a Tokio runtime with I/O and time
+//! enabled. A lifecycle call that has begun runs to its end even if its future is dropped.
+
+mod call;
+mod checkpoint;
+#[cfg(feature = "conformance")]
+pub mod conformance;
+mod doctor;
+mod files;
+mod instance;
+mod process;
+mod record;
+mod runtime;
+mod sandbox;
+mod sandboxes;
+mod settings;
+mod supervisor;
+mod template;
+
+pub use checkpoint::{Checkpoint, Checkpoints};
+pub use doctor::{Finding, Severity};
+pub use files::{CreateFile, FileReader, FileWriter, Files, OpenFile};
+pub use process::{
+    Child, ChildInput, ChildOutput, Command, ExitStatus, Output, ProcessId, Signal, Stdio,
+};
+pub use runtime::{Runtime, RuntimeBuilder};
+pub use sandbox::{Fork, Sandbox, State, TakeCheckpoint};
+pub use sandboxes::{CreateSandbox, Sandboxes, Source};
+pub use space_core::{
+    CheckpointId, Digest, Error, ErrorKind, IsolationInfo, IsolationLevel, Resources, Result,
+    SandboxId, Size, Step, StorageInfo,
+};
+pub use space_vmm::Backend;
+pub use template::{BuildTemplate, Template, Templates};
+
+/// The traits to implement for another VMM or another storage, and the storages built in.
+pub mod backend {
+    pub use space_core::{Isolation, Launch, Machine, Save, Shelf, Storage, Transport, Volume};
+    #[cfg(feature = "btrfs")]
+    pub use space_store::Btrfs;
+    pub use space_store::Directory;
+}
+
+/// What a builder becomes when it is awaited.
+type Pending<T> = std::pin::Pin<Box<dyn Future<Output = Result<T>> + Send>>;

@@ -1,0 +1,280 @@
+use std::{
+    collections::BTreeMap,
+    ffi::OsStr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use space_core::{Error, ErrorKind, Result};
+use space_guest::{
+    message::{Reply, Request, Spawn},
+    packet::{Lane, Packet},
+};
+use tokio::io::AsyncWriteExt;
+
+use super::{Child, ExitStatus, Output, ProcessId, child::keep};
+use crate::{
+    Sandbox,
+    call::{Call, Guest, bytes, out_of_place},
+    settings::check_variable,
+};
+
+pub(super) const MAX_OUTPUT: usize = 64 << 20;
+
+/// What one of a process's standard streams is connected to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stdio(bool);
+
+impl Stdio {
+    /// A pipe to or from the host.
+    pub const fn piped() -> Self {
+        Self(true)
+    }
+
+    /// `/dev/null`.
+    pub const fn null() -> Self {
+        Self(false)
+    }
+}
+
+/// A process to run in a sandbox. Make one with [`Sandbox::command`] or [`Sandbox::shell`].
+///
+/// By default it has the sandbox's user, directory and environment, no input, and piped output.
+#[derive(Clone, Debug)]
+pub struct Command {
+    sandbox: Sandbox,
+    spawn: Spawn,
+    /// `None` removes a variable.
+    env: BTreeMap<Bytes, Option<Bytes>>,
+    inherit_env: bool,
+    cwd: Option<PathBuf>,
+    input: Option<Bytes>,
+    max_output: usize,
+    kill_on_drop: bool,
+}
+
+impl Command {
+    pub(crate) fn new(sandbox: Sandbox, program: &OsStr) -> Self {
+        Self {
+            sandbox,
+            spawn: Spawn {
+                argv: vec![bytes(program)],
+                stdout: true,
+                stderr: true,
+                ..Spawn::default()
+            },
+            env: BTreeMap::new(),
+            inherit_env: true,
+            cwd: None,
+            input: None,
+            max_output: MAX_OUTPUT,
+            kill_on_drop: false,
+        }
+    }
+
+    /// Adds an argument. No shell sees it.
+    pub fn arg(&mut self, argument: impl AsRef<OsStr>) -> &mut Self {
+        self.args([argument])
+    }
+
+    /// Adds arguments.
+    pub fn args(&mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> &mut Self {
+        self.spawn.argv.extend(arguments.into_iter().map(bytes));
+        self
+    }
+
+    /// Sets an environment variable.
+    pub fn env(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> &mut Self {
+        self.envs([(name, value)])
+    }
+
+    /// Sets environment variables.
+    pub fn envs(
+        &mut self,
+        variables: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<OsStr>)>,
+    ) -> &mut Self {
+        self.env
+            .extend(variables.into_iter().map(|(name, value)| (bytes(name), Some(bytes(value)))));
+        self
+    }
+
+    /// Leaves a variable out. `PATH`, `HOME` and `HOSTNAME` then get their defaults.
+    pub fn env_remove(&mut self, name: impl AsRef<OsStr>) -> &mut Self {
+        self.env.insert(bytes(name), None);
+        self
+    }
+
+    /// Leaves out every variable set so far, the sandbox's included.
+    pub fn env_clear(&mut self) -> &mut Self {
+        self.env.clear();
+        self.inherit_env = false;
+        self
+    }
+
+    /// The working directory. A relative one starts from the sandbox's.
+    pub fn current_dir(&mut self, directory: impl AsRef<Path>) -> &mut Self {
+        self.cwd = Some(directory.as_ref().to_owned());
+        self
+    }
+
+    /// Who runs it: `user` or `user:group`, by name or number.
+    pub fn user(&mut self, user: impl Into<String>) -> &mut Self {
+        self.spawn.actor.user = Some(user.into());
+        self
+    }
+
+    /// Kills it, with all that it started, once it has run this long.
+    pub fn timeout(&mut self, timeout: Duration) -> &mut Self {
+        self.spawn.timeout = Some(timeout);
+        self
+    }
+
+    /// Its standard input, for [`spawn`](Self::spawn).
+    pub fn stdin(&mut self, stdin: Stdio) -> &mut Self {
+        self.spawn.stdin = stdin.0;
+        self
+    }
+
+    /// Its standard output.
+    pub fn stdout(&mut self, stdout: Stdio) -> &mut Self {
+        self.spawn.stdout = stdout.0;
+        self
+    }
+
+    /// Its standard error.
+    pub fn stderr(&mut self, stderr: Stdio) -> &mut Self {
+        self.spawn.stderr = stderr.0;
+        self
+    }
+
+    /// All of its input. It need not read it.
+    pub fn input(&mut self, input: impl Into<Vec<u8>>) -> &mut Self {
+        self.input = Some(input.into().into());
+        self
+    }
+
+    /// How many bytes of each output are collected, by default 64 MiB. The process is not stopped.
+    pub fn max_output(&mut self, bytes: usize) -> &mut Self {
+        self.max_output = bytes;
+        self
+    }
+
+    /// Whether dropping the [`Child`] kills it and all that it started. By default it runs on.
+    pub fn kill_on_drop(&mut self, kill: bool) -> &mut Self {
+        self.kill_on_drop = kill;
+        self
+    }
+
+    /// Lets it live apart from its [`Child`]: it never waits for a reader that has not begun, and
+    /// its input stays open until that is shut down.
+    pub fn detached(&mut self, detached: bool) -> &mut Self {
+        self.spawn.detached = detached;
+        self
+    }
+
+    /// Starts it.
+    pub async fn spawn(&mut self) -> Result<Child> {
+        let spawn = self.request()?;
+        let (guest, call, id) = self.start(spawn.clone()).await?;
+        let mut child = Child::new(guest.clone(), id, call, self.kill_on_drop, self.max_output);
+        child
+            .connect(
+                spawn.stdin && self.input.is_none(),
+                spawn.stdout,
+                spawn.stderr,
+                !spawn.detached,
+            )
+            .await?;
+        if let Some(input) = self.input.clone() {
+            tokio::spawn(async move { feed(&guest, id, input).await });
+        }
+        Ok(child)
+    }
+
+    /// Runs it, and collects what it prints until it exits. Background jobs live on.
+    ///
+    /// Dropping the future kills it and all that it started.
+    pub async fn output(&mut self) -> Result<Output> {
+        self.collect(self.request()?).await
+    }
+
+    /// Runs it as [`output`](Self::output) does, and discards what it prints.
+    pub async fn status(&mut self) -> Result<ExitStatus> {
+        Ok(self.collect(Spawn { stdout: false, stderr: false, ..self.request()? }).await?.status)
+    }
+
+    async fn collect(&self, spawn: Spawn) -> Result<Output> {
+        let spawn = Spawn { collect: true, detached: false, stdin: self.input.is_some(), ..spawn };
+        let (guest, mut call, id) = self.start(spawn).await?;
+        let write = async {
+            if let Some(input) = self.input.clone() {
+                feed(&guest, id, input).await;
+            }
+            std::future::pending().await
+        };
+        let read = async {
+            let (mut stdout, mut stderr, mut truncated) = (Vec::new(), Vec::new(), false);
+            loop {
+                match call.next().await? {
+                    Packet::Data(lane, data) => {
+                        let kept = if lane == Lane::Main { &mut stdout } else { &mut stderr };
+                        truncated |= keep(kept, &data, self.max_output);
+                    }
+                    Packet::Message(Reply::Gap { .. }) => truncated = true,
+                    Packet::Message(Reply::Ended(_)) => {}
+                    Packet::Message(Reply::Exited(exit)) => {
+                        return Ok(Output { status: ExitStatus(exit), stdout, stderr, truncated });
+                    }
+                    Packet::Message(_) => return Err(out_of_place()),
+                }
+            }
+        };
+        tokio::select! {
+            output = read => output,
+            never = write => never,
+        }
+    }
+
+    fn request(&self) -> Result<Spawn> {
+        let (settings, mut spawn) = (self.sandbox.settings(), self.spawn.clone());
+        let inherited = settings.env.iter().filter(|_| self.inherit_env);
+        let mut env: BTreeMap<_, _> =
+            inherited.map(|(name, value)| (bytes(name), Some(bytes(value)))).collect();
+        env.extend(self.env.clone());
+        spawn.env = env.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+        spawn.env.iter().try_for_each(|(name, value)| check_variable(name, value))?;
+        if spawn.argv[0].is_empty() || spawn.argv.iter().any(|argument| argument.contains(&0)) {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "the program has no name, or an argument has a NUL",
+            ));
+        }
+        spawn.actor = settings.actor(spawn.actor.user.as_deref());
+        spawn.actor.cwd =
+            self.cwd.as_ref().map(|cwd| bytes(settings.resolve(cwd))).or(spawn.actor.cwd);
+        spawn.stdin |= self.input.is_some();
+        Ok(spawn)
+    }
+
+    async fn start(&self, spawn: Spawn) -> Result<(Guest, Call, ProcessId)> {
+        let start = async {
+            let guest = self.sandbox.guest().await?;
+            let mut call = guest.call(&Request::Spawn(spawn)).await?;
+            match call.reply().await? {
+                Reply::Started { id, .. } => Ok((guest, call, ProcessId(id))),
+                _ => Err(out_of_place()),
+            }
+        };
+        let program = String::from_utf8_lossy(&self.spawn.argv[0]);
+        start.await.map_err(|error: Error| error.during(format!("cannot run {program:?}")))
+    }
+}
+
+/// A process may end without reading its input, so a failure here is none of the command's.
+async fn feed(guest: &Guest, id: ProcessId, input: Bytes) {
+    if let Ok(mut call) = guest.call(&Request::Input { id: id.0, close_on_drop: true }).await {
+        let _ = call.write_all(&input).await;
+        let _ = call.shutdown().await;
+    }
+}

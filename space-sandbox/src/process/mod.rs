@@ -1,0 +1,11 @@
+//! Processes in a sandbox, shaped like `tokio::process`.
+
+mod child;
+mod command;
+mod output;
+mod status;
+
+pub use child::{Child, ChildInput, ProcessId};
+pub use command::{Command, Stdio};
+pub use output::ChildOutput;
+pub use status::{ExitStatus, Output, Signal};

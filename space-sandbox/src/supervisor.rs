@@ -1,0 +1,109 @@
+//! Keeps the channel to one VM up for as long as that VM lives, and ends its calls when it does not.
+
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use space_core::{Error, ErrorKind, Machine, Result, Transport};
+use space_guest::channel::{Channel, Link, LinkError, Reason};
+use tokio::time::{sleep, timeout};
+
+/// A guest that breaks every link at once must not make the host spin.
+const RETRY: Duration = Duration::from_millis(10);
+/// A greeting can go down with a connection that the guest resets without a word.
+const GREETING_LIMIT: Duration = Duration::from_secs(10);
+
+type Connection = Link<Box<dyn Transport>>;
+
+/// Starts a session with a VM that has just been started.
+pub(crate) async fn greet(machine: &dyn Machine, limit: Duration) -> Result<Connection> {
+    let greeted = tokio::select! {
+        greeted = timeout(limit, link(machine, None)) => greeted,
+        exit = machine.exited() => return Err(exit),
+    };
+    greeted.unwrap_or_else(|_| Err(silence(machine, limit)))
+}
+
+/// Runs until the VM is gone, then closes the channel with the reason.
+pub(crate) async fn supervise(
+    machine: Arc<dyn Machine>,
+    first: Connection,
+    paused: Arc<AtomicBool>,
+    limit: Duration,
+) {
+    let channel = first.channel().clone();
+    let error = tokio::select! {
+        exit = machine.exited() => exit,
+        Err(error) = carry(&*machine, first) => error,
+        never = watch(&*machine, &channel, &paused, limit) => match never {},
+    };
+    channel.close(Arc::new(error));
+    machine.kill().await;
+}
+
+async fn carry(machine: &dyn Machine, mut connection: Connection) -> Result<Infallible> {
+    let channel = connection.channel().clone();
+    loop {
+        let rest = sleep(RETRY);
+        check(connection.run().await)?;
+        rest.await;
+        connection = link(machine, Some(&channel)).await?;
+    }
+}
+
+async fn link(machine: &dyn Machine, session: Option<&Channel>) -> Result<Connection> {
+    loop {
+        let transport = machine.connect().await?;
+        let linked = match session {
+            Some(channel) => {
+                timeout(GREETING_LIMIT, Link::resume(transport, channel.clone())).await
+            }
+            None => Ok(Link::start(transport).await),
+        };
+        match linked {
+            Ok(Ok(connection)) => return Ok(connection),
+            Ok(Err(error)) => check(error)?,
+            Err(_) => {}
+        }
+        sleep(RETRY).await;
+    }
+}
+
+/// Fails unless another link can take over.
+fn check(error: LinkError) -> Result<()> {
+    let kind = match error {
+        _ if error.is_resumable() => return Ok(()),
+        LinkError::Version(_) => ErrorKind::Incompatible,
+        _ => ErrorKind::VmFailed,
+    };
+    Err(Error::new(kind, format!("the channel to the guest failed: {error}")))
+}
+
+/// Fails the calls on a guest that hangs. The VM is left alone, as it may recover.
+async fn watch(
+    machine: &dyn Machine,
+    channel: &Channel,
+    paused: &AtomicBool,
+    limit: Duration,
+) -> Infallible {
+    const PROBES: u32 = 4;
+    let mut silent = 0;
+    loop {
+        sleep(limit / PROBES).await;
+        silent =
+            if !paused.load(Ordering::Relaxed) && channel.probe_silence() { silent + 1 } else { 0 };
+        if silent >= PROBES {
+            channel.abort_streams(&(Arc::new(silence(machine, limit)) as Reason));
+        }
+    }
+}
+
+fn silence(machine: &dyn Machine, limit: Duration) -> Error {
+    Error::new(ErrorKind::TimedOut, format!("the guest has not answered for {limit:?}"))
+        .with_console(machine.console())
+}

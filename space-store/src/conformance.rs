@@ -1,0 +1,90 @@
+//! What every [`Storage`] must do. Run each of [`CASES`] on an empty storage.
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::{FileExt, MetadataExt},
+    sync::Arc,
+};
+
+use space_core::{Case, ErrorKind, Result, Shelf, Storage, Volume, cases};
+
+use crate::Draft;
+
+/// The suite.
+pub const CASES: &[Case<Arc<dyn Storage>>] = cases![
+    a_draft_is_published_whole,
+    publishing_never_replaces,
+    a_clone_is_independent_and_keeps_its_holes,
+    a_removed_volume_stays_readable_and_its_clones_stay_whole,
+];
+
+async fn publish(storage: &Arc<dyn Storage>, key: &str, content: &str) -> Result<Volume> {
+    let (draft, volume) = (Draft::create(storage).await?, Volume::new(Shelf::Checkpoints, key)?);
+    fs::write(draft.path().join("file"), content)?;
+    draft.publish_if(Ok(volume.clone()), &volume).await
+}
+
+async fn a_draft_is_published_whole(storage: Arc<dyn Storage>) -> Result<()> {
+    let volume = publish(&storage, "one", "content").await?;
+    assert_eq!(fs::read_to_string(storage.path(&volume).join("file"))?, "content");
+    assert_eq!(storage.list(Shelf::Checkpoints).await?, [volume]);
+    assert_eq!(storage.list(Shelf::Scratch).await?, []);
+    assert_eq!(storage.list(Shelf::Images).await?, []);
+    Ok(())
+}
+
+async fn publishing_never_replaces(storage: Arc<dyn Storage>) -> Result<()> {
+    let volume = publish(&storage, "one", "first").await?;
+    let second = publish(&storage, "one", "second").await;
+    assert_eq!(second.map_err(|error| error.kind()), Err(ErrorKind::AlreadyExists));
+    assert_eq!(fs::read_to_string(storage.path(&volume).join("file"))?, "first");
+    assert_eq!(storage.list(Shelf::Scratch).await?, []);
+    Ok(())
+}
+
+async fn a_clone_is_independent_and_keeps_its_holes(storage: Arc<dyn Storage>) -> Result<()> {
+    let (here, there) = (Draft::create(&storage).await?, Draft::create(&storage).await?);
+    let original = File::create_new(here.path().join("disk"))?;
+    original.set_len(8 << 30)?;
+    original.write_all_at(b"start", 0)?;
+    original.write_all_at(b"later", 5 << 30)?;
+    let path = there.path().join("disk");
+    storage.clone_file(&original, &path).await?;
+
+    let clone = File::options().read(true).write(true).open(&path)?;
+    original.write_all_at(b"LATER", 5 << 30)?;
+    clone.write_all_at(b"START", 0)?;
+    let read = |file: &File, at| {
+        let mut word = [0; 5];
+        file.read_exact_at(&mut word, at).map(|()| word)
+    };
+    assert_eq!([read(&original, 0)?, read(&original, 5 << 30)?], [*b"start", *b"LATER"]);
+    assert_eq!([read(&clone, 0)?, read(&clone, 5 << 30)?], [*b"START", *b"later"]);
+    assert_eq!(clone.metadata()?.len(), 8 << 30);
+    assert!(clone.metadata()?.blocks() * 512 < 16 << 20, "the holes were filled");
+
+    let again = storage.clone_file(&original, &path).await;
+    assert_eq!(again.map_err(|error| error.kind()), Err(ErrorKind::AlreadyExists));
+    Ok(())
+}
+
+async fn a_removed_volume_stays_readable_and_its_clones_stay_whole(
+    storage: Arc<dyn Storage>,
+) -> Result<()> {
+    let content = "data".repeat(10_000);
+    let volume = publish(&storage, "one", &content).await?;
+    let file = File::open(storage.path(&volume).join("file"))?;
+    let draft = Draft::create(&storage).await?;
+    storage.clone_file(&file, &draft.path().join("before")).await?;
+    storage.remove(&volume).await?;
+    storage.remove(&volume).await?;
+    storage.clone_file(&file, &draft.path().join("after")).await?;
+    drop(file);
+
+    assert_eq!(fs::read_to_string(draft.path().join("before"))?, content);
+    assert_eq!(fs::read_to_string(draft.path().join("after"))?, content);
+    draft.discard().await;
+    assert_eq!(storage.list(Shelf::Checkpoints).await?, []);
+    assert_eq!(storage.list(Shelf::Scratch).await?, []);
+    publish(&storage, "one", "again").await.map(drop)
+}

@@ -1,0 +1,107 @@
+//! Reads a tar archive into an image.
+
+use std::io::{self, BufReader, Read};
+
+use space_core::{Error, ErrorKind, Result};
+use tar::EntryType;
+
+use super::{
+    erofs::Writer,
+    tree::{Attributes, Content, MAX_PATH, Node, Tree, invalid},
+};
+
+/// Adds every entry of `input`, which may be compressed, to `tree`, and the files' contents to `writer`.
+pub(super) fn unpack(input: impl Read, tree: &mut Tree, writer: &mut Writer) -> Result<()> {
+    let input = BufReader::with_capacity(256 << 10, input);
+    let (input, _) = niffler::get_reader(Box::new(input)).map_err(|_| not_a_tar())?;
+    let mut archive = tar::Archive::new(input);
+    let mut last = None;
+    for entry in archive.entries()? {
+        let mut entry = entry.map_err(|error| match &last {
+            None if error.raw_os_error().is_none() => not_a_tar(),
+            _ => damaged(error.into()),
+        })?;
+        let path = last.insert(entry.path_bytes().into_owned());
+        add(&mut entry, path, tree, writer)
+            .map_err(|error| damaged(error).during(format!("\"{}\"", path.escape_ascii())))?;
+    }
+    last.ok_or_else(not_a_tar)?;
+    // Reading on checks the compression's checksum, and that the closing blocks are there.
+    match io::copy(&mut archive.into_inner(), &mut io::sink()) {
+        Ok(0) => Err(damaged(io::Error::from(io::ErrorKind::UnexpectedEof).into())),
+        read => read.map(drop).map_err(|error| damaged(error.into())),
+    }
+}
+
+fn not_a_tar() -> Error {
+    invalid("it is not a tar archive with files in it, plain or compressed with gzip, zstd or xz")
+}
+
+/// An I/O error that the system did not report comes from a decoder.
+fn damaged(error: Error) -> Error {
+    let source = std::error::Error::source(&error).and_then(|e| e.downcast_ref::<io::Error>());
+    match source.is_some_and(|source| source.raw_os_error().is_none()) {
+        true => {
+            Error::new(ErrorKind::Corrupt, "the archive is damaged or cut short").caused_by(error)
+        }
+        false => error,
+    }
+}
+
+fn add(
+    entry: &mut tar::Entry<'_, impl Read>,
+    path: &[u8],
+    tree: &mut Tree,
+    writer: &mut Writer,
+) -> Result<()> {
+    let header = entry.header().clone();
+    let target = entry.link_name_bytes().unwrap_or_default().into_owned();
+    let special = |kind| {
+        let number = |field: io::Result<Option<u32>>| field.ok().flatten().unwrap_or(0);
+        let (major, minor) = (number(header.device_major()), number(header.device_minor()));
+        Content::Special { kind, major, minor }
+    };
+    let content = match header.entry_type() {
+        EntryType::XGlobalHeader => return Ok(()),
+        EntryType::Link => return tree.link(path, &target),
+        EntryType::Directory => Content::Directory(Default::default()),
+        // The oldest format marks a directory by its name alone.
+        EntryType::Regular if path.ends_with(b"/") => Content::Directory(Default::default()),
+        EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+            let size = entry.size();
+            Content::File { block: writer.append(&mut *entry, size)?, size }
+        }
+        EntryType::Symlink if (1..=MAX_PATH).contains(&target.len()) => Content::Symlink(target),
+        EntryType::Symlink => return Err(invalid("the link's target is empty or too long")),
+        EntryType::Char => special(0o020_000),
+        EntryType::Block => special(0o060_000),
+        EntryType::Fifo => special(0o010_000),
+        other => return Err(invalid(format!("the entry type {other:?} is not supported"))),
+    };
+    tree.insert(path, Node { attributes: attributes(entry)?, content })
+}
+
+fn attributes(entry: &mut tar::Entry<'_, impl Read>) -> Result<Attributes> {
+    let header = entry.header();
+    // Some writers leave these fields blank for zero.
+    let id = |field: io::Result<u64>| {
+        u32::try_from(field.unwrap_or(0)).map_err(|_| invalid("its owner's id is too large"))
+    };
+    let mut attributes = Attributes {
+        permissions: (header.mode()? & 0o7777) as u16,
+        uid: id(header.uid())?,
+        gid: id(header.gid())?,
+        mtime: header.mtime().unwrap_or(0),
+        extended: Default::default(),
+    };
+    for record in entry.pax_extensions()?.into_iter().flatten() {
+        let record = record?;
+        if let Some(name) = record.key_bytes().strip_prefix(b"SCHILY.xattr.") {
+            attributes.extended.insert(name.to_vec(), record.value_bytes().to_vec());
+        } else if record.key_bytes().starts_with(b"GNU.sparse.") {
+            return Err(invalid("sparse files in the PAX format are not supported")
+                .with_remedy("make the archive without --sparse"));
+        }
+    }
+    Ok(attributes)
+}

@@ -1,0 +1,179 @@
+//! A root filesystem's names and metadata, in memory. File contents are elsewhere.
+
+use std::collections::BTreeMap;
+
+use space_core::{Error, ErrorKind, Result};
+
+pub(super) type Name = Vec<u8>;
+pub(super) type NodeId = usize;
+
+pub(super) const ROOT: NodeId = 0;
+const MAX_NODES: usize = 4_000_000;
+const MAX_NAME: usize = 255;
+pub(super) const MAX_PATH: usize = 4095;
+const MAX_LINKS: usize = 40;
+
+#[derive(Clone, Debug)]
+pub(super) enum Content {
+    Directory(BTreeMap<Name, NodeId>),
+    File {
+        block: u32,
+        size: u64,
+    },
+    Symlink(Name),
+    /// A device or a FIFO, with its `S_IF` bits.
+    Special {
+        kind: u16,
+        major: u32,
+        minor: u32,
+    },
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Attributes {
+    pub(super) permissions: u16,
+    pub(super) uid: u32,
+    pub(super) gid: u32,
+    pub(super) mtime: u64,
+    pub(super) extended: BTreeMap<Name, Vec<u8>>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Node {
+    pub(super) attributes: Attributes,
+    pub(super) content: Content,
+}
+
+impl Node {
+    /// A directory that an archive implies and does not list.
+    fn implied() -> Self {
+        let attributes = Attributes { permissions: 0o755, ..Attributes::default() };
+        Self { attributes, content: Content::Directory(BTreeMap::new()) }
+    }
+
+    pub(super) fn children(&self) -> Option<&BTreeMap<Name, NodeId>> {
+        match &self.content {
+            Content::Directory(children) => Some(children),
+            _ => None,
+        }
+    }
+}
+
+/// Nodes that were replaced stay in the list, where nothing leads to them.
+#[derive(Debug)]
+pub(super) struct Tree(pub(super) Vec<Node>);
+
+impl Tree {
+    pub(super) fn new() -> Self {
+        Self(vec![Node::implied()])
+    }
+
+    /// Puts `node` at `path`, in place of what is there. A directory over another keeps its content.
+    pub(super) fn insert(&mut self, path: &[u8], node: Node) -> Result<()> {
+        let place = self.locate(path)?;
+        let old = place.map_or(Some(ROOT), |(parent, name)| self.child(parent, name));
+        match (old, place) {
+            (Some(old), _) if self.0[old].children().and(node.children()).is_some() => {
+                self.0[old].attributes = node.attributes;
+            }
+            (_, Some((parent, name))) => _ = self.add(parent, name, node)?,
+            (_, None) => return Err(invalid("the root must be a directory")),
+        }
+        Ok(())
+    }
+
+    /// Makes `path` another name of the file at `target`.
+    pub(super) fn link(&mut self, path: &[u8], target: &[u8]) -> Result<()> {
+        let file = self.locate(target)?.and_then(|(parent, name)| self.child(parent, name));
+        let file = file.filter(|file| self.0[*file].children().is_none()).ok_or_else(|| {
+            invalid(format!("it is a hard link to \"{}\", which is no file", target.escape_ascii()))
+        })?;
+        let (parent, name) = self.locate(path)?.ok_or_else(|| invalid("the root is a link"))?;
+        self.edit(parent, |children| _ = children.insert(name.to_vec(), file));
+        Ok(())
+    }
+
+    /// The directory that holds `path`, made if need be, and the name in it. `None` is the root.
+    fn locate<'a>(&mut self, path: &'a [u8]) -> Result<Option<(NodeId, &'a [u8])>> {
+        if path.len() > MAX_PATH || path.contains(&0) {
+            return Err(invalid(format!("the path has a NUL or is over {MAX_PATH} bytes long")));
+        }
+        let mut names = Vec::new();
+        for name in components(path) {
+            match name {
+                b".." => {
+                    _ = names.pop().ok_or_else(|| invalid("the path climbs out of the root"))?
+                }
+                _ => names.push(name),
+            }
+        }
+        let Some(last) = names.pop() else { return Ok(None) };
+        check_name(last)?;
+        Ok(Some((self.directory(&names)?, last)))
+    }
+
+    /// Follows symbolic links as a process inside this root would.
+    fn directory(&mut self, names: &[&[u8]]) -> Result<NodeId> {
+        let mut left: Vec<Name> = names.iter().rev().map(|name| name.to_vec()).collect();
+        let (mut trail, mut links) = (Vec::new(), 0);
+        while let Some(name) = left.pop() {
+            let here = trail.last().copied().unwrap_or(ROOT);
+            let next = match self.child(here, &name) {
+                _ if name == b".." => {
+                    trail.pop();
+                    continue;
+                }
+                Some(next) => next,
+                None => self.add(here, &name, Node::implied())?,
+            };
+            match &self.0[next].content {
+                Content::Directory(_) => trail.push(next),
+                Content::Symlink(target) if links < MAX_LINKS => {
+                    links += 1;
+                    if target.starts_with(b"/") {
+                        trail.clear();
+                    }
+                    left.extend(components(target).rev().map(<[u8]>::to_vec));
+                }
+                _ => return Err(invalid(format!("\"{}\" is no directory", name.escape_ascii()))),
+            }
+        }
+        Ok(trail.last().copied().unwrap_or(ROOT))
+    }
+
+    fn child(&self, parent: NodeId, name: &[u8]) -> Option<NodeId> {
+        self.0[parent].children()?.get(name).copied()
+    }
+
+    fn edit(&mut self, directory: NodeId, change: impl FnOnce(&mut BTreeMap<Name, NodeId>)) {
+        if let Content::Directory(children) = &mut self.0[directory].content {
+            change(children);
+        }
+    }
+
+    fn add(&mut self, parent: NodeId, name: &[u8], node: Node) -> Result<NodeId> {
+        check_name(name)?;
+        let id = self.0.len();
+        if id >= MAX_NODES {
+            return Err(invalid(format!("the image is over the limit of {MAX_NODES} files")));
+        }
+        self.0.push(node);
+        self.edit(parent, |children| _ = children.insert(name.to_vec(), id));
+        Ok(id)
+    }
+}
+
+fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    path.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b"."))
+}
+
+fn check_name(name: &[u8]) -> Result<()> {
+    match name.len() {
+        ..=MAX_NAME => Ok(()),
+        _ => Err(invalid(format!("a name is over {MAX_NAME} bytes long"))),
+    }
+}
+
+pub(super) fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
+}

@@ -1,0 +1,75 @@
+//! Where SPACE keeps disks, memory and root filesystems.
+//!
+//! [`open`] picks a [`Storage`] for a home directory. [`Images`] turns archives into the read-only
+//! filesystems that VMs share.
+
+#[cfg(feature = "btrfs")]
+mod btrfs;
+#[cfg(feature = "conformance")]
+pub mod conformance;
+mod directory;
+mod draft;
+mod image;
+#[cfg(feature = "btrfs")]
+mod loop_image;
+mod mkfs;
+
+use std::{path::Path, sync::Arc};
+
+#[cfg(feature = "btrfs")]
+pub use btrfs::Btrfs;
+pub use directory::Directory;
+pub use draft::Draft;
+pub use image::{Image, Images};
+pub use mkfs::make_disk;
+use space_core::{Context, Error, ErrorKind, Result, Storage};
+
+/// Opens the storage that `home` has. A new home gets Btrfs if it lies on Btrfs or if a loop image
+/// can be mounted, and a plain directory if not. This blocks.
+pub fn open(home: &Path) -> Result<Arc<dyn Storage>> {
+    std::fs::create_dir_all(home).context(|| format!("cannot create {}", home.display()))?;
+    let (directory, image) = (home.join("storage"), home.join("storage.btrfs"));
+    #[cfg(feature = "btrfs")]
+    if image.exists() {
+        return Ok(Arc::new(Btrfs::mount(&image)?));
+    } else if btrfs::holds(home) {
+        return Ok(Arc::new(Btrfs::open(&directory)?));
+    } else if !directory.exists() {
+        match Btrfs::create(&image, None) {
+            Ok(storage) => return Ok(Arc::new(storage)),
+            Err(error) => tracing::info!(%error, "using a plain directory, not Btrfs"),
+        }
+    }
+    if image.exists() {
+        let message = format!("{} needs the feature `btrfs`", image.display());
+        return Err(Error::new(ErrorKind::Unsupported, message));
+    }
+    Ok(Arc::new(Directory::open(&directory)?))
+}
+
+/// Each thing that storage in `home` needs, and what was found or what is wrong. This blocks.
+pub fn inspect(home: &Path) -> Vec<(&'static str, Result<String>)> {
+    vec![("mke2fs", mkfs::version("mke2fs")), ("storage", foresee(home))]
+}
+
+/// What [`open`] would choose.
+fn foresee(home: &Path) -> Result<String> {
+    let plain = |why: String, remedy: &str| {
+        let message = format!("a plain directory, where copies may be slow and large: {why}");
+        Err(Error::new(ErrorKind::HostSetup, message).with_remedy(remedy))
+    };
+    #[cfg(feature = "btrfs")]
+    if home.ancestors().find(|path| path.exists()).is_some_and(btrfs::holds) {
+        Ok("Btrfs".into())
+    } else if home.join("storage").exists() {
+        plain(format!("{} has one already", home.display()), "use a new home, on Btrfs or as root")
+    } else if let Err(error) = loop_image::can_mount() {
+        plain(format!("cannot mount Btrfs: {error}"), "put the home on Btrfs, or run as root")
+    } else if let Err(error) = mkfs::version("mkfs.btrfs") {
+        plain(error.message().into(), error.remedy().unwrap_or_default())
+    } else {
+        Ok("Btrfs, in a loop image".into())
+    }
+    #[cfg(not(feature = "btrfs"))]
+    plain(format!("{} cannot use Btrfs", home.display()), "build with the feature `btrfs`")
+}

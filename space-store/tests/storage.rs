@@ -1,0 +1,102 @@
+//! The conformance suite on each storage, and how a home's storage is chosen.
+#![allow(clippy::unwrap_used)]
+
+use std::{fs, os::unix::fs::chown, path::Path, sync::Arc};
+
+use libtest_mimic::{Arguments, Trial};
+use rustix::{
+    process::{Gid, Uid, geteuid},
+    thread,
+};
+use space_core::{Shelf, Size, Storage, Volume};
+use space_store::{Btrfs, Directory, Draft, conformance::CASES};
+
+const NOBODY: u32 = 65534;
+
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(future)
+}
+
+/// Gives `directory` to an ordinary user, and runs `test` on a thread that is that user.
+fn as_user(directory: &Path, test: impl FnOnce() + Send) {
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            if geteuid().is_root() {
+                chown(directory, Some(NOBODY), Some(NOBODY)).unwrap();
+                let (uid, gid) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
+                thread::set_thread_res_gid(gid, gid, gid).unwrap();
+                thread::set_thread_res_uid(uid, uid, uid).unwrap();
+            }
+            test();
+        });
+    });
+}
+
+fn btrfs(home: &Path) -> Btrfs {
+    Btrfs::create(&home.join("image"), Some(Size::gib(1))).unwrap()
+}
+
+fn trial(name: String, needs_root: bool, test: impl FnOnce(&Path) + Send + 'static) -> Trial {
+    let cannot_run = needs_root && !geteuid().is_root();
+    Trial::test(name, || {
+        test(tempfile::tempdir()?.path());
+        Ok(())
+    })
+    .with_ignored_flag(cannot_run)
+    .with_kind(if cannot_run { "needs root" } else { "" })
+}
+
+fn main() {
+    let mut trials = vec![
+        trial("an_ordinary_user_gets_a_directory_and_keeps_it".into(), false, keeps_a_directory),
+        trial("root_gets_btrfs_and_leaves_no_mount".into(), true, leaves_no_mount),
+    ];
+    for case in CASES {
+        let run = |storage: Arc<dyn Storage>| block_on(case.run(storage)).unwrap();
+        trials.push(trial(format!("directory_as_user::{}", case.name()), false, move |home| {
+            as_user(home, || run(Arc::new(Directory::open(home).unwrap())));
+        }));
+        trials.push(trial(format!("btrfs::{}", case.name()), true, move |home| {
+            run(Arc::new(btrfs(home)));
+        }));
+        trials.push(trial(format!("btrfs_as_user::{}", case.name()), true, move |home| {
+            let outer = btrfs(home);
+            let root = outer.path(&Volume::new(Shelf::Scratch, "home").unwrap());
+            fs::create_dir(&root).unwrap();
+            let root = fs::File::open(root).unwrap();
+            let root = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&root));
+            as_user(root.as_ref(), || run(Arc::new(Btrfs::open(root.as_ref()).unwrap())));
+        }));
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+}
+
+fn keeps_a_directory(home: &Path) {
+    let mut chosen = String::new();
+    as_user(home, || chosen = space_store::open(home).unwrap().info().name.clone());
+    assert!(!home.join("storage.btrfs").exists());
+    assert_eq!(space_store::open(home).unwrap().info().name, chosen);
+}
+
+fn leaves_no_mount(home: &Path) {
+    let volume = Volume::new(Shelf::Checkpoints, "kept").unwrap();
+    let storage = space_store::open(home).unwrap();
+    assert_eq!((&*storage.info().name, storage.info().reflinks), ("btrfs", true));
+    block_on(async {
+        let draft = Draft::create(&storage).await.unwrap();
+        fs::write(draft.path().join("file"), "kept").unwrap();
+        draft.publish_if(Ok(()), &volume).await.unwrap();
+    });
+    let overwritten = fs::write(storage.path(&volume).join("file"), "lost");
+    assert_eq!(overwritten.unwrap_err().kind(), std::io::ErrorKind::ReadOnlyFilesystem);
+    drop(storage);
+
+    let storage = space_store::open(home).unwrap();
+    assert_eq!(fs::read_to_string(storage.path(&volume).join("file")).unwrap(), "kept");
+    drop(storage);
+    // The loop device holds this lock for as long as it exists.
+    if let Ok(image) = fs::File::open(home.join("storage.btrfs")) {
+        image.lock().unwrap();
+    }
+    assert!(!fs::read_to_string("/proc/mounts").unwrap().contains(home.to_str().unwrap()));
+}

@@ -1,0 +1,182 @@
+//! Firecracker: a vsock for the channel, and diff snapshots for the changed pages.
+
+mod api;
+
+use std::{
+    fs::File,
+    io,
+    net::Shutdown,
+    os::fd::AsFd,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use hyper::Method;
+use semver::Version;
+use serde_json::{Value, json};
+use space_core::{
+    Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Launch, Machine, Result, lock,
+};
+use space_guest::VSOCK_PORT;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::UnixStream,
+    sync::watch,
+    time::{sleep, timeout},
+};
+
+use crate::{
+    kernel::Kernel,
+    kvm,
+    process::{Slot, version_of},
+    vm::{Driver, Files, Sockets, Vm},
+};
+
+const API: &str = "api.sock";
+const VSOCK: &str = "vsock.sock";
+/// Firecracker ends when the guest resets the keyboard controller.
+const ARGUMENTS: &str = "reboot=k i8042.noaux i8042.nomux i8042.dumbkbd";
+/// `CONNECT` gets no answer at all while the guest's driver is not up.
+const CONNECT_LIMIT: Duration = Duration::from_secs(2);
+const CONNECT_RETRY: Duration = Duration::from_millis(5);
+
+#[derive(Debug)]
+pub(crate) struct Firecracker {
+    program: PathBuf,
+    kernel: Kernel,
+    info: IsolationInfo,
+}
+
+impl Firecracker {
+    pub(crate) fn new(program: PathBuf, version: &Version, kernel: Kernel) -> Self {
+        let mut info =
+            IsolationInfo::new("firecracker", version.to_string(), IsolationLevel::Hardware);
+        (info.cpu, info.boot, info.memory_checkpoints) = (kvm::processor(), kernel.boot_id(), true);
+        Self { program, kernel, info }
+    }
+}
+
+pub(crate) fn version(program: &std::path::Path) -> Result<Version> {
+    let version = version_of(program, "Firecracker v")?;
+    let fault = match (version.major, version.minor, version.patch) {
+        (1, 16, 0 | 1) => "its vsock hangs after a pause",
+        (0, ..) | (1, ..13, _) => "it is older than 1.13",
+        _ => return Ok(version),
+    };
+    let message = format!("{} is Firecracker {version}, and {fault}", program.display());
+    Err(Error::new(ErrorKind::HostSetup, message).with_remedy("`space setup` gets one that works"))
+}
+
+#[async_trait]
+impl Isolation for Firecracker {
+    fn info(&self) -> &IsolationInfo {
+        &self.info
+    }
+
+    async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
+        let Files { launcher, sockets, saved } =
+            Files::open("Firecracker", &self.program, &self.kernel, &launch).await?;
+        let process = launcher.spawn(&["--api-sock", API, "--level", "Warn"]).await?;
+        let driver =
+            Control { sockets, paused: watch::Sender::new(false), channel: Mutex::default() };
+        Vm::start(process, driver, saved, &launch).await
+    }
+}
+
+#[derive(Debug)]
+struct Control {
+    sockets: Sockets,
+    paused: watch::Sender<bool>,
+    /// The latest vsock connection.
+    channel: Mutex<Option<std::os::unix::net::UnixStream>>,
+}
+
+impl Control {
+    async fn put(&self, route: &str, body: Value) -> Result<()> {
+        api::call(&self.sockets.path(API), Method::PUT, route, body).await
+    }
+
+    async fn try_connect(&self) -> io::Result<UnixStream> {
+        let mut stream = UnixStream::connect(self.sockets.path(VSOCK)).await?;
+        *lock(&self.channel) = Some(stream.as_fd().try_clone_to_owned()?.into());
+        self.paused.subscribe().wait_for(|paused| !paused).await.map_err(io::Error::other)?;
+        let greet = async {
+            stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
+            while stream.read_u8().await? != b'\n' {}
+            Ok(stream)
+        };
+        timeout(CONNECT_LIMIT, greet).await?
+    }
+}
+
+#[async_trait]
+impl Driver for Control {
+    async fn start(&self, launch: &Launch) -> Result<()> {
+        if launch.restore.is_some() {
+            let load = json!({
+                "snapshot_path": Slot::SavedState.path(),
+                "mem_backend": { "backend_type": "File", "backend_path": Slot::Memory.path() },
+                "track_dirty_pages": true,
+                "resume_vm": true,
+            });
+            return self.put("/snapshot/load", load).await;
+        }
+        let machine = json!({
+            "vcpu_count": launch.resources.cpus(),
+            "mem_size_mib": launch.resources.memory().as_mib(),
+            "track_dirty_pages": true,
+        });
+        self.put("/machine-config", machine).await?;
+        let boot = json!({
+            "kernel_image_path": Slot::Kernel.path(),
+            "initrd_path": Slot::Initramfs.path(),
+            "boot_args": Kernel::command_line("vsock", ARGUMENTS),
+        });
+        self.put("/boot-source", boot).await?;
+        for (id, slot, read_only) in [("base", Slot::Base, true), ("disk", Slot::Disk, false)] {
+            let drive = json!({
+                "drive_id": id,
+                "path_on_host": slot.path(),
+                "is_root_device": false,
+                "is_read_only": read_only,
+                "cache_type": if read_only { "Unsafe" } else { "Writeback" },
+            });
+            self.put(&format!("/drives/{id}"), drive).await?;
+        }
+        self.put("/vsock", json!({ "guest_cid": 3, "uds_path": VSOCK })).await?;
+        self.put("/entropy", json!({})).await?;
+        self.put("/actions", json!({ "action_type": "InstanceStart" })).await
+    }
+
+    async fn connect(&self) -> Result<UnixStream> {
+        loop {
+            let _ = self.paused.subscribe().wait_for(|paused| !paused).await;
+            match self.try_connect().await {
+                Ok(stream) => return Ok(stream),
+                Err(_) => sleep(CONNECT_RETRY).await,
+            }
+        }
+    }
+
+    async fn set_paused(&self, paused: bool) -> Result<()> {
+        let state = json!({ "state": if paused { "Paused" } else { "Resumed" } });
+        api::call(&self.sockets.path(API), Method::PATCH, "/vm", state).await?;
+        self.paused.send_replace(paused);
+        Ok(())
+    }
+
+    async fn capture(&self, _: Arc<File>, whole: bool) -> Result<()> {
+        // A snapshot makes the guest drop its connections, and tells the host nothing.
+        if let Some(channel) = lock(&self.channel).take() {
+            let _ = channel.shutdown(Shutdown::Both);
+        }
+        let snapshot = json!({
+            "snapshot_type": if whole { "Full" } else { "Diff" },
+            "snapshot_path": Slot::NewState.path(),
+            "mem_file_path": Slot::Changes.path(),
+        });
+        self.put("/snapshot/create", snapshot).await
+    }
+}

@@ -1,0 +1,19 @@
+//! The [`Isolation`](space_core::Isolation) backends of SPACE: Firecracker, and QEMU with KVM or
+//! emulated. [`Host`] finds out which can run here, gets what is missing, and opens one.
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("SPACE runs VMs on x86-64 Linux only");
+
+mod confine;
+mod console;
+mod firecracker;
+mod host;
+mod kernel;
+mod kvm;
+mod memory;
+mod process;
+mod qemu;
+mod setup;
+mod vm;
+
+pub use host::{Backend, Host};

@@ -1,0 +1,207 @@
+//! A confined VMM process that cannot outlive its owner.
+
+use std::{
+    ffi::OsStr,
+    fs::File,
+    io::{self, PipeWriter},
+    os::fd::{AsRawFd, OwnedFd, RawFd},
+    path::{Path, PathBuf},
+    process::{ExitStatus, Stdio},
+    time::Duration,
+};
+
+use command_fds::{CommandFdExt, FdMapping};
+use landlock::{AccessFs, BitFlags};
+use space_core::{Context, Error, ErrorKind, Result, blocking};
+use tokio::{
+    net::unix::pipe,
+    process::Command,
+    sync::{mpsc, watch},
+};
+
+use crate::{
+    confine::{self, Rules},
+    console::Console,
+};
+
+const F_SETSIG: libc::c_int = 10;
+/// How long an I/O error waits for the VMM's exit, which would explain it better.
+const EXIT_GRACE: Duration = Duration::from_secs(1);
+
+/// The descriptors that a VMM inherits. It knows its files by these numbers alone, so the paths
+/// in its saved state are right wherever that is restored.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Slot {
+    Base = 100,
+    Disk,
+    Memory,
+    Kernel,
+    Initramfs,
+    SavedState,
+    NewState,
+    Changes,
+    Control,
+    Channel,
+    Lifeline,
+}
+
+impl Slot {
+    pub(crate) fn path(self) -> String {
+        format!("/proc/self/fd/{}", self as RawFd)
+    }
+}
+
+pub(crate) struct Launcher {
+    name: &'static str,
+    program: PathBuf,
+    directory: File,
+    rules: Rules,
+    descriptors: Vec<FdMapping>,
+}
+
+impl Launcher {
+    pub(crate) fn new(name: &'static str, program: &Path, directory: &File) -> Result<Self> {
+        let mut rules = Rules::to_run(program)?;
+        rules.allow(directory, confine::LISTEN)?;
+        let (program, directory) = (program.to_owned(), directory.try_clone()?);
+        Ok(Self { name, program, directory, rules, descriptors: Vec::new() })
+    }
+
+    /// Hands over a socket, or a file that lives in memory.
+    pub(crate) fn give(&mut self, slot: Slot, descriptor: impl Into<OwnedFd>) {
+        self.descriptors.push(FdMapping { parent_fd: descriptor.into(), child_fd: slot as RawFd });
+    }
+
+    /// Hands over a file, with the right to open it again.
+    pub(crate) fn share(
+        &mut self,
+        slot: Slot,
+        file: File,
+        access: BitFlags<AccessFs>,
+    ) -> Result<()> {
+        self.rules.allow(&file, access)?;
+        self.give(slot, file);
+        Ok(())
+    }
+
+    pub(crate) async fn spawn(mut self, arguments: &[impl AsRef<OsStr>]) -> Result<Process> {
+        let ((output, printed), (tether, lifeline)) = (io::pipe()?, io::pipe()?);
+        let output = pipe::Receiver::from_owned_fd(output.into())?;
+        let tether_fd = tether.as_raw_fd();
+        self.give(Slot::Lifeline, tether);
+        let (confinement, directory) = (self.rules.seal()?, self.directory);
+        let prepare = move || {
+            rustix::process::setsid()?;
+            rustix::process::fchdir(&directory)?;
+            tie_to_owner(tether_fd)?;
+            confinement.enter()
+        };
+        let mut command = Command::new(&self.program);
+        command.args(arguments).env_clear().kill_on_drop(true);
+        command.stdin(Stdio::null()).stdout(printed.try_clone()?).stderr(printed);
+        // SAFETY: `prepare` makes system calls and nothing else, which is safe after a fork.
+        unsafe { command.pre_exec(prepare) };
+        command.fd_mappings(self.descriptors).map_err(io::Error::other)?;
+        let mut child = blocking(move || command.spawn())
+            .await
+            .context(|| format!("cannot run {}", self.program.display()))?;
+
+        let (pid, console, name) = (child.id().unwrap_or(0), Console::default(), self.name);
+        let ((kill, mut killed), (exit, exited)) = (mpsc::channel(1), watch::channel(None));
+        let process =
+            Process { name, pid, console: console.clone(), kill, exited, _lifeline: lifeline };
+        tokio::spawn(async move {
+            let wait = async {
+                tokio::select! {
+                    status = child.wait() => return status,
+                    _ = killed.recv() => child.start_kill()?,
+                }
+                child.wait().await
+            };
+            let (status, ()) = tokio::join!(wait, console.record(output));
+            exit.send_replace(Some(explain(name, status, &console)));
+        });
+        Ok(process)
+    }
+}
+
+/// Has the kernel kill the calling process when the pipe's other end closes, as it does when the
+/// owner dies. A parent-death signal would follow the thread that forked, which may retire at any
+/// time. Every descriptor that is not handed over on purpose is closed too.
+fn tie_to_owner(pipe: RawFd) -> io::Result<()> {
+    // SAFETY: none of these calls takes a pointer or closes a descriptor before `exec`.
+    let failed = unsafe {
+        libc::fcntl(pipe, libc::F_SETOWN, libc::getpid()) != 0
+            || libc::fcntl(pipe, F_SETSIG, libc::SIGKILL) != 0
+            || libc::fcntl(pipe, libc::F_SETFL, libc::O_ASYNC) != 0
+            || libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) != 0
+    };
+    if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+fn explain(name: &str, status: io::Result<ExitStatus>, console: &Console) -> Error {
+    let message = match (console.panic(), status) {
+        (Some(reason), _) => format!("the guest's kernel panicked: {reason}"),
+        (None, Ok(status)) if status.success() => "the guest shut down".to_owned(),
+        (None, Ok(status)) => format!("{name} ended ({status})"),
+        (None, Err(error)) => format!("{name} is gone: {error}"),
+    };
+    Error::new(ErrorKind::VmFailed, message).with_console(console.tail())
+}
+
+#[derive(Debug)]
+pub(crate) struct Process {
+    name: &'static str,
+    pub(crate) pid: u32,
+    pub(crate) console: Console,
+    kill: mpsc::Sender<()>,
+    exited: watch::Receiver<Option<Error>>,
+    _lifeline: PipeWriter,
+}
+
+impl Process {
+    pub(crate) async fn exited(&self) -> Error {
+        let mut exited = self.exited.clone();
+        let exit = exited.wait_for(Option::is_some).await.ok().and_then(|exit| exit.clone());
+        exit.unwrap_or_else(|| Error::new(ErrorKind::VmFailed, "the async runtime has shut down"))
+    }
+
+    pub(crate) async fn kill(&self) {
+        let _ = self.kill.try_send(());
+        self.exited().await;
+    }
+
+    /// Runs an exchange with the VMM. If that takes over `limit`, its state is unknown: it is killed.
+    pub(crate) async fn within<T>(
+        &self,
+        limit: Duration,
+        exchange: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let outcome = tokio::select! {
+            biased;
+            outcome = tokio::time::timeout(limit, exchange) => outcome,
+            exit = self.exited() => return Err(exit),
+        };
+        match outcome {
+            Ok(Err(error)) if error.kind() == ErrorKind::Io => {
+                Err(tokio::time::timeout(EXIT_GRACE, self.exited()).await.unwrap_or(error))
+            }
+            Ok(outcome) => outcome,
+            Err(_) => {
+                self.kill().await;
+                let message = format!("{} gave no answer in {limit:.0?} and was killed", self.name);
+                Err(Error::new(ErrorKind::TimedOut, message).with_console(self.console.tail()))
+            }
+        }
+    }
+}
+
+/// What `program --version` prints after `marker`.
+pub(crate) fn version_of(program: &Path, marker: &str) -> Result<semver::Version> {
+    let output = std::process::Command::new(program).arg("--version").output();
+    let unusable = |what| Error::new(ErrorKind::HostSetup, format!("{what} {}", program.display()));
+    let output = output.map_err(|error| unusable("cannot run").caused_by(error))?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    let version = text.split_once(marker).and_then(|(_, rest)| rest.split_whitespace().next());
+    version.and_then(|text| text.parse().ok()).ok_or_else(|| unusable("cannot tell the version of"))
+}

@@ -1,0 +1,190 @@
+//! QEMU's `microvm`: a virtio serial port for the channel, and memory mapped as Firecracker maps it.
+
+mod pages;
+mod qmp;
+
+use std::{
+    fs::File,
+    os::unix::net::UnixListener,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use async_trait::async_trait;
+use semver::Version;
+use serde_json::json;
+use space_core::{
+    Context, Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Launch, Machine, Result,
+    blocking, lock,
+};
+use tokio::net::UnixStream;
+
+use self::{pages::Pages, qmp::Qmp};
+use crate::{
+    kernel::Kernel,
+    kvm,
+    process::{Slot, version_of},
+    vm::{Driver, Files, Sockets, Vm},
+};
+
+const CONTROL: &str = "qmp.sock";
+const CHANNEL: &str = "channel.sock";
+/// Five-level paging only makes each emulated memory access dearer.
+const EMULATED_CPU: &str = "max,la57=off";
+
+pub(crate) const REMEDY: &str =
+    "install QEMU 8.2 or later: the package qemu-system-x86, on Debian 12 from bookworm-backports";
+
+#[derive(Debug)]
+pub(crate) struct Qemu {
+    program: PathBuf,
+    kernel: Kernel,
+    info: IsolationInfo,
+}
+
+pub(crate) fn version(program: &Path) -> Result<Version> {
+    let version = version_of(program, "QEMU emulator version ")?;
+    if (version.major, version.minor) < (8, 2) {
+        let message = format!("{} is QEMU {version}, which is too old", program.display());
+        return Err(Error::new(ErrorKind::HostSetup, message).with_remedy(REMEDY));
+    }
+    Ok(version)
+}
+
+impl Qemu {
+    pub(crate) fn new(
+        program: PathBuf,
+        version: &Version,
+        kernel: Kernel,
+        level: IsolationLevel,
+    ) -> Self {
+        let mut info = IsolationInfo::new("qemu", version.to_string(), level);
+        info.cpu =
+            if level == IsolationLevel::Emulated { EMULATED_CPU.into() } else { kvm::processor() };
+        (info.boot, info.memory_checkpoints) = (kernel.boot_id(), true);
+        Self { program, kernel, info }
+    }
+
+    async fn arguments(&self, launch: &Launch) -> Vec<String> {
+        let emulated = self.info.level == IsolationLevel::Emulated;
+        let (accel, cpu) =
+            if emulated { ("tcg,tb-size=256", EMULATED_CPU) } else { ("kvm", "host") };
+        let (cpus, mib) = (launch.resources.cpus(), launch.resources.memory().as_mib());
+        let [memory, base, disk] = [Slot::Memory, Slot::Base, Slot::Disk].map(Slot::path);
+        let [control, channel] = [Slot::Control, Slot::Channel].map(|slot| slot as i32);
+        let words = format!(
+            "-nodefaults -no-user-config -display none -no-reboot -serial stdio
+             -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
+             -machine microvm,acpi=on,rtc=on,pcie=off,usb=off,memory-backend=ram,dump-guest-core=off
+             -accel {accel} -cpu {cpu} -smp {cpus} -m {mib}M
+             -object memory-backend-file,id=ram,size={mib}M,mem-path={memory},share=off,readonly=on,rom=off
+             -global virtio-mmio.force-legacy=false -global migration.send-configuration=off
+             -blockdev file,node-name=base,filename={base},locking=off,read-only=on
+             -blockdev file,node-name=disk,filename={disk},locking=off,discard=unmap
+             -device virtio-blk-device,drive=base -device virtio-blk-device,drive=disk,werror=report
+             -device virtio-rng-device -device virtio-serial-device,max_ports=2
+             -chardev socket,id=channel,fd={channel},server=on,wait=off
+             -device virtserialport,chardev=channel
+             -chardev socket,id=control,fd={control},server=on,wait=off -mon control,mode=control"
+        );
+        let mut arguments: Vec<_> = words.split_whitespace().map(String::from).collect();
+        if launch.restore.is_some() {
+            arguments.extend(["-incoming", "defer"].map(String::from));
+            return arguments;
+        }
+        let mut extra = "reboot=t".to_owned();
+        if emulated {
+            // An emulated processor does not speculate, and is too unsteady to time its own clock.
+            let khz = blocking(counter_khz).await;
+            extra += &format!(" mitigations=off tsc=reliable tsc_early_khz={khz} no_timer_check");
+        }
+        let (kernel, initramfs) = (Slot::Kernel.path(), Slot::Initramfs.path());
+        let line = Kernel::command_line("serial", &extra);
+        arguments.extend(
+            ["-kernel", &kernel, "-initrd", &initramfs, "-append", &line].map(String::from),
+        );
+        arguments
+    }
+}
+
+/// The rate of the host's time-stamp counter, which an emulated guest reads as its own.
+fn counter_khz() -> u128 {
+    // SAFETY: every x86-64 processor has this instruction.
+    let counter = || unsafe { std::arch::x86_64::_rdtsc() };
+    // The tightest of several readings is the one that nothing interrupted.
+    let reading = || {
+        let tries = (0..16).map(|_| (counter(), Instant::now(), counter()));
+        let best = tries.min_by_key(|(before, _, after)| after.wrapping_sub(*before));
+        best.map_or((0, Instant::now()), |(ticks, time, _)| (ticks, time))
+    };
+    let start = reading();
+    std::thread::sleep(Duration::from_millis(50));
+    let end = reading();
+    u128::from(end.0.wrapping_sub(start.0)) * 1_000_000 / (end.1 - start.1).as_nanos()
+}
+
+#[async_trait]
+impl Isolation for Qemu {
+    fn info(&self) -> &IsolationInfo {
+        &self.info
+    }
+
+    async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
+        let Files { mut launcher, sockets, saved } =
+            Files::open("QEMU", &self.program, &self.kernel, &launch).await?;
+        // Listening before QEMU starts leaves nothing to poll for.
+        launcher.give(Slot::Control, UnixListener::bind(sockets.path(CONTROL))?);
+        launcher.give(Slot::Channel, UnixListener::bind(sockets.path(CHANNEL))?);
+        let qmp = Qmp::new(UnixStream::connect(sockets.path(CONTROL)).await?).into();
+        // The saved state says that the port is connected, and the guest is told if it is not.
+        let first = Mutex::new(Some(UnixStream::connect(sockets.path(CHANNEL)).await?));
+        let process = launcher.spawn(&self.arguments(&launch).await).await?;
+        let pages = Pages::new(process.pid, launch.resources.memory().as_bytes());
+        let driver = Control { sockets, qmp, first, pages: Arc::new(pages.into()) };
+        Vm::start(process, driver, saved, &launch).await
+    }
+}
+
+#[derive(Debug)]
+struct Control {
+    sockets: Sockets,
+    qmp: tokio::sync::Mutex<Qmp>,
+    first: Mutex<Option<UnixStream>>,
+    pages: Arc<Mutex<Pages>>,
+}
+
+#[async_trait]
+impl Driver for Control {
+    async fn start(&self, launch: &Launch) -> Result<()> {
+        let mut qmp = self.qmp.lock().await;
+        qmp.execute("qmp_capabilities", json!({})).await?;
+        if launch.restore.is_some() {
+            qmp.load(&Slot::SavedState.path()).await?;
+            qmp.execute("cont", json!({})).await?;
+        }
+        Ok(())
+    }
+
+    async fn connect(&self) -> Result<UnixStream> {
+        let first = lock(&self.first).take();
+        match first {
+            Some(stream) => Ok(stream),
+            None => Ok(UnixStream::connect(self.sockets.path(CHANNEL)).await?),
+        }
+    }
+
+    async fn set_paused(&self, paused: bool) -> Result<()> {
+        self.qmp.lock().await.execute(if paused { "stop" } else { "cont" }, json!({})).await
+    }
+
+    async fn capture(&self, changes: Arc<File>, whole: bool) -> Result<()> {
+        // Despite its name this needs no Xen. It is the one command that leaves RAM out.
+        let devices = json!({ "filename": Slot::NewState.path(), "live": false });
+        self.qmp.lock().await.execute("xen-save-devices-state", devices).await?;
+        let pages = self.pages.clone();
+        blocking(move || lock(&pages).capture(&changes, whole))
+            .await
+            .context(|| "cannot read the VM's memory")
+    }
+}
