@@ -12,13 +12,20 @@ pub mod packet;
 
 /// The daemon: a static executable that the guest's kernel starts as `/init`.
 ///
-/// It loads the modules in [`BOOT_MODULES`], overlays the writable disk on the read-only one, and
+/// It loads its [`modules`], overlays the writable disk on the read-only one, and
 /// serves the host on the channel that [`CHANNEL_VARIABLE`] names.
 #[cfg(not(feature = "inside-daemon"))]
 pub static DAEMON: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/space-guestd"));
 
-/// The directory of the initramfs whose kernel modules are loaded at boot, in order of name.
-pub const BOOT_MODULES: &str = "boot-modules";
+/// How the initramfs holds kernel modules.
+pub mod modules {
+    /// The directory that has a file for each module.
+    pub const DIRECTORY: &str = "modules";
+    /// The file in it whose lines are an alias, with `_` for `-`, and the modules to load for that.
+    pub const INDEX: &str = "index";
+    /// The alias that is loaded at boot.
+    pub const BOOT: &str = "boot";
+}
 
 /// The kernel command line sets this to `vsock` or `serial`.
 pub const CHANNEL_VARIABLE: &str = "SPACE_CHANNEL";

@@ -59,7 +59,7 @@ pub(crate) struct Instance {
     disk: Arc<File>,
     directory: Mutex<Option<Draft>>,
     paused: Arc<AtomicBool>,
-    supervisor: AbortOnDropHandle<()>,
+    _supervisor: AbortOnDropHandle<()>,
 }
 
 impl Instance {
@@ -92,7 +92,7 @@ impl Instance {
             disk: Arc::new(disk),
             directory: Mutex::new(Some(directory)),
             paused,
-            supervisor: AbortOnDropHandle::new(tokio::spawn(supervisor)),
+            _supervisor: AbortOnDropHandle::new(tokio::spawn(supervisor)),
         };
         let identity = Identity {
             time: now(),
@@ -107,7 +107,7 @@ impl Instance {
     }
 
     pub(crate) fn is_gone(&self) -> bool {
-        self.supervisor.is_finished()
+        self.guest.channel.is_closed()
     }
 
     pub(crate) async fn pause(&self) -> Result<()> {

@@ -75,6 +75,7 @@ impl Sandbox {
         }));
         lock(&runtime.0.sandboxes).insert(id, Arc::downgrade(&sandbox.0));
         if runtime.0.tasks.is_closed() {
+            sandbox.remove().await?;
             return Err(Error::new(ErrorKind::Interrupted, "the runtime is closed"));
         }
         Ok(sandbox)

@@ -8,6 +8,7 @@ mod confine;
 mod console;
 mod firecracker;
 mod host;
+mod initramfs;
 mod kernel;
 mod kvm;
 mod memory;

@@ -59,6 +59,11 @@ impl Channel {
         self.lock().close(reason);
     }
 
+    /// Whether the session has ended.
+    pub fn is_closed(&self) -> bool {
+        self.lock().closed.is_some()
+    }
+
     /// Fails the streams that are open now. The session lives on.
     pub fn abort_streams(&self, reason: &Reason) {
         self.lock().abort_streams(reason);

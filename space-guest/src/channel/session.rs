@@ -108,7 +108,7 @@ pub(super) struct Session {
     next_stream: u32,
     incoming: VecDeque<u32>,
     acceptor: Option<Waker>,
-    closed: Option<Reason>,
+    pub(super) closed: Option<Reason>,
 }
 
 impl Session {

@@ -8,12 +8,16 @@ use std::{
 };
 
 use rustix::{
-    mount::{self, MountFlags},
+    fs::CWD,
+    mount::{self, MountFlags, MoveMountFlags, OpenTreeFlags},
     process::{Resource, Rlimit},
 };
-use space_guest::{BOOT_MODULES, message::Failure};
+use space_guest::{
+    message::Failure,
+    modules::{BOOT, DIRECTORY},
+};
 
-use crate::{Result, identity::IdentityFiles};
+use crate::{Result, identity::IdentityFiles, modules};
 
 const SAFE: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
@@ -21,7 +25,8 @@ const SAFE: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(Mount
 pub(crate) fn boot() -> Result<(OwnedFd, IdentityFiles)> {
     mount("devtmpfs", "devtmpfs", "/dev", MountFlags::NOSUID, c"mode=755")?;
     mount("sysfs", "sysfs", "/sys", SAFE, c"")?;
-    load_modules()?;
+    let packed = Path::new("/").join(DIRECTORY);
+    modules::load(&packed, BOOT)?;
 
     mount(&find_disk(true)?, "erofs", "/base", MountFlags::RDONLY, c"")?;
     // The disk file is sparse, so its inode tables read as zeros without being written.
@@ -33,10 +38,16 @@ pub(crate) fn boot() -> Result<(OwnedFd, IdentityFiles)> {
     let disk = fs::File::open("/disk")?.into();
     let identity = IdentityFiles::mount(Path::new("/root"))?;
 
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let packed = mount::open_tree(CWD, packed, flags)?;
+
     std::env::set_current_dir("/root")?;
     mount::mount_move(".", "/")?;
     rustix::process::chroot(".")?;
     mount_kernel_filesystems()?;
+    fs::create_dir(modules::MOUNTED)?;
+    mount::move_mount(packed, "", CWD, modules::MOUNTED, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    modules::offer()?;
     loopback_up()?;
     // Commands inherit these. A larger soft limit slows programs that close every descriptor.
     let files = Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) };
@@ -48,18 +59,6 @@ fn mount(source: &str, kind: &str, at: &str, flags: MountFlags, options: &CStr) 
     fs::create_dir_all(at)
         .and_then(|()| Ok(mount::mount(source, at, kind, flags, options)?))
         .map_err(|error| Failure::from(error).about(format!("cannot mount {kind} on {at}")))
-}
-
-fn load_modules() -> Result<()> {
-    let entries = fs::read_dir(Path::new("/").join(BOOT_MODULES))?;
-    let mut modules = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-    modules.sort();
-    for module in modules {
-        rustix::system::finit_module(fs::File::open(&module)?, c"", 0)
-            .map_err(|errno| Failure::from(errno).about(module.display()))?;
-        fs::remove_file(module)?;
-    }
-    Ok(())
 }
 
 /// VMMs differ in the order of their devices, but only the image is read-only.

@@ -10,6 +10,7 @@ mod cgroup;
 mod fd;
 mod files;
 mod identity;
+mod modules;
 mod output;
 mod process;
 mod spawn;
@@ -34,11 +35,15 @@ struct Daemon {
 }
 
 fn main() -> ExitCode {
-    if std::process::id() != 1 {
-        eprintln!("space-guestd runs only as PID 1 of a SPACE sandbox");
-        return ExitCode::FAILURE;
-    }
-    let Err(failure) = run();
+    let outcome = match std::process::id() {
+        1 => run().map(drop),
+        // The kernel asks for a module with `-q -- ALIAS`.
+        _ => modules::load(
+            modules::MOUNTED.as_ref(),
+            &std::env::args().next_back().unwrap_or_default(),
+        ),
+    };
+    let Err(failure) = outcome else { return ExitCode::SUCCESS };
     eprintln!("space-guestd: {failure}");
     ExitCode::FAILURE
 }

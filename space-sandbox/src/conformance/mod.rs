@@ -1,1 +1,121 @@
+//! What every backend must do, as tests to run against one of your own.
+//!
+//! Each of [`ISOLATION`] takes a [`Subject`], and each of [`STORAGE`] an empty storage. The cases
+//! of [`MEMORY`] are for backends with memory checkpoints.
 
+mod commands;
+mod files;
+mod snapshots;
+
+use std::{ffi::OsStr, time::Duration};
+
+pub use space_core::Case;
+use space_core::{Result, cases};
+pub use space_store::conformance::CASES as STORAGE;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+
+use crate::{Child, ChildInput, ChildOutput, ErrorKind, Runtime, Sandbox, Stdio, Template};
+
+/// The cases for every [`Isolation`](crate::backend::Isolation).
+pub const ISOLATION: &[Case<Subject>] = cases![
+    commands::a_command_gets_its_arguments_and_gives_its_bytes,
+    commands::a_command_that_cannot_start_says_why,
+    commands::a_child_streams_both_ways,
+    commands::a_paused_sandbox_stands_still_and_wakes_on_use,
+    commands::a_guest_that_panics_says_so,
+    files::a_file_is_written_and_read,
+    snapshots::forks_have_their_own_disks,
+    snapshots::forks_have_their_own_entropy_and_identity,
+    snapshots::an_old_checkpoint_wakes_at_the_right_time,
+    snapshots::a_checkpoint_needs_nothing_else,
+    snapshots::a_checkpoint_boots_cold_at_another_size,
+];
+
+/// The further cases for a backend with memory checkpoints.
+pub const MEMORY: &[Case<Subject>] = cases![
+    snapshots::forks_and_rewinds_keep_processes,
+    snapshots::a_large_write_finishes_in_the_restored_sandbox,
+    snapshots::memory_is_right_in_every_generation,
+    snapshots::a_stream_goes_on_through_ten_checkpoints,
+];
+
+/// A runtime on the backend under test, and a template with Debian's essential packages and Python.
+#[derive(Clone, Debug)]
+pub struct Subject {
+    runtime: Runtime,
+    template: Template,
+}
+
+impl Subject {
+    /// Cases can share one subject, and run at the same time.
+    pub fn new(runtime: Runtime, template: Template) -> Self {
+        Self { runtime, template }
+    }
+
+    async fn sandbox(&self) -> Result<Sandbox> {
+        self.runtime.sandboxes().create(&self.template).await
+    }
+}
+
+/// What a shell line prints. It must succeed.
+async fn sh(sandbox: &Sandbox, line: impl AsRef<OsStr>) -> Result<String> {
+    let output = sandbox.shell(&line).output().await?;
+    assert!(output.status.success(), "{:?}: {output:?}", line.as_ref());
+    Ok(String::from_utf8_lossy(&output.stdout).trim_end().to_owned())
+}
+
+/// Waits until a shell test holds in the guest.
+async fn until(sandbox: &Sandbox, test: &str) -> Result<()> {
+    let mut command = sandbox.shell(format!("until {test}; do sleep 0.05; done"));
+    assert!(command.timeout(Duration::from_secs(300)).status().await?.success(), "never: {test}");
+    Ok(())
+}
+
+#[track_caller]
+fn assert_fails<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, words: &str) {
+    let fits = result.as_ref().is_err_and(|e| e.kind() == kind && e.to_string().contains(words));
+    assert!(fits, "expected {kind:?} with {words:?}, got {result:?}");
+}
+
+/// A process that answers each line with a line.
+struct Dialogue {
+    child: Child,
+    input: ChildInput,
+    output: BufReader<ChildOutput>,
+}
+
+impl Dialogue {
+    async fn start(sandbox: &Sandbox, line: &str) -> Result<Self> {
+        Ok(Self::with(sandbox.shell(line).stdin(Stdio::piped()).spawn().await?, 0))
+    }
+
+    /// The same process in a fork, or after a rewind, where it had printed `offset` bytes.
+    async fn find(&self, sandbox: &Sandbox, offset: u64) -> Result<Self> {
+        Ok(Self::with(sandbox.attach(self.child.id()).await?, offset))
+    }
+
+    fn with(mut child: Child, offset: u64) -> Self {
+        let (input, mut output) = child.stdin.take().zip(child.stdout.take()).expect("pipes");
+        if offset > 0 {
+            output.seek(offset);
+        }
+        Self { child, input, output: BufReader::new(output) }
+    }
+
+    fn offset(&self) -> u64 {
+        self.output.get_ref().offset()
+    }
+
+    async fn say(&mut self, line: &str) -> Result<String> {
+        self.input.write_all(format!("{line}\n").as_bytes()).await?;
+        let mut answer = String::new();
+        self.output.read_line(&mut answer).await?;
+        Ok(answer.trim_end().to_owned())
+    }
+}
+
+/// Bytes with no short period.
+fn noise(length: usize) -> Vec<u8> {
+    let words = (0..).map(|n: u64| n.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29));
+    words.flat_map(u64::to_le_bytes).take(length).collect()
+}

@@ -49,10 +49,13 @@ pub(super) fn install(source: &Path, draft: &Path, directory: &Path) -> Result<(
     } else if let Some(tree) = modules_beside(source) {
         copy_modules(&tree, &modules)?;
     }
-    let image = elf(image).ok_or_else(|| {
-        Error::new(ErrorKind::InvalidInput, "it is not a Linux kernel")
-            .with_remedy("give a Debian kernel package, a vmlinuz or a vmlinux")
-    })?;
+    let banner = b"Linux version ";
+    let image = elf(image)
+        .filter(|elf| elf.windows(banner.len()).any(|text| text == banner))
+        .ok_or_else(|| {
+            Error::new(ErrorKind::InvalidInput, "it is not a Linux kernel")
+                .with_remedy("give a Debian kernel package, a vmlinuz or a vmlinux")
+        })?;
     fs::write(draft.join(IMAGE), &image)?;
     fs::write(draft.join(DIGEST), hex::encode(Sha256::digest(&image)))?;
     rustix::fs::syncfs(File::open(draft)?).map_err(io::Error::from)?;

@@ -1,0 +1,16 @@
+//! Timings, and the table that shows them.
+
+use std::time::Duration;
+
+pub(crate) fn heading() {
+    println!("| {:44} | {:>8} | {:>8} | {:>8} |", "Milliseconds", "p50", "p90", "p99");
+    println!("|{:-<46}|{:->10}|{:->10}|{:->10}|", "", ":", ":", ":");
+}
+
+/// Prints percentiles by nearest rank.
+pub(crate) fn row(name: &str, mut times: Vec<Duration>) {
+    times.sort();
+    let [p50, p90, p99] = [50, 90, 99]
+        .map(|percent| times[(times.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1000.0);
+    println!("| {name:44} | {p50:8.1} | {p90:8.1} | {p99:8.1} |");
+}

@@ -1,0 +1,29 @@
+//! Handles and futures can cross threads. This is checked as it compiles.
+
+use space_sandbox::*;
+
+fn shareable<T: Send + Sync + Unpin + 'static>() {}
+fn sendable(_: impl Send) {}
+
+#[allow(dead_code)]
+fn handles() {
+    shareable::<(Runtime, RuntimeBuilder, Sandbox, Template, Checkpoint, Error)>();
+    shareable::<(Command, Child, ChildInput, ChildOutput, Files, FileReader, FileWriter)>();
+}
+
+#[allow(dead_code)]
+fn futures(runtime: Runtime, sandbox: Sandbox, checkpoint: Checkpoint, mut child: Child) {
+    sendable(Runtime::builder().setup());
+    sendable(Runtime::open(""));
+    sendable(sandbox.command("").output());
+    sendable(sandbox.command("").spawn());
+    sendable(sandbox.attach(child.id()));
+    sendable(sandbox.fs().read(""));
+    sendable(sandbox.fs().write("", ""));
+    sendable(sandbox.fork().many(2));
+    sendable(sandbox.rewind(&checkpoint));
+    sendable(child.kill());
+    sendable(child.wait_with_output());
+    sendable(runtime.checkpoints().list());
+    sendable(runtime.close());
+}

@@ -1,0 +1,167 @@
+//! Bad input and failing hosts.
+
+use std::{fs, sync::Arc, time::Duration};
+
+use rustix::process::{Pid, Signal, kill_process};
+use space_sandbox::{
+    ErrorKind::*,
+    IsolationLevel, Result, Sandbox, Size, State, Stdio,
+    backend::{Btrfs, Directory, Shelf, Storage, Volume},
+};
+
+use crate::{Fixture, assert_fails, builder, sh, small_root};
+
+fn signal_vmm(sandbox: &Sandbox, signal: Signal) {
+    kill_process(Pid::from_raw(sandbox.vmm_pid().unwrap().cast_signed()).unwrap(), signal).unwrap();
+}
+
+pub(crate) async fn a_checkpoint_on_a_full_disk_fails_and_the_next_is_right(
+    _: Fixture,
+) -> Result<()> {
+    let home = tempfile::tempdir()?;
+    let storage = Arc::new(Btrfs::create(&home.path().join("image"), Some(Size::mib(600)))?);
+    let runtime = builder(home.path()).storage(storage.clone()).open().await?;
+    let sandbox = runtime.sandboxes().create(small_root()).memory(Size::mib(256)).await?;
+    let sum = sh(&sandbox, "yes $(head -c 3000 /dev/urandom | base64) | head -c 90000000 | tee /dev/shm/early | md5sum").await?;
+
+    let ballast = Volume::new(Shelf::Scratch, "ballast")?;
+    storage.create(&ballast).await?;
+    let file = fs::File::create(storage.path(&ballast).join("file"))?;
+    // Enough is left to begin a checkpoint, and not enough for its memory.
+    rustix::fs::syncfs(&file).unwrap();
+    let free = rustix::fs::fstatvfs(&file).unwrap();
+    rustix::fs::fallocate(
+        &file,
+        rustix::fs::FallocateFlags::empty(),
+        0,
+        free.f_bavail * free.f_frsize - (80 << 20),
+    )
+    .unwrap();
+    assert_fails(sandbox.checkpoint().await, StorageFull, "memory: No space left on device");
+    assert_eq!(sandbox.state().await?, State::Running);
+    assert_eq!(sh(&sandbox, "echo late | tee /dev/shm/late").await?, "late");
+    assert_eq!(runtime.checkpoints().list().await?, []);
+
+    file.set_len(0)?;
+    rustix::fs::syncfs(&file).unwrap();
+    let restored = runtime.sandboxes().create(&sandbox.checkpoint().await?).await?;
+    assert_eq!(
+        sh(&restored, "md5sum < /dev/shm/early; cat /dev/shm/late").await?,
+        format!("{sum}\nlate")
+    );
+    runtime.close().await?;
+    assert_eq!(storage.list(Shelf::Scratch).await?, [ballast]);
+    Ok(())
+}
+
+pub(crate) async fn a_vmm_that_dies_is_reported(fixture: Fixture) -> Result<()> {
+    let sandbox = fixture.sandbox().await?;
+    let mut child = sandbox.command("cat").stdin(Stdio::piped()).spawn().await?;
+    let _input = child.stdin.take();
+    signal_vmm(&sandbox, Signal::KILL);
+    assert_fails(child.wait().await, VmFailed, "SIGKILL");
+    assert_fails(sandbox.pause().await, VmFailed, "SIGKILL");
+    assert_fails(sandbox.fork().await, VmFailed, "SIGKILL");
+    sandbox.remove().await
+}
+
+pub(crate) async fn a_vmm_that_hangs_times_out_and_can_be_removed(_: Fixture) -> Result<()> {
+    let home = tempfile::tempdir()?;
+    let runtime = builder(home.path()).open().await?;
+    runtime.templates().build("small").image(small_root()).memory(Size::mib(128)).await?;
+    runtime.close().await?;
+
+    let runtime = builder(home.path()).guest_timeout(Duration::from_secs(8)).open().await?;
+    let sandbox = runtime.sandboxes().create("small").await?;
+    assert!(sandbox.command("sleep").arg("12").status().await?.success(), "quiet is not hung");
+    let process = format!("/proc/{}", sandbox.vmm_pid().unwrap());
+    signal_vmm(&sandbox, Signal::STOP);
+    assert_fails(sandbox.command("true").status().await, TimedOut, "has not answered for 8s");
+    signal_vmm(&sandbox, Signal::CONT);
+    assert_eq!(sh(&sandbox, "echo recovered").await?, "recovered");
+
+    signal_vmm(&sandbox, Signal::STOP);
+    let (paused, removed) = tokio::join!(sandbox.pause(), sandbox.remove());
+    assert!(paused.unwrap_err().message().contains("was removed"));
+    assert!(removed.is_ok() && !fs::exists(process)?);
+    runtime.close().await
+}
+
+pub(crate) async fn a_host_that_lacks_something_says_what(fixture: Fixture) -> Result<()> {
+    let home = tempfile::tempdir()?;
+    let bare = || builder(home.path()).tools(home.path().join("tools"));
+    assert_fails(bare().open().await, HostSetup, "no guest kernel");
+    let findings = bare().doctor().await?;
+    let kernel = findings.iter().find(|finding| finding.subject == "kernel").unwrap();
+    assert!(kernel.remedy.as_ref().unwrap().contains("space setup"));
+    assert_fails(bare().kernel("/no/vmlinuz").setup().await, NotFound, "/no/vmlinuz");
+    assert_fails(bare().kernel("/bin/sh").setup().await, InvalidInput, "not a Linux kernel");
+    assert_eq!(fs::read_dir(home.path().join("tools"))?.count(), 0);
+
+    let strict = builder(home.path()).require(IsolationLevel::Hardware).open().await;
+    match fixture.runtime.isolation().level {
+        IsolationLevel::Hardware => strict?.close().await?,
+        _ => assert_fails(strict, HostSetup, "hardware isolation is required"),
+    }
+    Ok(())
+}
+
+pub(crate) async fn a_bad_request_is_refused(fixture: Fixture) -> Result<()> {
+    let (sandboxes, templates) = (fixture.runtime.sandboxes(), fixture.runtime.templates());
+    let create = || sandboxes.create(&fixture.template);
+    assert_fails(create().memory(Size::mib(16)).await, InvalidInput, "memory: 16 MiB is outside");
+    assert_fails(create().env("", "x").await, InvalidInput, "environment variable");
+    assert_fails(sandboxes.create("nothing").await, NotFound, "no template \"nothing\"");
+    assert_fails(sandboxes.create("tar:/no/root.tar").await, NotFound, "/no/root.tar");
+    assert_fails(sandboxes.create("tar:/etc/passwd").await, InvalidInput, "not a tar archive");
+    assert_fails(sandboxes.create("tar:/etc").await, InvalidInput, "/etc");
+    assert_fails(templates.build("../up").image(small_root()).await, InvalidInput, "not a name");
+    assert_fails(templates.build("empty").await, InvalidInput, "needs an image");
+    assert_fails(create().await?.fork().many(5000).await, InvalidInput, "limit of 1024");
+    Ok(())
+}
+
+pub(crate) async fn a_damaged_or_foreign_checkpoint_is_refused(_: Fixture) -> Result<()> {
+    let home = tempfile::tempdir()?;
+    let storage = Arc::new(Directory::open(&home.path().join("storage"))?);
+    let runtime = builder(home.path()).storage(storage.clone()).open().await?;
+    let sandbox = runtime.sandboxes().create(small_root()).memory(Size::mib(128)).await?;
+    let id = sandbox.checkpoint().await?.id().to_string();
+    let directory = storage.path(&Volume::new(Shelf::Checkpoints, &id)?);
+    let with = async |name: &str, change: fn(Vec<u8>) -> Vec<u8>| {
+        let (path, aside) = (directory.join(name), home.path().join("aside"));
+        fs::rename(&path, &aside)?;
+        fs::write(&path, change(if name == "memory" { vec![] } else { fs::read(&aside)? }))?;
+        let created = runtime.sandboxes().create(&id).await;
+        fs::rename(aside, path)?;
+        created
+    };
+    fn replace(text: Vec<u8>, from: &str, to: &str) -> Vec<u8> {
+        String::from_utf8(text).unwrap().replace(from, to).into()
+    }
+    let newer = with("manifest.json", |text| replace(text, "\"format\": 1", "\"format\": 2")).await;
+    assert_fails(newer, Incompatible, "has format 2");
+    let foreign =
+        with("manifest.json", |text| replace(text, "\"cpu\": \"", "\"cpu\": \"Z80 ")).await;
+    assert_fails(foreign, Incompatible, "cold_boot");
+    assert_fails(with("manifest.json", |text| text[..50].into()).await, Corrupt, "is damaged");
+    assert_fails(with("memory", |nothing| nothing).await, Corrupt, "wrong size");
+    assert_fails(with("state", |state| state[..1000].into()).await, VmFailed, "");
+    assert_eq!(sh(&runtime.sandboxes().create(&id).await?, "echo whole").await?, "whole");
+    runtime.close().await?;
+    assert_eq!(storage.list(Shelf::Scratch).await?, []);
+    Ok(())
+}
+
+pub(crate) async fn a_root_that_cannot_boot_shows_the_console(fixture: Fixture) -> Result<()> {
+    let root = tempfile::NamedTempFile::new()?;
+    let (mut archive, mut header) = (tar::Builder::new(root.as_file()), tar::Header::new_gnu());
+    header.set_mode(0o644);
+    header.set_size(0);
+    archive.append_data(&mut header, "proc", &[][..])?;
+    archive.finish()?;
+    let source = format!("tar:{}", root.path().display());
+    let created = fixture.runtime.sandboxes().create(source).memory(Size::mib(128)).await;
+    assert_fails(created, VmFailed, "space-guestd: cannot mount proc on /proc");
+    Ok(())
+}

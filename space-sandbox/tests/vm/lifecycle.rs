@@ -1,0 +1,105 @@
+//! What runtimes and sandboxes leave on the host.
+
+use std::{fs, os::unix::fs::MetadataExt, path::Path};
+
+use futures::FutureExt;
+use space_sandbox::{
+    ErrorKind::*,
+    Result, Size, State,
+    backend::{Shelf, Volume},
+};
+
+use crate::{Fixture, assert_fails, builder, sh, small_root, until};
+
+pub(crate) async fn the_vmm_is_confined(fixture: Fixture) -> Result<()> {
+    let sandbox = fixture.sandbox().await?;
+    let process = Path::new("/proc").join(sandbox.vmm_pid().unwrap().to_string());
+    for thread in fs::read_dir(process.join("task"))? {
+        let Ok(status) = fs::read_to_string(thread?.path().join("status")) else { continue };
+        for line in ["CapPrm:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"] {
+            assert!(status.contains(line), "{line} is not in {status}");
+        }
+    }
+    assert_eq!(fs::read(process.join("environ"))?, b"");
+    assert_eq!(sh(&sandbox, "ls /sys/class/net").await?, "lo");
+    Ok(())
+}
+
+pub(crate) async fn a_sandbox_goes_with_its_last_handle(fixture: Fixture) -> Result<()> {
+    let sandbox = fixture.sandbox().await?;
+    let (id, process) = (sandbox.id(), format!("/proc/{}", sandbox.vmm_pid().unwrap()));
+    let directory = fs::read_link(format!("{process}/cwd"))?;
+    let volume = Volume::new(Shelf::Scratch, directory.file_name().unwrap().to_str().unwrap())?;
+    let child = sandbox.command("sleep").arg("600").spawn().await?;
+    drop(sandbox);
+    assert_eq!(sh(&fixture.runtime.sandboxes().get(id).await?, "echo alive").await?, "alive");
+    assert!(fixture.storage.path(&volume).exists());
+
+    drop(child);
+    until(|| !Path::new(&process).exists() && !fixture.storage.path(&volume).exists()).await;
+    assert_fails(fixture.runtime.sandboxes().get(id).await, NotFound, "no sandbox");
+    Ok(())
+}
+
+pub(crate) async fn dropped_futures_leave_nothing_half_done(fixture: Fixture) -> Result<()> {
+    let (sandbox, checkpoints) = (fixture.sandbox().await?, fixture.runtime.checkpoints());
+    assert!(sandbox.checkpoint().label("dropped").into_future().now_or_never().is_none());
+    assert!(sandbox.fork().many(2).now_or_never().is_none());
+    assert!(fixture.sandbox().now_or_never().is_none());
+    assert_eq!(sh(&sandbox, "echo on | tee /after").await?, "on");
+    let dropped = loop {
+        if let Some(found) =
+            checkpoints.list().await?.into_iter().find(|it| it.label() == Some("dropped"))
+        {
+            break found;
+        }
+        tokio::task::yield_now().await;
+    };
+    sandbox.rewind(&dropped).await?;
+    assert_eq!(
+        (sandbox.state().await?, &*sh(&sandbox, "echo whole").await?),
+        (State::Running, "whole")
+    );
+    checkpoints.remove(dropped.id()).await
+}
+
+pub(crate) async fn a_home_keeps_templates_and_checkpoints_for_one_runtime_at_a_time(
+    _: Fixture,
+) -> Result<()> {
+    let outer = tempfile::tempdir()?;
+    let home = outer.path().join("a home, with = odd 'signs' and a long name ".repeat(4));
+    let runtime = builder(&home).open().await?;
+    assert_fails(builder(&home).open().await, Busy, "another runtime");
+    let build = runtime.templates().build("small").image(small_root());
+    let template = build.memory(Size::mib(128)).disk(Size::mib(64)).await?;
+    let sandbox = runtime.sandboxes().create(&template).await?;
+    sh(&sandbox, "echo kept > /dev/shm/note").await?;
+    let checkpoint = sandbox.checkpoint().await?;
+    assert_fails(sandbox.fs().write("/large", vec![1; 64 << 20]).await, StorageFull, "/large");
+    runtime.clone().close().await?;
+    assert_eq!(sandbox.state().await?, State::Removed);
+    assert_fails(runtime.sandboxes().create(&template).await, Interrupted, "closed");
+    runtime.close().await?;
+    drop(sandbox);
+
+    let runtime = builder(&home).progress(|step| panic!("{} again", step.task)).open().await?;
+    assert_eq!(runtime.templates().get("small").await?, template);
+    assert_eq!(runtime.checkpoints().list().await?, std::slice::from_ref(&checkpoint));
+    assert_eq!(sh(&runtime.sandboxes().create("small").await?, "ls /dev/shm").await?, "");
+    assert_eq!(
+        sh(&runtime.sandboxes().create(&checkpoint).await?, "cat /dev/shm/note").await?,
+        "kept"
+    );
+    runtime.close().await
+}
+
+pub(crate) async fn a_checkpoint_stores_no_untouched_memory(fixture: Fixture) -> Result<()> {
+    let checkpoint = fixture.sandbox().await?.checkpoint().await?;
+    let directory =
+        fixture.storage.path(&Volume::new(Shelf::Checkpoints, checkpoint.id().to_string())?);
+    for name in ["memory", "disk"] {
+        let file = fs::metadata(directory.join(name))?;
+        assert!(file.blocks() * 512 < file.len() / 2, "{name} is not sparse: {file:?}");
+    }
+    fixture.runtime.checkpoints().remove(checkpoint.id()).await
+}

@@ -1,0 +1,129 @@
+//! Runs programs on real Firecracker and Btrfs: directly where KVM works, and otherwise inside a
+//! sandbox, whose emulated processor has AMD-V and so a working `/dev/kvm` of its own.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use xshell::{Shell, cmd};
+
+use crate::{build::Programs, fixtures};
+
+/// The variables that name files which the programs need.
+const FIXTURES: [&str; 3] = ["SPACE_TOOLS", "SPACE_TEST_ROOT", "SPACE_TEST_SMALL_ROOT"];
+
+/// A shell function that runs its arguments, and fails unless they have used Firecracker and Btrfs.
+const CHECKED: &str = r#"checked() {
+    { "$@" && echo done > "$SPACE_HOME.done"; } | tee "$SPACE_HOME.log"
+    rm "$SPACE_HOME.done"
+    grep -q 'firecracker .*btrfs' "$SPACE_HOME.log" || { echo 'that was not Firecracker on Btrfs'; exit 1; }
+}"#;
+
+pub(crate) fn firecracker(sh: &Shell) -> Option<PathBuf> {
+    let own = Path::new(&sh.var_os("SPACE_TOOLS")?).join("firecracker");
+    let named = sh.var_os("SPACE_FIRECRACKER").map(PathBuf::from);
+    named.or(own.exists().then_some(own)).or_else(|| find(sh, "firecracker"))
+}
+
+fn find(sh: &Shell, program: &str) -> Option<PathBuf> {
+    let path = format!("{}:/usr/sbin:/sbin", sh.var("PATH").ok()?);
+    std::env::split_paths(&path)
+        .map(|directory| directory.join(program))
+        .find(|path| path.is_file())
+}
+
+pub(crate) struct Lab<'a> {
+    sh: &'a Shell,
+    programs: &'a Programs,
+    firecracker: PathBuf,
+}
+
+impl<'a> Lab<'a> {
+    pub(crate) fn new(sh: &'a Shell, programs: &'a Programs) -> Result<Self> {
+        let firecracker = firecracker(sh)
+            .context("the lab needs Firecracker, in SPACE_FIRECRACKER or on PATH")?;
+        Ok(Self { sh, programs, firecracker })
+    }
+
+    /// With no filter, the demo too.
+    pub(crate) fn test(&self, filter: &[&str]) -> Result<()> {
+        let script =
+            r#"checked vm "$@"; [ $# -gt 0 ] || checked quickstart "tar:$SPACE_TEST_ROOT""#;
+        self.run(&["vm", "quickstart"], script, filter)
+    }
+
+    pub(crate) fn bench(&self, arguments: &[&str]) -> Result<()> {
+        self.run(&["space-bench"], r#"checked space-bench "$@""#, arguments)
+    }
+
+    /// Runs a shell script that finds the programs `names` on its `PATH`.
+    fn run(&self, names: &[&str], script: &str, arguments: &[&str]) -> Result<()> {
+        let (sh, scratch) = (self.sh, tempfile::tempdir()?);
+        let (space, root) = (self.programs.path("space")?, scratch.path().join("root"));
+        let bin = sh.create_dir(root.join("usr/local/bin"))?;
+        for name in names {
+            sh.copy_file(self.programs.path(name)?, bin.join(name))?;
+        }
+        sh.copy_file(&self.firecracker, bin.join("firecracker"))?;
+        let script = format!("set -e; export SPACE_TEST_BACKEND=firecracker; {CHECKED}\n{script}");
+
+        let doctor = cmd!(sh, "{space} doctor --json").ignore_status().read()?;
+        let findings: Vec<Value> = serde_json::from_str(&doctor)?;
+        let status = if findings.iter().any(|it| it["subject"] == "kvm" && it["severity"] == "ok") {
+            println!("The lab runs on this host's KVM.");
+            let path = format!("PATH={}:{}", bin.display(), sh.var("PATH")?);
+            let mut run = crate::system::as_root(sh).arg(path);
+            for name in FIXTURES {
+                run = run.arg(format!("{name}={}", sh.var(name)?));
+            }
+            let home = format!("SPACE_HOME={}/home", scratch.path().display());
+            run.args([&home, "sh", "-c", &format!("trap 'rm -rf \"$SPACE_HOME\"' EXIT; {script}")])
+        } else {
+            println!("The lab runs inside an emulated VM, because this host has no working KVM.");
+            let image = scratch.path().join("lab.tar");
+            self.furnish(&root, &bin)?;
+            fixtures::archive(sh, &root, &image)?;
+            let mut run = cmd!(sh, "{space} run --backend qemu --memory 6G --disk 32G tar:{image}");
+            for name in FIXTURES {
+                run = run.arg(format!("--env={name}=/fixtures/{name}"));
+            }
+            // The daemon loads a module when it is run as the kernel would run `modprobe`.
+            let script = format!("/proc/1/exe kvm_amd; {script}");
+            run.env("SPACE_HOME", scratch.path().join("home")).args([
+                "--env=SPACE_HOME=/tmp/home",
+                "--",
+                "sh",
+                "-c",
+                &script,
+            ])
+        };
+        let status = std::process::Command::from(status.arg("lab").args(arguments)).status()?;
+        ensure!(status.success(), "the lab failed: {status}");
+        Ok(())
+    }
+
+    /// Makes `root` a machine on which the programs in `bin` run.
+    fn furnish(&self, root: &Path, bin: &Path) -> Result<()> {
+        let sh = self.sh;
+        fixtures::add_busybox(sh, root)?;
+        for tool in ["mke2fs", "mkfs.btrfs"] {
+            sh.copy_file(find(sh, tool).with_context(|| format!("{tool} is not installed"))?, bin)?;
+        }
+        let programs = sh.read_dir(bin)?;
+        let libraries = cmd!(sh, "ldd {programs...}").ignore_status().ignore_stderr().read()?;
+        let libraries = libraries
+            .split_whitespace()
+            .filter(|word| word.starts_with('/') && !word.ends_with(':'));
+        cmd!(sh, "cp --parents --dereference --no-clobber {libraries...} {root}")
+            .quiet()
+            .ignore_status()
+            .ignore_stderr()
+            .run()?;
+        let directory = sh.create_dir(root.join("fixtures"))?;
+        for name in FIXTURES {
+            let source = sh.var(name)?;
+            cmd!(sh, "cp --recursive --reflink=auto {source} {directory}/{name}").quiet().run()?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,63 @@
+//! `cargo xtask`: prepares this machine, then runs the demo, the tests or the benchmarks.
+
+mod build;
+mod fixtures;
+mod lab;
+mod package;
+mod system;
+
+use anyhow::{Result, bail};
+use xshell::{Shell, cmd};
+
+use crate::{build::Programs, lab::Lab};
+
+const USAGE: &str = "usage: cargo xtask TASK
+  demo                    run examples/quickstart.rs
+  test [--slow]           run the tests, and the lab if there is a Firecracker
+  lab [FILTER]            run the conformance suite and the demo on Firecracker and Btrfs
+  bench [--lab] [ARGS]    run the benchmarks, with --lab on Firecracker
+  package                 check that the crates package, and that `space` installs and runs";
+
+fn main() -> Result<()> {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let arguments: Vec<_> = arguments.iter().map(String::as_str).collect();
+    let sh = Shell::new()?;
+    sh.change_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+    match arguments[..] {
+        ["demo"] => demo(&sh, &prepare(&sh, "dev")?),
+        ["test"] => test(&sh, &prepare(&sh, "dev")?),
+        ["test", "--slow"] => test(&sh, &prepare(&sh, "dev")?).and_then(|()| package::check(&sh)),
+        ["lab", ref filter @ ..] => Lab::new(&sh, &prepare(&sh, "dev")?)?.test(filter),
+        ["bench", "--lab", ref rest @ ..] => Lab::new(&sh, &prepare(&sh, "release")?)?.bench(rest),
+        ["bench", ref rest @ ..] => {
+            Ok(sh.cmd(prepare(&sh, "release")?.path("space-bench")?).args(rest).run()?)
+        }
+        ["package"] => prepare(&sh, "dev").and_then(|_| package::check(&sh)),
+        _ => bail!("{USAGE}"),
+    }
+}
+
+/// Installs and builds what the tasks need, and names the fixtures in the environment.
+fn prepare(sh: &Shell, profile: &str) -> Result<Programs> {
+    system::install(sh)?;
+    let programs = Programs::build(sh, profile)?;
+    fixtures::make(sh, &programs)?;
+    Ok(programs)
+}
+
+fn demo(sh: &Shell, programs: &Programs) -> Result<()> {
+    let (quickstart, home) = (programs.path("quickstart")?, tempfile::tempdir()?);
+    let root = sh.var("SPACE_TEST_ROOT")?;
+    Ok(cmd!(sh, "{quickstart} tar:{root}").env("SPACE_HOME", home.path()).run()?)
+}
+
+fn test(sh: &Shell, programs: &Programs) -> Result<()> {
+    let tests = cmd!(sh, "cargo test --workspace --all-features --no-fail-fast");
+    tests.env("SPACE_TEST_BACKEND", "qemu").run()?;
+    demo(sh, programs)?;
+    if lab::firecracker(sh).is_none() {
+        println!("The lab did not run: there is no Firecracker in SPACE_FIRECRACKER or on PATH.");
+        return Ok(());
+    }
+    Lab::new(sh, programs)?.test(&[])
+}

@@ -1,0 +1,87 @@
+//! The system packages that building and testing need, on Debian and Ubuntu.
+
+use anyhow::{Context, Result};
+use xshell::{Cmd, Shell, cmd};
+
+const PACKAGES: &[&str] = &[
+    // To build.
+    "build-essential",
+    "libbtrfsutil-dev",
+    "libclang-dev",
+    "pkg-config",
+    // To run.
+    "btrfs-progs",
+    "ca-certificates",
+    "e2fsprogs",
+    // To test.
+    "busybox-static",
+    "debian-archive-keyring",
+    "erofs-utils",
+    "mmdebstrap",
+];
+
+const BACKPORTS: &str = "bookworm-backports";
+
+pub(crate) fn install(sh: &Shell) -> Result<()> {
+    let installed =
+        cmd!(sh, "dpkg-query --show --showformat").arg("${db:Status-Status} ${Package}\n").read();
+    let Ok(installed) = installed else {
+        println!("Without apt, install QEMU 8.2 or later and the likes of: {}", PACKAGES.join(" "));
+        return Ok(());
+    };
+    let has = |package: &str| {
+        installed.lines().any(|line| line.strip_prefix("installed ") == Some(package))
+    };
+    let mut missing: Vec<_> =
+        PACKAGES.iter().filter(|package| !has(package)).map(|p| p.to_string()).collect();
+    let needs_qemu = qemu_version(sh) < Some((8, 2));
+    if missing.is_empty() && !needs_qemu {
+        return Ok(());
+    }
+    let qemu = needs_qemu.then_some("qemu-system-x86");
+    println!(
+        "These system packages are needed, and will be installed: {} {}",
+        missing.join(" "),
+        qemu.unwrap_or("")
+    );
+
+    // One source that cannot be reached does not keep the others from being used.
+    let update = || as_root(sh).args(["apt-get", "update", "-qq"]).ignore_status().run();
+    let install = || as_root(sh).args(["apt-get", "install", "-qqy", "--no-install-recommends"]);
+    update()?;
+    if needs_qemu && sh.read_file("/etc/os-release")?.contains("VERSION_CODENAME=bookworm") {
+        add_backports(sh)?;
+        update()?;
+        install().args(["--target-release", BACKPORTS]).args(qemu).run()?;
+    } else {
+        missing.extend(qemu.map(String::from));
+    }
+    Ok(install().args(missing).run()?)
+}
+
+/// Debian 12 has QEMU 7.2. Its backports, on the mirror that apt already uses, have a newer one.
+fn add_backports(sh: &Shell) -> Result<()> {
+    let targets = cmd!(sh, "apt-get indextargets --format").arg("$(RELEASE) $(REPO_URI)").read()?;
+    if targets.contains(BACKPORTS) {
+        return Ok(());
+    }
+    let mirror = targets
+        .lines()
+        .find_map(|line| line.strip_prefix("bookworm "))
+        .context("apt has no Debian mirror")?;
+    let write = as_root(sh).args(["tee", "/etc/apt/sources.list.d/space-backports.list"]);
+    Ok(write.stdin(format!("deb {mirror} {BACKPORTS} main\n")).run()?)
+}
+
+fn qemu_version(sh: &Shell) -> Option<(u32, u32)> {
+    let text = cmd!(sh, "qemu-system-x86_64 --version").read().ok()?;
+    let mut numbers = text.split_once("version ")?.1.split('.').map(|number| number.parse().ok());
+    numbers.next()?.zip(numbers.next()?)
+}
+
+/// Runs its arguments as root.
+pub(crate) fn as_root(sh: &Shell) -> Cmd<'_> {
+    let is_root = cmd!(sh, "id -u").read().is_ok_and(|id| id == "0");
+    let env = if is_root { sh.cmd("env") } else { sh.cmd("sudo").arg("env") };
+    env.arg("DEBIAN_FRONTEND=noninteractive")
+}
