@@ -113,7 +113,7 @@ pub(crate) async fn a_bad_request_is_refused(fixture: Fixture) -> Result<()> {
     assert_fails(create().env("", "x").await, InvalidInput, "environment variable");
     assert_fails(sandboxes.create("nothing").await, NotFound, "no template \"nothing\"");
     assert_fails(sandboxes.create("tar:/no/root.tar").await, NotFound, "/no/root.tar");
-    assert_fails(sandboxes.create("tar:/etc/passwd").await, InvalidInput, "not a tar archive");
+    assert_fails(sandboxes.create("tar:/bin/sh").await, InvalidInput, "not a tar archive");
     assert_fails(sandboxes.create("tar:/etc").await, InvalidInput, "/etc");
     assert_fails(templates.build("../up").image(small_root()).await, InvalidInput, "not a name");
     assert_fails(templates.build("empty").await, InvalidInput, "needs an image");
