@@ -33,6 +33,12 @@ pub enum ErrorKind {
     VmFailed,
     /// The sandbox was rewound or removed while the call was under way.
     Interrupted,
+    /// A server or a port cannot be reached now. Trying later may work.
+    Unavailable,
+    /// A command that had to succeed did not, such as a step of a template.
+    CommandFailed,
+    /// A reader fell behind and missed some output. It can read on.
+    Lagged,
     /// No answer came in time.
     TimedOut,
     /// Any other failure of the operating system.
@@ -44,11 +50,12 @@ impl From<io::ErrorKind> for ErrorKind {
         use io::ErrorKind as Io;
         match kind {
             Io::NotFound => Self::NotFound,
-            Io::AlreadyExists => Self::AlreadyExists,
+            Io::AlreadyExists | Io::AddrInUse => Self::AlreadyExists,
             Io::PermissionDenied | Io::ReadOnlyFilesystem => Self::PermissionDenied,
             Io::StorageFull | Io::QuotaExceeded => Self::StorageFull,
             Io::ResourceBusy => Self::Busy,
             Io::InvalidData => Self::Corrupt,
+            Io::ConnectionRefused => Self::Unavailable,
             Io::TimedOut => Self::TimedOut,
             Io::Unsupported => Self::Unsupported,
             Io::InvalidInput
@@ -169,7 +176,12 @@ impl From<io::Error> for Error {
         error.downcast::<Self>().unwrap_or_else(|error| {
             let mut wrapped = Self::new(error.kind().into(), error.to_string());
             wrapped.0.source = Some(std::sync::Arc::new(error));
-            wrapped
+            match wrapped.0.message.ends_with("(os error 24)") {
+                true => {
+                    wrapped.with_remedy("raise `ulimit -n`, as each sandbox holds a dozen files")
+                }
+                false => wrapped,
+            }
         })
     }
 }

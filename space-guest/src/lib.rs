@@ -9,6 +9,7 @@
 pub mod channel;
 pub mod message;
 pub mod packet;
+pub mod tree;
 
 /// The daemon: a static executable that the guest's kernel starts as `/init`.
 ///

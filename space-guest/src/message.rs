@@ -30,6 +30,9 @@ pub enum Request {
         id: u64,
         /// What to read.
         from: Offsets,
+        /// Whether the process waits for this reader even if another is faster.
+        #[serde(default)]
+        lossless: bool,
     },
     /// The data that follows is a process's input, and its end closes that. Answered by `Done`.
     Input {
@@ -45,6 +48,24 @@ pub enum Request {
         /// The signal's number.
         signal: i32,
     },
+    /// Resizes a process's terminal. Answered by `Done`.
+    Resize {
+        /// The process.
+        id: u64,
+        /// The new size.
+        window: Window,
+    },
+    /// Closes an output, so that writing to it fails as on a broken pipe. Answered by `Done`.
+    CloseOutput {
+        /// The process.
+        id: u64,
+        /// Which output.
+        lane: Lane,
+    },
+    /// Answered by a `Process` for each that the daemon knows, and `Done`.
+    Processes,
+    /// Connects to a TCP port on the loopback. After `Ready` the stream is that connection.
+    Connect(u16),
     /// A call on a file.
     File {
         /// Who makes it, and where a relative path starts.
@@ -70,6 +91,43 @@ pub enum FileCall {
     Write {
         /// Permission bits. By default a file keeps its own, and a new one gets 0644.
         mode: Option<u32>,
+    },
+    /// Answered by `Entries` with one entry.
+    Stat {
+        /// Whether a symbolic link stands for its target.
+        follow: bool,
+    },
+    /// Answered by `Entries` until the directory is listed, and `Done`.
+    List,
+    /// Makes a directory and its parents, unless it exists. Answered by `Done`, as are the next four.
+    MakeDirectory {
+        /// Who gets it, if not the caller.
+        owner: Option<String>,
+    },
+    /// Moves the file to this path.
+    Rename(Bytes),
+    /// Removes it.
+    Remove {
+        /// Whether a directory goes with all that is in it.
+        recursive: bool,
+    },
+    /// Makes it a symbolic link to this target.
+    Symlink(Bytes),
+    /// Sets its permission bits.
+    SetMode(u32),
+    /// Answered by `Ready`, data that is a [`tree`](crate::tree), and `Done`.
+    Pack,
+    /// The data that follows is a [`tree`](crate::tree). Answered by `Ready` and `Done`.
+    Unpack {
+        /// Who gets it, if not the caller.
+        owner: Option<String>,
+        /// Permission bits for all of it.
+        mode: Option<u32>,
+    },
+    /// Answered by `Ready`, then `Changed` until the directory is gone, then `Done`.
+    Watch {
+        /// Whether the directories below it are watched too.
+        recursive: bool,
     },
 }
 
@@ -100,6 +158,65 @@ pub enum Reply {
     Ended(Lane),
     /// The process has ended, and the output asked for has been sent.
     Exited(Exit),
+    /// One of the daemon's processes.
+    Process {
+        /// The daemon's id for it.
+        id: u64,
+        /// Its id in the guest's kernel.
+        pid: u32,
+        /// The start of its program and arguments.
+        argv: Vec<Bytes>,
+        /// How it ended, if it has.
+        exit: Option<Exit>,
+    },
+    /// Some files.
+    Entries(Vec<Entry>),
+    /// A watched file has changed.
+    Changed {
+        /// How.
+        change: Change,
+        /// Which.
+        path: Bytes,
+    },
+}
+
+/// What is known of a file.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    /// Its name in its directory.
+    pub name: Bytes,
+    /// Its type and permissions, as `stat` gives them.
+    pub mode: u32,
+    /// Its length.
+    pub size: u64,
+    /// Its user and group.
+    pub owner: (u32, u32),
+    /// When it was last written, in seconds and nanoseconds from the epoch.
+    pub modified: (i64, u32),
+    /// Where it leads, if it is a symbolic link.
+    pub target: Option<Bytes>,
+}
+
+/// What happened to a watched file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Change {
+    /// It was made, or moved here.
+    Created,
+    /// Its content or metadata changed.
+    Modified,
+    /// It was removed, or moved away.
+    Removed,
+    /// Some changes were lost.
+    Overflow,
+}
+
+/// The size of a terminal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Window {
+    /// Its height.
+    pub rows: u16,
+    /// Its width.
+    pub columns: u16,
 }
 
 /// What sets a VM apart from others started from the same checkpoint.
@@ -145,6 +262,12 @@ pub struct Spawn {
     pub collect: bool,
     /// Whether it is meant to outlive the host's handles.
     pub detached: bool,
+    /// Whether dropping this stream before the process has ended kills the process tree.
+    pub kill_on_drop: bool,
+    /// A terminal in place of the three pipes. All output is then on the main lane.
+    pub terminal: Option<Window>,
+    /// Whether all output is kept on the disk.
+    pub spool: bool,
     /// When to kill the process tree.
     pub timeout: Option<Duration>,
 }
@@ -197,6 +320,9 @@ impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         let errno = error.raw_os_error().unwrap_or(match error.kind() {
             io::ErrorKind::InvalidInput => libc::EINVAL,
+            io::ErrorKind::AlreadyExists => libc::EEXIST,
+            io::ErrorKind::IsADirectory => libc::EISDIR,
+            io::ErrorKind::NotADirectory => libc::ENOTDIR,
             io::ErrorKind::NotFound => libc::ENOENT,
             io::ErrorKind::PermissionDenied => libc::EACCES,
             io::ErrorKind::ReadOnlyFilesystem => libc::EROFS,

@@ -16,6 +16,22 @@ const REQUESTS: &str = r#"
     "stdout": true, "stderr": true, "collect": true, "detached": true, "timeout": {"secs": 1, "nanos": 2}}}
 {"Follow": {"id": 1, "from": {"stdout": 2, "stderr": 3}}}
 {"Input": {"id": 1, "close_on_drop": true}}
+{"Spawn": {"kill_on_drop": true, "terminal": {"rows": 1, "columns": 2}, "spool": true}}
+{"Follow": {"id": 1, "from": {}, "lossless": true}}
+{"Resize": {"id": 1, "window": {"rows": 1, "columns": 2}}}
+{"CloseOutput": {"id": 1, "lane": "Main"}}
+"Processes"
+{"Connect": 80}
+{"File": {"actor": {}, "path": [47], "call": {"Stat": {"follow": true}}}}
+{"File": {"actor": {}, "path": [47], "call": "List"}}
+{"File": {"actor": {}, "path": [47], "call": {"MakeDirectory": {"owner": "u"}}}}
+{"File": {"actor": {}, "path": [47], "call": {"Rename": [47]}}}
+{"File": {"actor": {}, "path": [47], "call": {"Remove": {"recursive": true}}}}
+{"File": {"actor": {}, "path": [47], "call": {"Symlink": [47]}}}
+{"File": {"actor": {}, "path": [47], "call": {"SetMode": 420}}}
+{"File": {"actor": {}, "path": [47], "call": "Pack"}}
+{"File": {"actor": {}, "path": [47], "call": {"Unpack": {"owner": "u", "mode": 420}}}}
+{"File": {"actor": {}, "path": [47], "call": {"Watch": {"recursive": true}}}}
 {"Signal": {"id": 1, "signal": 9}}
 {"File": {"actor": {}, "path": [47], "call": {"Read": {"offset": 1, "length": 2}}}}
 {"File": {"actor": {}, "path": [47], "call": {"Write": {"mode": 420}}}}
@@ -28,6 +44,12 @@ const REPLIES: &str = r#"
 {"Started": {"id": 1, "pid": 2}}
 {"Gap": {"lane": "Stderr", "bytes": 1}}
 {"Ended": "Main"}
+{"Process": {"id": 1, "pid": 2, "argv": [[97]], "exit": {"status": 0}}}
+{"Entries": [{"name": [97], "mode": 1, "size": 2, "owner": [3, 4], "modified": [5, 6], "target": [98]}]}
+{"Changed": {"change": "Created", "path": [47]}}
+{"Changed": {"change": "Modified", "path": [47]}}
+{"Changed": {"change": "Removed", "path": [47]}}
+{"Changed": {"change": "Overflow", "path": [47]}}
 {"Exited": {"status": 9, "timed_out": true, "out_of_memory": true}}
 "#;
 

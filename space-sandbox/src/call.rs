@@ -16,7 +16,7 @@ use space_guest::{
     message::{Failure, Reply, Request},
     packet::{self, Packet},
 };
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 use crate::Sandbox;
 
@@ -39,6 +39,11 @@ impl Guest {
     /// Makes a call whose only answer is `Done`.
     pub(crate) async fn ask(&self, request: &Request) -> Result<()> {
         self.call(request).await?.expect(Reply::Done).await
+    }
+
+    /// The same way, for work that must not keep the sandbox alive.
+    pub(crate) fn weak(&self) -> Self {
+        Self { channel: self.channel.clone(), sandbox: None }
     }
 
     /// Resumes the sandbox if it is paused.
@@ -71,6 +76,12 @@ impl Call {
             Packet::Message(reply) => Ok(reply),
             Packet::Data(..) => Err(out_of_place()),
         }
+    }
+
+    /// Ends the data, and waits to hear that it was taken.
+    pub(crate) async fn finish(&mut self) -> Result<()> {
+        self.stream.shutdown().await?;
+        self.expect(Reply::Done).await
     }
 
     pub(crate) async fn expect(&mut self, expected: Reply) -> Result<()> {
@@ -193,4 +204,8 @@ pub(crate) fn out_of_place() -> Error {
 
 pub(crate) fn bytes(text: impl AsRef<OsStr>) -> Bytes {
     Bytes::copy_from_slice(text.as_ref().as_bytes())
+}
+
+pub(crate) fn os_string(bytes: &[u8]) -> std::ffi::OsString {
+    OsStr::from_bytes(bytes).to_owned()
 }

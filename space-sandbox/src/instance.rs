@@ -13,7 +13,7 @@ use std::{
 use futures::FutureExt;
 use serde::{Deserialize, Serialize};
 use space_core::{
-    Context, Digest, Error, ErrorKind, Launch, Machine, Resources, Result, SandboxId, Save,
+    Context, Digest, Error, ErrorKind, Launch, Machine, Resources, Result, SandboxId, Save, Size,
     blocking, lock, random,
 };
 use space_guest::message::{Identity, Request};
@@ -45,6 +45,8 @@ pub(crate) enum Origin {
 pub(crate) enum Purpose {
     /// To start from at once.
     Fork,
+    /// To keep the disk alone.
+    Disk,
     /// To keep. Its disk must be able to boot without its memory.
     Checkpoint,
 }
@@ -69,6 +71,7 @@ impl Instance {
         spec: Spec,
         origin: Origin,
     ) -> Result<Self> {
+        runtime.check_open()?;
         let directory = Draft::create(&runtime.0.storage).await?;
         let (machine, disk) = match launch(runtime, &directory.path(), &spec, origin).await {
             Ok(launched) => launched,
@@ -100,7 +103,7 @@ impl Instance {
             hostname: id.to_string()[..15].to_owned(),
             machine_id: id.hex(),
         };
-        match instance.guest.ask(&Request::Awaken(identity)).await {
+        match instance.ask(&Request::Awaken(identity), limit).await {
             Ok(()) => Ok(instance),
             Err(error) => instance.stop(error.clone()).map(|()| Err(error)).await,
         }
@@ -110,31 +113,60 @@ impl Instance {
         self.guest.channel.is_closed()
     }
 
-    pub(crate) async fn pause(&self) -> Result<()> {
-        self.machine.pause().await?;
-        self.paused.store(true, Ordering::Relaxed);
+    /// Whether it is paused for longer than a capture.
+    pub(crate) fn is_paused(&self) -> bool {
+        self.paused.load(Ordering::Relaxed)
+    }
+
+    /// The guest syncs first, because a checkpoint of a paused VM cannot ask it to.
+    pub(crate) async fn set_paused(&self, paused: bool) -> Result<()> {
+        if paused && !self.is_paused() {
+            self.sync(!self.runtime.isolation().memory_checkpoints).await?;
+            self.machine.pause().await?;
+        } else if !paused && self.is_paused() {
+            self.resume().await?;
+        }
+        self.paused.store(paused, Ordering::Relaxed);
         Ok(())
     }
 
-    pub(crate) async fn resume(&self) -> Result<()> {
+    async fn resume(&self) -> Result<()> {
         self.machine.resume().await?;
-        self.paused.store(false, Ordering::Relaxed);
-        // The guest serves calls in order, so the next one finds the clock right.
-        self.guest.call(&Request::CatchUp(now())).await.map(drop)
+        // The guest serves calls in order, so the next one finds the clock right. If the channel has
+        // no room for this one, the clock is behind until the next resume.
+        let _ =
+            tokio::task::unconstrained(self.guest.call(&Request::CatchUp(now()))).now_or_never();
+        Ok(())
+    }
+
+    /// A guest that hangs, or whose disk has failed, can still be saved with its memory.
+    async fn sync(&self, essential: bool) -> Result<()> {
+        match self.ask(&Request::Sync, self.runtime.0.guest_timeout).await {
+            Err(error) if !essential => tracing::warn!(%error, "the guest did not sync"),
+            synced => synced?,
+        }
+        Ok(())
+    }
+
+    /// Lifecycle operations must end even if a guest that is alive withholds its answer.
+    async fn ask(&self, request: &Request, limit: Duration) -> Result<()> {
+        let answer = tokio::time::timeout(limit, self.guest.ask(request)).await;
+        answer.unwrap_or_else(|_| Err(supervisor::silence(&*self.machine, limit)))
+    }
+
+    /// The disk that the host has given it.
+    pub(crate) fn disk_used(&self) -> Result<u64> {
+        Ok(std::os::unix::fs::MetadataExt::blocks(&self.disk.metadata()?) * 512)
     }
 
     /// Saves the VM into `directory`, leaves it running or paused as it was, and returns how long
     /// the guest stood still. Calls must not overlap.
     pub(crate) async fn capture(&self, directory: &Path, purpose: Purpose) -> Result<Duration> {
         let storage = &*self.runtime.0.storage;
-        let with_memory = self.runtime.isolation().memory_checkpoints;
-        let running = !self.paused.load(Ordering::Relaxed);
+        let with_memory = self.runtime.isolation().memory_checkpoints && purpose != Purpose::Disk;
+        let running = !self.is_paused();
         if running && (purpose == Purpose::Checkpoint || !with_memory) {
-            match self.guest.ask(&Request::Sync).await {
-                // A guest that hangs, or whose disk has failed, can still be saved as it is.
-                Err(error) if with_memory => tracing::warn!(%error, "the guest did not sync"),
-                synced => synced?,
-            }
+            self.sync(!with_memory).await?;
         } else if storage.info().reflinks {
             // A reflink writes dirty pages out first, which is better done outside the pause.
             let disk = self.disk.clone();
@@ -143,7 +175,7 @@ impl Instance {
 
         let began = Instant::now();
         if running {
-            self.pause().await?;
+            self.machine.pause().await?;
         }
         let memory = async { if with_memory { self.machine.capture().await } else { Ok(()) } };
         let path = directory.join(DISK);
@@ -187,16 +219,23 @@ async fn launch(
     spec: &Spec,
     origin: Origin,
 ) -> Result<(Arc<dyn Machine>, File)> {
-    let image = runtime.0.images.get(spec.image).ok_or_else(|| {
+    let image = runtime.0.images.path(spec.image).ok_or_else(|| {
         Error::new(ErrorKind::NotFound, format!("the image {} is not in this home", spec.image))
     })?;
     let (path, size) = (directory.join(DISK), spec.resources.disk());
-    let mut launch = Launch::new(directory.to_owned(), image.path, path.clone(), spec.resources);
+    let mut launch = Launch::new(directory.to_owned(), image, path.clone(), spec.resources);
     match &origin {
         Origin::Blank => blocking(move || space_store::make_disk(&path, size)).await?,
         Origin::Disk(saved) | Origin::Whole(saved) => {
             let saved = File::open(saved.join(DISK)).context(|| "cannot open the saved disk")?;
+            let least = Size::bytes(saved.metadata()?.len());
+            if size < least {
+                let message = format!("a disk of {least} cannot shrink to {size}");
+                return Err(Error::new(ErrorKind::InvalidInput, message));
+            }
             runtime.0.storage.clone_file(&saved, &path).await?;
+            // The guest grows its filesystem as it boots.
+            File::options().write(true).open(path)?.set_len(size.as_bytes())?;
         }
     }
     if let Origin::Whole(saved) = origin {

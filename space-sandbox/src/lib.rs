@@ -34,6 +34,7 @@
 //! Handles are cheap to clone, `Send` and `Sync`, and need a Tokio runtime with I/O and time
 //! enabled. A lifecycle call that has begun runs to its end even if its future is dropped.
 
+mod cache;
 mod call;
 mod checkpoint;
 #[cfg(feature = "conformance")]
@@ -41,6 +42,7 @@ pub mod conformance;
 mod doctor;
 mod files;
 mod instance;
+mod port;
 mod process;
 mod record;
 mod runtime;
@@ -49,12 +51,18 @@ mod sandboxes;
 mod settings;
 mod supervisor;
 mod template;
+mod usage;
 
 pub use checkpoint::{Checkpoint, Checkpoints};
 pub use doctor::{Finding, Severity};
-pub use files::{CreateFile, FileReader, FileWriter, Files, OpenFile};
+pub use files::{
+    Change, ChangeKind, CreateFile, Download, FileKind, FileReader, FileWriter, Files, Metadata,
+    OpenFile, Upload, Watch, Watcher,
+};
+pub use port::{Forward, PortStream};
 pub use process::{
-    Child, ChildInput, ChildOutput, Command, ExitStatus, Output, ProcessId, Signal, Stdio,
+    Child, ChildInput, ChildOutput, Command, ExitStatus, Output, ProcessId, ProcessInfo, Signal,
+    Stdio,
 };
 pub use runtime::{Runtime, RuntimeBuilder};
 pub use sandbox::{Fork, Sandbox, State, TakeCheckpoint};
@@ -65,6 +73,7 @@ pub use space_core::{
 };
 pub use space_vmm::Backend;
 pub use template::{BuildTemplate, Template, Templates};
+pub use usage::Usage;
 
 /// The traits to implement for another VMM or another storage, and the storages built in.
 pub mod backend {

@@ -9,7 +9,7 @@ use std::{
 
 use space_core::{
     Context, Digest, Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Progress, Result,
-    SandboxId, Shelf, Step, Storage, StorageInfo, blocking, lock,
+    SandboxId, Shelf, Size, Step, Storage, StorageInfo, blocking, lock,
 };
 use space_store::Images;
 use space_vmm::{Backend, Host};
@@ -33,6 +33,11 @@ pub(crate) struct Shared {
     pub(crate) progress: Progress,
     pub(crate) guest_timeout: Duration,
     pub(crate) sandboxes: Mutex<BTreeMap<SandboxId, Weak<sandbox::Shared>>>,
+    /// Held for reading by whatever makes or opens cached volumes, so that none is evicted meanwhile.
+    pub(crate) cache: tokio::sync::RwLock<()>,
+    pub(crate) cache_limit: Size,
+    /// The volumes that the cache had when it was last trimmed.
+    pub(crate) cache_count: Mutex<usize>,
     /// The host work that `close` waits for.
     pub(crate) tasks: TaskTracker,
     making: Mutex<HashMap<Digest, Weak<tokio::sync::Mutex<()>>>>,
@@ -85,6 +90,13 @@ impl Runtime {
         Ok(())
     }
 
+    pub(crate) fn check_open(&self) -> Result<()> {
+        match self.0.tasks.is_closed() {
+            true => Err(Error::new(ErrorKind::Interrupted, "the runtime is closed")),
+            false => Ok(()),
+        }
+    }
+
     /// Runs host work to its end, even if the returned future is dropped.
     pub(crate) fn finish<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
         &self,
@@ -118,6 +130,7 @@ pub struct RuntimeBuilder {
     storage: Option<Arc<dyn Storage>>,
     least_isolation: Option<IsolationLevel>,
     guest_timeout: Option<Duration>,
+    cache_limit: Option<Size>,
     progress: Progress,
 }
 
@@ -174,6 +187,13 @@ impl RuntimeBuilder {
         self
     }
 
+    /// How much of the layers, build steps and booted templates that nothing refers to is kept for
+    /// later use. Past that, the least recently used go. By default 20 GiB.
+    pub fn cache_limit(mut self, limit: Size) -> Self {
+        self.cache_limit = Some(limit);
+        self
+    }
+
     /// Calls `listener` as downloads, imports and builds go on, from any thread. It must not block.
     pub fn progress(mut self, listener: impl Fn(Step<'_>) + Send + Sync + 'static) -> Self {
         self.progress = Progress::new(listener);
@@ -214,7 +234,10 @@ impl RuntimeBuilder {
         let home_lock = HomeLock::take(&home)?;
         let storage = self.storage.map_or_else(|| space_store::open(&home), Ok)?;
         Ok(Shared {
-            images: Images::new(storage.clone(), home.join("digests")),
+            images: Images::new(storage.clone(), home.join("cache/digests"), self.progress.clone()),
+            cache: Default::default(),
+            cache_limit: self.cache_limit.unwrap_or(Size::gib(20)),
+            cache_count: Mutex::default(),
             home,
             isolation,
             storage,

@@ -53,12 +53,11 @@ struct Present {
     spec: Spec,
     /// `None` once the sandbox is removed.
     instance: Option<Arc<Instance>>,
-    paused: bool,
 }
 
 impl Present {
     fn of(instance: Arc<Instance>) -> Self {
-        Self { spec: instance.spec.clone(), instance: Some(instance), paused: false }
+        Self { spec: instance.spec.clone(), instance: Some(instance) }
     }
 }
 
@@ -74,9 +73,8 @@ impl Sandbox {
             present,
         }));
         lock(&runtime.0.sandboxes).insert(id, Arc::downgrade(&sandbox.0));
-        if runtime.0.tasks.is_closed() {
-            sandbox.remove().await?;
-            return Err(Error::new(ErrorKind::Interrupted, "the runtime is closed"));
+        if let Err(closed) = runtime.check_open() {
+            return sandbox.remove().await.and(Err(closed));
         }
         Ok(sandbox)
     }
@@ -97,7 +95,7 @@ impl Sandbox {
         Ok(match &present.instance {
             None => State::Removed,
             Some(instance) if instance.is_gone() => State::Failed,
-            Some(_) if present.paused => State::Paused,
+            Some(instance) if instance.is_paused() => State::Paused,
             Some(_) => State::Running,
         })
     }
@@ -114,9 +112,14 @@ impl Sandbox {
 
     /// A command that gives `line` to the template's shell, by default `/bin/sh -c`.
     pub fn shell(&self, line: impl AsRef<OsStr>) -> Command {
-        let shell = self.settings().shell.unwrap_or_else(|| vec!["/bin/sh".into(), "-c".into()]);
-        let mut command = self.command(shell.first().map_or("", String::as_str));
-        command.args(shell.iter().skip(1)).arg(line);
+        let mut command = self.command_of(&self.settings().shell());
+        command.arg(line);
+        command
+    }
+
+    pub(crate) fn command_of(&self, argv: &[String]) -> Command {
+        let mut command = self.command(argv.first().map_or("", String::as_str));
+        command.args(argv.iter().skip(1));
         command
     }
 
@@ -136,18 +139,7 @@ impl Sandbox {
     }
 
     async fn set_paused(&self, paused: bool) -> Result<()> {
-        let change = self.in_turn(move |sandbox, instance| async move {
-            if lock(&sandbox.0.present).paused != paused {
-                if paused {
-                    instance.pause().await?
-                } else {
-                    instance.resume().await?
-                }
-                lock(&sandbox.0.present).paused = paused;
-            }
-            Ok(())
-        });
-        change.await
+        self.in_turn(move |_, instance| async move { instance.set_paused(paused).await }).await
     }
 
     /// Saves its disk, memory and processes. It goes on as it was, and so do its open streams.
@@ -165,13 +157,17 @@ impl Sandbox {
 
     /// Makes it what it was at `checkpoint`, and runs it. If that fails, it stays as it is.
     ///
+    /// It keeps its present user, directory and environment.
+    ///
     /// Calls and streams from before end with [`ErrorKind::Interrupted`]. Find the processes of the
     /// checkpoint again with [`attach`](Self::attach).
     pub async fn rewind(&self, checkpoint: &Checkpoint) -> Result<()> {
         let checkpoint = checkpoint.clone();
         let rewind = self.in_turn(move |sandbox, old| async move {
             let Shared { id, runtime, present, .. } = &*sandbox.0;
-            let (spec, origin) = (checkpoint.0.spec.clone(), checkpoint.origin(runtime, false)?);
+            let _cache = runtime.0.cache.read().await;
+            let spec = Spec { settings: sandbox.settings(), ..checkpoint.0.spec.clone() };
+            let origin = checkpoint.origin(runtime, false)?;
             let new = Arc::new(Instance::start(runtime, *id, spec, origin).await?);
             {
                 let mut present = lock(present);
@@ -200,19 +196,33 @@ impl Sandbox {
         self.0.runtime.finish(remove).await
     }
 
+    pub(crate) fn set_settings(&self, settings: Settings) {
+        lock(&self.0.present).spec.settings = settings;
+    }
+
+    /// Makes the working directory if it is missing, for the sandbox's user, as Docker does.
+    pub(crate) async fn make_workdir(&self) -> Result<()> {
+        match self.settings() {
+            Settings { workdir: Some(path), user, .. } => {
+                self.fs().user("0").create_dir_for(path.as_ref(), user).await
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub(crate) fn settings(&self) -> Settings {
         lock(&self.0.present).spec.settings.clone()
     }
 
     /// The way to the guest, which is resumed if need be.
     pub(crate) async fn guest(&self) -> Result<Guest> {
-        if lock(&self.0.present).paused {
+        if self.instance()?.is_paused() {
             self.resume().await?;
         }
         Ok(Guest { channel: self.instance()?.guest.channel.clone(), sandbox: Some(self.clone()) })
     }
 
-    fn instance(&self) -> Result<Arc<Instance>> {
+    pub(crate) fn instance(&self) -> Result<Arc<Instance>> {
         lock(&self.0.present).instance.clone().ok_or_else(|| self.removed(ErrorKind::NotFound))
     }
 
@@ -325,6 +335,7 @@ impl Fork {
             instance.capture(&path, Purpose::Fork).await.map(|_| instance.spec.clone())
         });
         let spec = captured.await?;
+        let _cache = runtime.0.cache.read().await;
         let at_once = 2 * std::thread::available_parallelism().map_or(1, usize::from);
         let starts =
             stream::iter(0..count).map(|_| Sandbox::start(runtime, spec.clone(), origin.clone()));

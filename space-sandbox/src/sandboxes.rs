@@ -1,7 +1,7 @@
-use space_core::{CheckpointId, Error, ErrorKind, Name, Result, SandboxId, lock};
+use space_core::{CheckpointId, Error, ErrorKind, Result, SandboxId, lock};
 
 use crate::{
-    Checkpoint, Pending, Runtime, Sandbox, Template,
+    Checkpoint, Pending, Runtime, Sandbox, Template, cache,
     instance::{Origin, Spec},
     settings::{Settings, Sizes, size_setters},
 };
@@ -46,8 +46,14 @@ impl Sandboxes {
 
 /// What a sandbox starts from.
 ///
-/// As text it is a template's name, a checkpoint's id, or `tar:FILE`: a root filesystem in a tar
-/// archive, plain or compressed with gzip, zstd or xz.
+/// As text it is a template's name, a checkpoint's id, or an image:
+///
+/// - A registry reference that has a tag or a slash, such as `python:3.12-slim`, or `docker://NAME`.
+/// - `oci:DIR[:TAG]`, a directory in the OCI layout.
+/// - `docker-archive:FILE[:TAG]`, from `docker save`.
+/// - `tar:FILE`, a root filesystem, plain or compressed with gzip, zstd or xz.
+///
+/// Such text can name files of the host, so check any that comes from someone else.
 #[derive(Clone, Debug)]
 pub struct Source(Kind);
 
@@ -116,14 +122,14 @@ impl CreateSandbox {
         self
     }
 
-    /// Where its commands and relative paths start.
+    /// Where its commands and relative paths start. It is made if it is missing.
     pub fn workdir(mut self, workdir: impl Into<String>) -> Self {
         self.settings.workdir = Some(workdir.into());
         self
     }
 
     /// Boots a checkpoint's disk, without its memory and processes. This works on any backend, and
-    /// with other CPUs and memory.
+    /// with other CPUs and memory or a larger disk.
     pub fn cold_boot(mut self) -> Self {
         self.cold = true;
         self
@@ -131,32 +137,38 @@ impl CreateSandbox {
 
     async fn create(self) -> Result<Sandbox> {
         let runtime = &self.runtime;
+        runtime.check_open()?;
+        let cache = runtime.0.cache.read().await;
         // Mistakes in the request are reported before any slow work.
         self.sizes.over(Default::default())?;
         Settings::default().apply(self.settings.clone())?;
         let (mut spec, origin) = match &self.source.0 {
             Kind::Template(template) => template.prepare(runtime, self.sizes).await?,
             Kind::Checkpoint(checkpoint) => self.restoring(checkpoint)?,
-            Kind::Text(text) => match (text.parse::<CheckpointId>(), text.parse::<Name>()) {
-                (Ok(id), _) => self.restoring(&runtime.checkpoints().get(id).await?)?,
-                (_, Ok(_)) => {
-                    runtime.templates().get(text).await?.prepare(runtime, self.sizes).await?
-                }
-                _ => Template::of_image(runtime, text).await?.prepare(runtime, self.sizes).await?,
+            Kind::Text(text) => match text.parse::<CheckpointId>() {
+                Ok(id) => self.restoring(&runtime.checkpoints().get(id).await?)?,
+                Err(_) => Template::find(runtime, text).await?.prepare(runtime, self.sizes).await?,
             },
         };
+        let has_workdir = self.settings.workdir.is_some();
         spec.settings.apply(self.settings)?;
-        Sandbox::start(runtime, spec, origin).await
+        let sandbox = Sandbox::start(runtime, spec, origin).await?;
+        if has_workdir {
+            sandbox.make_workdir().await?;
+        }
+        drop(cache);
+        cache::trim_if_grown(runtime).await;
+        Ok(sandbox)
     }
 
     fn restoring(&self, checkpoint: &Checkpoint) -> Result<(Spec, Origin)> {
         let (then, origin) = (checkpoint.resources(), checkpoint.origin(&self.runtime, self.cold)?);
         let resources = self.sizes.over(then)?;
-        if resources.disk() != then.disk()
-            || resources != then && matches!(origin, Origin::Whole(_))
-        {
+        if resources != then && matches!(origin, Origin::Whole(_)) {
             return Err(Error::new(ErrorKind::InvalidInput, "a checkpoint keeps its size")
-                .with_remedy("with `cold_boot` it can have other CPUs and memory"));
+                .with_remedy(
+                    "with `cold_boot` it can have other CPUs and memory, and a larger disk",
+                ));
         }
         Ok((Spec { resources, ..checkpoint.0.spec.clone() }, origin))
     }

@@ -13,15 +13,32 @@ pub(crate) struct Settings {
     pub(crate) user: Option<String>,
     pub(crate) workdir: Option<String>,
     pub(crate) shell: Option<Vec<String>>,
+    /// Used only by a Dockerfile's `CMD`.
+    pub(crate) entrypoint: Option<Vec<String>>,
 }
 
 impl Settings {
+    pub(crate) fn of_image(config: space_store::Config) -> Result<Self> {
+        let given = |text: Option<String>| text.filter(|text| !text.is_empty());
+        let variables = config.env.iter().flatten().filter_map(|variable| variable.split_once('='));
+        let mut settings = Self::default();
+        settings.apply(Self {
+            env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
+            user: given(config.user),
+            workdir: given(config.working_dir),
+            shell: config.shell.filter(|shell| !shell.is_empty()),
+            entrypoint: config.entrypoint,
+        })?;
+        Ok(settings)
+    }
+
     pub(crate) fn apply(&mut self, over: Self) -> Result<()> {
         for (name, value) in &over.env {
             check_variable(name.as_bytes(), value.as_bytes())?;
         }
         self.env.extend(over.env);
         self.user = over.user.or(self.user.take());
+        self.entrypoint = over.entrypoint.or(self.entrypoint.take());
         self.shell = over.shell.or(self.shell.take());
         if let Some(workdir) = over.workdir {
             self.workdir = Some(self.resolve(workdir).to_string_lossy().into_owned());
@@ -32,6 +49,11 @@ impl Settings {
     /// `path`, taken from the working directory.
     pub(crate) fn resolve(&self, path: impl AsRef<std::path::Path>) -> std::path::PathBuf {
         std::path::Path::new("/").join(self.workdir.as_deref().unwrap_or("")).join(path)
+    }
+
+    /// The program and arguments that run a shell line, up to that line.
+    pub(crate) fn shell(&self) -> Vec<String> {
+        self.shell.clone().unwrap_or_else(|| vec!["/bin/sh".into(), "-c".into()])
     }
 
     pub(crate) fn actor(&self, user: Option<&str>) -> Actor {

@@ -59,13 +59,13 @@ async fn carry(machine: &dyn Machine, mut connection: Connection) -> Result<Infa
 async fn link(machine: &dyn Machine, session: Option<&Channel>) -> Result<Connection> {
     loop {
         let transport = machine.connect().await?;
-        let linked = match session {
-            Some(channel) => {
-                timeout(GREETING_LIMIT, Link::resume(transport, channel.clone())).await
+        let greet = async {
+            match session {
+                Some(channel) => Link::resume(transport, channel.clone()).await,
+                None => Link::start(transport).await,
             }
-            None => Ok(Link::start(transport).await),
         };
-        match linked {
+        match timeout(GREETING_LIMIT, greet).await {
             Ok(Ok(connection)) => return Ok(connection),
             Ok(Err(error)) => check(error)?,
             Err(_) => {}
@@ -103,7 +103,7 @@ async fn watch(
     }
 }
 
-fn silence(machine: &dyn Machine, limit: Duration) -> Error {
+pub(crate) fn silence(machine: &dyn Machine, limit: Duration) -> Error {
     Error::new(ErrorKind::TimedOut, format!("the guest has not answered for {limit:?}"))
         .with_console(machine.console())
 }

@@ -20,7 +20,7 @@ use std::{path::Path, sync::Arc};
 pub use btrfs::Btrfs;
 pub use directory::Directory;
 pub use draft::Draft;
-pub use image::{Image, Images};
+pub use image::{Config, Image, Images};
 pub use mkfs::make_disk;
 use space_core::{Context, Error, ErrorKind, Result, Storage};
 

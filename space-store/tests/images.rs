@@ -1,11 +1,18 @@
 //! Importing archives. `fsck.erofs`, from the format's makers, is the judge of what is written.
 #![allow(clippy::unwrap_used)]
 
-use std::{fs, io::Write, os::unix::fs::MetadataExt, path::Path, process::Command, sync::Arc};
+use std::{
+    fs,
+    io::Write,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::Arc,
+};
 
 use niffler::Format;
 use space_core::{ErrorKind, Progress, Result, Shelf, Storage};
-use space_store::{Directory, Image, Images};
+use space_store::{Directory, Images};
 use tar::EntryType::{self, Directory as Dir, Link, Regular, Symlink};
 
 /// The data of a link is its target.
@@ -38,14 +45,14 @@ fn compress(data: &[u8], format: Format) -> Vec<u8> {
     out
 }
 
-async fn import(home: &Path, archive: &[u8]) -> Result<Image> {
+async fn import(home: &Path, archive: &[u8]) -> Result<PathBuf> {
     let storage: Arc<dyn Storage> = Arc::new(Directory::open(&home.join("storage"))?);
     fs::write(home.join("root.tar"), archive)?;
-    let images = Images::new(storage.clone(), home.join("digests"));
-    let imported = images.import_tar(&home.join("root.tar"), &Progress::default()).await;
+    let images = Images::new(storage.clone(), home.join("digests"), Progress::default());
+    let imported = images.import(&format!("tar:{}/root.tar", home.display())).await;
     assert_eq!(storage.list(Shelf::Scratch).await?, []);
     assert!(imported.is_ok() || storage.list(Shelf::Images).await?.is_empty());
-    imported
+    imported.map(|image| images.path(image.digest).unwrap())
 }
 
 #[tokio::test]
@@ -69,7 +76,7 @@ async fn an_image_holds_what_the_archive_did() {
 
     let out = home.path().join("out");
     let mut fsck = Command::new("fsck.erofs");
-    fsck.arg(format!("--extract={}", out.display())).arg(&image.path);
+    fsck.arg(format!("--extract={}", out.display())).arg(&image);
     assert!(fsck.status().expect("fsck.erofs is in erofs-utils").success());
     assert!(fs::read(out.join("hard")).unwrap() == large);
     assert_eq!(fs::read(out.join("usr/lib/through-link")).unwrap(), b"new");
@@ -85,10 +92,10 @@ async fn an_image_holds_what_the_archive_did() {
 async fn compression_makes_no_difference() {
     let plain = tar(&[(Regular, "file", b"content")]);
     let home = tempfile::tempdir().unwrap();
-    let expected = fs::read(import(home.path(), &plain).await.unwrap().path).unwrap();
+    let expected = fs::read(import(home.path(), &plain).await.unwrap()).unwrap();
     for format in [Format::Gzip, Format::Zstd, Format::Lzma] {
         let image = import(home.path(), &compress(&plain, format)).await.unwrap();
-        assert!(fs::read(image.path).unwrap() == expected);
+        assert!(fs::read(image).unwrap() == expected);
     }
 }
 

@@ -38,6 +38,7 @@ const REFUSED: &[i64] = {
     use libc::*;
     &[
         SYS_connect, SYS_io_uring_setup,
+        SYS_openat2, SYS_rt_tgsigqueueinfo,
         SYS_kill, SYS_tkill, SYS_rt_sigqueueinfo, SYS_pidfd_open, SYS_ptrace, SYS_process_vm_readv,
         SYS_process_vm_writev, SYS_setpriority, SYS_shmget, SYS_shmat, SYS_msgget, SYS_semget,
         SYS_unshare, SYS_setns, SYS_mount, SYS_fsopen, SYS_open_tree, SYS_open_by_handle_at,
@@ -119,6 +120,13 @@ fn filter() -> Result<BpfProgram, seccompiler::BackendError> {
         // A datagram needs no `connect` to reach another socket. The kernel takes raw for datagram.
         let datagram = when(1, SeccompCmpOp::MaskedEq(2), 2)?;
         rules.insert(call, vec![when(0, SeccompCmpOp::Ne, libc::AF_UNIX as u32)?, datagram]);
+    }
+    // Before Linux 6.2, Landlock lets a file that may be read be opened for reading and emptied.
+    let (flags, emptying) = ((libc::O_ACCMODE | libc::O_TRUNC) as u64, libc::O_TRUNC as u32);
+    for (call, at) in [(libc::SYS_open, 1), (libc::SYS_openat, 2)] {
+        // An access mode of 3 asks for neither reading nor writing.
+        let modes = [0, 3].map(|mode| when(at, SeccompCmpOp::MaskedEq(flags), emptying | mode));
+        rules.insert(call, modes.into_iter().collect::<Result<_, _>>()?);
     }
     // Btrfs makes and deletes subvolumes by `ioctl`, which Landlock does not see.
     rules.insert(libc::SYS_ioctl, vec![when(1, SeccompCmpOp::MaskedEq(0xff00), 0x9400)?]);

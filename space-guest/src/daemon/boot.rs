@@ -3,7 +3,11 @@
 use std::{
     ffi::CStr,
     fs,
-    os::{fd::OwnedFd, unix::fs::symlink},
+    io::{self, Seek},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::fs::symlink,
+    },
     path::Path,
 };
 
@@ -29,13 +33,16 @@ pub(crate) fn boot() -> Result<(OwnedFd, IdentityFiles)> {
     modules::load(&packed, BOOT)?;
 
     mount(&find_disk(true)?, "erofs", "/base", MountFlags::RDONLY, c"")?;
+    let device = find_disk(false)?;
     // The disk file is sparse, so its inode tables read as zeros without being written.
-    mount(&find_disk(false)?, "ext4", "/disk", MountFlags::NOATIME, c"noinit_itable")?;
+    mount(&device, "ext4", "/disk", MountFlags::NOATIME, c"noinit_itable")?;
+    let disk = fs::File::open("/disk")?;
+    grow(&disk, &device).map_err(|error| Failure::from(error).about("cannot grow the disk"))?;
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
     let layers = c"lowerdir=/base,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on";
     mount("overlay", "overlay", "/root", MountFlags::NOATIME, layers)?;
-    let disk = fs::File::open("/disk")?.into();
+    uncover_container_stores()?;
     let identity = IdentityFiles::mount(Path::new("/root"))?;
 
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
@@ -52,13 +59,42 @@ pub(crate) fn boot() -> Result<(OwnedFd, IdentityFiles)> {
     // Commands inherit these. A larger soft limit slows programs that close every descriptor.
     let files = Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) };
     rustix::process::setrlimit(Resource::Nofile, files)?;
-    Ok((disk, identity))
+    Ok((disk.into(), identity))
 }
 
 fn mount(source: &str, kind: &str, at: &str, flags: MountFlags, options: &CStr) -> Result<()> {
     fs::create_dir_all(at)
         .and_then(|()| Ok(mount::mount(source, at, kind, flags, options)?))
         .map_err(|error| Failure::from(error).about(format!("cannot mount {kind} on {at}")))
+}
+
+/// Extends the filesystem to the end of its device, which the host may have made larger.
+fn grow(root: &fs::File, device: &str) -> io::Result<()> {
+    const EXT4_IOC_RESIZE_FS: libc::Ioctl = 0x4008_6610;
+    let blocks = fs::File::open(device)?.seek(io::SeekFrom::End(0))? / 4096;
+    // SAFETY: the call reads one `u64`.
+    match unsafe { libc::ioctl(root.as_raw_fd(), EXT4_IOC_RESIZE_FS, &blocks) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// A container runtime builds overlays, which cannot stand on ours. Where one is installed and has
+/// stored nothing in the root yet, its store is a directory of the disk itself.
+fn uncover_container_stores() -> io::Result<()> {
+    let stores =
+        [("podman", "containers/storage"), ("dockerd", "docker"), ("containerd", "containerd")];
+    for (program, store) in stores {
+        let (from, to) = (format!("/disk/stores/{program}"), format!("/root/var/lib/{store}"));
+        let at = |directory| Path::new("/root/usr").join(directory).join(program);
+        let installed =
+            ["bin", "sbin", "local/bin"].iter().any(|directory| at(directory).is_file());
+        if installed && fs::read_dir(&to).map_or(true, |mut entries| entries.next().is_none()) {
+            fs::create_dir_all(&from).and_then(|()| fs::create_dir_all(&to))?;
+            mount::mount_bind(from, to)?;
+        }
+    }
+    Ok(())
 }
 
 /// VMMs differ in the order of their devices, but only the image is read-only.

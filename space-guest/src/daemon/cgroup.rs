@@ -14,8 +14,10 @@ const WORKLOAD: &str = "/sys/fs/cgroup/workload";
 const RESERVE: u64 = 24 << 20;
 
 pub(crate) fn limit_workload() -> io::Result<()> {
-    fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu +memory +pids")?;
+    fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu +cpuset +io +memory +pids")?;
     fs::create_dir(WORKLOAD)?;
+    // Commands get equal shares, however many processes each has.
+    fs::write(format!("{WORKLOAD}/cgroup.subtree_control"), "+cpu")?;
     let available = field("/proc/meminfo", "MemAvailable:")? << 10;
     fs::write(format!("{WORKLOAD}/memory.max"), available.saturating_sub(RESERVE).to_string())?;
     let threads = field("/proc/sys/kernel/threads-max", "")?;

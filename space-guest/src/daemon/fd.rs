@@ -24,6 +24,11 @@ impl Fd {
         self.0.readable().await.map(drop)
     }
 
+    /// Waits for something new to read. The caller must then read until it would block.
+    pub(crate) async fn wait_and_clear(&self) -> io::Result<()> {
+        self.0.readable().await.map(|mut guard| guard.clear_ready())
+    }
+
     /// Reads what is there now, or fails with `WouldBlock`.
     pub(crate) fn try_read(&self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.try_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, buffer)?))

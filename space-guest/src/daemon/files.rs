@@ -4,10 +4,10 @@
 use std::{
     ffi::OsStr,
     fs::{self, File, Permissions},
-    io::{self, Read, Seek, SeekFrom, Write},
+    io::{Read, Seek, SeekFrom},
     os::unix::{
         ffi::OsStrExt,
-        fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
+        fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown, symlink},
     },
     path::{Path, PathBuf},
 };
@@ -15,72 +15,103 @@ use std::{
 use bytes::Bytes;
 use rustix::fs::{Access, AtFlags, CWD, StatxAttributes, StatxFlags};
 use space_guest::{
-    message::{Actor, Failure, FileCall, Reply},
-    packet::{CHUNK, Lane},
+    message::{Actor, Entry, Failure, FileCall, Reply},
+    tree::{self, Unpack},
 };
-use tokio::{io::AsyncReadExt, runtime::Handle, sync::oneshot};
 
-use crate::{Result, call::Call, user::User};
+use crate::{
+    Result,
+    blocking::{Blocking, copy},
+    user::User,
+    watch::watch,
+};
 
-pub(crate) async fn serve(call: Call, actor: Actor, path: Bytes, what: FileCall) {
-    let runtime = Handle::current();
-    let (give, take) = oneshot::channel();
-    let thread = std::thread::Builder::new().spawn(move || {
-        let Ok(call) = take.blocking_recv() else { return };
-        let mut call = Blocking { call, runtime };
-        let outcome = perform(&mut call, &actor, &path, what);
-        call.runtime.block_on(call.call.conclude(outcome));
-    });
-    match thread {
-        Ok(_) => drop(give.send(call)),
-        Err(error) => call.conclude(Err(error.into())).await,
-    }
-}
+/// How many entries of a directory go in one reply.
+const BATCH: usize = 256;
 
-/// A call, as seen from its thread.
-struct Blocking {
-    call: Call,
-    runtime: Handle,
-}
-
-impl Blocking {
-    fn reply(&mut self, reply: Reply) -> io::Result<()> {
-        self.runtime.block_on(self.call.reply(reply))
-    }
-
-    fn send_all(&mut self, mut source: impl Read) -> io::Result<()> {
-        let mut buffer = vec![0; CHUNK];
-        loop {
-            match source.read(&mut buffer)? {
-                0 => return Ok(()),
-                count => self.runtime.block_on(self.call.send(Lane::Main, &buffer[..count]))?,
-            }
-        }
-    }
-
-    fn receive_all(&mut self, mut sink: impl Write) -> io::Result<()> {
-        let mut buffer = vec![0; 4 * CHUNK];
-        loop {
-            match self.runtime.block_on(self.call.0.read(&mut buffer))? {
-                0 => return Ok(()),
-                count => sink.write_all(&buffer[..count])?,
-            }
-        }
-    }
-}
-
-fn perform(call: &mut Blocking, actor: &Actor, path: &[u8], what: FileCall) -> Result<Reply> {
-    if path.is_empty() {
-        return Err(Failure::new(libc::EINVAL, "the path is empty"));
-    }
-    User::resolve(actor.user.as_deref())?.assume()?;
+pub(crate) fn perform(
+    call: &mut Blocking,
+    actor: &Actor,
+    path: &[u8],
+    what: FileCall,
+) -> Result<Reply> {
     let cwd = Path::new(OsStr::from_bytes(actor.cwd.as_deref().unwrap_or(b"/")));
-    let path = cwd.join(OsStr::from_bytes(path));
+    let locate = |path: &[u8]| match path.is_empty() || path.contains(&0) {
+        true => Err(Failure::new(libc::EINVAL, "the path is empty, or has a NUL")),
+        false => Ok(cwd.join(OsStr::from_bytes(path))),
+    };
+    let ids = |owner: Option<String>| {
+        owner.map(|owner| User::resolve(Some(&owner)).map(|it| it.ids())).transpose()
+    };
+    let path = locate(path)?;
+    User::resolve(actor.user.as_deref())?.assume()?;
     match what {
         FileCall::Read { offset, length } => read(call, &path, offset, length)?,
         FileCall::Write { mode } => write(call, &path, mode)?,
+        FileCall::Stat { follow } => {
+            let metadata = if follow { path.metadata() } else { path.symlink_metadata() };
+            return Ok(Reply::Entries(vec![entry(&path, &metadata?)]));
+        }
+        FileCall::List => list(call, &path)?,
+        FileCall::MakeDirectory { .. } if path.is_dir() => {}
+        FileCall::MakeDirectory { owner } => {
+            let (user, group) = ids(owner)?.unzip();
+            fs::create_dir_all(&path).and_then(|()| chown(&path, user, group))?;
+        }
+        FileCall::Rename(to) => fs::rename(&path, locate(&to)?)?,
+        FileCall::Remove { recursive } => match path.symlink_metadata()?.is_dir() {
+            true if recursive => fs::remove_dir_all(&path)?,
+            true => fs::remove_dir(&path)?,
+            false => fs::remove_file(&path)?,
+        },
+        FileCall::Symlink(target) => symlink(OsStr::from_bytes(&target), &path)?,
+        FileCall::SetMode(mode) => {
+            fs::set_permissions(&path, Permissions::from_mode(mode & 0o7777))?
+        }
+        FileCall::Pack => {
+            path.metadata().and_then(|_| call.reply(Reply::Ready))?;
+            tree::pack(&path, call, true, |_, _| true)?;
+        }
+        FileCall::Unpack { owner, mode } => {
+            let unpack = Unpack { trusted: true, limit: u64::MAX, owner: ids(owner)?, mode };
+            call.reply(Reply::Ready)?;
+            unpack.run(call, &follow_links(&path)?)?;
+        }
+        FileCall::Watch { recursive } => {
+            call.runtime.block_on(watch(&mut call.call, &path, recursive))?
+        }
     }
     Ok(Reply::Done)
+}
+
+pub(crate) fn bytes(text: impl AsRef<OsStr>) -> Bytes {
+    Bytes::copy_from_slice(text.as_ref().as_bytes())
+}
+
+fn entry(path: &Path, metadata: &fs::Metadata) -> Entry {
+    Entry {
+        name: bytes(path.file_name().unwrap_or_default()),
+        mode: metadata.mode(),
+        size: metadata.len(),
+        owner: (metadata.uid(), metadata.gid()),
+        modified: (metadata.mtime(), metadata.mtime_nsec().try_into().unwrap_or(0)),
+        target: metadata.is_symlink().then(|| bytes(path.read_link().unwrap_or_default())),
+    }
+}
+
+fn list(call: &mut Blocking, path: &Path) -> Result<()> {
+    let mut batch = Vec::new();
+    for child in fs::read_dir(path)? {
+        let child = child?;
+        match child.metadata() {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+            metadata => batch.push(entry(&child.path(), &metadata?)),
+        }
+        if batch.len() == BATCH {
+            call.reply(Reply::Entries(std::mem::take(&mut batch)))?;
+        }
+    }
+    Ok(call.reply(Reply::Entries(batch))?)
 }
 
 fn read(call: &mut Blocking, path: &Path, offset: u64, length: Option<u64>) -> Result<()> {
@@ -93,7 +124,7 @@ fn read(call: &mut Blocking, path: &Path, offset: u64, length: Option<u64>) -> R
         file.seek(SeekFrom::Start(offset))?;
     }
     call.reply(Reply::Ready)?;
-    Ok(call.send_all(file.take(length.unwrap_or(u64::MAX)))?)
+    Ok(copy(file.take(length.unwrap_or(u64::MAX)), call)?)
 }
 
 fn write(call: &mut Blocking, path: &Path, mode: Option<u32>) -> Result<()> {
@@ -110,12 +141,12 @@ fn write(call: &mut Blocking, path: &Path, mode: Option<u32>) -> Result<()> {
         let file = options.write(true).truncate(true).custom_flags(libc::O_NONBLOCK).open(path)?;
         rustix::io::ioctl_fionbio(&file, false)?;
         call.reply(Reply::Ready)?;
-        return Ok(call.receive_all(file)?);
+        return Ok(copy(call, file)?);
     }
 
-    let draft = tempfile::Builder::new().prefix(".space-").tempfile_in(directory)?;
+    let draft = tempfile::Builder::new().prefix(tree::DRAFT).tempfile_in(directory)?;
     call.reply(Reply::Ready)?;
-    call.receive_all(draft.as_file())?;
+    copy(call, draft.as_file())?;
     if let Some(old) = &old {
         // Only root can give a file away. For anyone else the new file is their own.
         let _ = std::os::unix::fs::fchown(draft.as_file(), Some(old.uid()), Some(old.gid()));

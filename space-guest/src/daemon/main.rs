@@ -4,6 +4,7 @@
 //! nothing that the daemon needs. If the daemon exits, the kernel panics and the VM ends, with the
 //! reason on its console.
 
+mod blocking;
 mod boot;
 mod call;
 mod cgroup;
@@ -12,10 +13,14 @@ mod files;
 mod identity;
 mod modules;
 mod output;
+mod port;
 mod process;
+mod processes;
 mod spawn;
+mod terminal;
 mod transport;
 mod user;
+mod watch;
 
 use std::{convert::Infallible, os::fd::OwnedFd, process::ExitCode, sync::Arc};
 
@@ -24,7 +29,7 @@ use space_guest::{
     message::{Failure, Reply, Request},
 };
 
-use crate::{call::Call, identity::IdentityFiles, process::Processes};
+use crate::{blocking::Blocking, call::Call, identity::IdentityFiles, processes::Processes};
 
 type Result<T, E = Failure> = std::result::Result<T, E>;
 
@@ -50,7 +55,7 @@ fn main() -> ExitCode {
 
 fn run() -> Result<Infallible> {
     let (disk, identity) = boot::boot()?;
-    let daemon = Arc::new(Daemon { disk, identity, processes: Processes::new()? });
+    let daemon = Arc::new(Daemon { processes: Processes::new(disk.try_clone()?)?, disk, identity });
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let started = |channel| drop(tokio::spawn(daemon.clone().serve(channel)));
         tokio::select! {
@@ -71,8 +76,12 @@ impl Daemon {
         let mut call = Call(stream);
         let outcome = match call.request().await {
             Ok(Request::File { actor, path, call: what }) => {
-                return files::serve(call, actor, path, what).await;
+                return Blocking::serve(call, move |call| {
+                    files::perform(call, &actor, &path, what)
+                })
+                .await;
             }
+            Ok(Request::Connect(port)) => return port::connect(call, port).await,
             Ok(request) => self.dispatch(request, &mut call).await,
             Err(failure) => Err(failure),
         };
@@ -87,14 +96,17 @@ impl Daemon {
                 .await
                 .map_err(std::io::Error::from)??,
             Request::Spawn(spawn) => return self.processes.run(&spawn, call).await,
-            Request::Follow { id, from } => {
-                return self.processes.get(id)?.follow(from, call).await;
+            Request::Follow { id, from, lossless } => {
+                return self.processes.get(id)?.follow(from, lossless, call).await;
             }
             Request::Input { id, close_on_drop } => {
                 self.processes.get(id)?.feed(call, close_on_drop).await?
             }
             Request::Signal { id, signal } => self.processes.get(id)?.signal(signal)?,
-            Request::File { .. } => unreachable!("a file call has a thread of its own"),
+            Request::Resize { id, window } => self.processes.get(id)?.resize(window)?,
+            Request::CloseOutput { id, lane } => self.processes.get(id)?.close_output(lane),
+            Request::Processes => self.processes.list(call).await?,
+            Request::File { .. } | Request::Connect(_) => unreachable!("these take the call over"),
         }
         Ok(Reply::Done)
     }

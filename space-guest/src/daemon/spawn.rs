@@ -14,7 +14,7 @@ use std::{
 
 use space_guest::message::{Failure, Spawn};
 
-use crate::{Result, fd::Fd, user::User};
+use crate::{Result, fd::Fd, terminal, user::User};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -24,6 +24,7 @@ pub(crate) struct Spawned {
     pub(crate) stdin: Option<Fd>,
     pub(crate) stdout: Option<Fd>,
     pub(crate) stderr: Option<Fd>,
+    pub(crate) terminal: Option<OwnedFd>,
 }
 
 /// `cgroup` is the `cgroup.procs` that the program joins.
@@ -39,21 +40,34 @@ pub(crate) fn spawn(spec: &Spawn, cgroup: File) -> Result<Spawned> {
     let mut command = Command::new(argv.next().unwrap_or_default());
     command.args(argv).current_dir(cwd).env_clear().env("PATH", PATH).env("HOME", &user.home);
     command.env("HOSTNAME", OsStr::from_bytes(rustix::system::uname().nodename().to_bytes()));
+    command.envs(spec.terminal.map(|_| ("TERM", "xterm")));
     command.envs(spec.env.iter().map(|(k, v)| (OsStr::from_bytes(k), OsStr::from_bytes(v))));
 
-    let (stdin, stdout, stderr) = (
-        pipe(spec.stdin, true, &user, |end| _ = command.stdin(end))?,
-        pipe(spec.stdout, false, &user, |end| _ = command.stdout(end))?,
-        pipe(spec.stderr, false, &user, |end| _ = command.stderr(end))?,
-    );
+    let terminal = spec.terminal.map(|window| terminal::open(window, &user)).transpose()?;
+    let (stdin, stdout, stderr) = match &terminal {
+        Some((master, theirs)) => {
+            command
+                .stdin(theirs.try_clone()?)
+                .stdout(theirs.try_clone()?)
+                .stderr(theirs.try_clone()?);
+            (Some(Fd::new(master.try_clone()?)?), Some(Fd::new(master.try_clone()?)?), None)
+        }
+        None => (
+            pipe(spec.stdin, true, &user, |end| _ = command.stdin(end))?,
+            pipe(spec.stdout, false, &user, |end| _ = command.stdout(end))?,
+            pipe(spec.stderr, false, &user, |end| _ = command.stderr(end))?,
+        ),
+    };
+    let (terminal, theirs) = terminal.unzip();
     let prepare = move || {
         rustix::io::write(&cgroup, b"0")?;
         rustix::process::setsid()?;
+        theirs.as_ref().map_or(Ok(()), rustix::process::ioctl_tiocsctty)?;
         user.assume()
     };
     // SAFETY: `prepare` makes system calls and nothing else, which is safe after a fork.
     unsafe { command.pre_exec(prepare) };
-    Ok(Spawned { pid: command.spawn()?.id(), stdin, stdout, stderr })
+    Ok(Spawned { pid: command.spawn()?.id(), stdin, stdout, stderr, terminal })
 }
 
 fn pipe(

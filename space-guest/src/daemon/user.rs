@@ -64,6 +64,10 @@ impl User {
         })
     }
 
+    pub(crate) fn ids(&self) -> (u32, u32) {
+        (self.uid.as_raw(), self.gid.as_raw())
+    }
+
     /// Makes the calling thread this user, for good. It allocates nothing, so it can follow a fork.
     pub(crate) fn assume(&self) -> io::Result<()> {
         thread::set_thread_groups(&self.groups)?;

@@ -1,10 +1,10 @@
 use std::{fmt, pin::Pin, str::FromStr};
 
-use futures::{FutureExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryFutureExt};
 use serde::{Deserialize, Serialize};
 use space_core::{Error, ErrorKind, Result};
 use space_guest::{
-    message::{Offsets, Reply, Request},
+    message::{Offsets, Reply, Request, Window},
     packet::Lane,
 };
 
@@ -48,8 +48,7 @@ pub struct Child {
     guest: Guest,
     id: ProcessId,
     ending: Ending,
-    ended: Option<Result<ExitStatus>>,
-    kill_on_drop: bool,
+    ended: Option<ExitStatus>,
     max_output: usize,
 }
 
@@ -60,40 +59,41 @@ impl Sandbox {
     /// The 256 processes that ended last can be found too, with their exit status.
     pub async fn attach(&self, id: ProcessId) -> Result<Child> {
         let guest = self.guest().await?;
-        let mut call = guest.call(&Request::Follow { id: id.0, from: Offsets::default() }).await?;
-        call.expect(Reply::Ready).await?;
-        let mut child = Child::new(guest, id, call, false, MAX_OUTPUT);
+        let mut child = Child::new(guest.clone(), id, follow(guest, id).await?, MAX_OUTPUT);
         child.connect(true, true, true, false).await?;
         Ok(child)
     }
 }
 
+/// A call whose next reply is the process's exit.
+async fn follow(guest: Guest, id: ProcessId) -> Result<Call> {
+    let mut call = guest
+        .call(&Request::Follow { id: id.0, from: Offsets::default(), lossless: false })
+        .await?;
+    call.expect(Reply::Ready).await.map(|()| call)
+}
+
+async fn exit(mut call: Call) -> Result<ExitStatus> {
+    match call.reply().await? {
+        Reply::Exited(exit) => Ok(ExitStatus(exit)),
+        _ => Err(out_of_place()),
+    }
+}
+
 impl Child {
     /// The next reply on `call` is the process's exit.
-    pub(super) fn new(
-        guest: Guest,
-        id: ProcessId,
-        mut call: Call,
-        kill_on_drop: bool,
-        max_output: usize,
-    ) -> Self {
-        let ending = Box::pin(async move {
-            match call.reply().await? {
-                Reply::Exited(exit) => Ok(ExitStatus(exit)),
-                _ => Err(out_of_place()),
-            }
-        });
-        Self {
-            stdin: None,
-            stdout: None,
-            stderr: None,
-            guest,
-            id,
-            ending,
-            ended: None,
-            kill_on_drop,
-            max_output,
+    pub(super) fn new(guest: Guest, id: ProcessId, call: Call, max_output: usize) -> Self {
+        let ending = Box::pin(exit(call));
+        Self { stdin: None, stdout: None, stderr: None, guest, id, ending, ended: None, max_output }
+    }
+
+    /// Keeps an exit status. After an error the next call asks again, as a guest may recover.
+    fn note(&mut self, outcome: Result<ExitStatus>) -> Result<ExitStatus> {
+        self.ended = outcome.as_ref().ok().copied();
+        if outcome.is_err() {
+            self.ending = Box::pin(follow(self.guest.clone(), self.id).and_then(exit));
         }
+        outcome
     }
 
     /// The handle of the one who started a process is its `owner`: it holds the outputs from their
@@ -128,6 +128,15 @@ impl Child {
         self.guest.wake().await?.ask(&Request::Signal { id: self.id.0, signal: signal.0 }).await
     }
 
+    /// Resizes its [terminal](crate::Command::terminal).
+    pub async fn resize(&self, rows: u16, columns: u16) -> Result<()> {
+        self.guest
+            .wake()
+            .await?
+            .ask(&Request::Resize { id: self.id.0, window: Window { rows, columns } })
+            .await
+    }
+
     /// Kills it and all that it started, and waits for it.
     pub async fn kill(&mut self) -> Result<()> {
         self.signal(Signal::KILL).await?;
@@ -141,18 +150,19 @@ impl Child {
     pub async fn wait(&mut self) -> Result<ExitStatus> {
         self.stdin = None;
         self.stdout.iter_mut().chain(&mut self.stderr).for_each(ChildOutput::let_go);
-        match &self.ended {
-            Some(ended) => ended.clone(),
-            None => self.ended.insert((&mut self.ending).await).clone(),
+        if let Some(status) = self.ended {
+            return Ok(status);
         }
+        let outcome = (&mut self.ending).await;
+        self.note(outcome)
     }
 
     /// How it ended, if the host has heard that it has.
     pub fn try_wait(&mut self) -> Result<Option<ExitStatus>> {
-        if self.ended.is_none() {
-            self.ended = (&mut self.ending).now_or_never();
+        match self.ended {
+            None => (&mut self.ending).now_or_never().map(|outcome| self.note(outcome)).transpose(),
+            ended => Ok(ended),
         }
-        self.ended.clone().transpose()
     }
 
     /// Drops its input, collects the rest of the outputs that were not taken, and waits.
@@ -162,10 +172,13 @@ impl Child {
         let collect = async |output: Option<ChildOutput>| {
             let Some(mut output) = output else { return Ok::<_, Error>((Vec::new(), false)) };
             let (mut kept, mut cut) = (Vec::new(), false);
-            while let Some(data) = output.try_next().await? {
-                cut |= keep(&mut kept, &data, most);
+            while let Some(data) = output.next().await {
+                cut |= match data {
+                    Err(error) if error.kind() == ErrorKind::Lagged => true,
+                    data => keep(&mut kept, &data?, most),
+                };
             }
-            Ok((kept, cut || output.missed() > 0))
+            Ok((kept, cut))
         };
         let ((stdout, out_cut), (stderr, err_cut)) =
             tokio::try_join!(collect(self.stdout.take()), collect(self.stderr.take()))?;
@@ -180,18 +193,6 @@ pub(super) fn keep(kept: &mut Vec<u8>, data: &[u8], most: usize) -> bool {
     room < data.len()
 }
 
-impl Drop for Child {
-    fn drop(&mut self) {
-        let wanted = self.kill_on_drop && self.ended.is_none();
-        if let (true, Ok(tokio)) = (wanted, tokio::runtime::Handle::try_current()) {
-            let (guest, id) = (Guest { sandbox: None, ..self.guest.clone() }, self.id.0);
-            tokio.spawn(async move {
-                guest.call(&Request::Signal { id, signal: Signal::KILL.0 }).await
-            });
-        }
-    }
-}
-
 impl fmt::Debug for Child {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Child").field("id", &self.id).finish_non_exhaustive()
@@ -200,7 +201,7 @@ impl fmt::Debug for Child {
 
 /// The standard input of a process. It needs no flush.
 ///
-/// Shutting it down closes the input. So does dropping it, unless the process is
+/// Shutting it down closes the input, or types Ctrl-D on a terminal. So does dropping it, unless the process is
 /// [detached](crate::Command::detached) or was found by [`Sandbox::attach`].
 #[derive(Debug)]
 pub struct ChildInput(Call);

@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 use space_core::{Error, ErrorKind, Result};
 use space_guest::{
-    message::{Reply, Request, Spawn},
+    message::{Reply, Request, Spawn, Window},
     packet::{Lane, Packet},
 };
 use tokio::io::AsyncWriteExt;
@@ -51,7 +51,6 @@ pub struct Command {
     cwd: Option<PathBuf>,
     input: Option<Bytes>,
     max_output: usize,
-    kill_on_drop: bool,
 }
 
 impl Command {
@@ -69,7 +68,6 @@ impl Command {
             cwd: None,
             input: None,
             max_output: MAX_OUTPUT,
-            kill_on_drop: false,
         }
     }
 
@@ -162,7 +160,7 @@ impl Command {
 
     /// Whether dropping the [`Child`] kills it and all that it started. By default it runs on.
     pub fn kill_on_drop(&mut self, kill: bool) -> &mut Self {
-        self.kill_on_drop = kill;
+        self.spawn.kill_on_drop = kill;
         self
     }
 
@@ -173,11 +171,24 @@ impl Command {
         self
     }
 
+    /// Gives it a terminal of this size, which [`Child::stdin`] types on and [`Child::stdout`] shows.
+    pub fn terminal(&mut self, rows: u16, columns: u16) -> &mut Self {
+        self.spawn.terminal = Some(Window { rows, columns });
+        self
+    }
+
+    /// Keeps all its output on the sandbox's disk, and not only the latest 1 MiB, so that it waits
+    /// for no reader and none misses anything. Once the disk is full, it is as if this were off.
+    pub fn spool(&mut self, spool: bool) -> &mut Self {
+        self.spawn.spool = spool;
+        self
+    }
+
     /// Starts it.
     pub async fn spawn(&mut self) -> Result<Child> {
         let spawn = self.request()?;
         let (guest, call, id) = self.start(spawn.clone()).await?;
-        let mut child = Child::new(guest.clone(), id, call, self.kill_on_drop, self.max_output);
+        let mut child = Child::new(guest.clone(), id, call, self.max_output);
         child
             .connect(
                 spawn.stdin && self.input.is_none(),
@@ -187,6 +198,7 @@ impl Command {
             )
             .await?;
         if let Some(input) = self.input.clone() {
+            let guest = guest.weak();
             tokio::spawn(async move { feed(&guest, id, input).await });
         }
         Ok(child)
@@ -208,7 +220,8 @@ impl Command {
         let spawn = Spawn { collect: true, detached: false, stdin: self.input.is_some(), ..spawn };
         let (guest, mut call, id) = self.start(spawn).await?;
         let write = async {
-            if let Some(input) = self.input.clone() {
+            // A terminal has no `/dev/null` behind it, so it is told that there is no input.
+            if let Some(input) = self.input.clone().or(self.spawn.terminal.map(|_| Bytes::new())) {
                 feed(&guest, id, input).await;
             }
             std::future::pending().await
@@ -253,7 +266,7 @@ impl Command {
         spawn.actor = settings.actor(spawn.actor.user.as_deref());
         spawn.actor.cwd =
             self.cwd.as_ref().map(|cwd| bytes(settings.resolve(cwd))).or(spawn.actor.cwd);
-        spawn.stdin |= self.input.is_some();
+        spawn.stdin |= self.input.is_some() || spawn.terminal.is_some();
         Ok(spawn)
     }
 

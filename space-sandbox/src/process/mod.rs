@@ -2,10 +2,12 @@
 
 mod child;
 mod command;
+mod list;
 mod output;
 mod status;
 
 pub use child::{Child, ChildInput, ProcessId};
 pub use command::{Command, Stdio};
+pub use list::ProcessInfo;
 pub use output::ChildOutput;
 pub use status::{ExitStatus, Output, Signal};

@@ -6,7 +6,7 @@ use std::{
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
-use space_core::Result;
+use space_core::{Error, ErrorKind, Result};
 use space_guest::{
     message::{Offsets, Reply, Request},
     packet::{Lane, Packet},
@@ -18,22 +18,35 @@ use crate::call::{Call, Guest, Replies, out_of_place};
 
 /// One output of a process, as `AsyncRead` or as a `Stream` of chunks.
 ///
-/// A process waits for its fastest reader, as it would on a pipe, and runs on if it has none. The
-/// guest keeps the latest 1 MiB, so a slower or later reader may [miss](Self::missed) some. The
-/// output ends when the process does, even if a background job still has it open.
+/// A process waits for the reader that it was spawned with and for its fastest reader, as it would
+/// on a pipe. With no reader it runs on. The guest keeps the latest 1 MiB, unless the output is
+/// [spooled](crate::Command::spool), so another reader can fall behind. It then gets one
+/// [`ErrorKind::Lagged`] for each gap, and can read on.
+///
+/// The output ends when the process does, even if a background job still has it open.
 pub struct ChildOutput {
     guest: Guest,
     id: ProcessId,
     lane: Lane,
     offset: u64,
     missed: u64,
+    lossless: bool,
     unread: Bytes,
     packets: Option<Replies<Packet<Reply>>>,
 }
 
 impl ChildOutput {
     pub(super) fn new(guest: Guest, id: ProcessId, lane: Lane) -> Self {
-        Self { guest, id, lane, offset: 0, missed: 0, unread: Bytes::new(), packets: None }
+        Self {
+            guest,
+            id,
+            lane,
+            offset: 0,
+            missed: 0,
+            lossless: false,
+            unread: Bytes::new(),
+            packets: None,
+        }
     }
 
     /// How many bytes the process had written before the next one to be read.
@@ -52,6 +65,11 @@ impl ChildOutput {
         self.missed
     }
 
+    /// Closes the pipe for every reader. The process's next write fails, as in `process | head`.
+    pub async fn close(self) -> Result<()> {
+        self.guest.wake().await?.ask(&Request::CloseOutput { id: self.id.0, lane: self.lane }).await
+    }
+
     /// Stops holding the process back. The next read asks for the output again.
     pub(super) fn let_go(&mut self) {
         (self.unread, self.packets) = (Bytes::new(), None);
@@ -59,6 +77,7 @@ impl ChildOutput {
 
     /// Asks for the output now, so that none of it is lost before the first read.
     pub(super) async fn hold(&mut self) -> Result<()> {
+        self.lossless = true;
         let call = self.guest.call(&self.request()).await?;
         self.packets = Some(packets(std::future::ready(Ok(call))));
         Ok(())
@@ -69,6 +88,7 @@ impl ChildOutput {
         Request::Follow {
             id: self.id.0,
             from: Offsets { stdout: at(Lane::Main), stderr: at(Lane::Stderr) },
+            lossless: self.lossless,
         }
     }
 
@@ -86,6 +106,9 @@ impl ChildOutput {
                 Some(Ok(Packet::Message(Reply::Gap { bytes, .. }))) => {
                     self.offset = self.offset.saturating_add(bytes);
                     self.missed = self.missed.saturating_add(bytes);
+                    let message =
+                        format!("{bytes} bytes of output were overwritten before they were read");
+                    return Poll::Ready(Err(Error::new(ErrorKind::Lagged, message)));
                 }
                 Some(Ok(Packet::Message(Reply::Ended(_)))) | None => {
                     self.packets = Some(Box::pin(stream::empty()));

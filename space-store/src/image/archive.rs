@@ -10,27 +10,50 @@ use super::{
     tree::{Attributes, Content, MAX_PATH, Node, Tree, invalid},
 };
 
-/// Adds every entry of `input`, which may be compressed, to `tree`, and the files' contents to `writer`.
-pub(super) fn unpack(input: impl Read, tree: &mut Tree, writer: &mut Writer) -> Result<()> {
-    let input = BufReader::with_capacity(256 << 10, input);
-    let (input, _) = niffler::get_reader(Box::new(input)).map_err(|_| not_a_tar())?;
-    let mut archive = tar::Archive::new(input);
-    let mut last = None;
-    for entry in archive.entries()? {
-        let mut entry = entry.map_err(|error| match &last {
-            None if error.raw_os_error().is_none() => not_a_tar(),
-            _ => damaged(error.into()),
-        })?;
-        let path = last.insert(entry.path_bytes().into_owned());
-        add(&mut entry, path, tree, writer)
-            .map_err(|error| damaged(error).during(format!("\"{}\"", path.escape_ascii())))?;
+/// Undoes gzip, zstd or xz, going by the first bytes.
+pub(super) fn decompress<'a>(input: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
+    match niffler::get_reader(Box::new(BufReader::with_capacity(256 << 10, input))) {
+        Ok((input, _)) => Ok(input),
+        Err(_) => Err(not_a_tar()),
     }
-    last.ok_or_else(not_a_tar)?;
+}
+
+/// Adds a whole root filesystem to `tree`, and its files' contents to `writer`.
+pub(super) fn unpack_root(
+    mut input: impl Read,
+    tree: &mut Tree,
+    writer: &mut Writer,
+) -> Result<()> {
+    if !unpack(&mut input, tree, writer)? {
+        return Err(not_a_tar());
+    }
     // Reading on checks the compression's checksum, and that the closing blocks are there.
-    match io::copy(&mut archive.into_inner(), &mut io::sink()) {
+    match io::copy(&mut input, &mut io::sink()) {
         Ok(0) => Err(damaged(io::Error::from(io::ErrorKind::UnexpectedEof).into())),
         read => read.map(drop).map_err(|error| damaged(error.into())),
     }
+}
+
+/// Applies a layer, with its whiteouts. Some tools leave its last padding out.
+pub(super) fn unpack_layer(input: impl Read, tree: &mut Tree, writer: &mut Writer) -> Result<()> {
+    tree.begin_layer();
+    unpack(input.chain(&[0; 1024][..]), tree, writer).map(drop)
+}
+
+/// Says whether there was any entry.
+fn unpack(input: impl Read, tree: &mut Tree, writer: &mut Writer) -> Result<bool> {
+    let mut any = false;
+    for entry in tar::Archive::new(input).entries()? {
+        let mut entry = entry.map_err(|error| match any || error.raw_os_error().is_some() {
+            true => damaged(error.into()),
+            false => not_a_tar(),
+        })?;
+        let path = entry.path_bytes().into_owned();
+        add(&mut entry, &path, tree, writer)
+            .map_err(|error| damaged(error).during(format!("\"{}\"", path.escape_ascii())))?;
+        any = true;
+    }
+    Ok(any)
 }
 
 fn not_a_tar() -> Error {
@@ -38,7 +61,7 @@ fn not_a_tar() -> Error {
 }
 
 /// An I/O error that the system did not report comes from a decoder.
-fn damaged(error: Error) -> Error {
+pub(super) fn damaged(error: Error) -> Error {
     let source = std::error::Error::source(&error).and_then(|e| e.downcast_ref::<io::Error>());
     match source.is_some_and(|source| source.raw_os_error().is_none()) {
         true => {
@@ -54,6 +77,9 @@ fn add(
     tree: &mut Tree,
     writer: &mut Writer,
 ) -> Result<()> {
+    if tree.white_out(path)? {
+        return Ok(());
+    }
     let header = entry.header().clone();
     let target = entry.link_name_bytes().unwrap_or_default().into_owned();
     let special = |kind| {

@@ -17,7 +17,7 @@ const INODE: usize = 64;
 /// An inode's number is its offset in these units.
 const SLOT: usize = 32;
 const DIRENT: usize = 12;
-const MAX_SIZE: Size = Size::gib(128);
+pub(super) const MAX_SIZE: Size = Size::gib(128);
 
 /// The namespaces of extended attributes that the format has a number for.
 const NAMESPACES: [(&[u8], u8); 5] = [
@@ -35,9 +35,16 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub(super) fn new(mut file: File) -> io::Result<Self> {
-        file.seek(SeekFrom::Start(BLOCK as u64))?;
-        Ok(Self { file: BufWriter::with_capacity(1 << 20, file), next: 1 })
+    /// Keeps the blocks before `next`: the superblock, and the file contents of earlier layers.
+    pub(super) fn new(mut file: File, next: u32) -> io::Result<Self> {
+        file.set_len(u64::from(next) * BLOCK as u64)?;
+        file.seek(SeekFrom::End(0))?;
+        Ok(Self { file: BufWriter::with_capacity(1 << 20, file), next })
+    }
+
+    /// The block after the last file content.
+    pub(super) fn end(&self) -> u32 {
+        self.next
     }
 
     /// Stores `size` bytes in blocks of their own, and returns the first.
@@ -65,7 +72,7 @@ impl Writer {
         // Number 0 is skipped, because `readdir` takes it for an unused entry.
         let mut end = SLOT;
         for &id in &order {
-            let head = INODE + extended_attributes(&tree.0[id].attributes)?.len();
+            let head = INODE + extended_attributes(&tree.nodes[id].attributes)?.len();
             let length = head + inline_part(head, &body(tree, id, &places)?).len();
             if end % BLOCK + length.min(BLOCK) > BLOCK {
                 end = end.next_multiple_of(BLOCK);
@@ -76,7 +83,7 @@ impl Writer {
         let mut inodes = Vec::with_capacity(end);
         for &id in &order {
             inodes.resize(narrow::<usize>(places[id].number)? * SLOT, 0);
-            self.inode(&tree.0[id], places[id], &body(tree, id, &places)?, &mut inodes)?;
+            self.inode(&tree.nodes[id], places[id], &body(tree, id, &places)?, &mut inodes)?;
         }
         let first_inode_block = self.append(&inodes[..], inodes.len() as u64)?;
 
@@ -129,16 +136,16 @@ struct Place {
 
 /// The nodes that can be reached, with siblings side by side, and the link count of each.
 fn survey(tree: &Tree) -> (Vec<NodeId>, Vec<Place>) {
-    let (mut order, mut places) = (vec![ROOT], vec![Place::default(); tree.0.len()]);
+    let (mut order, mut places) = (vec![ROOT], vec![Place::default(); tree.nodes.len()]);
     places[ROOT].links = 2;
     let mut visited = 0;
     while let Some(&parent) = order.get(visited) {
         visited += 1;
-        for (_, &child) in tree.0[parent].children().into_iter().flatten() {
+        for (_, &child) in tree.nodes[parent].children().into_iter().flatten() {
             if places[child].links == 0 {
                 order.push(child);
             }
-            let is_directory = u32::from(tree.0[child].children().is_some());
+            let is_directory = u32::from(tree.nodes[child].children().is_some());
             places[child] =
                 Place { number: 0, links: places[child].links + 1 + is_directory, parent };
             places[parent].links += is_directory;
@@ -158,7 +165,7 @@ fn file_type(node: &Node) -> u16 {
 
 /// A link's target, or a directory's entries: in each block, sorted records and then their names.
 fn body(tree: &Tree, id: NodeId, places: &[Place]) -> Result<Vec<u8>> {
-    let children = match &tree.0[id].content {
+    let children = match &tree.nodes[id].content {
         Content::Symlink(target) => return Ok(target.clone()),
         Content::Directory(children) => children,
         _ => return Ok(Vec::new()),
@@ -180,7 +187,7 @@ fn body(tree: &Tree, id: NodeId, places: &[Place]) -> Result<Vec<u8>> {
         for (name, child) in block {
             // `S_IF` bits, in the order of the kernel's `FT_` numbers.
             let types = [0, 8, 4, 2, 6, 1, 12, 10];
-            let kind = types.iter().position(|bits| *bits == file_type(&tree.0[*child]) >> 12);
+            let kind = types.iter().position(|bits| *bits == file_type(&tree.nodes[*child]) >> 12);
             out.extend(places[*child].number.to_le_bytes());
             out.extend(narrow::<u16>(name_at)?.to_le_bytes());
             out.extend([narrow(kind.unwrap_or(0))?, 0]);

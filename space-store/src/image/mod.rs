@@ -1,34 +1,45 @@
 //! Root filesystems: imported once, stored by digest, and shared by every VM that uses them.
 
 mod archive;
+mod blob;
 mod erofs;
+mod layers;
+mod oci;
+#[cfg(feature = "registry")]
+mod registry;
+mod saved;
+mod source;
 mod tree;
 
 use std::{
     fs::{self, File},
-    io::{self, Read},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, UNIX_EPOCH},
 };
 
-use sha2::{Digest as _, Sha256};
+pub use oci::Config;
 use space_core::{Context, Digest, ErrorKind, Progress, Result, Shelf, Storage, Volume, blocking};
 
+use self::{
+    blob::{Blob, Hashed, Metered},
+    layers::{IMAGE, Stack},
+    oci::{Layout, Repository},
+    source::Source,
+};
 use crate::Draft;
 
-const FILE: &str = "root.erofs";
 /// A file that changed this recently could change again without its timestamps showing it.
 const SETTLED: Duration = Duration::from_secs(2);
 
 /// A read-only root filesystem.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Image {
-    /// The digest of what it was made from.
+    /// Follows from the content of its archive or its layers.
     pub digest: Digest,
-    /// The EROFS file.
-    pub path: PathBuf,
+    /// How to run it.
+    pub config: Config,
 }
 
 /// The images in a storage.
@@ -36,72 +47,159 @@ pub struct Image {
 pub struct Images {
     storage: Arc<dyn Storage>,
     cache: PathBuf,
+    progress: Progress,
 }
 
 impl Images {
     /// `cache` is a directory for the digests of files already read. It may be deleted at any time.
-    pub fn new(storage: Arc<dyn Storage>, cache: PathBuf) -> Self {
-        Self { storage, cache }
+    pub fn new(storage: Arc<dyn Storage>, cache: PathBuf, progress: Progress) -> Self {
+        Self { storage, cache, progress }
     }
 
-    /// The image with this digest, if it is stored.
-    pub fn get(&self, digest: Digest) -> Option<Image> {
-        let path = self.storage.path(&volume(digest).ok()?).join(FILE);
-        path.exists().then_some(Image { digest, path })
+    /// Where an image is kept. The key carries the version of the format.
+    pub fn volume(digest: Digest) -> Result<Volume> {
+        Volume::new(Shelf::Images, format!("v1-{}", digest.hex()))
     }
 
-    /// Imports a root filesystem from a tar archive, plain or compressed.
-    pub async fn import_tar(&self, path: &Path, progress: &Progress) -> Result<Image> {
-        let imported = self.import(path, progress).await;
-        imported.map_err(|error| error.during(format!("cannot import {}", path.display())))
+    /// The EROFS file of an image, if it is stored.
+    pub fn path(&self, digest: Digest) -> Option<PathBuf> {
+        Some(self.storage.path(&Self::volume(digest).ok()?).join(IMAGE))
+            .filter(|path| path.exists())
     }
 
-    async fn import(&self, path: &Path, progress: &Progress) -> Result<Image> {
-        let source = path.to_owned();
-        let file = blocking(|| File::open(source)).await?;
-        let metadata = file.metadata()?;
-        let note = fingerprint(&metadata).map(|name| self.cache.join(name));
-        let known = note.as_ref().and_then(|note| fs::read_to_string(note).ok()?.parse().ok());
-        if let Some(image) = known.and_then(|digest| self.get(digest)) {
-            return Ok(image);
+    /// Imports what `source` names now, reusing what is stored. That is a registry reference,
+    /// `oci:DIR[:TAG]`, `docker-archive:FILE[:TAG]`, `tar:FILE` or `scratch`.
+    pub async fn import(&self, source: &str) -> Result<Image> {
+        let scratch = Draft::create(&self.storage).await?;
+        let imported = self.import_in(source, scratch.path()).await;
+        scratch.discard().await;
+        imported.map_err(|error| error.during(format!("cannot import {source:?}")))
+    }
+
+    async fn import_in(&self, source: &str, scratch: PathBuf) -> Result<Image> {
+        match Source::parse(source)? {
+            Source::Tar(path) => {
+                Ok(Image { digest: self.import_tar(path).await?, config: Config::default() })
+            }
+            Source::Empty => {
+                self.stack(&[], None, |_| async { unreachable!("it has no layer") }).await
+            }
+            Source::Layout(path, tag) => {
+                let layout = Layout(path);
+                self.pull(&layout, &layout.find(tag.as_deref()).await?).await
+            }
+            Source::DockerArchive(path, tag) => {
+                let (image, layers) =
+                    blocking(move || saved::open(&path, tag.as_deref(), &scratch)).await?;
+                self.stack(image.contents(), image.config.clone(), |n| {
+                    std::future::ready(Ok(layers[n].clone()))
+                })
+                .await
+            }
+            #[cfg(feature = "registry")]
+            Source::Registry(name) => {
+                let (registry, top) =
+                    registry::Registry::find(&name, scratch, self.progress.clone()).await?;
+                self.pull(&registry, &top).await
+            }
+            #[cfg(not(feature = "registry"))]
+            Source::Registry(_) => Err(space_core::Error::new(
+                ErrorKind::Unsupported,
+                "this program was built without the feature `download`",
+            )),
         }
+    }
 
-        let draft = Draft::create(&self.storage).await?;
-        let task = format!("importing {}", path.display());
-        let total = metadata.is_file().then_some(metadata.len());
-        let mut input =
-            Metered { file, hash: Sha256::new(), done: 0, total, task, progress: progress.clone() };
-        let output = draft.path().join(FILE);
-        let written = blocking(move || {
-            let mut writer = erofs::Writer::new(File::create_new(output)?)?;
-            let mut tree = tree::Tree::new();
-            archive::unpack(&mut input, &mut tree, &mut writer)?;
-            writer.finish(&tree)?;
-            Ok(Digest::from_bytes(input.hash.finalize().into()))
-        });
-        let digest = match written.await {
+    async fn pull(&self, repository: &dyn Repository, top: &[u8]) -> Result<Image> {
+        let (image, layers) = oci::resolve(repository, top).await?;
+        self.stack(image.contents(), image.config.clone(), |n| repository.blob(&layers[n])).await
+    }
+
+    /// Adds the layers that are missing to the longest run of them that is stored.
+    async fn stack<F: Future<Output = Result<Blob>>>(
+        &self,
+        contents: &[Digest],
+        config: Option<Config>,
+        fetch: impl Fn(usize) -> F,
+    ) -> Result<Image> {
+        let (chain, count) = (layers::chain(contents), contents.len());
+        let mut stored = chain.iter().rposition(|digest| self.path(*digest).is_some());
+        while stored != Some(count) {
+            let from = stored.unwrap_or(0);
+            // Without reflinks, keeping each step would copy all the layers before it.
+            let to = if self.storage.info().reflinks { count.min(from + 1) } else { count };
+            let parent = stored.and_then(|stored| self.path(chain[stored]));
+            let draft = Draft::create(&self.storage).await?;
+            let fill = async {
+                let mut stack = self.begin(draft.path(), parent).await?;
+                for (n, &content) in contents.iter().enumerate().take(to).skip(from) {
+                    let name = format!("layer {} of {count}", n + 1);
+                    let layer = fetch(n).await.map_err(|error| error.during(&name))?;
+                    let input = self.metered(format!("unpacking {name}"), Some(layer.left), layer);
+                    let added = blocking(move || stack.add_layer(input, content).map(|()| stack));
+                    stack = added.await.map_err(|error| error.during(&name))?;
+                }
+                blocking(|| stack.finish()).await.map(|()| chain[to])
+            };
+            let filled = fill.await;
+            Self::publish(draft, filled).await?;
+            stored = Some(to);
+        }
+        Ok(Image { digest: chain[count], config: config.unwrap_or_default() })
+    }
+
+    async fn begin(&self, directory: PathBuf, parent: Option<PathBuf>) -> Result<Stack> {
+        if let Some(parent) = &parent {
+            self.storage.clone_file(&File::open(parent)?, &directory.join(IMAGE)).await?;
+        }
+        blocking(move || Stack::open(directory, parent.as_deref().and_then(Path::parent))).await
+    }
+
+    async fn publish(draft: Draft, filled: Result<Digest>) -> Result<Digest> {
+        let digest = match filled {
             Ok(digest) => digest,
             Err(error) => {
                 draft.discard().await;
                 return Err(error);
             }
         };
-        match draft.publish_if(Ok(()), &volume(digest)?).await {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
-            _ => {}
+        match draft.publish_if(Ok(()), &Self::volume(digest)?).await {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
+            _ => Ok(digest),
         }
+    }
+
+    async fn import_tar(&self, path: PathBuf) -> Result<Digest> {
+        let task = format!("importing {}", path.display());
+        let file = blocking(|| File::open(path)).await?;
+        let metadata = file.metadata()?;
+        let note = fingerprint(&metadata).map(|name| self.cache.join(name));
+        let known = note.as_ref().and_then(|note| fs::read_to_string(note).ok()?.parse().ok());
+        if let Some(digest) = known.filter(|digest| self.path(*digest).is_some()) {
+            return Ok(digest);
+        }
+
+        let mut input =
+            Hashed::new(self.metered(task, metadata.is_file().then_some(metadata.len()), file));
+        let draft = Draft::create(&self.storage).await?;
+        let directory = draft.path();
+        let filled = blocking(move || {
+            let mut stack = Stack::open(directory, None)?;
+            stack.add_root(&mut input)?;
+            stack.finish().and_then(|()| input.finish())
+        });
+        let digest = Self::publish(draft, filled.await).await?;
         if let Some(note) = note {
             fs::create_dir_all(&self.cache)
                 .and_then(|()| fs::write(note, digest.to_string()))
                 .context(|| "cannot note its digest")?;
         }
-        Ok(Image { digest, path: self.storage.path(&volume(digest)?).join(FILE) })
+        Ok(digest)
     }
-}
 
-/// The key carries the version of the image format.
-fn volume(digest: Digest) -> Result<Volume> {
-    Volume::new(Shelf::Images, format!("v1-{}", digest.hex()))
+    fn metered<R>(&self, task: String, total: Option<u64>, input: R) -> Metered<R> {
+        Metered { input, task, done: 0, total, progress: self.progress.clone() }
+    }
 }
 
 /// A name that changes whenever the file does.
@@ -109,24 +207,4 @@ fn fingerprint(file: &fs::Metadata) -> Option<String> {
     let changed = Duration::new(file.ctime().try_into().ok()?, file.ctime_nsec().try_into().ok()?);
     (file.is_file() && (UNIX_EPOCH + changed).elapsed().ok()? > SETTLED)
         .then(|| format!("{}-{}-{}-{}", file.dev(), file.ino(), file.len(), changed.as_nanos()))
-}
-
-/// Hashes a file and reports progress as it is read.
-struct Metered {
-    file: File,
-    hash: Sha256,
-    done: u64,
-    total: Option<u64>,
-    task: String,
-    progress: Progress,
-}
-
-impl Read for Metered {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.file.read(buffer)?;
-        self.hash.update(&buffer[..count]);
-        self.done += count as u64;
-        self.progress.report(&self.task, self.done, self.total);
-        Ok(count)
-    }
 }

@@ -1,7 +1,8 @@
 //! A root filesystem's names and metadata, in memory. File contents are elsewhere.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
+use serde::{Deserialize, Serialize};
 use space_core::{Error, ErrorKind, Result};
 
 pub(super) type Name = Vec<u8>;
@@ -13,7 +14,7 @@ const MAX_NAME: usize = 255;
 pub(super) const MAX_PATH: usize = 4095;
 const MAX_LINKS: usize = 40;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Content {
     Directory(BTreeMap<Name, NodeId>),
     File {
@@ -29,7 +30,7 @@ pub(super) enum Content {
     },
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Attributes {
     pub(super) permissions: u16,
     pub(super) uid: u32,
@@ -38,7 +39,7 @@ pub(super) struct Attributes {
     pub(super) extended: BTreeMap<Name, Vec<u8>>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Node {
     pub(super) attributes: Attributes,
     pub(super) content: Content,
@@ -60,12 +61,48 @@ impl Node {
 }
 
 /// Nodes that were replaced stay in the list, where nothing leads to them.
-#[derive(Debug)]
-pub(super) struct Tree(pub(super) Vec<Node>);
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Tree {
+    pub(super) nodes: Vec<Node>,
+    /// The names that the current layer has used, which its own whiteouts spare.
+    #[serde(skip)]
+    fresh: Option<HashSet<(NodeId, Name)>>,
+}
 
 impl Tree {
     pub(super) fn new() -> Self {
-        Self(vec![Node::implied()])
+        Self { nodes: vec![Node::implied()], fresh: None }
+    }
+
+    pub(super) fn begin_layer(&mut self) {
+        self.fresh = Some(HashSet::new());
+    }
+
+    /// If `path` is a whiteout in a layer, removes what earlier layers had there and says so.
+    pub(super) fn white_out(&mut self, path: &[u8]) -> Result<bool> {
+        let hidden = components(path).next_back().and_then(|name| name.strip_prefix(b".wh."));
+        let Some(hidden) = hidden.filter(|_| self.fresh.is_some()) else { return Ok(false) };
+        let Some((parent, _)) = self.locate(path)? else { return Ok(false) };
+        let all = |tree: &Self, directory: NodeId| -> Vec<_> {
+            let children = tree.nodes[directory].children().into_iter().flatten();
+            children.map(|(name, _)| (directory, name.clone())).collect()
+        };
+        let mut doomed =
+            if hidden == b".wh..opq" { all(self, parent) } else { vec![(parent, hidden.to_vec())] };
+        while let Some(entry) = doomed.pop() {
+            if !self.fresh.as_ref().is_some_and(|fresh| fresh.contains(&entry)) {
+                self.edit(entry.0, |children| _ = children.remove(&entry.1));
+            } else if let Some(spared) = self.child(entry.0, &entry.1) {
+                doomed.extend(all(self, spared));
+            }
+        }
+        Ok(true)
+    }
+
+    fn touch(&mut self, parent: NodeId, name: &[u8]) {
+        if let Some(fresh) = &mut self.fresh {
+            fresh.insert((parent, name.to_vec()));
+        }
     }
 
     /// Puts `node` at `path`, in place of what is there. A directory over another keeps its content.
@@ -73,8 +110,8 @@ impl Tree {
         let place = self.locate(path)?;
         let old = place.map_or(Some(ROOT), |(parent, name)| self.child(parent, name));
         match (old, place) {
-            (Some(old), _) if self.0[old].children().and(node.children()).is_some() => {
-                self.0[old].attributes = node.attributes;
+            (Some(old), _) if self.nodes[old].children().and(node.children()).is_some() => {
+                self.nodes[old].attributes = node.attributes;
             }
             (_, Some((parent, name))) => _ = self.add(parent, name, node)?,
             (_, None) => return Err(invalid("the root must be a directory")),
@@ -85,7 +122,7 @@ impl Tree {
     /// Makes `path` another name of the file at `target`.
     pub(super) fn link(&mut self, path: &[u8], target: &[u8]) -> Result<()> {
         let file = self.locate(target)?.and_then(|(parent, name)| self.child(parent, name));
-        let file = file.filter(|file| self.0[*file].children().is_none()).ok_or_else(|| {
+        let file = file.filter(|file| self.nodes[*file].children().is_none()).ok_or_else(|| {
             invalid(format!("it is a hard link to \"{}\", which is no file", target.escape_ascii()))
         })?;
         let (parent, name) = self.locate(path)?.ok_or_else(|| invalid("the root is a link"))?;
@@ -109,7 +146,9 @@ impl Tree {
         }
         let Some(last) = names.pop() else { return Ok(None) };
         check_name(last)?;
-        Ok(Some((self.directory(&names)?, last)))
+        let parent = self.directory(&names)?;
+        self.touch(parent, last);
+        Ok(Some((parent, last)))
     }
 
     /// Follows symbolic links as a process inside this root would.
@@ -118,6 +157,7 @@ impl Tree {
         let (mut trail, mut links) = (Vec::new(), 0);
         while let Some(name) = left.pop() {
             let here = trail.last().copied().unwrap_or(ROOT);
+            self.touch(here, &name);
             let next = match self.child(here, &name) {
                 _ if name == b".." => {
                     trail.pop();
@@ -126,7 +166,7 @@ impl Tree {
                 Some(next) => next,
                 None => self.add(here, &name, Node::implied())?,
             };
-            match &self.0[next].content {
+            match &self.nodes[next].content {
                 Content::Directory(_) => trail.push(next),
                 Content::Symlink(target) if links < MAX_LINKS => {
                     links += 1;
@@ -142,22 +182,22 @@ impl Tree {
     }
 
     fn child(&self, parent: NodeId, name: &[u8]) -> Option<NodeId> {
-        self.0[parent].children()?.get(name).copied()
+        self.nodes[parent].children()?.get(name).copied()
     }
 
     fn edit(&mut self, directory: NodeId, change: impl FnOnce(&mut BTreeMap<Name, NodeId>)) {
-        if let Content::Directory(children) = &mut self.0[directory].content {
+        if let Content::Directory(children) = &mut self.nodes[directory].content {
             change(children);
         }
     }
 
     fn add(&mut self, parent: NodeId, name: &[u8], node: Node) -> Result<NodeId> {
         check_name(name)?;
-        let id = self.0.len();
+        let id = self.nodes.len();
         if id >= MAX_NODES {
             return Err(invalid(format!("the image is over the limit of {MAX_NODES} files")));
         }
-        self.0.push(node);
+        self.nodes.push(node);
         self.edit(parent, |children| _ = children.insert(name.to_vec(), id));
         Ok(id)
     }

@@ -1,22 +1,21 @@
-use std::{
-    fmt,
-    ops::{Bound, RangeBounds},
-    path::{Path, PathBuf},
-};
+mod copy;
+mod metadata;
+mod stream;
+mod watch;
 
-use bytes::Bytes;
-use futures::stream;
+use std::path::Path;
+
+pub use copy::{Download, Upload};
+pub use metadata::{FileKind, Metadata};
 use space_core::{Error, ErrorKind, Result, Size};
-use space_guest::{
-    message::{FileCall, Reply, Request},
-    packet::Packet,
-};
+use space_guest::message::{FileCall, Reply, Request};
+pub use stream::{CreateFile, FileReader, FileWriter, OpenFile};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio_util::io::StreamReader;
+pub use watch::{Change, ChangeKind, Watch, Watcher};
 
 use crate::{
-    Pending, Sandbox,
-    call::{Call, Replies, bytes, out_of_place, read_through, write_through},
+    Sandbox,
+    call::{Call, bytes, out_of_place},
 };
 
 /// The most that is read into memory at once. A guest decides how long its files are.
@@ -84,6 +83,49 @@ impl Files {
         CreateFile { files: self.clone(), path: path.as_ref().to_owned(), mode: None }
     }
 
+    /// Makes a directory and its parents. One that exists is no error.
+    pub async fn create_dir_all(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.create_dir_for(path.as_ref(), None).await
+    }
+
+    pub(crate) async fn create_dir_for(&self, path: &Path, owner: Option<String>) -> Result<()> {
+        self.ask("create", path, FileCall::MakeDirectory { owner }).await
+    }
+
+    /// Moves a file or a directory within one filesystem, in place of what is at `to`.
+    pub async fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
+        self.ask("rename", from.as_ref(), FileCall::Rename(bytes(to.as_ref()))).await
+    }
+
+    /// Removes a file, a symbolic link or an empty directory.
+    pub async fn remove(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.ask("remove", path.as_ref(), FileCall::Remove { recursive: false }).await
+    }
+
+    /// Removes a file, or a directory with all that is in it. It follows no link.
+    pub async fn remove_all(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.ask("remove", path.as_ref(), FileCall::Remove { recursive: true }).await
+    }
+
+    /// Makes `link` a symbolic link to `target`.
+    pub async fn symlink(&self, target: impl AsRef<Path>, link: impl AsRef<Path>) -> Result<()> {
+        self.ask("link", link.as_ref(), FileCall::Symlink(bytes(target.as_ref()))).await
+    }
+
+    /// Sets permission bits, such as `0o755`.
+    pub async fn set_mode(&self, path: impl AsRef<Path>, mode: u32) -> Result<()> {
+        self.ask("change the mode of", path.as_ref(), FileCall::SetMode(mode)).await
+    }
+
+    /// Makes a call whose only reply is `Done`.
+    async fn ask(&self, verb: &str, path: &Path, call: FileCall) -> Result<()> {
+        if self.call(verb, path, call).await?.1 == Reply::Done {
+            Ok(())
+        } else {
+            Err(out_of_place())
+        }
+    }
+
     /// Makes a call, and returns it with its first reply.
     async fn call(&self, verb: &str, path: &Path, call: FileCall) -> Result<(Call, Reply)> {
         let actor = self.sandbox.settings().actor(self.user.as_deref());
@@ -107,119 +149,3 @@ impl Files {
 fn about(error: Error, verb: &str, path: &Path) -> Error {
     error.during(format!("cannot {verb} {path:?}"))
 }
-
-/// The request of [`Files::open`]. Await it.
-#[derive(Debug)]
-#[must_use = "nothing happens until this is awaited"]
-pub struct OpenFile {
-    files: Files,
-    path: PathBuf,
-    offset: u64,
-    length: Option<u64>,
-}
-
-impl OpenFile {
-    /// Reads only these bytes, or those of them that the file has.
-    pub fn range(mut self, range: impl RangeBounds<u64>) -> Self {
-        self.offset = match range.start_bound() {
-            Bound::Included(start) => *start,
-            Bound::Excluded(before) => before.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        self.length = match range.end_bound() {
-            Bound::Included(last) => Some(last.saturating_add(1).saturating_sub(self.offset)),
-            Bound::Excluded(end) => Some(end.saturating_sub(self.offset)),
-            Bound::Unbounded => None,
-        };
-        self
-    }
-}
-
-impl IntoFuture for OpenFile {
-    type Output = Result<FileReader>;
-    type IntoFuture = Pending<FileReader>;
-
-    fn into_future(self) -> Self::IntoFuture {
-        let Self { files, path, offset, length } = self;
-        Box::pin(async move {
-            Ok(FileReader::new(
-                files.begin("read", &path, FileCall::Read { offset, length }).await?,
-            ))
-        })
-    }
-}
-
-/// A file that is being read.
-pub struct FileReader(StreamReader<Replies<Bytes>, Bytes>);
-
-impl FileReader {
-    fn new(call: Call) -> Self {
-        let next = |mut call: Call| async {
-            match call.next().await? {
-                Packet::Data(_, data) => Ok(Some((data, call))),
-                Packet::Message(Reply::Done) => Ok(None),
-                Packet::Message(_) => Err(out_of_place()),
-            }
-        };
-        Self(StreamReader::new(Box::pin(futures::StreamExt::fuse(stream::try_unfold(call, next)))))
-    }
-}
-
-read_through!(FileReader.0);
-
-impl fmt::Debug for FileReader {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FileReader").finish_non_exhaustive()
-    }
-}
-
-/// The request of [`Files::create`]. Await it.
-#[derive(Debug)]
-#[must_use = "nothing happens until this is awaited"]
-pub struct CreateFile {
-    files: Files,
-    path: PathBuf,
-    mode: Option<u32>,
-}
-
-impl CreateFile {
-    /// Its permission bits. By default a file keeps its own, and a new one gets `0o644`.
-    pub fn mode(mut self, mode: u32) -> Self {
-        self.mode = Some(mode);
-        self
-    }
-}
-
-impl IntoFuture for CreateFile {
-    type Output = Result<FileWriter>;
-    type IntoFuture = Pending<FileWriter>;
-
-    fn into_future(self) -> Self::IntoFuture {
-        let Self { files, path, mode } = self;
-        Box::pin(async move {
-            Ok(FileWriter {
-                call: files.begin("write", &path, FileCall::Write { mode }).await?,
-                path,
-            })
-        })
-    }
-}
-
-/// A file that is being written. Dropping it without [`finish`](Self::finish) or a shutdown leaves
-/// the old file.
-#[derive(Debug)]
-pub struct FileWriter {
-    call: Call,
-    path: PathBuf,
-}
-
-impl FileWriter {
-    /// Puts the file in place, and reports any failure to write it. A shutdown alone puts it in
-    /// place without waiting to hear.
-    pub async fn finish(mut self) -> Result<()> {
-        self.call.shutdown().await?;
-        self.call.expect(Reply::Done).await.map_err(|error| about(error, "write", &self.path))
-    }
-}
-
-write_through!(FileWriter.call);

@@ -1,0 +1,51 @@
+use std::ffi::OsString;
+
+use space_core::Result;
+use space_guest::message::{Reply, Request};
+
+use super::{ExitStatus, ProcessId};
+use crate::{
+    Sandbox,
+    call::{os_string, out_of_place},
+};
+
+/// More than a guest can run, and a bound on one that lies.
+const MAX_BYTES: usize = 256 << 20;
+
+/// A process that was started through SPACE.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ProcessInfo {
+    /// Its id, for [`Sandbox::attach`].
+    pub id: ProcessId,
+    /// Its id in the guest's kernel.
+    pub pid: u32,
+    /// Its program and arguments: the first 256 bytes of each of the first 64.
+    pub command: Vec<OsString>,
+    /// How it ended, if it has.
+    pub status: Option<ExitStatus>,
+}
+
+impl Sandbox {
+    /// The processes that can be attached to, the oldest first. A template's start command is one.
+    pub async fn processes(&self) -> Result<Vec<ProcessInfo>> {
+        let mut call = self.guest().await?.call(&Request::Processes).await?;
+        let (mut processes, mut bytes) = (Vec::new(), 0);
+        loop {
+            match call.reply().await? {
+                Reply::Process { id, pid, argv, exit } if bytes < MAX_BYTES => {
+                    bytes += argv.iter().fold(64, |sum, argument| sum + argument.len() + 64);
+                    let command = argv.iter().map(|argument| os_string(argument)).collect();
+                    processes.push(ProcessInfo {
+                        id: ProcessId(id),
+                        pid,
+                        command,
+                        status: exit.map(ExitStatus),
+                    });
+                }
+                Reply::Done => return Ok(processes),
+                _ => return Err(out_of_place()),
+            }
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! The directory that a Dockerfile copies from.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use globset::{GlobBuilder, GlobMatcher};
+
+/// The rules of a `.dockerignore`. The last that matches a path or a parent of it decides.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Ignored {
+    root: PathBuf,
+    rules: Arc<[(GlobMatcher, bool)]>,
+}
+
+impl Ignored {
+    pub(super) fn allows(&self, path: &Path, is_directory: bool) -> bool {
+        let Ok(path) = path.strip_prefix(&self.root) else { return true };
+        let mut parts = path.ancestors().filter(|part| !part.as_os_str().is_empty());
+        let last =
+            self.rules.iter().rposition(|(glob, _)| parts.clone().any(|part| glob.is_match(part)));
+        let Some(last) = last.filter(|_| parts.next().is_some()) else { return true };
+        // A directory stays if a later exception may be inside it.
+        let reaches_in =
+            |pattern: &str| pattern.starts_with("**") || Path::new(pattern).starts_with(path);
+        self.rules[last].1
+            || is_directory
+                && self.rules[last..]
+                    .iter()
+                    .any(|(glob, allowed)| *allowed && reaches_in(glob.glob().glob()))
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Context(pub(super) Ignored);
+
+impl Context {
+    pub(super) fn open(root: &Path) -> Result<Self, String> {
+        let root = root
+            .canonicalize()
+            .map_err(|error| format!("the context {}: {error}", root.display()))?;
+        let text = match read_text(&root.join(".dockerignore")) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => String::new(),
+            text => text.map_err(|error| format!(".dockerignore: {error}"))?,
+        };
+        let lines =
+            text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+        let rule = |line: &str| {
+            let pattern =
+                names(line.strip_prefix('!').unwrap_or(line).trim()).collect::<Vec<_>>().join("/");
+            Ok((
+                glob(&pattern).map_err(|error| format!(".dockerignore: {error}"))?,
+                line.starts_with('!'),
+            ))
+        };
+        Ok(Self(Ignored { root, rules: lines.map(rule).collect::<Result<_, String>>()? }))
+    }
+
+    /// What `pattern` names, each with the name that it was found under. No link leads outside.
+    pub(super) fn find(&self, pattern: &str) -> Result<Vec<(PathBuf, PathBuf)>, String> {
+        let mut paths = vec![self.0.root.clone()];
+        for name in names(pattern) {
+            if name.contains(['*', '?', '[']) {
+                let glob = glob(name)?;
+                let children = paths.iter().flat_map(fs::read_dir).flatten().flatten();
+                paths = children
+                    .filter(|child| glob.is_match(child.file_name()))
+                    .map(|child| child.path())
+                    .collect();
+            } else {
+                paths.iter_mut().for_each(|path| path.push(name));
+            }
+        }
+        paths.sort();
+        let mut found = Vec::new();
+        for path in paths {
+            let Ok(real) = path.canonicalize() else { continue };
+            if !real.starts_with(&self.0.root) {
+                return Err(format!("{pattern:?} leads out of the context"));
+            } else if self.0.allows(&real, real.is_dir()) {
+                found.push((real, path.file_name().unwrap_or_default().into()));
+            }
+        }
+        if found.is_empty() && !pattern.contains(['*', '?', '[']) {
+            return Err(format!(
+                "{pattern:?} is not in the context, or .dockerignore leaves it out"
+            ));
+        }
+        Ok(found)
+    }
+}
+
+fn names(path: &str) -> impl Iterator<Item = &str> {
+    path.split('/').filter(|name| !matches!(*name, "" | "."))
+}
+
+fn glob(pattern: &str) -> Result<GlobMatcher, String> {
+    let glob = GlobBuilder::new(pattern).literal_separator(true).build();
+    glob.map(|glob| glob.compile_matcher()).map_err(|error| error.to_string())
+}
+
+/// A UTF-8 text file, without a byte-order mark and with Unix line ends.
+pub(super) fn read_text(path: &Path) -> std::io::Result<String> {
+    let text = fs::read_to_string(path)?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}

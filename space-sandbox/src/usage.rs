@@ -1,0 +1,49 @@
+use std::{fs, io, time::Duration};
+
+use space_core::{Context, Error, ErrorKind, Result, Size, blocking};
+
+use crate::Sandbox;
+
+/// Linux counts processor time for programs in these ticks.
+const TICK: Duration = Duration::from_millis(10);
+
+/// What a sandbox costs the host. The host measures it, so a guest cannot falsify it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Processor time since it was created or last rewound, its VMM's included.
+    pub cpu: Duration,
+    /// Memory, its VMM's included. A page that it shares with its forks counts in equal parts.
+    pub memory: Size,
+    /// The part of its disk that has been written, even if a checkpoint shares that.
+    pub disk: Size,
+}
+
+impl Sandbox {
+    /// What it uses now. This does not resume it.
+    pub async fn usage(&self) -> Result<Usage> {
+        let instance = self.instance()?;
+        let pid = self
+            .vmm_pid()
+            .ok_or_else(|| Error::new(ErrorKind::Unsupported, "no process runs this sandbox"))?;
+        let measure = move || {
+            let read = |name| fs::read_to_string(format!("/proc/{pid}/{name}"));
+            let (stat, memory) = (read("stat")?, read("smaps_rollup")?);
+            // After the name come the state and ten fields, then user and system time.
+            let times =
+                stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(11).take(2);
+            let ticks =
+                times.filter_map(|ticks| ticks.parse::<u32>().ok()).fold(0, u32::saturating_add);
+            let kib = memory.lines().find_map(|line| {
+                line.strip_prefix("Pss:")?.split_whitespace().next()?.parse().ok()
+            });
+            let kib: u64 = kib.ok_or(io::ErrorKind::InvalidData)?;
+            io::Result::Ok(Usage {
+                cpu: TICK * ticks,
+                memory: Size::bytes(kib << 10),
+                disk: Size::bytes(instance.disk_used()?),
+            })
+        };
+        blocking(measure).await.context(|| format!("cannot measure {}", self.id()))
+    }
+}
