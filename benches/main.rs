@@ -1,7 +1,10 @@
 //! Measures SPACE on real, confined VMs, in a new home. docs/performance.md has the method.
 
+mod images;
 mod lifecycle;
+mod raw;
 mod samples;
+mod transfer;
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -24,9 +27,17 @@ struct Arguments {
     /// How many times each operation is timed
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
     samples: u32,
+    /// The size of the file that is moved
+    #[arg(long, default_value = "2G")]
+    file: Size,
+    /// Which benchmarks to run
+    #[arg(value_parser = ["lifecycle", "transfer", "images"], default_values = ["lifecycle", "transfer", "images"])]
+    parts: Vec<String>,
 }
 
 struct Bench {
+    home: PathBuf,
+    backend: Backend,
     runtime: Runtime,
     storage: Arc<dyn Storage>,
     template: Template,
@@ -45,7 +56,7 @@ impl Bench {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let Arguments { root, backend, memory, samples } = Arguments::parse();
+    let Arguments { root, backend, memory, samples, file, parts } = Arguments::parse();
     let home = tempfile::tempdir()?;
     let storage = space_store::open(home.path())?;
     let builder = Runtime::builder().home(home.path()).backend(backend).storage(storage.clone());
@@ -54,7 +65,14 @@ async fn main() -> Result<()> {
     let template = runtime.templates().build("bench").image(image).memory(memory).await?;
     println!("{}, {}, {memory}, {samples} samples\n", runtime.isolation(), runtime.storage().name);
 
-    let bench = Bench { runtime, storage, template, samples };
-    lifecycle::run(&bench).await?;
+    let bench = Bench { home: home.path().into(), backend, runtime, storage, template, samples };
+    for part in parts {
+        match &*part {
+            "lifecycle" => lifecycle::run(&bench).await?,
+            "transfer" => transfer::run(&bench, file).await?,
+            _ => images::run(&bench, &root).await?,
+        }
+        println!();
+    }
     Ok(bench.runtime.close().await?)
 }

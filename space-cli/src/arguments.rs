@@ -46,17 +46,66 @@ pub(crate) enum Action {
     ///
     /// Exits with the command's status, 124 on a timeout, and 125 if SPACE itself fails.
     Run(Run),
+    /// Build and manage templates
+    #[command(subcommand)]
+    Template(TemplateAction),
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum TemplateAction {
+    /// Build a template, reusing the steps that have not changed
+    Build(Box<Build>),
+    /// List the templates
+    Ls,
+    /// Remove a template
+    Rm { name: String },
+    /// Remove the cached images and build steps that nothing needs
+    Prune,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Build {
+    pub(crate) name: String,
+    /// An image or a template. With --dockerfile it takes the place of FROM
+    #[arg(long, value_name = "SOURCE", required_unless_present = "dockerfile")]
+    pub(crate) from: Option<String>,
+    /// A single-stage Dockerfile
+    #[arg(long, value_name = "FILE")]
+    pub(crate) dockerfile: Option<PathBuf>,
+    /// The directory that the Dockerfile copies from [default: the one that holds it]
+    #[arg(long, value_name = "DIR", requires = "dockerfile")]
+    pub(crate) context: Option<PathBuf>,
+    /// The value of one of the Dockerfile's ARGs
+    #[arg(long, value_name = "NAME=VALUE", value_parser = variable, requires = "dockerfile")]
+    pub(crate) build_arg: Vec<(String, String)>,
+    /// A shell line to run as a step
+    #[arg(long, value_name = "CMD")]
+    pub(crate) run: Vec<String>,
+    /// A shell line that is running in every sandbox
+    #[arg(long, value_name = "CMD")]
+    pub(crate) start: Option<String>,
+    /// A shell line that must succeed before the template is saved
+    #[arg(long, value_name = "CMD")]
+    pub(crate) ready: Option<String>,
+    /// How long to wait for that [default: 5m]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub(crate) ready_timeout: Option<Duration>,
+    #[command(flatten)]
+    pub(crate) sizes: Sizes,
 }
 
 #[derive(Debug, Args)]
 pub(crate) struct Run {
-    /// A template's name, a checkpoint's id, or tar:FILE
+    /// A template's name, a checkpoint's id, an image's NAME:TAG, oci:DIR[:TAG], docker-archive:FILE or tar:FILE
     pub(crate) source: String,
     #[command(flatten)]
     pub(crate) sizes: Sizes,
     /// Pass standard input to the command
     #[arg(short, long)]
     pub(crate) interactive: bool,
+    /// Give the command a terminal
+    #[arg(short, long)]
+    pub(crate) tty: bool,
     /// Who runs the command: USER or USER:GROUP
     #[arg(short, long)]
     pub(crate) user: Option<String>,

@@ -4,12 +4,15 @@ mod arguments;
 mod host;
 mod progress;
 mod run;
+mod template;
+mod terminal;
 
-use std::{io::Write, process::ExitCode};
+use std::{io::Write, process::ExitCode, time::Duration};
 
 use clap::Parser;
 use serde_json::json;
-use space_sandbox::{Error, Result};
+use space_sandbox::{Error, Result, Runtime};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
     arguments::{Action, Arguments},
@@ -48,7 +51,22 @@ async fn perform(arguments: Arguments) -> Result<u8> {
         Action::Doctor => host::doctor(&builder, json).await,
         Action::Setup { kernel } => host::setup(builder, kernel, &reporter, json).await,
         Action::Run(options) => run::run(builder, options, &reporter, json).await,
+        Action::Template(action) => template::perform(builder, action, &reporter, json).await,
     }
+}
+
+/// Does `work` unless a signal ends it, and then closes the runtime.
+async fn interruptible(runtime: Runtime, work: impl Future<Output = Result<u8>>) -> Result<u8> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let code = tokio::select! {
+        code = work => return runtime.close().await.and(code),
+        _ = interrupt.recv() => 128 + 2,
+        _ = terminate.recv() => 128 + 15,
+    };
+    // An import may take long to finish. The next runtime collects whatever is left.
+    let _ = tokio::time::timeout(Duration::from_secs(2), runtime.close()).await;
+    Ok(code)
 }
 
 fn report(error: &Error, json: bool) {

@@ -2,17 +2,16 @@
 
 use serde_json::json;
 use space_sandbox::{
-    ChildOutput, Command, CreateSandbox, ExitStatus, Result, Runtime, RuntimeBuilder, Signal, Stdio,
+    ChildOutput, Command, CreateSandbox, ExitStatus, Result, Runtime, RuntimeBuilder, Stdio,
 };
 use tokio::{
-    io::{self, AsyncWrite, AsyncWriteExt},
+    io::{self, AsyncWrite},
     signal::unix::{SignalKind, signal},
 };
 
-use crate::{arguments::Run, print, progress::Reporter};
+use crate::{arguments::Run, print, progress::Reporter, terminal};
 
 const TIMED_OUT: u8 = 124;
-const SIGPIPE: i32 = 13;
 
 pub(crate) async fn run(
     builder: RuntimeBuilder,
@@ -21,16 +20,8 @@ pub(crate) async fn run(
     json: bool,
 ) -> Result<u8> {
     let runtime = builder.setup().await?.open().await?;
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let status = tokio::select! {
-        status = execute(&runtime, options, reporter, json) => status,
-        // The VM goes with this process, and the next runtime collects its files.
-        _ = interrupt.recv() => return Ok(128 + 2),
-        _ = terminate.recv() => return Ok(128 + 15),
-    };
-    runtime.close().await?;
-    status.map(exit_code)
+    let work = async { execute(&runtime, options, reporter, json).await.map(exit_code) };
+    crate::interruptible(runtime.clone(), work).await
 }
 
 async fn execute(
@@ -52,11 +43,16 @@ async fn execute(
     let mut command = sandbox.command(&options.command[0]);
     command.args(&options.command[1..]);
     options.timeout.into_iter().fold(&mut command, Command::timeout);
+    let (mut resized, (rows, columns)) = (signal(SignalKind::window_change())?, terminal::size());
+    if options.tty {
+        command.terminal(rows, columns);
+    }
+    let raw = (options.tty && options.interactive).then(terminal::Raw::enter);
     let mut child = command
         .stdin(if options.interactive { Stdio::piped() } else { Stdio::null() })
         .spawn()
         .await?;
-    if let Some(mut stdin) = child.stdin.take() {
+    if let Some(mut stdin) = child.stdin.take().filter(|_| options.interactive) {
         tokio::spawn(async move { io::copy(&mut io::stdin(), &mut stdin).await });
     }
     if json {
@@ -73,24 +69,32 @@ async fn execute(
         return Ok(output.status);
     }
     let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
-    match tokio::try_join!(relay(stdout, io::stdout()), relay(stderr, io::stderr())) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
-            child.signal(Signal::from_number(SIGPIPE)).await?;
+    let follow_window = async {
+        while options.tty && resized.recv().await.is_some() {
+            let (rows, columns) = terminal::size();
+            child.resize(rows, columns).await?;
         }
-        relayed => _ = relayed?,
+        std::future::pending::<Result<()>>().await
+    };
+    tokio::select! {
+        relayed = async { tokio::try_join!(relay(stdout, io::stdout()), relay(stderr, io::stderr())) } => drop(relayed?),
+        failed = follow_window => failed?,
     }
     let status = child.wait().await?;
+    drop(raw);
     if status.timed_out() || status.out_of_memory() {
         eprintln!("space: {status}");
     }
     Ok(status)
 }
 
-async fn relay(from: Option<ChildOutput>, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
-    if let Some(mut from) = from {
-        io::copy(&mut from, &mut to).await?;
+async fn relay(from: Option<ChildOutput>, mut to: impl AsyncWrite + Unpin) -> Result<()> {
+    let Some(mut from) = from else { return Ok(()) };
+    match io::copy(&mut from, &mut to).await {
+        // Whoever read our output has gone, so the command's pipe breaks too.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => from.close().await,
+        copied => Ok(copied.map(drop)?),
     }
-    to.flush().await
 }
 
 /// As a shell would give it.

@@ -11,6 +11,7 @@ use std::{
 };
 
 use libtest_mimic::{Arguments, Trial};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 const SPACE: &str = env!("CARGO_BIN_EXE_space");
@@ -53,12 +54,12 @@ fn run_passes_on_streams_and_status(home: &Path) {
     let result = json(&mut run(home, "--json", "echo out; exit 1"), 1);
     assert_eq!((&result["code"], &result["stdout"]), (&1.into(), &"out\n".into()));
 
-    let mut yes = run(home, "-i", "read word; yes $word");
+    let mut yes = run(home, "-i", "trap '' PIPE; read word; while echo $word; do :; done; exit 9");
     let mut yes = yes.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     yes.stdin.as_ref().unwrap().write_all(b"more\n").unwrap();
     let mut start = [0; 10];
     yes.stdout.take().unwrap().read_exact(&mut start).unwrap();
-    assert_eq!((&start, yes.wait().unwrap().code()), (b"more\nmore\n", Some(141)));
+    assert_eq!((&start, yes.wait().unwrap().code()), (b"more\nmore\n", Some(9)));
 
     let mut missing = space(home, "run --memory 128M");
     assert!(expect(missing.arg(small_root()).args(["--", "nope"]), 125).1.contains("\"nope\""));
@@ -111,22 +112,100 @@ fn setup_installs_a_kernel_from_a_path(home: &Path) {
     assert_eq!(expect(run(home, "", "uname").env_remove("SPACE_TOOLS"), 0).0, "Linux\n");
 }
 
-fn an_ordinary_user_needs_no_privilege(home: &Path) {
-    let (tools, root) =
-        (env::var("SPACE_TOOLS").unwrap(), env::var("SPACE_TEST_SMALL_ROOT").unwrap());
-    expect(Command::new("cp").args(["-r", SPACE, &tools, &root]).arg(home), 0);
+fn an_ordinary_user_imports_layers_as_a_container_runtime_would(home: &Path) {
+    let (tools, layout) = (env::var("SPACE_TOOLS").unwrap(), env::var("SPACE_TEST_OCI").unwrap());
+    expect(Command::new("cp").args(["-r", SPACE, &tools, &layout]).arg(home), 0);
     let mut command = Command::new(home.join("space"));
     if rustix::process::geteuid().is_root() {
         expect(Command::new("chown").args(["-R", "65534:65534"]).arg(home), 0);
         command.uid(65534).gid(65534);
     }
     command.current_dir(home).env_clear().env("PATH", "/usr/bin:/bin");
-    command.args("--home . --backend qemu run --memory 128M tar:busybox.tar -- id -u".split(' '));
-    assert_eq!(expect(&mut command, 0).0, "0\n");
+    command.args(
+        "--home . --backend qemu run --memory 128M --user root oci:oci:layered -- sh -c".split(' '),
+    );
+    command.arg(
+        "cd /data; cat locked; find . -mindepth 1 -printf '%P %m %U:%G %n\\n' | sort; \
+         python3 -c 'import os; print(os.getxattr(\"tool\", \"user.note\"))'",
+    );
+    let expected = "secret\nalias 4755 1001:1002 2\nlocked 0 70000:7 1\nopaque 755 0:0 2\n\
+                    opaque/new 644 0:0 1\ntool 4755 1001:1002 2\nb'kept'\n";
+    assert_eq!(expect(&mut command, 0).0, expected);
     assert_eq!(fs::read_dir(home.join("storage/scratch")).unwrap().count(), 0);
 }
 
-fn a_killed_run_leaves_nothing(home: &Path) {
+fn templates_are_built_listed_and_removed(home: &Path) {
+    fs::write(
+        home.join("Dockerfile"),
+        "\u{feff}from x\r\n\r\nARG A\r\nRUN echo $A | \\\r\n tee /a\r\n",
+    )
+    .unwrap();
+    let mut build =
+        space(home, "template build t --memory 128M --build-arg A=one --dockerfile Dockerfile");
+    build.current_dir(home).args([
+        "--from",
+        &small_root(),
+        "--start",
+        "cp /a /dev/shm",
+        "--ready",
+        "ls /dev/shm/a",
+    ]);
+    let (name, log) = expect(&mut build, 0);
+    assert!(name == "t\n" && log.contains("step 1 of 1") && log.contains("\none\n"), "{log}");
+    assert_eq!(expect(&mut build, 0).1, "");
+    assert_eq!(expect(&mut space(home, "run t -- cat /dev/shm/a"), 0).0, "one\n");
+    assert_eq!(json(&mut space(home, "template ls --json"), 0)[0]["name"], "t");
+    assert!(expect(&mut space(home, "template ls"), 0).0.contains("128 MiB"));
+    assert_eq!(json(&mut space(home, "template prune --json"), 0)["removed"], 0);
+    expect(&mut space(home, "template rm t"), 0);
+    assert!(expect(&mut space(home, "template rm t"), 125).1.contains("no template"));
+    assert_eq!(json(&mut space(home, "template prune --json"), 0)["removed"], 3);
+}
+
+fn run_drives_a_real_terminal(home: &Path) {
+    use rustix::{pty, termios};
+    let flags = pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC;
+    let master = fs::File::from(pty::openpt(flags).unwrap());
+    pty::unlockpt(&master).unwrap();
+    let terminal = || pty::ioctl_tiocgptpeer(&master, flags).unwrap();
+    let resize = |ws_row, ws_col| {
+        termios::tcsetwinsize(
+            &master,
+            termios::Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 },
+        )
+        .unwrap();
+    };
+    let (_open, mut lines) = (terminal(), BufReader::new(&master).lines());
+    let mut wait_for = |text| assert!(lines.any(|line| line.unwrap().contains(text)));
+    resize(31, 97);
+    let script =
+        "trap 'stty size' WINCH; trap 'exit 5' INT; stty size; while :; do sleep 0.1; done";
+    let mut running = run(home, "-it --timeout 60s", script)
+        .stdin(terminal())
+        .stdout(terminal())
+        .spawn()
+        .unwrap();
+    wait_for("31 97");
+    resize(40, 120);
+    kill_process(Pid::from_child(&running), Signal::WINCH).unwrap();
+    wait_for("40 120");
+    (&master).write_all(b"\x03").unwrap();
+    assert_eq!(running.wait().unwrap().code(), Some(5));
+    assert!(
+        termios::tcgetattr(terminal()).unwrap().local_modes.contains(termios::LocalModes::ICANON)
+    );
+}
+
+fn an_interrupted_run_leaves_no_file(home: &Path) {
+    fs::create_dir(home.join("storage")).unwrap();
+    let mut running = run(home, "", "echo up; sleep 600").stdout(Stdio::piped()).spawn().unwrap();
+    BufReader::new(running.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    kill_process(Pid::from_child(&running), Signal::INT).unwrap();
+    assert_eq!(running.wait().unwrap().code(), Some(130));
+    assert_eq!(fs::read_dir(home.join("storage/scratch")).unwrap().count(), 0);
+}
+
+fn a_killed_run_leaves_no_vm_and_a_sound_home(home: &Path) {
     let mut running = run(home, "", "echo up; sleep 600").stdout(Stdio::piped()).spawn().unwrap();
     BufReader::new(running.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
     let stat = |pid: &str| fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
@@ -156,8 +235,11 @@ fn main() {
         its_own_failures_exit_with_125,
         doctor_gives_each_fault_a_remedy,
         setup_installs_a_kernel_from_a_path,
-        an_ordinary_user_needs_no_privilege,
-        a_killed_run_leaves_nothing
+        an_ordinary_user_imports_layers_as_a_container_runtime_would,
+        templates_are_built_listed_and_removed,
+        run_drives_a_real_terminal,
+        an_interrupted_run_leaves_no_file,
+        a_killed_run_leaves_no_vm_and_a_sound_home
     ];
     let unprepared = env::var_os("SPACE_TEST_ROOT").is_none();
     let trials = tests.map(|(name, test)| {

@@ -16,7 +16,7 @@ impl<T> Case<T> {
 
     /// What it checks.
     pub fn name(&self) -> &'static str {
-        self.0.rsplit(':').next().unwrap_or(self.0).trim()
+        self.0
     }
 
     /// Runs it. A subject that does not conform gives an error or a panic.

@@ -9,6 +9,7 @@ fn sendable(_: impl Send) {}
 fn handles() {
     shareable::<(Runtime, RuntimeBuilder, Sandbox, Template, Checkpoint, Error)>();
     shareable::<(Command, Child, ChildInput, ChildOutput, Files, FileReader, FileWriter)>();
+    shareable::<(Watcher, PortStream, Forward, BuildTemplate)>();
 }
 
 #[allow(dead_code)]

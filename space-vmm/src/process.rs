@@ -183,7 +183,7 @@ impl Process {
             exit = self.exited() => return Err(exit),
         };
         match outcome {
-            Ok(Err(error)) if error.kind() == ErrorKind::Io => {
+            Ok(Err(error)) if matches!(error.kind(), ErrorKind::Io | ErrorKind::Unavailable) => {
                 Err(tokio::time::timeout(EXIT_GRACE, self.exited()).await.unwrap_or(error))
             }
             Ok(outcome) => outcome,

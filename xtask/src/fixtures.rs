@@ -8,6 +8,8 @@ use xshell::{Shell, cmd};
 use crate::{build::Programs, system::as_root};
 
 const DEBIAN_PACKAGES: &str = "python3,git,curl,ca-certificates";
+const SERVER_PACKAGES: &str =
+    "python3,postgresql,sudo,openssh-client,podman,crun,netavark,iptables";
 
 pub(crate) fn make(sh: &Shell, programs: &Programs) -> Result<()> {
     let directory = sh.create_dir("target/fixtures")?.canonicalize()?;
@@ -23,15 +25,60 @@ pub(crate) fn make(sh: &Shell, programs: &Programs) -> Result<()> {
         String::from_utf8_lossy(&said)
     );
 
-    once(sh, "SPACE_TEST_ROOT", &directory.join("debian.tar"), |path| {
-        let options = ["--variant=essential", "--include", DEBIAN_PACKAGES, "--quiet", "bookworm"];
-        Ok(as_root(sh).arg("mmdebstrap").args(options).arg(path).run()?)
-    })?;
+    let debian = directory.join("debian.tar");
+    once(sh, "SPACE_TEST_ROOT", &debian, |path| bootstrap(sh, DEBIAN_PACKAGES, path))?;
+    once(sh, "SPACE_TEST_OCI", &directory.join("oci"), |path| images(sh, &debian, path))?;
     once(sh, "SPACE_TEST_SMALL_ROOT", &directory.join("busybox.tar"), |path| {
         let root = tempfile::tempdir()?;
         add_busybox(sh, root.path())?;
         archive(sh, root.path(), path)
     })
+}
+
+/// The larger root that only the tests need.
+pub(crate) fn make_server(sh: &Shell) -> Result<()> {
+    let path = sh.current_dir().join("target/fixtures/server.tar");
+    once(sh, "SPACE_TEST_SERVER_ROOT", &path, |path| bootstrap(sh, SERVER_PACKAGES, path))
+}
+
+fn bootstrap(sh: &Shell, packages: &str, path: &Path) -> Result<()> {
+    let options = ["--variant=essential", "--include", packages, "--quiet", "bookworm"];
+    Ok(as_root(sh).arg("mmdebstrap").args(options).arg(path).run()?)
+}
+
+/// An OCI layout. `python` is the Debian root, and `layered` adds two awkward layers and settings.
+fn images(sh: &Shell, debian: &Path, layout: &Path) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let _directory = sh.push_dir(scratch.path());
+    sh.remove_path(layout)?;
+    cmd!(sh, "umoci init --layout {layout}").run()?;
+    cmd!(sh, "umoci new --image {layout}:python").run()?;
+    cmd!(sh, "umoci raw add-layer --image {layout}:python {debian}").run()?;
+
+    for name in [
+        "locked",
+        "tool",
+        "gone/file",
+        "opaque/old",
+        "opaque/new",
+        ".wh.gone",
+        "opaque/.wh..wh..opq",
+    ] {
+        sh.write_file(Path::new("data").join(name), "secret\n")?;
+    }
+    sh.hard_link("data/tool", "data/alias")?;
+    for words in [
+        "1.tar --owner=:70000 --group=:7 --mode=0 data/locked",
+        "1.tar --owner=:1001 --group=:1002 --mode=4755 --pax-option=SCHILY.xattr.user.note:=kept data/tool data/alias",
+        "1.tar data/gone data/opaque/old",
+        "2.tar --owner=:0 --group=:0 --mode=644 data/opaque/new data/opaque/.wh..wh..opq data/.wh.gone",
+    ] {
+        cmd!(sh, "tar --format=pax -rf").args(words.split(' ')).quiet().run()?;
+    }
+    cmd!(sh, "umoci raw add-layer --image {layout}:python --tag layered 1.tar").run()?;
+    cmd!(sh, "umoci raw add-layer --image {layout}:layered 2.tar").run()?;
+    let settings = "--config.user=daemon --config.workingdir=/srv/app --config.env=A=image --config.env=B=image --config.env=C=image";
+    Ok(cmd!(sh, "umoci config --image {layout}:layered").args(settings.split(' ')).run()?)
 }
 
 /// Makes `path` unless it exists, and names it in `variable`.

@@ -47,8 +47,7 @@ impl<'a> Lab<'a> {
 
     /// With no filter, the demo too.
     pub(crate) fn test(&self, filter: &[&str]) -> Result<()> {
-        let script =
-            r#"checked vm "$@"; [ $# -gt 0 ] || checked quickstart "tar:$SPACE_TEST_ROOT""#;
+        let script = r#"checked vm --skip images:: --skip services:: --skip templates:: "$@"; [ $# -gt 0 ] || checked quickstart "tar:$SPACE_TEST_ROOT""#;
         self.run(&["vm", "quickstart"], script, filter)
     }
 

@@ -26,7 +26,10 @@ fn main() -> Result<()> {
     match arguments[..] {
         ["demo"] => demo(&sh, &prepare(&sh, "dev")?),
         ["test"] => test(&sh, &prepare(&sh, "dev")?),
-        ["test", "--slow"] => test(&sh, &prepare(&sh, "dev")?).and_then(|()| package::check(&sh)),
+        ["test", "--slow"] => {
+            sh.set_var("SPACE_TEST_SLOW", "1");
+            test(&sh, &prepare(&sh, "dev")?)
+        }
         ["lab", ref filter @ ..] => Lab::new(&sh, &prepare(&sh, "dev")?)?.test(filter),
         ["bench", "--lab", ref rest @ ..] => Lab::new(&sh, &prepare(&sh, "release")?)?.bench(rest),
         ["bench", ref rest @ ..] => {
@@ -52,9 +55,19 @@ fn demo(sh: &Shell, programs: &Programs) -> Result<()> {
 }
 
 fn test(sh: &Shell, programs: &Programs) -> Result<()> {
+    fixtures::make_server(sh)?;
     let tests = cmd!(sh, "cargo test --workspace --all-features --no-fail-fast");
-    tests.env("SPACE_TEST_BACKEND", "qemu").run()?;
+    // The Btrfs tests mount loop images.
+    let runner = (!system::is_root(sh))
+        .then_some(("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo -E"));
+    tests.envs(runner).env("SPACE_TEST_BACKEND", "qemu").run()?;
     demo(sh, programs)?;
+    let (interpreter, home, layout) =
+        (programs.path("code_interpreter")?, tempfile::tempdir()?, sh.var("SPACE_TEST_OCI")?);
+    cmd!(sh, "{interpreter} oci:{layout}:python")
+        .arg(home.path().join("squares.csv"))
+        .env("SPACE_HOME", home.path())
+        .run()?;
     if lab::firecracker(sh).is_none() {
         println!("The lab did not run: there is no Firecracker in SPACE_FIRECRACKER or on PATH.");
         return Ok(());

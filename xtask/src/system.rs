@@ -16,8 +16,13 @@ const PACKAGES: &[&str] = &[
     // To test.
     "busybox-static",
     "debian-archive-keyring",
+    "docker-registry",
     "erofs-utils",
     "mmdebstrap",
+    "openssl",
+    "postgresql-client",
+    "skopeo",
+    "umoci",
 ];
 
 const BACKPORTS: &str = "bookworm-backports";
@@ -81,7 +86,10 @@ fn qemu_version(sh: &Shell) -> Option<(u32, u32)> {
 
 /// Runs its arguments as root.
 pub(crate) fn as_root(sh: &Shell) -> Cmd<'_> {
-    let is_root = cmd!(sh, "id -u").read().is_ok_and(|id| id == "0");
-    let env = if is_root { sh.cmd("env") } else { sh.cmd("sudo").arg("env") };
+    let env = if is_root(sh) { sh.cmd("env") } else { sh.cmd("sudo").arg("env") };
     env.arg("DEBIAN_FRONTEND=noninteractive")
+}
+
+pub(crate) fn is_root(sh: &Shell) -> bool {
+    cmd!(sh, "id -u").read().is_ok_and(|id| id == "0")
 }

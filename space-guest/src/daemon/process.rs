@@ -74,6 +74,10 @@ impl Process {
 
     pub(crate) fn close_output(&self, lane: Lane) {
         self.outputs[usize::from(lane == Lane::Stderr)].close();
+        // Other calls keep a terminal open, so its hang-up has to be sent.
+        if self.terminal.is_some() {
+            let _ = self.signal(libc::SIGHUP);
+        }
     }
 
     /// Serves a `Follow` call.

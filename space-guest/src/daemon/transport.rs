@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, fs, io, time::Duration};
 
+use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::{Domain, SockAddr, Socket, Type};
 use space_guest::{
     CHANNEL_VARIABLE, VSOCK_PORT,
@@ -57,8 +58,12 @@ async fn serial(started: impl Fn(Channel)) -> Result<Infallible> {
     };
     let mut listener = Listener::default();
     loop {
-        // While no host is connected, the port reads as ended.
-        let _ = listener.serve(Fd::new(port.try_clone()?)?, &started).await;
+        // The host's greeting can come before the news that it is connected, and could not be
+        // answered then.
+        let mut state = [PollFd::new(&port, PollFlags::empty())];
+        if rustix::event::poll(&mut state, Some(&Timespec::default())) == Ok(0) {
+            let _ = listener.serve(Fd::new(port.try_clone()?)?, &started).await;
+        }
         tokio::time::sleep(SERIAL_RETRY).await;
     }
 }

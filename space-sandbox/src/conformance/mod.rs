@@ -5,7 +5,10 @@
 
 mod commands;
 mod files;
+mod ports;
+mod processes;
 mod snapshots;
+mod stress;
 
 use std::{ffi::OsStr, time::Duration};
 
@@ -23,7 +26,22 @@ pub const ISOLATION: &[Case<Subject>] = cases![
     commands::a_child_streams_both_ways,
     commands::a_paused_sandbox_stands_still_and_wakes_on_use,
     commands::a_guest_that_panics_says_so,
+    processes::a_timeout_kills_the_tree_and_keeps_the_output,
+    processes::a_command_returns_when_it_exits,
+    processes::every_byte_before_exit_arrives,
+    processes::a_reader_that_stops_holds_up_nobody,
+    processes::a_detached_process_is_listed_spooled_and_found_again,
+    processes::signals_and_drops_reach_the_tree,
+    processes::a_terminal_is_a_real_one,
+    processes::a_command_starts_clean,
+    stress::the_daemon_answers_through_a_fork_bomb,
+    stress::the_daemon_answers_when_memory_and_disk_run_out,
+    ports::a_port_is_reached_directly_and_through_a_forward,
     files::a_file_is_written_and_read,
+    files::files_are_managed_under_any_name,
+    files::a_write_belongs_to_its_user_and_is_all_or_nothing,
+    files::a_tree_goes_in_and_out_unchanged,
+    files::a_watch_sees_what_commands_do,
     snapshots::forks_have_their_own_disks,
     snapshots::forks_have_their_own_entropy_and_identity,
     snapshots::an_old_checkpoint_wakes_at_the_right_time,
@@ -35,6 +53,7 @@ pub const ISOLATION: &[Case<Subject>] = cases![
 pub const MEMORY: &[Case<Subject>] = cases![
     snapshots::forks_and_rewinds_keep_processes,
     snapshots::a_large_write_finishes_in_the_restored_sandbox,
+    snapshots::a_template_holds_a_running_service,
     snapshots::memory_is_right_in_every_generation,
     snapshots::a_stream_goes_on_through_ten_checkpoints,
 ];

@@ -87,12 +87,14 @@ pub(super) async fn a_checkpoint_needs_nothing_else(subject: Subject) -> Result<
 pub(super) async fn a_checkpoint_boots_cold_at_another_size(subject: Subject) -> Result<()> {
     let sandbox = subject.sandbox().await?;
     sh(&sandbox, "echo disk > /kept; echo memory > /dev/shm/lost").await?;
+    sandbox.pause().await?;
     let checkpoint = sandbox.checkpoint().await?;
     let create = || subject.runtime.sandboxes().create(&checkpoint).cpus(2).memory(Size::mib(128));
     if checkpoint.isolation().memory_checkpoints {
         assert_fails(create().await, ErrorKind::InvalidInput, "cold_boot");
     }
-    let cold = create().cold_boot().await?;
+    let cold = create().disk(Size::gib(64)).cold_boot().await?;
+    assert_eq!(sh(&cold, "df -B16G --output=size / | tail -1 | tr -d ' '").await?, "4");
     assert_eq!(sh(&cold, "cat /kept; ls /dev/shm; nproc").await?, "disk\n2");
     let kib: u64 =
         sh(&cold, "grep MemTotal /proc/meminfo | tr -dc 0-9").await?.parse().expect("KiB");
@@ -142,6 +144,27 @@ pub(super) async fn a_large_write_finishes_in_the_restored_sandbox(subject: Subj
     let expected = Digest::from_bytes(expected.finalize().into()).hex();
     assert_eq!(sh(&restored, "sha256sum < /large").await?, format!("{expected}  -"));
     subject.runtime.checkpoints().remove(checkpoint.id()).await
+}
+
+pub(super) async fn a_template_holds_a_running_service(subject: Subject) -> Result<()> {
+    let templates = subject.runtime.templates();
+    let build = templates
+        .build("conformance-service")
+        .image(subject.template.name())
+        .run("echo 40 > /start");
+    let template = build
+        .start("read n < /start; : > /dev/shm/up; read step; echo $((n + step))")
+        .ready("ls /dev/shm/up")
+        .await?;
+    for step in [1, 2] {
+        let sandbox = subject.runtime.sandboxes().create(&template).await?;
+        let service = sandbox.attach(sandbox.processes().await?[0].id).await?;
+        assert_eq!(
+            Dialogue::with(service, 0).say(&step.to_string()).await?,
+            (40 + step).to_string()
+        );
+    }
+    templates.remove(template.name()).await
 }
 
 /// Only changed pages are saved, so try pages that change, change back, and turn to zeros.
@@ -197,7 +220,7 @@ pub(super) async fn a_stream_goes_on_through_ten_checkpoints(subject: Subject) -
     assert_eq!((hash, checkpoints.len()), (Sha256::digest(&data), 10));
     assert!(cat.wait().await?.success());
 
-    // One that was saved in the middle of a frame answers a new host.
+    // One that was saved with data in flight answers a new host.
     sandbox.rewind(&checkpoints[5]).await?;
     assert_eq!(sh(&sandbox, "echo again").await?, "again");
     let store = subject.runtime.checkpoints();

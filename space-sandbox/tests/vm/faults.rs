@@ -75,10 +75,15 @@ pub(crate) async fn a_vmm_that_hangs_times_out_and_can_be_removed(_: Fixture) ->
     let sandbox = runtime.sandboxes().create("small").await?;
     assert!(sandbox.command("sleep").arg("12").status().await?.success(), "quiet is not hung");
     let process = format!("/proc/{}", sandbox.vmm_pid().unwrap());
+    let mut child = sandbox.command("sleep").arg("600").spawn().await?;
     signal_vmm(&sandbox, Signal::STOP);
-    assert_fails(sandbox.command("true").status().await, TimedOut, "has not answered for 8s");
+    let (status, waited) =
+        tokio::join!(async { sandbox.command("true").status().await }, child.wait());
+    assert_fails(status, TimedOut, "has not answered for 8s");
+    assert_fails(waited, TimedOut, "has not answered");
     signal_vmm(&sandbox, Signal::CONT);
     assert_eq!(sh(&sandbox, "echo recovered").await?, "recovered");
+    child.kill().await?;
 
     signal_vmm(&sandbox, Signal::STOP);
     let (paused, removed) = tokio::join!(sandbox.pause(), sandbox.remove());

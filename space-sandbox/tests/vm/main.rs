@@ -3,7 +3,10 @@
 #![allow(clippy::unwrap_used)]
 
 mod faults;
+mod images;
 mod lifecycle;
+mod services;
+mod templates;
 
 use std::{env, sync::Arc, time::Duration};
 
@@ -26,6 +29,16 @@ const OWN: &[Case<Fixture>] = cases![
     faults::a_bad_request_is_refused,
     faults::a_damaged_or_foreign_checkpoint_is_refused,
     faults::a_root_that_cannot_boot_shows_the_console,
+    images::settings_apply_in_order_and_a_rewind_keeps_them,
+    images::an_image_needs_no_shell,
+    services::postgres_serves_a_host_client_in_a_sandbox_and_its_fork,
+    services::programs_find_what_any_linux_has,
+    services::slow_podman_runs_a_container,
+    templates::steps_are_cached_by_content,
+    templates::a_dockerfile_builds_as_in_docker,
+    templates::a_build_that_fails_says_why,
+    templates::eviction_spares_what_is_needed,
+    templates::a_backend_with_no_memory_checkpoints_conforms,
     lifecycle::the_vmm_is_confined,
     lifecycle::a_sandbox_goes_with_its_last_handle,
     lifecycle::dropped_futures_leave_nothing_half_done,
@@ -102,6 +115,9 @@ fn main() -> std::process::ExitCode {
             () if env::var_os("SPACE_TEST_ROOT").is_none() => "needs `cargo xtask test`",
             () if name.contains("full_disk") && !rustix::process::geteuid().is_root() => {
                 "needs root"
+            }
+            () if name.contains("slow_") && env::var_os("SPACE_TEST_SLOW").is_none() => {
+                "needs --slow"
             }
             () => "",
         };

@@ -22,6 +22,8 @@ use super::{
 };
 
 const PATIENCE: Duration = Duration::from_secs(30);
+/// A blob this small gets no progress, so that the use of a cached image shows none.
+const QUIET: u64 = 64 << 10;
 const MANIFESTS: [&str; 4] = [
     manifest::OCI_IMAGE_INDEX_MEDIA_TYPE,
     manifest::OCI_IMAGE_MEDIA_TYPE,
@@ -94,7 +96,9 @@ impl Registry {
             let Some(chunk) = chunk else { break };
             done += chunk.len() as u64;
             file = blocking(move || file.write_all(&chunk).map(|()| file)).await?;
-            self.progress.report(&task, done, Some(descriptor.size));
+            if descriptor.size > QUIET {
+                self.progress.report(&task, done, Some(descriptor.size));
+            }
         }
         Ok(Blob::whole(file)?)
     }

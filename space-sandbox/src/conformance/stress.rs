@@ -1,0 +1,47 @@
+use super::{Subject, assert_fails, sh};
+use crate::{ErrorKind, Result, Size};
+
+pub(super) async fn the_daemon_answers_through_a_fork_bomb(subject: Subject) -> Result<()> {
+    let sandbox = subject.sandbox().await?;
+    let bomb = "import os, time\nwhile True:\n  try: os.fork()\n  except OSError: time.sleep(1)";
+    let mut bomb = sandbox.command("python3").args(["-Sc", bomb]).spawn().await?;
+    // It has gone off once the kernel refuses it processes or memory.
+    let events =
+        ["pids.events", "memory.events"].map(|name| format!("/sys/fs/cgroup/workload/{name}"));
+    let refused =
+        |text: String| text.lines().any(|line| line.starts_with("max ") && line != "max 0");
+    while !refused(
+        sandbox.fs().read_to_string(&events[0]).await?
+            + &sandbox.fs().read_to_string(&events[1]).await?,
+    ) {}
+    assert_eq!(sandbox.processes().await?[0].id, bomb.id());
+    bomb.kill().await?;
+    while sandbox.fs().read("/sys/fs/cgroup/workload/pids.current").await? != b"0\n" {}
+    assert_eq!(sh(&sandbox, "echo calm | cat").await?, "calm");
+    Ok(())
+}
+
+pub(super) async fn the_daemon_answers_when_memory_and_disk_run_out(
+    subject: Subject,
+) -> Result<()> {
+    let create = subject.runtime.sandboxes().create(&subject.template);
+    let sandbox = create.memory(Size::mib(128)).disk(Size::mib(64)).await?;
+    let before = sandbox.usage().await?;
+    let status = sandbox.command("tail").arg("/dev/zero").status().await?;
+    assert!(status.out_of_memory() && status.signal() == Some(9), "{status}");
+    assert!(!sandbox.shell("kill -9 $$").status().await?.out_of_memory());
+
+    assert!(!sandbox.shell("cat /dev/zero > /full").status().await?.success());
+    assert_fails(
+        sandbox.fs().write("/more", vec![1; 4 << 20]).await,
+        ErrorKind::StorageFull,
+        "/more",
+    );
+    assert_eq!(sh(&sandbox, "sync; echo alive").await?, "alive");
+    sandbox.pause().await?;
+    let after = sandbox.usage().await?;
+    assert!(after.cpu > before.cpu && after.memory > before.memory, "{before:?} {after:?}");
+    assert!(after.disk.as_mib() > before.disk.as_mib() + 30, "{before:?} {after:?}");
+    sandbox.fs().remove("/full").await?;
+    sandbox.fs().write("/more", "room").await
+}
