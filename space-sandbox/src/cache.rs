@@ -77,6 +77,12 @@ fn measure(runtime: &Runtime, volume: Volume) -> (Option<SystemTime>, u64, Volum
 /// Fails if a record cannot be read, as that may refer to anything.
 async fn needed(runtime: &Runtime) -> Result<HashSet<Volume>> {
     let mut needed = HashSet::new();
+    // Sandboxes come first: one that is gone by now has published its checkpoints.
+    for instance in
+        runtime.sandboxes().running().iter().filter_map(|sandbox| sandbox.instance().ok())
+    {
+        needed.insert(Images::volume(instance.spec.image)?);
+    }
     for template in runtime.templates().list().await? {
         needed.extend(template.volumes(runtime)?);
     }
@@ -84,11 +90,6 @@ async fn needed(runtime: &Runtime) -> Result<HashSet<Volume>> {
         needed.insert(Images::volume(
             runtime.checkpoints().get(volume.key().parse()?).await?.0.spec.image,
         )?);
-    }
-    for instance in
-        runtime.sandboxes().running().iter().filter_map(|sandbox| sandbox.instance().ok())
-    {
-        needed.insert(Images::volume(instance.spec.image)?);
     }
     Ok(needed)
 }

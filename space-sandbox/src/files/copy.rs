@@ -7,7 +7,8 @@ use std::{
 
 use space_core::{Result, Size, blocking};
 use space_guest::{message::FileCall, tree};
-use tokio_util::{io::SyncIoBridge, sync::CancellationToken};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio_util::sync::CancellationToken;
 
 use super::{FileReader, Files, about};
 use crate::Pending;
@@ -41,43 +42,39 @@ impl Files {
     ) -> Result<()> {
         let call = self.begin("copy to", to, FileCall::Unpack { owner, mode }).await?;
         let wanted = CancellationToken::new();
-        let (mut output, _guard) =
-            (While(SyncIoBridge::new(call), wanted.clone()), wanted.drop_guard());
+        let (mut output, _guard) = (While(call, wanted.clone()), wanted.drop_guard());
         let send = async {
-            let mut call =
-                blocking(move || pack(&mut output).map(|()| output.0.into_inner())).await?;
+            let mut call = blocking(move || pack(&mut output).map(|()| output.0)).await?;
             call.finish().await
         };
         send.await.map_err(|error| about(error, "copy to", to))
     }
 }
 
-/// A stream that fails once the future that started its thread has been dropped.
+/// A stream for a thread that may block. It fails once the future that started the thread is dropped.
 struct While<T>(T, CancellationToken);
 
-impl<T> While<T> {
-    fn stream(&mut self) -> io::Result<&mut T> {
-        if self.1.is_cancelled() {
-            Err(io::ErrorKind::ConnectionAborted.into())
-        } else {
-            Ok(&mut self.0)
-        }
-    }
+fn wait(
+    wanted: &CancellationToken,
+    io: impl Future<Output = io::Result<usize>>,
+) -> io::Result<usize> {
+    let outcome = tokio::runtime::Handle::current().block_on(wanted.run_until_cancelled(io));
+    outcome.unwrap_or_else(|| Err(io::ErrorKind::ConnectionAborted.into()))
 }
 
-impl<T: io::Read> io::Read for While<T> {
+impl<T: AsyncRead + Unpin> io::Read for While<T> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.stream()?.read(buffer)
+        wait(&self.1, self.0.read(buffer))
     }
 }
 
-impl<T: Write> Write for While<T> {
+impl<T: AsyncWrite + Unpin> Write for While<T> {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        self.stream()?.write(data)
+        wait(&self.1, self.0.write(data))
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.stream()?.flush()
+        Ok(())
     }
 }
 
@@ -131,8 +128,7 @@ impl IntoFuture for Download {
         Box::pin(async move {
             let tree = FileReader::new(files.begin("copy", &from, FileCall::Pack).await?, None);
             let wanted = CancellationToken::new();
-            let (input, _guard) =
-                (While(SyncIoBridge::new(tree), wanted.clone()), wanted.drop_guard());
+            let (input, _guard) = (While(tree, wanted.clone()), wanted.drop_guard());
             let unpack =
                 tree::Unpack { trusted: false, limit: limit.as_bytes(), owner: None, mode: None };
             let unpacked = blocking(move || unpack.run(input, &std::path::absolute(to)?)).await;

@@ -161,7 +161,7 @@ impl BuildTemplate {
         let dockerfile = futures::future::OptionFuture::from(read).await.transpose()?;
         let source = match (self.image, &dockerfile) {
             (Some(source), _) => source,
-            (None, Some(dockerfile)) => dockerfile.source(&self.templates).await,
+            (None, Some(dockerfile)) => dockerfile.source(&self.templates, &self.name).await,
             (None, None) => {
                 return Err(Error::new(
                     ErrorKind::InvalidInput,
@@ -170,7 +170,7 @@ impl BuildTemplate {
             }
         };
 
-        let cache = runtime.0.cache.read().await;
+        let _cache = runtime.0.cache.read().await;
         let mut record =
             Record { name: self.name, ..(*Template::find(runtime, &source).await?.0).clone() };
         record.spec.resources = self.sizes.over(record.spec.resources)?;
@@ -179,9 +179,15 @@ impl BuildTemplate {
             None => Vec::new(),
         };
         steps.extend(self.steps);
-        Build { runtime, record: &mut record, listener: self.listener, sandbox: None }
-            .run(steps)
-            .await?;
+        Build {
+            runtime,
+            record: &mut record,
+            listener: self.listener,
+            sandbox: None,
+            workdirs: Vec::new(),
+        }
+        .run(steps)
+        .await?;
 
         let (service, shell) = (&mut record.service, record.spec.settings.shell());
         let argv = |line: Option<String>| line.map(|line| [&shell[..], &[line]].concat());
@@ -190,11 +196,7 @@ impl BuildTemplate {
         service.ready_timeout = self.ready_timeout.or(service.ready_timeout);
         let template = Template(Arc::new(record));
         template.prepare(runtime, Sizes::default()).await?;
-        let template =
-            blocking(move || record::replace(&path, &*template.0).map(|()| template)).await?;
-        drop(cache);
-        cache::trim_if_grown(runtime).await;
-        Ok(template)
+        blocking(move || record::replace(&path, &*template.0).map(|()| template)).await
     }
 }
 
@@ -204,7 +206,11 @@ impl IntoFuture for BuildTemplate {
 
     /// Dropping the future ends the build. The steps that are done stay cached.
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(self.build())
+        Box::pin(async {
+            let (runtime, built) = (self.templates.0.clone(), self.build().await);
+            cache::trim_if_grown(&runtime).await;
+            built
+        })
     }
 }
 

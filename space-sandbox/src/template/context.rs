@@ -22,14 +22,18 @@ impl Ignored {
         let last =
             self.rules.iter().rposition(|(glob, _)| parts.clone().any(|part| glob.is_match(part)));
         let Some(last) = last.filter(|_| parts.next().is_some()) else { return true };
-        // A directory stays if a later exception may be inside it.
-        let reaches_in =
-            |pattern: &str| pattern.starts_with("**") || Path::new(pattern).starts_with(path);
+        // A directory stays if a later exception keeps something inside it.
         self.rules[last].1
             || is_directory
-                && self.rules[last..]
-                    .iter()
-                    .any(|(glob, allowed)| *allowed && reaches_in(glob.glob().glob()))
+                && self.rules[last..].iter().any(|(_, allowed)| *allowed)
+                && self.keeps_any(path)
+    }
+
+    fn keeps_any(&self, directory: &Path) -> bool {
+        let mut children = fs::read_dir(self.root.join(directory)).into_iter().flatten().flatten();
+        children.any(|child| {
+            self.allows(&child.path(), child.file_type().is_ok_and(|kind| kind.is_dir()))
+        })
     }
 }
 

@@ -47,10 +47,18 @@ impl Dockerfile {
         Ok(dockerfile)
     }
 
-    /// What `FROM` names: a template or else a registry's image, and never a file of the host.
-    pub(super) async fn source(&self, templates: &Templates) -> String {
-        let is_local = self.from == "scratch" || templates.get(&self.from).await.is_ok();
-        if is_local { self.from.clone() } else { format!("docker://{}", self.from) }
+    /// What `FROM` names: a template other than the one that is being built, or else a registry's
+    /// image, and never a file of the host.
+    pub(super) async fn source(&self, templates: &Templates, building: &str) -> String {
+        let absent =
+            |error: Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput);
+        let is_template =
+            self.from != building && !templates.get(&self.from).await.is_err_and(absent);
+        if is_template || self.from == "scratch" {
+            self.from.clone()
+        } else {
+            format!("docker://{}", self.from)
+        }
     }
 
     pub(super) fn plan(&self, image: &Settings, service: &mut Service) -> Result<Vec<Step>> {
@@ -61,7 +69,7 @@ impl Dockerfile {
                     .concat();
             service.start = Some(start).filter(|start| !start.is_empty());
         }
-        service.ready = plan.ready.or(service.ready.take());
+        service.ready = plan.ready.unwrap_or(service.ready.take());
         Ok(plan.steps)
     }
 
@@ -147,7 +155,8 @@ struct Plan<'a> {
     global: Variables,
     arguments: Variables,
     command: Option<Vec<String>>,
-    ready: Option<Vec<String>>,
+    /// `Some(None)` turns off the check of the template that this one is built on.
+    ready: Option<Option<Vec<String>>>,
     has_entrypoint: bool,
 }
 
@@ -228,8 +237,10 @@ impl Plan<'_> {
             }
             Instruction::Healthcheck(check) => {
                 self.ready = match &check.arguments {
-                    HealthcheckArguments::Cmd { arguments, .. } => Some(self.argv(arguments)?),
-                    _ => None,
+                    HealthcheckArguments::Cmd { arguments, .. } => {
+                        Some(Some(self.argv(arguments)?))
+                    }
+                    _ => Some(None),
                 };
             }
             // Every port can be reached, and the whole disk is kept.

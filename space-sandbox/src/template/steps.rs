@@ -86,9 +86,13 @@ impl Copy {
         let (files, copy) = (sandbox.fs().user("0"), self.clone());
         let is_directory =
             files.metadata(&self.to).await.is_ok_and(|to| to.kind == FileKind::Directory);
-        let into = is_directory || self.to.as_os_str().as_encoded_bytes().ends_with(b"/");
+        let written = self.to.as_os_str().as_encoded_bytes();
+        let into = is_directory || written.ends_with(b"/") || written.ends_with(b"/.");
         let to =
             self.name.as_ref().filter(|_| into).map_or(self.to.clone(), |name| self.to.join(name));
+        let to: PathBuf = sandbox.settings().resolve(to).components().collect();
+        let directory = to.parent().filter(|_| self.name.is_some()).unwrap_or(&to);
+        files.create_dir_for(directory, self.owner.clone()).await?;
         files
             .unpack(&to, self.owner.clone(), self.mode, move |output| copy.pack(output, true))
             .await?;
@@ -118,8 +122,10 @@ pub(super) struct Build<'a> {
     pub(super) runtime: &'a Runtime,
     pub(super) record: &'a mut Record,
     pub(super) listener: Option<Listener>,
-    /// Booted for the first step that is not cached. Its disk is always that of `record`.
+    /// Booted for a step that is not cached. Its disk is always that of `record`.
     pub(super) sandbox: Option<Sandbox>,
+    /// The working directories named since the last step, and for whom. The next step makes them.
+    pub(super) workdirs: Vec<(String, Option<String>)>,
 }
 
 impl Build<'_> {
@@ -129,7 +135,15 @@ impl Build<'_> {
             let mut number = 0;
             for step in steps {
                 if let Step::Set(settings) = step {
-                    self.record.spec.settings.apply(settings)?;
+                    let (has_workdir, now) =
+                        (settings.workdir.is_some(), &mut self.record.spec.settings);
+                    now.apply(settings)?;
+                    self.workdirs.extend(
+                        now.workdir
+                            .clone()
+                            .filter(|_| has_workdir)
+                            .map(|path| (path, now.user.clone())),
+                    );
                 } else {
                     number += 1;
                     let task = format!("step {number} of {count}, {}", step.describe());
@@ -152,7 +166,9 @@ impl Build<'_> {
     async fn step(&mut self, step: &Step, task: &str) -> Result<()> {
         let (runtime, spec) = (self.runtime, self.record.spec.clone());
         let content = if let Step::Copy(copy) = step { Some(copy.digest().await?) } else { None };
+        let workdirs = std::mem::take(&mut self.workdirs);
         let key = record::digest(&(
+            &workdirs,
             spec.image,
             spec.resources.disk(),
             &spec.settings,
@@ -178,6 +194,9 @@ impl Build<'_> {
             }
         };
         sandbox.set_settings(spec.settings.clone());
+        for (path, user) in workdirs {
+            sandbox.fs().user("0").create_dir_for(path.as_ref(), user).await?;
+        }
         sandbox.make_workdir().await?;
         match step {
             Step::Set(_) => {}
@@ -199,7 +218,12 @@ impl Build<'_> {
             .in_turn(|_, instance| async move { instance.capture(&path, Purpose::Disk).await });
         draft.publish_if(saved.await, &volume).await?;
         self.record.disk = Some(key);
-        Ok(())
+        // A command may change more than the disk, and the next step must not depend on that.
+        if matches!(step, Step::Shell(_) | Step::Run { .. }) {
+            self.shut_down().await
+        } else {
+            Ok(())
+        }
     }
 
     async fn execute(&self, command: &mut crate::Command) -> Result<()> {
@@ -213,7 +237,7 @@ impl Build<'_> {
             tail.drain(..tail.len().saturating_sub(TAIL));
         }
         let status = child.wait().await?;
-        // Only the disk is cached, so no later step may count on a background job.
+        // A background job must not write while the disk is saved.
         child.kill().await?;
         if status.success() { Ok(()) } else { Err(failure("it", status, &tail)) }
     }

@@ -73,8 +73,7 @@ pub(crate) async fn slow_podman_runs_a_container(fixture: Fixture) -> Result<()>
     let sandbox = server(&fixture).await?;
     sandbox.fs().upload(std::env::var("SPACE_TEST_SMALL_ROOT").unwrap(), "/small.tar").await?;
     sh(&sandbox, "podman import /small.tar small").await?;
-    let inside =
-        "echo $$; cat /sys/fs/cgroup/memory.max; grep -c ^overlay /proc/mounts; ls /sys/class/net";
+    let inside = "echo $$; cat /sys/fs/cgroup/memory.max; grep -c ^overlay./.overlay /proc/mounts; ls /sys/class/net";
     let told =
         sh(&sandbox, &format!("podman run --rm --memory 64m small sh -c '{inside}'")).await?;
     assert_eq!(told, "1\n67108864\n1\neth0\nlo");

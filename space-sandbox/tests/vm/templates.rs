@@ -55,11 +55,13 @@ ARG WHO=nobody
 ENV GREETING="hello, world" \
     PATH=/opt/bin:$PATH
 env OLD style value
+WORKDIR /passed
 WORKDIR /opt
 WORKDIR app
 COPY --chown=$WHO . ./
 COPY --chmod=755 *.sh /opt/bin/
 ADD notes.txt /tmp
+COPY --chown=$WHO notes.txt /fresh/.
 COPY <<END /etc/motd
 "$GREETING"
 END
@@ -82,10 +84,7 @@ pub(crate) async fn a_dockerfile_builds_as_in_docker(fixture: Fixture) -> Result
     fs::create_dir(context.path().join("logs"))?;
     for (name, content) in [
         ("Dockerfile", DOCKERFILE),
-        (
-            ".dockerignore",
-            "\u{feff}# not these\r\nlogs\r\n!logs/keep\r\n.docker*\r\n/Dockerfile\r\n",
-        ),
+        (".dockerignore", "\u{feff}# not these\r\nlogs\r\n!*/k*\r\n.docker*\r\n/Dockerfile\r\n"),
         ("tool.sh", "#!/bin/sh\necho $0 > /dev/shm/$1"),
         ("notes.txt", ""),
         ("logs/keep", ""),
@@ -98,8 +97,8 @@ pub(crate) async fn a_dockerfile_builds_as_in_docker(fixture: Fixture) -> Result
     let sandbox =
         fixture.runtime.sandboxes().create(&build.build_arg("WHO", "daemon").await?).await?;
     let show = "echo $PWD $(id -un) $OLD {1..2} $WHO; cat /made /etc/motd /dev/shm/started; \
-                find . /tmp/notes.txt -type f -printf '%p %u\\n' | sort";
-    let expected = "/opt/app daemon style value 1 2\na b daemon more\n\"hello, world\"\n/opt/bin/tool.sh\n\
+                stat -c %U /passed /fresh; find . /tmp/notes.txt -type f -printf '%p %u\\n' | sort";
+    let expected = "/opt/app daemon style value 1 2\na b daemon more\n\"hello, world\"\n/opt/bin/tool.sh\nroot\ndaemon\n\
                     ./logs/keep daemon\n./notes.txt daemon\n./tool.sh daemon\n/tmp/notes.txt root";
     assert_eq!(sh(&sandbox, show).await?, expected);
     Ok(())

@@ -48,12 +48,14 @@ pub struct Images {
     storage: Arc<dyn Storage>,
     cache: PathBuf,
     progress: Progress,
+    /// Whoever makes an image holds the lock that its digest picks, so that a layer is pulled once.
+    making: Arc<[tokio::sync::Mutex<()>; 32]>,
 }
 
 impl Images {
     /// `cache` is a directory for the digests of files already read. It may be deleted at any time.
     pub fn new(storage: Arc<dyn Storage>, cache: PathBuf, progress: Progress) -> Self {
-        Self { storage, cache, progress }
+        Self { storage, cache, progress, making: Arc::default() }
     }
 
     /// Where an image is kept. The key carries the version of the format.
@@ -128,6 +130,12 @@ impl Images {
             let from = stored.unwrap_or(0);
             // Without reflinks, keeping each step would copy all the layers before it.
             let to = if self.storage.info().reflinks { count.min(from + 1) } else { count };
+            let lock = u8::from_str_radix(&chain[to].hex()[..2], 16).unwrap_or(0);
+            let _turn = self.making[usize::from(lock) % self.making.len()].lock().await;
+            if self.path(chain[to]).is_some() {
+                stored = Some(to);
+                continue;
+            }
             let parent = stored.and_then(|stored| self.path(chain[stored]));
             let draft = Draft::create(&self.storage).await?;
             let fill = async {

@@ -130,18 +130,25 @@ fn is_loopback(registry: &str) -> bool {
 }
 
 fn credentials(host: &str) -> RegistryAuth {
+    use CredentialRetrievalError::{
+        ConfigNotFound, ConfigReadError, HelperFailure, NoCredentialConfigured,
+    };
     let key = if host == "index.docker.io" { "https://index.docker.io/v1/" } else { host };
     match docker_credential::get_credential(key) {
         Ok(DockerCredential::UsernamePassword(user, password)) => {
             RegistryAuth::Basic(user, password)
         }
         Ok(DockerCredential::IdentityToken(token)) => RegistryAuth::Basic("<token>".into(), token),
-        Err(CredentialRetrievalError::CredentialDecodingError) => {
-            tracing::warn!("Docker's credential for {host} cannot be decoded");
+        // Public images need none.
+        Err(ConfigNotFound | ConfigReadError | NoCredentialConfigured) => RegistryAuth::Anonymous,
+        // A helper says on its standard output that it has no credential.
+        Err(HelperFailure { stdout, .. }) if stdout.contains("not found") => {
             RegistryAuth::Anonymous
         }
-        // Public images need none.
-        Err(_) => RegistryAuth::Anonymous,
+        Err(error) => {
+            tracing::warn!(%error, "going on without Docker's credential for {host}");
+            RegistryAuth::Anonymous
+        }
     }
 }
 

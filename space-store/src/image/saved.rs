@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     fs::File,
-    io::{self, Seek},
+    io::{self, Read, Seek},
     path::{Component, Path, PathBuf},
 };
 
@@ -12,6 +12,7 @@ use space_core::{Error, ErrorKind, Result};
 
 use super::{
     blob::{self, Blob},
+    erofs::MAX_SIZE,
     oci::{Description, choose},
     tree::invalid,
 };
@@ -35,11 +36,14 @@ pub(super) fn open(
             .with_remedy("use tar: for a root filesystem")
     };
     let mut file = File::open(path)?;
-    let (mut plain, format) =
+    let (plain, format) =
         niffler::get_reader(Box::new(file.try_clone()?)).map_err(|_| foreign())?;
     if format != niffler::Format::No {
         file = tempfile::tempfile_in(scratch)?;
-        io::copy(&mut plain, &mut file).map_err(|error| super::archive::damaged(error.into()))?;
+        let copied = io::copy(&mut plain.take(MAX_SIZE.as_bytes()), &mut file);
+        if copied.map_err(|error| super::archive::damaged(error.into()))? == MAX_SIZE.as_bytes() {
+            return Err(invalid(format!("the image is over the limit of {MAX_SIZE}")));
+        }
     }
     file.rewind()?;
     let whole = Blob::whole(file)?;
