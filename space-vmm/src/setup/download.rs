@@ -67,7 +67,8 @@ impl Pin<'_> {
     }
 }
 
-#[cfg(all(test, feature = "download"))]
+#[cfg(test)]
+#[cfg(feature = "download")]
 mod tests {
     use std::sync::{Arc, Mutex};
 
