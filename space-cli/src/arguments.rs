@@ -96,7 +96,7 @@ pub(crate) struct Build {
 
 #[derive(Debug, Args)]
 pub(crate) struct Run {
-    /// A template's name, a checkpoint's id, an image's NAME:TAG, oci:DIR[:TAG], docker-archive:FILE or tar:FILE
+    /// A template, a checkpoint's id, NAME:TAG, oci:DIR, docker-archive:FILE or tar:FILE
     pub(crate) source: String,
     #[command(flatten)]
     pub(crate) sizes: Sizes,
