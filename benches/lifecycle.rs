@@ -34,8 +34,18 @@ pub(crate) async fn run(bench: &Bench) -> Result<()> {
 
     row("Fork", repeat(bench, &sandbox, async || Ok(sandbox.fork().await?)).await?);
     let saved = sandbox.checkpoint().await?;
-    let rewind = async || Ok(sandbox.rewind(&saved).await.map(|()| sandbox.clone())?);
+    let rewind = async || Ok(sandbox.rewind(&saved).await.map(|_| sandbox.clone())?);
     row("Rewind", repeat(bench, &sandbox, rewind).await?);
+    let rewind = async || Ok(sandbox.rewind(&saved).discard().await.map(|_| sandbox.clone())?);
+    row("Rewind, discarding the present", repeat(bench, &sandbox, rewind).await?);
+    let mut wakes = Vec::new();
+    for _ in 0..bench.samples {
+        sandbox.suspend().await?;
+        let start = Instant::now();
+        first_result(&sandbox).await?;
+        wakes.push(start.elapsed());
+    }
+    row("Wake from suspension", wakes);
     println!("\nAn idle checkpoint adds {} KiB of disk.", added >> 10);
     Ok(sandbox.remove().await?)
 }

@@ -1,5 +1,6 @@
 //! Measures SPACE on real, confined VMs, in a new home. docs/performance.md has the method.
 
+mod ageing;
 mod images;
 mod lifecycle;
 mod raw;
@@ -31,7 +32,7 @@ struct Arguments {
     #[arg(long, default_value = "2G")]
     file: Size,
     /// Which benchmarks to run
-    #[arg(value_parser = ["lifecycle", "transfer", "images"], default_values = ["lifecycle", "transfer", "images"])]
+    #[arg(value_parser = ["lifecycle", "ageing", "transfer", "images"], default_values = ["lifecycle", "ageing", "transfer", "images"])]
     parts: Vec<String>,
 }
 
@@ -69,6 +70,7 @@ async fn main() -> Result<()> {
     for part in parts {
         match &*part {
             "lifecycle" => lifecycle::run(&bench).await?,
+            "ageing" => ageing::run(&bench).await?,
             "transfer" => transfer::run(&bench, file).await?,
             _ => images::run(&bench, &root).await?,
         }

@@ -45,7 +45,8 @@ os.read(channel, 1 << 16)
 /// How long `bytes` take into the guest, and out of it.
 pub(crate) async fn measure(bench: &Bench, bytes: u64) -> Result<[Duration; 2]> {
     let tools = std::env::var_os("SPACE_TOOLS").map_or(bench.home.join("tools"), Into::into);
-    let isolation = space_vmm::Host::new(tools, bench.backend).open()?;
+    let isolation =
+        space_vmm::Host::new(tools, bench.backend).open(&bench.home.join("programs"))?;
     let images = Images::new(bench.storage.clone(), bench.home.clone(), Default::default());
     let base = images.path(bench.template.image()).context("the image is gone")?;
     let (directory, resources) = (Draft::create(&bench.storage).await?, bench.template.resources());

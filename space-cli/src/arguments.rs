@@ -3,7 +3,8 @@
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand};
-use space_sandbox::{Backend, Runtime, RuntimeBuilder, Size};
+use humantime::parse_duration as duration;
+use space_sandbox::{Backend, CheckpointId, ProcessId, Runtime, RuntimeBuilder, Size};
 use tracing_subscriber::filter::LevelFilter;
 
 /// MicroVM sandboxes that can be checkpointed, forked and rewound
@@ -15,7 +16,16 @@ pub(crate) struct Arguments {
     home: Option<PathBuf>,
     /// auto, firecracker or qemu
     #[arg(long, global = true, default_value_t)]
-    backend: Backend,
+    pub(crate) backend: Backend,
+    /// The tenant whose templates, sandboxes and checkpoints are meant
+    #[arg(
+        long,
+        global = true,
+        env = "SPACE_NAMESPACE",
+        default_value = "default",
+        value_name = "NAME"
+    )]
+    pub(crate) namespace: String,
     /// Print results and errors as JSON, on standard output
     #[arg(long, global = true)]
     pub(crate) json: bool,
@@ -42,14 +52,180 @@ pub(crate) enum Action {
         #[arg(long, value_name = "FILE")]
         kernel: Option<PathBuf>,
     },
-    /// Run a command in a new sandbox, and remove the sandbox
+    /// Serve the home on its socket, in the foreground
+    ///
+    /// SIGTERM and SIGINT suspend the sandboxes. SIGHUP leaves them running for the next runtime.
+    Serve(Serve),
+    /// Suspend every sandbox, and end the runtime that serves the home
+    Shutdown {
+        /// Leave the sandboxes running, for the next runtime to adopt
+        #[arg(long)]
+        detach: bool,
+    },
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    #[command(flatten)]
+    Request(Box<Request>),
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Serve {
+    /// How long to wait for another runtime to let go of the home
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = duration)]
+    pub(crate) wait: Duration,
+    /// The most that the home may hold from now on, such as 200G, or none
+    #[arg(long, value_name = "SIZE", value_parser = or_none)]
+    pub(crate) disk_budget: Option<Size>,
+    /// Leave the terminal, and end when idle
+    #[arg(long, hide = true)]
+    pub(crate) background: bool,
+}
+
+/// What is asked of the runtime.
+#[derive(Debug, Subcommand)]
+pub(crate) enum Request {
+    /// Run a command in a new sandbox, and remove that unless it has a name or the command is detached
     ///
     /// Exits with the command's status, 124 on a timeout, and 125 if SPACE itself fails.
-    Run(Run),
+    Run {
+        #[arg(help = SOURCE)]
+        source: String,
+        #[command(flatten)]
+        create: Create,
+        #[command(flatten)]
+        exec: Exec,
+    },
     /// Build and manage templates
     #[command(subcommand)]
     Template(TemplateAction),
+    /// Start a sandbox that stays until it is removed
+    Create {
+        #[arg(help = SOURCE)]
+        source: String,
+        #[command(flatten)]
+        create: Create,
+    },
+    /// Run a command in a sandbox
+    ///
+    /// Exits with the command's status, 124 on a timeout, and 125 if SPACE itself fails.
+    Exec {
+        name: String,
+        #[command(flatten)]
+        settings: Settings,
+        #[command(flatten)]
+        exec: Exec,
+    },
+    /// List the processes that were started in a sandbox
+    Ps { name: String },
+    /// Show a process's output from its start, and exit with its status
+    Attach {
+        name: String,
+        process: ProcessId,
+        #[command(flatten)]
+        streams: Streams,
+    },
+    /// Copy a file or a directory to or from NAME:/path, or from CHECKPOINT:/path
+    Cp { from: OsString, to: OsString },
+    /// Forward a port of this host's loopback to a sandbox, until interrupted
+    Forward {
+        name: String,
+        /// PORT, or HOST_PORT:PORT, where 0 is any
+        #[arg(value_parser = ports)]
+        port: (u16, u16),
+    },
+    /// List the sandboxes
+    Ls {
+        /// Only those with this label
+        #[arg(long, value_name = "KEY=VALUE", value_parser = variable)]
+        label: Vec<(String, String)>,
+    },
+    /// Print all that is known of a sandbox, as JSON
+    Inspect { name: String },
+    /// Change a sandbox's labels and policies, or the size of a stopped one
+    Update {
+        name: String,
+        #[command(flatten)]
+        sizes: Sizes,
+        #[command(flatten)]
+        choices: Choices,
+        /// Remove a label
+        #[arg(long, value_name = "KEY")]
+        remove_label: Vec<String>,
+    },
+    /// Remove sandboxes or checkpoints
+    Rm {
+        #[arg(required = true, value_name = "NAME | CHECKPOINT")]
+        names: Vec<String>,
+    },
+    /// Stop a sandbox's processors, and keep its memory
+    Pause { name: String },
+    /// Make a sandbox run, from any state
+    Resume { name: String },
+    /// Save a sandbox with its processes, and end its VM
+    Suspend { name: String },
+    /// Save a sandbox's disk alone, and end its VM
+    Stop { name: String },
+    /// Save a sandbox, and print the checkpoint's id
+    Checkpoint {
+        name: String,
+        /// Text to know it by
+        #[arg(long)]
+        label: Option<String>,
+        /// Leave memory and processes out
+        #[arg(long)]
+        disk_only: bool,
+    },
+    /// Draw the checkpoints and forks of a sandbox, or of all
+    Timeline { name: Option<String> },
+    /// List the files that differ between two checkpoints
+    Changes { from: CheckpointId, to: CheckpointId },
+    /// Take a sandbox back, and print the checkpoint that undoes that
+    Rewind {
+        name: String,
+        #[arg(required_unless_present = "ago", conflicts_with = "ago")]
+        checkpoint: Option<CheckpointId>,
+        /// Go to the last checkpoint that is this old, such as 10m
+        #[arg(long, value_name = "TIME", value_parser = duration)]
+        ago: Option<Duration>,
+        /// Do not save the present
+        #[arg(long)]
+        discard: bool,
+    },
+    /// Make sandboxes that go on from where another is
+    Fork(Fork),
+    /// Write a sandbox, with its processes and its image, to one file
+    Export { name: String, file: PathBuf },
+    /// Start a sandbox from an exported one
+    Import {
+        file: PathBuf,
+        #[command(flatten)]
+        create: Create,
+    },
+    /// Send what a bucket lacks of a sandbox
+    Push {
+        name: String,
+        #[arg(help = BUCKET)]
+        bucket: String,
+    },
+    /// Start a sandbox from a pushed one
+    Pull {
+        /// The name that it was pushed under
+        #[arg(value_name = "NAME")]
+        pushed: String,
+        #[arg(help = BUCKET)]
+        bucket: String,
+        #[command(flatten)]
+        create: Create,
+    },
+    /// Print what happens to sandboxes, as lines of JSON, until interrupted
+    Events,
+    /// Show the namespace's quota, or change it
+    Quota(Quota),
 }
+
+const SOURCE: &str =
+    "A template, a checkpoint's id, NAME:TAG, oci:DIR, docker-archive:FILE or tar:FILE";
+const BUCKET: &str = "A directory, or s3://BUCKET/PREFIX with its settings in AWS_ variables";
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum TemplateAction {
@@ -88,35 +264,135 @@ pub(crate) struct Build {
     #[arg(long, value_name = "CMD")]
     pub(crate) ready: Option<String>,
     /// How long to wait for that [default: 5m]
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
     pub(crate) ready_timeout: Option<Duration>,
+    /// A shell line that runs whenever a sandbox starts from saved memory
+    #[arg(long, value_name = "CMD")]
+    pub(crate) after_restore: Option<String>,
     #[command(flatten)]
     pub(crate) sizes: Sizes,
 }
 
 #[derive(Debug, Args)]
-pub(crate) struct Run {
-    /// A template, a checkpoint's id, NAME:TAG, oci:DIR, docker-archive:FILE or tar:FILE
-    pub(crate) source: String,
+#[group(skip)]
+pub(crate) struct Create {
+    /// The new sandbox's name
+    #[arg(long)]
+    pub(crate) name: Option<String>,
     #[command(flatten)]
     pub(crate) sizes: Sizes,
+    #[command(flatten)]
+    pub(crate) settings: Settings,
+    #[command(flatten)]
+    pub(crate) choices: Choices,
+    /// Boot the saved disk, without memory and processes
+    #[arg(long)]
+    pub(crate) cold_boot: bool,
+    /// Give the same sandbox if this command is repeated with this key
+    #[arg(long, value_name = "KEY")]
+    pub(crate) idempotency_key: Option<String>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Fork {
+    #[arg(value_name = "NAME")]
+    pub(crate) original: String,
+    /// The fork's name. With --count, each gets -1, -2 and so on
+    #[arg(long, value_name = "NEW")]
+    pub(crate) name: Option<String>,
+    /// Go on from this checkpoint
+    #[arg(long, value_name = "CHECKPOINT", conflicts_with = "ago")]
+    pub(crate) from: Option<CheckpointId>,
+    /// Go on from the last checkpoint that is this old
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub(crate) ago: Option<Duration>,
+    /// How many
+    #[arg(long, value_name = "N")]
+    pub(crate) count: Option<usize>,
+    #[command(flatten)]
+    pub(crate) choices: Choices,
+}
+
+/// `Duration::MAX` stands for never.
+#[derive(Debug, Args)]
+pub(crate) struct Choices {
+    /// Set a label
+    #[arg(long, value_name = "KEY=VALUE", value_parser = variable)]
+    pub(crate) label: Vec<(String, String)>,
+    /// How often memory and disk are saved, or never [default: 1m, with reflinks]
+    #[arg(long, value_name = "TIME", value_parser = or_never)]
+    pub(crate) save_every: Option<Duration>,
+    /// How often the disk alone is saved, or never [default: 20s, with reflinks]
+    #[arg(long, value_name = "TIME", value_parser = or_never)]
+    pub(crate) save_disk_every: Option<Duration>,
+    /// How far back those checkpoints reach [default: 7d]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub(crate) reach: Option<Duration>,
+    /// Pause it when it has been idle this long, or never
+    #[arg(long, value_name = "TIME", value_parser = or_never)]
+    pub(crate) pause_after: Option<Duration>,
+    /// Suspend it when it has been idle this long, or never
+    #[arg(long, value_name = "TIME", value_parser = or_never)]
+    pub(crate) suspend_after: Option<Duration>,
+    /// Remove it when it has been idle this long, or never
+    #[arg(long, value_name = "TIME", value_parser = or_never)]
+    pub(crate) remove_after: Option<Duration>,
+    /// Remove it this long from now, or never
+    #[arg(long, value_name = "TIME", value_parser = or_never)]
+    pub(crate) lifetime: Option<Duration>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Quota {
+    /// Lift every limit that is not given here
+    #[arg(long)]
+    pub(crate) reset: bool,
+    /// The most sandboxes
+    #[arg(long, value_name = "N")]
+    pub(crate) sandboxes: Option<u32>,
+    /// The most checkpoints that were asked for
+    #[arg(long, value_name = "N")]
+    pub(crate) checkpoints: Option<u32>,
+    #[command(flatten)]
+    pub(crate) sizes: Sizes,
+}
+
+#[derive(Debug, Default, Args)]
+pub(crate) struct Settings {
+    /// Who runs commands: USER or USER:GROUP
+    #[arg(short, long)]
+    pub(crate) user: Option<String>,
+    /// The working directory
+    #[arg(long, value_name = "DIR")]
+    pub(crate) cwd: Option<String>,
+    /// Set a variable
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = variable)]
+    pub(crate) env: Vec<(String, String)>,
+}
+
+#[derive(Clone, Copy, Debug, Args)]
+pub(crate) struct Streams {
     /// Pass standard input to the command
     #[arg(short, long)]
     pub(crate) interactive: bool,
     /// Give the command a terminal
     #[arg(short, long)]
     pub(crate) tty: bool,
-    /// Who runs the command: USER or USER:GROUP
+}
+
+#[derive(Debug, Args)]
+#[group(skip)]
+pub(crate) struct Exec {
+    #[command(flatten)]
+    pub(crate) streams: Streams,
+    /// Print the process's id, and leave it running
     #[arg(short, long)]
-    pub(crate) user: Option<String>,
-    /// The command's working directory
-    #[arg(long, value_name = "DIR")]
-    pub(crate) cwd: Option<String>,
-    /// Set a variable
-    #[arg(short, long, value_name = "NAME=VALUE", value_parser = variable)]
-    pub(crate) env: Vec<(String, String)>,
+    pub(crate) detach: bool,
+    /// Keep the sandbox from being idle while the command runs
+    #[arg(long)]
+    pub(crate) keep_awake: bool,
     /// Kill the command after this long, such as 5s or 2m
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
     pub(crate) timeout: Option<Duration>,
     /// The program and its arguments
     #[arg(last = true, required = true)]
@@ -139,4 +415,25 @@ pub(crate) struct Sizes {
 fn variable(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once('=').ok_or("write NAME=VALUE")?;
     Ok((name.into(), value.into()))
+}
+
+fn or_never(text: &str) -> Result<Duration, humantime::DurationError> {
+    if text.eq_ignore_ascii_case("never") { Ok(Duration::MAX) } else { duration(text) }
+}
+
+fn or_none(text: &str) -> space_sandbox::Result<Size> {
+    if text.eq_ignore_ascii_case("none") { Ok(Size::bytes(u64::MAX)) } else { text.parse() }
+}
+
+fn ports(text: &str) -> Result<(u16, u16), std::num::ParseIntError> {
+    let (host, guest) = text.split_once(':').unwrap_or((text, text));
+    Ok((host.parse()?, guest.parse()?))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_command_is_well_formed() {
+        <super::Arguments as clap::CommandFactory>::command().debug_assert();
+    }
 }

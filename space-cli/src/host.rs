@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde_json::json;
 use space_sandbox::{Result, RuntimeBuilder, Severity};
 
-use crate::{print, progress::Reporter};
+use crate::{output::print, progress::Reporter};
 
 /// Exits with 1 if sandboxes cannot run.
 pub(crate) async fn doctor(builder: &RuntimeBuilder, json: bool) -> Result<u8> {

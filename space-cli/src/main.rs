@@ -1,22 +1,27 @@
 //! The `space` command.
 
 mod arguments;
+mod copy;
+mod create;
 mod host;
+mod output;
+mod process;
 mod progress;
-mod run;
+mod requests;
+mod serve;
 mod template;
 mod terminal;
+mod tree;
 
-use std::{io::Write, process::ExitCode, time::Duration};
+use std::{process::ExitCode, time::Duration};
 
-use clap::Parser;
-use serde_json::json;
+use clap::{CommandFactory, Parser};
 use space_sandbox::{Error, Result, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
     arguments::{Action, Arguments},
-    progress::Reporter,
+    output::Output,
 };
 
 /// Kept apart from any status that a sandbox's command is likely to have.
@@ -31,28 +36,42 @@ fn main() -> ExitCode {
         }
     };
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(arguments.log).init();
-    let json = arguments.json;
+    let output = Output { json: arguments.json, reporter: Default::default() };
     let outcome = tokio::runtime::Runtime::new().map_err(Error::from).and_then(|tokio| {
-        let outcome = tokio.block_on(perform(arguments));
+        let outcome = tokio.block_on(perform(arguments, &output));
         // A read of standard input cannot be cancelled.
         tokio.shutdown_background();
         outcome
     });
     ExitCode::from(outcome.unwrap_or_else(|error| {
-        report(&error, json);
+        output.error(&error);
         OWN_FAILURE
     }))
 }
 
-async fn perform(arguments: Arguments) -> Result<u8> {
-    let reporter = Reporter::default();
-    let (builder, json) = (reporter.watch(arguments.builder()), arguments.json);
+async fn perform(arguments: Arguments, output: &Output) -> Result<u8> {
+    let builder = output.reporter.watch(arguments.builder());
     match arguments.action {
-        Action::Doctor => host::doctor(&builder, json).await,
-        Action::Setup { kernel } => host::setup(builder, kernel, &reporter, json).await,
-        Action::Run(options) => run::run(builder, options, &reporter, json).await,
-        Action::Template(action) => template::perform(builder, action, &reporter, json).await,
+        Action::Doctor => return host::doctor(&builder, output.json).await,
+        Action::Setup { kernel } => {
+            return host::setup(builder, kernel, &output.reporter, output.json).await;
+        }
+        Action::Serve(options) => serve::serve(builder, options, output).await?,
+        Action::Shutdown { detach } => serve::shutdown(builder, arguments.backend, detach).await?,
+        Action::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "space", &mut script);
+            output::print(String::from_utf8_lossy(&script));
+        }
+        Action::Request(request) => {
+            let runtime = serve::connect(builder, arguments.backend)
+                .await?
+                .namespace(&arguments.namespace)?;
+            return interruptible(runtime.clone(), requests::perform(&runtime, *request, output))
+                .await;
+        }
     }
+    Ok(0)
 }
 
 /// Does `work` unless a signal ends it, and then closes the runtime.
@@ -60,30 +79,15 @@ async fn interruptible(runtime: Runtime, work: impl Future<Output = Result<u8>>)
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let code = tokio::select! {
-        code = work => return runtime.close().await.and(code),
-        _ = interrupt.recv() => 128 + 2,
-        _ = terminate.recv() => 128 + 15,
-    };
-    // An import may take long to finish. The next runtime collects whatever is left.
+            code = work => {
+                // The runtime removes what is left when we hang up, so this cannot change the result.
+    let _ = runtime.close().await;
+    return code;
+            }
+            _ = interrupt.recv() => 128 + 2,
+            _ = terminate.recv() => 128 + 15,
+        };
+    // Hanging up does as much, without waiting for it.
     let _ = tokio::time::timeout(Duration::from_secs(2), runtime.close()).await;
     Ok(code)
-}
-
-fn report(error: &Error, json: bool) {
-    if json {
-        let details = json!({
-            "kind": format!("{:?}", error.kind()),
-            "message": error.message(),
-            "remedy": error.remedy(),
-            "console": error.console(),
-        });
-        print(json!({ "error": details }));
-    } else {
-        let _ = writeln!(std::io::stderr(), "space: {error}");
-    }
-}
-
-/// Prints a result. A reader that has gone, as `head` does, is no failure.
-fn print(line: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stdout(), "{line}");
 }

@@ -2,43 +2,44 @@
 
 use std::io::Write;
 
-use serde_json::{Value, json};
-use space_sandbox::{BuildTemplate, Result, RuntimeBuilder, Template, Templates};
+use serde_json::json;
+use space_sandbox::{BuildTemplate, Result, Template, Templates};
 
 use crate::{
     arguments::{Build, TemplateAction},
-    print,
+    create::size,
+    output::{Output, table},
     progress::Reporter,
 };
 
 pub(crate) async fn perform(
-    builder: RuntimeBuilder,
+    templates: &Templates,
     action: TemplateAction,
-    reporter: &Reporter,
-    json: bool,
-) -> Result<u8> {
-    let runtime = builder.setup().await?.open().await?;
-    let templates = runtime.templates();
-    let work = async {
-        match action {
-            TemplateAction::Build(options) => {
-                let template = build(&templates, *options, reporter.clone()).await?;
-                reporter.clear();
-                if json { print(describe(&template)) } else { print(template.name()) }
-            }
-            TemplateAction::Ls if json => {
-                print(templates.list().await?.iter().map(describe).collect::<Value>())
-            }
-            TemplateAction::Ls => list(&templates.list().await?),
-            TemplateAction::Rm { name } => templates.remove(&name).await?,
-            TemplateAction::Prune => match templates.prune().await? {
-                removed if json => print(json!({ "removed": removed })),
-                removed => print(format_args!("removed {removed} from the cache")),
-            },
+    output: &Output,
+) -> Result<()> {
+    match action {
+        TemplateAction::Build(options) => {
+            let template = build(templates, *options, output.reporter.clone()).await?;
+            output.show(&template, template.name());
         }
-        Ok(0)
-    };
-    crate::interruptible(runtime.clone(), work).await
+        TemplateAction::Ls => {
+            let all = templates.list().await?;
+            output.show(
+                &all,
+                table(["NAME", "IMAGE", "CPUS", "MEMORY", "DISK"], all.iter().map(row)),
+            );
+        }
+        TemplateAction::Rm { name } => {
+            templates.remove(&name).await?;
+            output.show(&json!({ "removed": [name] }), "");
+        }
+        TemplateAction::Prune => {
+            let removed = templates.prune().await?;
+            output
+                .show(&json!({ "removed": removed }), format!("removed {removed} from the cache"));
+        }
+    }
+    Ok(())
 }
 
 fn build(templates: &Templates, options: Build, reporter: Reporter) -> BuildTemplate {
@@ -57,21 +58,17 @@ fn build(templates: &Templates, options: Build, reporter: Reporter) -> BuildTemp
     build = options.start.into_iter().fold(build, BuildTemplate::start);
     build = options.ready.into_iter().fold(build, BuildTemplate::ready);
     build = options.ready_timeout.into_iter().fold(build, BuildTemplate::ready_timeout);
-    build = options.sizes.cpus.into_iter().fold(build, BuildTemplate::cpus);
-    build = options.sizes.memory.into_iter().fold(build, BuildTemplate::memory);
-    options.sizes.disk.into_iter().fold(build, BuildTemplate::disk)
+    build = options.after_restore.into_iter().fold(build, BuildTemplate::after_restore);
+    size!(build, options.sizes)
 }
 
-fn describe(template: &Template) -> Value {
-    json!({ "name": template.name(), "image": template.image(), "resources": template.resources() })
-}
-
-fn list(templates: &[Template]) {
-    let width = templates.iter().map(|template| template.name().len()).fold(4, usize::max);
-    print(format_args!("{:width$}  {:12}  CPUS  {:9}  DISK", "NAME", "IMAGE", "MEMORY"));
-    for template in templates {
-        let (name, image, size) = (template.name(), template.image().hex(), template.resources());
-        let (cpus, memory, disk) = (size.cpus(), size.memory().to_string(), size.disk());
-        print(format_args!("{name:width$}  {image:.12}  {cpus:<4}  {memory:9}  {disk}"));
-    }
+fn row(template: &Template) -> [String; 5] {
+    let (image, size) = (template.image().hex(), template.resources());
+    [
+        template.name().into(),
+        format!("{image:.12}"),
+        size.cpus().to_string(),
+        size.memory().to_string(),
+        size.disk().to_string(),
+    ]
 }

@@ -1,12 +1,15 @@
 use std::{fmt, io};
 
+use serde::{Deserialize, Serialize};
+
 /// The result of any SPACE call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 type Source = Box<dyn std::error::Error + Send + Sync>;
 
 /// What a caller can do about an [`Error`], as something to match on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An argument is wrong, or past a limit.
@@ -19,6 +22,10 @@ pub enum ErrorKind {
     PermissionDenied,
     /// Something else is using what was asked for.
     Busy,
+    /// The call does not fit the present state, or another writer came first.
+    Conflict,
+    /// A namespace would go over its quota.
+    QuotaExceeded,
     /// The host lacks something, such as a kernel or a VMM. The remedy says how to get it.
     HostSetup,
     /// The backend or the guest cannot do this.
@@ -27,11 +34,11 @@ pub enum ErrorKind {
     Incompatible,
     /// Data is damaged, or is not what it claims to be.
     Corrupt,
-    /// A disk is full, on the host or in the guest.
+    /// A disk is full, on the host or in the guest, or the home is over its budget.
     StorageFull,
     /// The VM did not start or is gone: its VMM died, or its kernel panicked.
     VmFailed,
-    /// The sandbox was rewound or removed while the call was under way.
+    /// The sandbox was rewound, suspended, stopped or removed while the call was under way.
     Interrupted,
     /// A server or a port cannot be reached now. Trying later may work.
     Unavailable,
@@ -42,6 +49,7 @@ pub enum ErrorKind {
     /// No answer came in time.
     TimedOut,
     /// Any other failure of the operating system.
+    #[serde(other)]
     Io,
 }
 
@@ -72,16 +80,17 @@ impl From<io::ErrorKind> for ErrorKind {
 /// A failure: its [kind](Self::kind), what failed on what, and where known what to do about it.
 ///
 /// `Display` gives all of it, the cause included.
-#[derive(Clone, thiserror::Error)]
+#[derive(Clone, thiserror::Error, Serialize, Deserialize)]
 #[error(transparent)]
 pub struct Error(Box<Details>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Details {
     kind: ErrorKind,
     message: String,
     remedy: Option<String>,
     console: Option<String>,
+    #[serde(skip)]
     source: Option<std::sync::Arc<dyn std::error::Error + Send + Sync>>,
 }
 

@@ -96,6 +96,13 @@ impl Name {
     }
 }
 
+/// `default`, the namespace of those who choose none.
+impl Default for Name {
+    fn default() -> Self {
+        Self("default".into())
+    }
+}
+
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&self.0)

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::{Error, ErrorKind, Resources, Result, Storage};
+use crate::{Digest, Error, ErrorKind, Resources, Result, Storage};
 
 /// A way to run VMs.
 ///
@@ -23,9 +23,21 @@ pub trait Isolation: fmt::Debug + Send + Sync {
     /// On failure no process is left. On success the machine must keep working even if the
     /// directory that it was restored from is removed.
     async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>>;
+
+    /// What runs a VM that is restored from memory that `saved` wrote, or `None` if nothing can.
+    fn restorer(&self, saved: &IsolationInfo) -> Option<IsolationInfo> {
+        let own = self.info();
+        (own.is_like(saved) && own.version == saved.version).then(|| own.clone())
+    }
+
+    /// Finds the VM that an earlier runtime [released](Machine::release), if it still lives. It may
+    /// be paused, or hang: do not wait for it.
+    async fn adopt(&self, _request: Adopt) -> Result<Option<Box<dyn Machine>>> {
+        Ok(None)
+    }
 }
 
-/// One VM. Dropping it, or the death of this process, ends the VM.
+/// One VM. Dropping it, or the death of this process, ends the VM unless it was released.
 ///
 /// The runtime never overlaps calls to `pause`, `resume`, `capture` and `save`, and never
 /// abandons one. The other methods may be called at any time.
@@ -40,7 +52,7 @@ pub trait Machine: fmt::Debug + Send + Sync {
     /// Stops the processors. When this returns, the disk file holds every completed write.
     async fn pause(&self) -> Result<()>;
 
-    /// Starts the processors again.
+    /// Starts the processors again, unless they run.
     async fn resume(&self) -> Result<()>;
 
     /// Takes the memory and device state of the paused VM and holds them for [`save`](Self::save).
@@ -56,6 +68,12 @@ pub trait Machine: fmt::Debug + Send + Sync {
     /// files are thrown away, the next one must still be whole.
     async fn save(&self, _request: Save<'_>) -> Result<()> {
         Err(no_memory_checkpoints())
+    }
+
+    /// Lets the VM outlive this handle and this process, for [`Isolation::adopt`] to find. Without
+    /// this, the end of a runtime is a crash to its durable sandboxes.
+    fn release(&self) -> Result<()> {
+        Ok(())
     }
 
     /// Waits until the VM is gone, for any reason, and says why.
@@ -105,8 +123,6 @@ impl fmt::Display for IsolationLevel {
 }
 
 /// The identity and capabilities of an [`Isolation`].
-///
-/// Memory is restored only where `name`, `version`, `level` and `cpu` are as when it was saved.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct IsolationInfo {
@@ -114,6 +130,8 @@ pub struct IsolationInfo {
     pub name: String,
     /// The version of its saved state; for Firecracker, its own version.
     pub version: String,
+    /// Identifies the VMM's program, if that is kept for the checkpoints that it took.
+    pub program: Option<Digest>,
     /// What separates a guest from the host.
     pub level: IsolationLevel,
     /// The processor that guests see.
@@ -131,11 +149,17 @@ impl IsolationInfo {
         Self {
             name: name.into(),
             version: version.into(),
+            program: None,
             level,
             cpu: String::new(),
             boot: String::new(),
             memory_checkpoints: false,
         }
+    }
+
+    /// Whether `other` is the same backend on the same processor, in any version.
+    pub fn is_like(&self, other: &Self) -> bool {
+        (&self.name, self.level, &self.cpu) == (&other.name, other.level, &other.cpu)
     }
 }
 
@@ -159,12 +183,29 @@ pub struct Launch {
     pub resources: Resources,
     /// A directory written by [`Machine::save`], or `None` for a cold boot.
     pub restore: Option<PathBuf>,
+    /// The program of the [`restorer`](Isolation::restorer), if it has one.
+    pub program: Option<Digest>,
 }
 
 impl Launch {
     /// A cold boot.
     pub fn new(dir: PathBuf, base: PathBuf, disk: PathBuf, resources: Resources) -> Self {
-        Self { dir, base, disk, resources, restore: None }
+        Self { dir, base, disk, resources, restore: None, program: None }
+    }
+}
+
+/// The request of [`Isolation::adopt`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Adopt {
+    /// The directory of its [`Launch`], maybe by another path.
+    pub dir: PathBuf,
+}
+
+impl Adopt {
+    /// The VM that ran from `dir`.
+    pub fn new(dir: PathBuf) -> Self {
+        Self { dir }
     }
 }
 

@@ -9,15 +9,19 @@ mod id;
 mod isolation;
 mod progress;
 mod size;
+mod state;
 mod storage;
 mod support;
 
 pub use case::Case;
 pub use error::{Context, Error, ErrorKind, Result};
 pub use id::{CheckpointId, Digest, Name, SandboxId};
-pub use isolation::{Isolation, IsolationInfo, IsolationLevel, Launch, Machine, Save, Transport};
+pub use isolation::{
+    Adopt, Isolation, IsolationInfo, IsolationLevel, Launch, Machine, Save, Transport,
+};
 pub use progress::{Progress, Step};
 pub use size::{Resources, Size};
+pub use state::{Document, StateStore};
 pub use storage::{Shelf, Storage, StorageInfo, Volume};
 #[doc(hidden)]
 pub use support::{blocking, lock, random, root_cause, uninterrupted};

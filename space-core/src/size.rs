@@ -78,10 +78,26 @@ fn parse(text: &str) -> Option<Size> {
 
 /// The processors, memory and writable disk of a VM. The default is 1, 512 MiB and 4 GiB.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "Unchecked")]
 pub struct Resources {
     cpus: u32,
     memory: Size,
     disk: Size,
+}
+
+#[derive(Deserialize)]
+struct Unchecked {
+    cpus: u32,
+    memory: Size,
+    disk: Size,
+}
+
+impl TryFrom<Unchecked> for Resources {
+    type Error = Error;
+
+    fn try_from(read: Unchecked) -> Result<Self> {
+        Self::new(read.cpus, read.memory, read.disk)
+    }
 }
 
 impl Default for Resources {

@@ -6,7 +6,7 @@ use std::{
 
 use async_trait::async_trait;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Size};
 
 /// Where disks and memory files live: flat directories of files, called volumes.
 ///
@@ -38,10 +38,15 @@ pub trait Storage: fmt::Debug + Send + Sync {
 
     /// The volumes on a shelf, in any order.
     async fn list(&self, shelf: Shelf) -> Result<Vec<Volume>>;
+
+    /// The disk that all volumes take, counting once what they share.
+    async fn used(&self) -> Result<Size> {
+        Err(Error::new(ErrorKind::Unsupported, "this storage cannot measure itself"))
+    }
 }
 
 /// The identity and capabilities of a [`Storage`].
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct StorageInfo {
     /// The kind of storage, such as `btrfs`.
@@ -67,7 +72,7 @@ pub enum Shelf {
     Templates,
     /// Saved VMs.
     Checkpoints,
-    /// Drafts and the files of running VMs. Whatever is found here at start-up is garbage.
+    /// Drafts and the files of running VMs. At start-up, what no sandbox claims is garbage.
     Scratch,
 }
 

@@ -22,6 +22,8 @@ pub enum Request {
     CatchUp(Duration),
     /// Writes the guest's dirty file data to its disk. Answered by `Done`.
     Sync,
+    /// Answered by `Activity`.
+    Activity,
     /// Starts a process. Answered by `Started`, and then as `Follow` is after `Ready`.
     Spawn(Spawn),
     /// Reads a process's output. Answered by `Ready`, then data, `Gap` and `Ended`, then `Exited`.
@@ -99,6 +101,8 @@ pub enum FileCall {
     },
     /// Answered by `Entries` until the directory is listed, and `Done`.
     List,
+    /// As `List`, of all that is below the directory on its filesystem. Each name is a whole path.
+    Survey,
     /// Makes a directory and its parents, unless it exists. Answered by `Done`, as are the next four.
     MakeDirectory {
         /// Who gets it, if not the caller.
@@ -169,6 +173,8 @@ pub enum Reply {
         /// How it ended, if it has.
         exit: Option<Exit>,
     },
+    /// What the workload has been doing.
+    Activity(Activity),
     /// Some files.
     Entries(Vec<Entry>),
     /// A watched file has changed.
@@ -178,6 +184,15 @@ pub enum Reply {
         /// Which.
         path: Bytes,
     },
+}
+
+/// What the workload has been doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Activity {
+    /// The processor time that it has used since the boot.
+    pub cpu: Duration,
+    /// Whether a process runs that keeps the sandbox awake.
+    pub keep_awake: bool,
 }
 
 /// What is known of a file.
@@ -193,6 +208,9 @@ pub struct Entry {
     pub owner: (u32, u32),
     /// When it was last written, in seconds and nanoseconds from the epoch.
     pub modified: (i64, u32),
+    /// When its content or metadata last changed. No program can set this.
+    #[serde(default)]
+    pub changed: (i64, u32),
     /// Where it leads, if it is a symbolic link.
     pub target: Option<Bytes>,
 }
@@ -230,6 +248,9 @@ pub struct Identity {
     pub hostname: String,
     /// The content of `/etc/machine-id`.
     pub machine_id: String,
+    /// Whether the workload is to stand still for good.
+    #[serde(default)]
+    pub frozen: bool,
 }
 
 /// Who a command or file call acts as, and where.
@@ -268,6 +289,8 @@ pub struct Spawn {
     pub terminal: Option<Window>,
     /// Whether all output is kept on the disk.
     pub spool: bool,
+    /// Whether the sandbox is not idle while it runs.
+    pub keep_awake: bool,
     /// When to kill the process tree.
     pub timeout: Option<Duration>,
 }

@@ -12,6 +12,10 @@ const REQUESTS: &str = r#"
 {"Awaken": {"time": {"secs": 1, "nanos": 2}, "entropy": [3], "hostname": "h", "machine_id": "m"}}
 {"CatchUp": {"secs": 1, "nanos": 2}}
 "Sync"
+"Activity"
+{"Awaken": {"time": {"secs": 1, "nanos": 2}, "entropy": [3], "hostname": "h", "machine_id": "m", "frozen": true}}
+{"Spawn": {"keep_awake": true}}
+{"File": {"actor": {}, "path": [47], "call": "Survey"}}
 {"Spawn": {"argv": [[97]], "env": [[[75], [86]]], "actor": {"user": "u", "cwd": [47]}, "stdin": true,
     "stdout": true, "stderr": true, "collect": true, "detached": true, "timeout": {"secs": 1, "nanos": 2}}}
 {"Follow": {"id": 1, "from": {"stdout": 2, "stderr": 3}}}
@@ -40,12 +44,13 @@ const REQUESTS: &str = r#"
 const REPLIES: &str = r#"
 "Done"
 "Ready"
+{"Activity": {"cpu": {"secs": 1, "nanos": 2}, "keep_awake": true}}
 {"Failed": {"errno": 2, "message": "m"}}
 {"Started": {"id": 1, "pid": 2}}
 {"Gap": {"lane": "Stderr", "bytes": 1}}
 {"Ended": "Main"}
 {"Process": {"id": 1, "pid": 2, "argv": [[97]], "exit": {"status": 0}}}
-{"Entries": [{"name": [97], "mode": 1, "size": 2, "owner": [3, 4], "modified": [5, 6], "target": [98]}]}
+{"Entries": [{"name": [97], "mode": 1, "size": 2, "owner": [3, 4], "modified": [5, 6], "changed": [7, 8], "target": [98]}]}
 {"Changed": {"change": "Created", "path": [47]}}
 {"Changed": {"change": "Modified", "path": [47]}}
 {"Changed": {"change": "Removed", "path": [47]}}

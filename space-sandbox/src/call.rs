@@ -5,6 +5,7 @@ use std::{
     io,
     os::unix::ffi::OsStrExt,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -18,15 +19,60 @@ use space_guest::{
 };
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
-use crate::Sandbox;
+use crate::{Command, Files, Sandbox, settings::Settings};
+
+/// What commands and file calls are made on.
+#[derive(Clone, Debug)]
+pub(crate) enum Target {
+    /// Whichever VM it has at the time.
+    Sandbox(Sandbox),
+    Vm(Guest),
+}
+
+impl Target {
+    pub(crate) async fn guest(&self) -> Result<Guest> {
+        match self {
+            Self::Sandbox(sandbox) => sandbox.guest().await,
+            Self::Vm(guest) => Ok(guest.clone()),
+        }
+    }
+
+    pub(crate) fn command_of(&self, argv: &[String]) -> Command {
+        let mut command =
+            Command::new(self.clone(), argv.first().map_or("", String::as_str).as_ref());
+        command.args(argv.iter().skip(1));
+        command
+    }
+
+    pub(crate) fn shell(&self, line: impl AsRef<OsStr>) -> Command {
+        Command::new(self.clone(), line.as_ref()).in_shell()
+    }
+
+    pub(crate) fn fs(&self) -> Files {
+        Files::new(self.clone())
+    }
+
+    /// Makes the working directory if it is missing, for the sandbox's user, as Docker does.
+    pub(crate) async fn make_workdir(&self, settings: &Settings) -> Result<()> {
+        match &settings.workdir {
+            Some(path) => {
+                self.fs().user("0").create_dir_for(path.as_ref(), settings.user.clone()).await
+            }
+            None => Ok(()),
+        }
+    }
+}
 
 /// The way to one VM. After a rewind it leads nowhere, because that VM's process ids may come to
 /// mean other processes.
 #[derive(Clone, Debug)]
 pub(crate) struct Guest {
     pub(crate) channel: Channel,
+    pub(crate) settings: Arc<Settings>,
     /// Whatever is in use keeps its sandbox alive.
     pub(crate) sandbox: Option<Sandbox>,
+    /// Keeps the connection to a remote runtime.
+    pub(crate) _lines: Option<Arc<crate::runtime::Lines>>,
 }
 
 impl Guest {
@@ -43,12 +89,17 @@ impl Guest {
 
     /// The same way, for work that must not keep the sandbox alive.
     pub(crate) fn weak(&self) -> Self {
-        Self { channel: self.channel.clone(), sandbox: None }
+        Self { sandbox: None, ..self.clone() }
+    }
+
+    /// Why the VM is gone, if it is.
+    pub(crate) fn fate(&self) -> Option<Error> {
+        self.channel.is_closed().then(|| self.channel.open().err().map(explain))?
     }
 
     /// Resumes the sandbox if it is paused.
     pub(crate) async fn wake(&self) -> Result<&Self> {
-        if let Some(sandbox) = &self.sandbox {
+        if let Some(sandbox) = self.sandbox.as_ref().filter(|_| !self.channel.is_closed()) {
             sandbox.guest().await?;
         }
         Ok(self)
@@ -181,7 +232,7 @@ pub(crate) use {read_through, write_through};
 pub(crate) type Replies<T> = Pin<Box<dyn futures::Stream<Item = Result<T>> + Send + Sync>>;
 
 /// The reason why the channel ended, if that is what `error` carries.
-fn reason(error: &io::Error) -> Option<Error> {
+pub(crate) fn reason(error: &io::Error) -> Option<Error> {
     error.get_ref()?.downcast_ref::<Reason>()?.downcast_ref().cloned()
 }
 

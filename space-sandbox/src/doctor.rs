@@ -32,7 +32,8 @@ pub struct Finding {
 }
 
 pub(crate) fn examine(host: &Host, home: &Path, backend: Backend) -> Vec<Finding> {
-    let chosen = host.open().map(|isolation| isolation.info().to_string());
+    let open = |kept: tempfile::TempDir| Ok(host.open(kept.path())?.info().to_string());
+    let chosen = tempfile::tempdir().map_err(Into::into).and_then(open);
     let checks = host.inspect().into_iter().chain(space_store::inspect(home));
     let finding = |(subject, outcome): (&str, Result<String>)| {
         let optional = match subject {

@@ -24,48 +24,61 @@
 //!
 //! - A [`Runtime`] owns a home directory and the VMs started from it.
 //! - A [`Template`] is a root filesystem, booted once and saved.
-//! - A [`Sandbox`] is one VM. It runs [`Command`]s and has [`Files`].
-//! - A [`Checkpoint`] is a sandbox's disk, memory and processes at one instant. It never changes,
-//!   needs no other checkpoint, and stays until it is removed.
+//! - A [`Sandbox`] is one VM. It runs [`Command`]s and has [`Files`]. One with a name is durable: it
+//!   outlives its runtime, comes back after a crash, and keeps a [`Timeline`].
+//! - A [`Checkpoint`] is a sandbox's disk, memory and processes at one instant. It never changes
+//!   and needs no other checkpoint.
 //!
-//! Creating, forking and rewinding are one operation: a VM starts from saved state, and gets its
+//! Creating, forking, rewinding and waking are one operation: a VM starts from saved state, and gets its
 //! own clock, entropy and identity before the first command.
 //!
 //! Handles are cheap to clone, `Send` and `Sync`, and need a Tokio runtime with I/O and time
 //! enabled. A lifecycle call that has begun runs to its end even if its future is dropped.
 
-mod cache;
+#[doc(hidden)]
+pub mod api;
+mod builder;
 mod call;
 mod checkpoint;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod doctor;
+mod engine;
+mod event;
 mod files;
-mod instance;
+mod history;
+mod info;
+mod limits;
+mod moving;
 mod port;
 mod process;
-mod record;
 mod runtime;
 mod sandbox;
 mod sandboxes;
 mod settings;
-mod supervisor;
+mod stored;
 mod template;
 mod usage;
 
-pub use checkpoint::{Checkpoint, Checkpoints};
+pub use builder::RuntimeBuilder;
+pub use checkpoint::{Ancestor, Checkpoint, Checkpoints, Reason};
 pub use doctor::{Finding, Severity};
+pub use event::{Event, EventKind, Events};
 pub use files::{
     Change, ChangeKind, CreateFile, Download, FileKind, FileReader, FileWriter, Files, Metadata,
     OpenFile, Upload, Watch, Watcher,
 };
+pub use history::{Fork, Moment, Rewind, TakeCheckpoint};
+pub use info::{Recovery, SandboxInfo, State};
+pub use limits::{Idle, Quota, Timeline};
+pub use moving::{Bucket, Sent};
 pub use port::{Forward, PortStream};
 pub use process::{
     Child, ChildInput, ChildOutput, Command, ExitStatus, Output, ProcessId, ProcessInfo, Signal,
     Stdio,
 };
-pub use runtime::{Runtime, RuntimeBuilder};
-pub use sandbox::{Fork, Sandbox, State, TakeCheckpoint};
+pub use runtime::{Runtime, Shutdown};
+pub use sandbox::{Sandbox, Update};
 pub use sandboxes::{CreateSandbox, Sandboxes, Source};
 pub use space_core::{
     CheckpointId, Digest, Error, ErrorKind, IsolationInfo, IsolationLevel, Resources, Result,
@@ -75,12 +88,15 @@ pub use space_vmm::Backend;
 pub use template::{BuildTemplate, Template, Templates};
 pub use usage::Usage;
 
-/// The traits to implement for another VMM or another storage, and the storages built in.
+/// The traits to implement for another VMM, storage or state store, and those built in.
 pub mod backend {
-    pub use space_core::{Isolation, Launch, Machine, Save, Shelf, Storage, Transport, Volume};
+    pub use space_core::{
+        Adopt, Document, Isolation, Launch, Machine, Save, Shelf, StateStore, Storage, Transport,
+        Volume,
+    };
     #[cfg(feature = "btrfs")]
     pub use space_store::Btrfs;
-    pub use space_store::Directory;
+    pub use space_store::{Directory, Sqlite};
 }
 
 /// What a builder becomes when it is awaited.

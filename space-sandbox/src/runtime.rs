@@ -1,47 +1,43 @@
-use std::{
-    collections::{BTreeMap, HashMap},
-    fs::{DirBuilder, File, TryLockError},
-    os::unix::fs::DirBuilderExt,
-    path::{Path, PathBuf},
-    sync::{Arc, Mutex, Weak},
-    time::Duration,
+use std::{path::PathBuf, sync::Arc};
+
+use space_core::{IsolationInfo, Name, Progress, Result, StorageInfo, uninterrupted};
+use space_guest::channel::Channel;
+
+#[cfg(feature = "client")]
+use crate::api::client::Client;
+use crate::{
+    Checkpoints, Events, Pending, Quota, RuntimeBuilder, Sandbox, SandboxInfo, Sandboxes,
+    Templates,
+    api::{
+        Listener, Operation, op,
+        requests::{About, Leave, Nothing, OnSandbox},
+    },
+    engine::{Caller, Engine},
+    settings::Settings,
 };
 
-use space_core::{
-    Context, Digest, Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Progress, Result,
-    SandboxId, Shelf, Size, Step, Storage, StorageInfo, blocking, lock,
-};
-use space_store::Images;
-use space_vmm::{Backend, Host};
-use tokio_util::task::TaskTracker;
-
-use crate::{Checkpoints, Finding, Sandboxes, Templates, doctor, sandbox};
+#[cfg(feature = "client")]
+pub(crate) type Lines = crate::api::client::Lines;
+#[cfg(not(feature = "client"))]
+pub(crate) type Lines = std::marker::PhantomData<()>;
 
 /// A home directory, and the sandboxes that run from it.
 ///
-/// One runtime at a time can have a home open. It lets go when its last handle does, those of its
-/// sandboxes included. Its VMs never outlive the process, even if that is killed.
+/// One runtime at a time can have a home open, and any number can be [connected](Self::connect) to
+/// that one. If its last handle goes or its process is killed, that is as good as
+/// [`detach`](Self::detach).
 #[derive(Clone, Debug)]
-pub struct Runtime(pub(crate) Arc<Shared>);
+pub struct Runtime {
+    link: Link,
+    about: Arc<About>,
+    namespace: Name,
+}
 
-#[derive(Debug)]
-pub(crate) struct Shared {
-    pub(crate) home: PathBuf,
-    pub(crate) isolation: Arc<dyn Isolation>,
-    pub(crate) storage: Arc<dyn Storage>,
-    pub(crate) images: Images,
-    pub(crate) progress: Progress,
-    pub(crate) guest_timeout: Duration,
-    pub(crate) sandboxes: Mutex<BTreeMap<SandboxId, Weak<sandbox::Shared>>>,
-    /// Held for reading by whatever makes or opens cached volumes, so that none is evicted meanwhile.
-    pub(crate) cache: tokio::sync::RwLock<()>,
-    pub(crate) cache_limit: Size,
-    /// The volumes that the cache had when it was last trimmed.
-    pub(crate) cache_count: Mutex<usize>,
-    /// The host work that `close` waits for.
-    pub(crate) tasks: TaskTracker,
-    making: Mutex<HashMap<Digest, Weak<tokio::sync::Mutex<()>>>>,
-    _lock: HomeLock,
+#[derive(Clone, Debug)]
+enum Link {
+    Embedded(Caller),
+    #[cfg(feature = "client")]
+    Remote(Arc<Client>),
 }
 
 impl Runtime {
@@ -55,246 +51,227 @@ impl Runtime {
         RuntimeBuilder::default()
     }
 
-    /// The templates in this home.
+    /// Connects to a runtime in another process, such as `space serve`, at `unix:PATH`. Its handles
+    /// work as those of an embedded one, and those of durable sandboxes outlast a restart of it.
+    #[cfg(feature = "client")]
+    pub async fn connect(url: &str) -> Result<Self> {
+        let invalid = || {
+            space_core::Error::new(
+                space_core::ErrorKind::InvalidInput,
+                format!("{url:?} is not the URL of a runtime"),
+            )
+            .with_remedy("write unix:PATH")
+        };
+        Self::remote(
+            std::path::absolute(url.strip_prefix("unix:").ok_or_else(invalid)?)?,
+            Progress::default(),
+        )
+        .await
+    }
+
+    #[cfg(feature = "client")]
+    pub(crate) async fn remote(socket: PathBuf, progress: Progress) -> Result<Self> {
+        let (client, namespace) = (Client::new(socket, progress), Name::default());
+        let about = client.perform::<op::Describe>(&namespace, Nothing {}, None).await?.into();
+        Ok(Self { link: Link::Remote(client.into()), about, namespace })
+    }
+
+    pub(crate) fn embedded(engine: Arc<Engine>, progress: Progress) -> Self {
+        let (about, session, namespace) =
+            (engine.description().into(), Some(engine.open_session()), Name::default());
+        Self {
+            link: Link::Embedded(Caller {
+                engine,
+                namespace: namespace.clone(),
+                session,
+                progress,
+                output: None,
+            }),
+            about,
+            namespace,
+        }
+    }
+
+    /// The same runtime, for another tenant, who sees only their own templates, sandboxes, checkpoints
+    /// and events. A namespace exists once it is used, and the first is `default`.
+    pub fn namespace(&self, name: &str) -> Result<Self> {
+        Ok(Self { namespace: name.parse()?, ..self.clone() })
+    }
+
+    /// The templates of the namespace.
     pub fn templates(&self) -> Templates {
         Templates(self.clone())
     }
 
-    /// The sandboxes of this runtime.
+    /// The sandboxes of the namespace.
     pub fn sandboxes(&self) -> Sandboxes {
         Sandboxes(self.clone())
     }
 
-    /// The checkpoints in this home.
+    /// The checkpoints of the namespace.
     pub fn checkpoints(&self) -> Checkpoints {
         Checkpoints(self.clone())
     }
 
+    /// The most that the namespace may have.
+    pub async fn quota(&self) -> Result<Quota> {
+        self.call::<op::GetQuota>(Nothing {}).await
+    }
+
+    /// Stores the most that the namespace may have. What it has already stays.
+    pub async fn set_quota(&self, quota: Quota) -> Result<()> {
+        self.call::<op::SetQuota>(quota).await
+    }
+
+    /// What happens in the namespace from now on.
+    pub async fn events(&self) -> Result<Events> {
+        match &self.link {
+            Link::Embedded(caller) => Ok(Events::of(&self.in_namespace(caller))),
+            #[cfg(feature = "client")]
+            Link::Remote(client) => client.events(&self.namespace).await,
+        }
+    }
+
     /// The backend in use, and how strongly it isolates.
     pub fn isolation(&self) -> &IsolationInfo {
-        self.0.isolation.info()
+        &self.about.isolation
     }
 
     /// The storage in use.
     pub fn storage(&self) -> &StorageInfo {
-        self.0.storage.info()
+        &self.about.storage
     }
 
-    /// Removes every sandbox, and waits until no process or file of one is left. Templates and
-    /// checkpoints stay. No sandbox can be created afterwards.
+    /// Removes the ephemeral sandboxes, suspends the durable ones, and lets go of the home. No process
+    /// is left, and calls fail afterwards.
+    ///
+    /// A connected runtime removes only its own ephemeral sandboxes, and leaves the rest alone.
     pub async fn close(self) -> Result<()> {
-        self.0.tasks.close();
-        let sandboxes = self.sandboxes().running();
-        futures::future::try_join_all(sandboxes.iter().map(|sandbox| sandbox.remove())).await?;
-        self.0.tasks.wait().await;
-        Ok(())
+        self.leave(false).await
     }
 
-    pub(crate) fn check_open(&self) -> Result<()> {
-        match self.0.tasks.is_closed() {
-            true => Err(Error::new(ErrorKind::Interrupted, "the runtime is closed")),
-            false => Ok(()),
+    /// As [`close`](Self::close), but leaves the durable sandboxes running for the next runtime.
+    pub async fn detach(self) -> Result<()> {
+        self.leave(true).await
+    }
+
+    /// Closes the runtime that has the home, even from a connected one.
+    pub fn shutdown(self) -> Shutdown {
+        Shutdown { runtime: self, request: Leave { detach: false } }
+    }
+
+    async fn leave(self, detach: bool) -> Result<()> {
+        match &self.link {
+            Link::Embedded(_) => self.call::<op::Shutdown>(Leave { detach }).await,
+            #[cfg(feature = "client")]
+            Link::Remote(client) => client.close().await,
         }
     }
 
-    /// Runs host work to its end, even if the returned future is dropped.
-    pub(crate) fn finish<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
+    fn in_namespace(&self, caller: &Caller) -> Caller {
+        Caller { namespace: self.namespace.clone(), ..caller.clone() }
+    }
+
+    /// The engine, unless that is in another process.
+    pub(crate) fn caller(&self) -> Option<Caller> {
+        match &self.link {
+            Link::Embedded(caller) => Some(self.in_namespace(caller)),
+            #[cfg(feature = "client")]
+            Link::Remote(_) => None,
+        }
+    }
+
+    /// A source's text, such that any path in it means the same to the engine.
+    pub(crate) fn locate(&self, source: String) -> String {
+        let in_file = source
+            .split_once(':')
+            .filter(|(kind, _)| ["tar", "oci", "docker-archive"].contains(kind));
+        match in_file
+            .filter(|(_, path)| self.caller().is_none() && !path.is_empty())
+            .zip(std::env::current_dir().ok())
+        {
+            Some(((kind, path), here)) => format!("{kind}:{}", here.join(path).display()),
+            None => source,
+        }
+    }
+
+    pub(crate) async fn call<O: Operation>(&self, request: O::Request) -> Result<O::Reply> {
+        self.call_with::<O>(request, None).await
+    }
+
+    pub(crate) async fn call_with<O: Operation>(
         &self,
-        work: F,
-    ) -> impl Future<Output = T> + use<T, F> {
-        space_core::uninterrupted(self.0.tasks.track_future(work))
-    }
-
-    /// Waits until nobody else is making what `key` stands for.
-    pub(crate) async fn turn_to_make(&self, key: Digest) -> tokio::sync::OwnedMutexGuard<()> {
-        let turn = {
-            let mut making = lock(&self.0.making);
-            making.retain(|_, turn| turn.strong_count() > 0);
-            let turn = making.get(&key).and_then(Weak::upgrade).unwrap_or_default();
-            making.insert(key, Arc::downgrade(&turn));
-            turn
-        };
-        turn.lock_owned().await
-    }
-}
-
-/// The settings of a [`Runtime`].
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct RuntimeBuilder {
-    home: Option<PathBuf>,
-    tools: Option<PathBuf>,
-    backend: Backend,
-    kernel: Option<PathBuf>,
-    isolation: Option<Arc<dyn Isolation>>,
-    storage: Option<Arc<dyn Storage>>,
-    least_isolation: Option<IsolationLevel>,
-    guest_timeout: Option<Duration>,
-    cache_limit: Option<Size>,
-    progress: Progress,
-}
-
-impl RuntimeBuilder {
-    /// Where everything is kept. By default `SPACE_HOME`, or `space` in the user's data directory.
-    pub fn home(mut self, home: impl Into<PathBuf>) -> Self {
-        self.home = Some(home.into());
-        self
-    }
-
-    /// Where the guest kernel and Firecracker are kept, so that homes can share them. By default
-    /// `SPACE_TOOLS`, or `tools` in the home.
-    pub fn tools(mut self, tools: impl Into<PathBuf>) -> Self {
-        self.tools = Some(tools.into());
-        self
-    }
-
-    /// Which of the built-in backends to use.
-    pub fn backend(mut self, backend: Backend) -> Self {
-        self.backend = backend;
-        self
-    }
-
-    /// The kernel for [`setup`](Self::setup) to install: a Debian package, or an image such as
-    /// `/boot/vmlinuz-VERSION` whose modules are in `../lib/modules/VERSION` or are built in.
-    pub fn kernel(mut self, kernel: impl Into<PathBuf>) -> Self {
-        self.kernel = Some(kernel.into());
-        self
-    }
-
-    /// A backend of your own.
-    pub fn isolation(mut self, isolation: Arc<dyn Isolation>) -> Self {
-        self.isolation = Some(isolation);
-        self
-    }
-
-    /// A storage of your own, for this runtime alone.
-    pub fn storage(mut self, storage: Arc<dyn Storage>) -> Self {
-        self.storage = Some(storage);
-        self
-    }
-
-    /// Refuses to open with weaker isolation. Ask for [`IsolationLevel::Hardware`] before you run
-    /// code that may be hostile.
-    pub fn require(mut self, level: IsolationLevel) -> Self {
-        self.least_isolation = Some(level);
-        self
-    }
-
-    /// How long a guest may take to boot, or stay silent, before calls on it fail with
-    /// [`ErrorKind::TimedOut`]. A command that prints nothing is not silence. By default 2 minutes.
-    pub fn guest_timeout(mut self, timeout: Duration) -> Self {
-        self.guest_timeout = Some(timeout);
-        self
-    }
-
-    /// How much of the layers, build steps and booted templates that nothing refers to is kept for
-    /// later use. Past that, the least recently used go. By default 20 GiB.
-    pub fn cache_limit(mut self, limit: Size) -> Self {
-        self.cache_limit = Some(limit);
-        self
-    }
-
-    /// Calls `listener` as downloads, imports and builds go on, from any thread. It must not block.
-    pub fn progress(mut self, listener: impl Fn(Step<'_>) + Send + Sync + 'static) -> Self {
-        self.progress = Progress::new(listener);
-        self
-    }
-
-    /// Gets what is missing, checked by digest: a guest kernel, and Firecracker where it can run.
-    /// With nothing missing it takes a few milliseconds.
-    pub async fn setup(self) -> Result<Self> {
-        create_home(&self.home_path()?)?;
-        self.host()?.setup(self.kernel.as_deref(), &self.progress).await?;
-        Ok(self)
-    }
-
-    /// Looks at the host, and says what it lacks and what to do about it. It changes nothing.
-    pub async fn doctor(&self) -> Result<Vec<Finding>> {
-        let (host, home, backend) = (self.host()?, self.home_path()?, self.backend);
-        Ok(blocking(move || doctor::examine(&host, &home, backend)).await)
-    }
-
-    /// Opens the runtime. This downloads nothing.
-    pub async fn open(self) -> Result<Runtime> {
-        let shared = blocking(move || self.open_now()).await?;
-        for leftover in shared.storage.list(Shelf::Scratch).await? {
-            shared.storage.remove(&leftover).await?;
-        }
-        Ok(Runtime(Arc::new(shared)))
-    }
-
-    fn open_now(self) -> Result<Shared> {
-        let (home, host) = (self.home_path()?, self.host()?);
-        let isolation = self.isolation.map_or_else(|| host.open(), Ok)?;
-        if let Some(level) = self.least_isolation.filter(|level| isolation.info().level < *level) {
-            let message =
-                format!("{level} isolation is required, and this is {}", isolation.info());
-            return Err(Error::new(ErrorKind::HostSetup, message).with_remedy("see `space doctor`"));
-        }
-        let home_lock = HomeLock::take(&home)?;
-        let storage = self.storage.map_or_else(|| space_store::open(&home), Ok)?;
-        Ok(Shared {
-            images: Images::new(storage.clone(), home.join("cache/digests"), self.progress.clone()),
-            cache: Default::default(),
-            cache_limit: self.cache_limit.unwrap_or(Size::gib(20)),
-            cache_count: Mutex::default(),
-            home,
-            isolation,
-            storage,
-            progress: self.progress,
-            guest_timeout: self.guest_timeout.unwrap_or(Duration::from_secs(120)),
-            sandboxes: Mutex::default(),
-            tasks: TaskTracker::new(),
-            making: Mutex::default(),
-            _lock: home_lock,
-        })
-    }
-
-    fn home_path(&self) -> Result<PathBuf> {
-        let default = || Some(directories::BaseDirs::new()?.data_dir().join("space"));
-        let home = self.home.clone().or_else(|| variable("SPACE_HOME")).or_else(default);
-        let home = home.ok_or_else(|| {
-            Error::new(ErrorKind::HostSetup, "this user has no home").with_remedy("set SPACE_HOME")
-        })?;
-        std::path::absolute(home).context(|| "cannot use that home")
-    }
-
-    fn host(&self) -> Result<Host> {
-        let tools = self.tools.clone().or_else(|| variable("SPACE_TOOLS"));
-        Ok(Host::new(tools.unwrap_or(self.home_path()?.join("tools")), self.backend))
-    }
-}
-
-fn variable(name: &str) -> Option<PathBuf> {
-    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
-}
-
-fn create_home(home: &Path) -> Result<()> {
-    let created = DirBuilder::new().recursive(true).mode(0o700).create(home);
-    created.context(|| format!("cannot create the home {}", home.display()))
-}
-
-#[derive(Debug)]
-struct HomeLock(File);
-
-impl HomeLock {
-    fn take(home: &Path) -> Result<Self> {
-        create_home(home)?;
-        let failed = || format!("cannot lock the home {}", home.display());
-        let file = File::create(home.join("lock")).context(failed)?;
-        match file.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                let message = format!("another runtime has the home {} open", home.display());
-                Err(Error::new(ErrorKind::Busy, message).with_remedy("wait, or use another home"))
+        request: O::Request,
+        output: Option<Listener>,
+    ) -> Result<O::Reply> {
+        match &self.link {
+            Link::Embedded(caller) => {
+                O::perform(Caller { output, ..self.in_namespace(caller) }, request).await
             }
-            locked => locked.map(|()| Self(file)).context(failed),
+            #[cfg(feature = "client")]
+            Link::Remote(client) => {
+                let (client, namespace) = (client.clone(), self.namespace.clone());
+                let call = async move { client.perform::<O>(&namespace, request, output).await };
+                if O::IS_ABORTABLE { call.await } else { uninterrupted(call).await }
+            }
+        }
+    }
+
+    /// Makes a call that counts a handle. The handle is made, and dropped, even if the caller has gone.
+    pub(crate) async fn hand_out<O: Operation<Reply = SandboxInfo>>(
+        &self,
+        request: O::Request,
+    ) -> Result<Sandbox> {
+        let runtime = self.clone();
+        uninterrupted(async move { Sandbox::new(&runtime, runtime.call::<O>(request).await?) })
+            .await
+    }
+
+    /// Wakes a sandbox, and gives the channel to its VM.
+    pub(crate) async fn reach(
+        &self,
+        sandbox: Name,
+        _lines: &Lines,
+    ) -> Result<(Channel, Arc<Settings>)> {
+        match &self.link {
+            Link::Embedded(caller) => {
+                let (instance, awake) =
+                    self.in_namespace(caller).running(OnSandbox { sandbox }).await?;
+                Ok((instance.guest.channel.clone(), awake.settings))
+            }
+            #[cfg(feature = "client")]
+            Link::Remote(client) => {
+                let awake = self.call::<op::Wake>(OnSandbox { sandbox: sandbox.clone() }).await?;
+                Ok((
+                    client.channel(&self.namespace, &sandbox, &awake.vm, _lines).await?,
+                    awake.settings,
+                ))
+            }
         }
     }
 }
 
-impl Drop for HomeLock {
-    fn drop(&mut self) {
-        // Closing is not enough while another thread is between `fork` and `exec`.
-        let _ = self.0.unlock();
+/// The request of [`Runtime::shutdown`]. Await it.
+#[derive(Debug)]
+#[must_use = "nothing happens until this is awaited"]
+pub struct Shutdown {
+    runtime: Runtime,
+    request: Leave,
+}
+
+impl Shutdown {
+    /// Leaves the durable sandboxes running for the next runtime.
+    pub fn detach(mut self) -> Self {
+        self.request.detach = true;
+        self
+    }
+}
+
+impl IntoFuture for Shutdown {
+    type Output = Result<()>;
+    type IntoFuture = Pending<()>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move { self.runtime.call::<op::Shutdown>(self.request).await })
     }
 }

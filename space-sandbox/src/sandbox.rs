@@ -1,82 +1,50 @@
-use std::{
-    ffi::OsStr,
-    fmt,
-    sync::{Arc, Mutex},
-};
+use std::{ffi::OsStr, fmt, sync::Arc};
 
-use futures::{StreamExt, stream};
-use space_core::{Error, ErrorKind, Resources, Result, SandboxId, lock, random};
-use space_store::Draft;
+use space_core::{ErrorKind, Name, Result, SandboxId};
 
 use crate::{
-    Checkpoint, Command, Files, Pending, Runtime,
-    call::Guest,
-    instance::{Instance, Origin, Purpose, Spec},
-    settings::Settings,
+    Command, Files, Pending, Runtime, SandboxInfo, State, Usage,
+    api::{
+        Operation, op,
+        requests::{self, OnSandbox},
+    },
+    call::{Guest, Target},
+    limits::choice_setters,
+    runtime::Lines,
+    settings::size_setters,
 };
-
-const MAX_FORKS: usize = 1024;
-const MAX_LABEL: usize = 1024;
 
 /// One Linux VM.
 ///
-/// It is removed with its last handle, counting those of its processes and open files. Any call
-/// that needs the guest resumes a paused sandbox.
+/// An ephemeral one is removed with its last handle, counting those of its processes and open files.
+/// A durable one stays. Any call that needs the guest wakes a paused, suspended or stopped sandbox.
 #[derive(Clone)]
-pub struct Sandbox(pub(crate) Arc<Shared>);
+pub struct Sandbox(Arc<Handle>);
 
-/// What a sandbox is doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum State {
-    /// Its processors run.
-    Running,
-    /// It keeps its memory and uses no processor time.
-    Paused,
-    /// Its VM has died. Calls say why, and a rewind brings it back.
-    Failed,
-    /// It is gone for good.
-    Removed,
-}
-
-#[derive(Debug)]
-pub(crate) struct Shared {
+struct Handle {
     id: SandboxId,
+    name: Option<String>,
+    /// The id, as requests name it.
+    key: Name,
     runtime: Runtime,
-    /// Held throughout each lifecycle operation.
-    turn: tokio::sync::Mutex<()>,
-    present: Mutex<Present>,
-}
-
-#[derive(Debug)]
-struct Present {
-    spec: Spec,
-    /// `None` once the sandbox is removed.
-    instance: Option<Arc<Instance>>,
-}
-
-impl Present {
-    fn of(instance: Arc<Instance>) -> Self {
-        Self { spec: instance.spec.clone(), instance: Some(instance) }
-    }
+    /// Where to give back the runtime's count of this handle. A durable sandbox has none.
+    counted: Option<tokio::runtime::Handle>,
+    lines: Arc<Lines>,
 }
 
 impl Sandbox {
-    pub(crate) async fn start(runtime: &Runtime, spec: Spec, origin: Origin) -> Result<Self> {
-        let id = SandboxId::from_bytes(random());
-        let present =
-            Present::of(Arc::new(Instance::start(runtime, id, spec, origin).await?)).into();
-        let sandbox = Self(Arc::new(Shared {
+    /// Takes on the handle that the runtime counted when it gave out `info`.
+    pub(crate) fn new(runtime: &Runtime, info: SandboxInfo) -> Result<Self> {
+        let SandboxInfo { id, name, durable, .. } = info;
+        let counted = (!durable).then(tokio::runtime::Handle::current);
+        Ok(Self(Arc::new(Handle {
             id,
+            name,
+            key: id.to_string().parse()?,
             runtime: runtime.clone(),
-            turn: Default::default(),
-            present,
-        }));
-        lock(&runtime.0.sandboxes).insert(id, Arc::downgrade(&sandbox.0));
-        if let Err(closed) = runtime.check_open() {
-            return sandbox.remove().await.and(Err(closed));
-        }
-        Ok(sandbox)
+            counted,
+            lines: Arc::default(),
+        })))
     }
 
     /// Its id, which a rewind keeps and a fork does not.
@@ -84,171 +52,111 @@ impl Sandbox {
         self.0.id
     }
 
-    /// Its processors, memory and disk.
-    pub fn resources(&self) -> Resources {
-        lock(&self.0.present).spec.resources
+    /// Its name, if it was given one.
+    pub fn name(&self) -> Option<&str> {
+        self.0.name.as_deref()
+    }
+
+    /// All that is known of it. This does not wake it, and is no use of it.
+    pub async fn inspect(&self) -> Result<SandboxInfo> {
+        self.call::<op::Inspect>().await
     }
 
     /// What it is doing now.
     pub async fn state(&self) -> Result<State> {
-        let present = lock(&self.0.present);
-        Ok(match &present.instance {
-            None => State::Removed,
-            Some(instance) if instance.is_gone() => State::Failed,
-            Some(instance) if instance.is_paused() => State::Paused,
-            Some(_) => State::Running,
-        })
+        match self.inspect().await {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(State::Removed),
+            info => Ok(info?.state),
+        }
     }
 
-    /// The host process that runs its VM now, for monitoring.
-    pub fn vmm_pid(&self) -> Option<u32> {
-        self.instance().ok().filter(|instance| !instance.is_gone())?.machine.pid()
+    /// What it costs the host now. This does not wake it.
+    pub async fn usage(&self) -> Result<Usage> {
+        self.call::<op::Measure>().await
     }
 
     /// A command that runs `program` directly, found on the guest's `PATH`.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        Command::new(self.clone(), program.as_ref())
+        Command::new(Target::Sandbox(self.clone()), program.as_ref())
     }
 
     /// A command that gives `line` to the template's shell, by default `/bin/sh -c`.
     pub fn shell(&self, line: impl AsRef<OsStr>) -> Command {
-        let mut command = self.command_of(&self.settings().shell());
-        command.arg(line);
-        command
-    }
-
-    pub(crate) fn command_of(&self, argv: &[String]) -> Command {
-        let mut command = self.command(argv.first().map_or("", String::as_str));
-        command.args(argv.iter().skip(1));
-        command
+        Target::Sandbox(self.clone()).shell(line)
     }
 
     /// Its files.
     pub fn fs(&self) -> Files {
-        Files::new(self.clone())
+        Target::Sandbox(self.clone()).fs()
     }
 
     /// Stops its processors. Streams wait, and the clock is put right when it resumes.
     pub async fn pause(&self) -> Result<()> {
-        self.set_paused(true).await
+        self.call::<op::Pause>().await
     }
 
-    /// Starts its processors again.
+    /// Saves its memory and processes to disk, and ends its VM.
+    ///
+    /// Calls and streams that are open end with [`ErrorKind::Interrupted`]. The processes go on when
+    /// it wakes, and [`attach`](Self::attach) finds them again.
+    pub async fn suspend(&self) -> Result<()> {
+        self.call::<op::Suspend>().await
+    }
+
+    /// Saves its disk alone, and ends its VM and its processes. When it wakes, it boots.
+    pub async fn stop(&self) -> Result<()> {
+        self.call::<op::Stop>().await
+    }
+
+    /// Makes it run, from whatever state it is in.
     pub async fn resume(&self) -> Result<()> {
-        self.set_paused(false).await
+        self.call::<op::Resume>().await
     }
 
-    async fn set_paused(&self, paused: bool) -> Result<()> {
-        self.in_turn(move |_, instance| async move { instance.set_paused(paused).await }).await
+    /// Changes its labels, timeline, idle policy or lifetime, or the size of a stopped one.
+    pub fn update(&self) -> Update {
+        Update {
+            sandbox: self.clone(),
+            request: requests::Update {
+                sandbox: self.key(),
+                choices: Default::default(),
+                sizes: Default::default(),
+            },
+        }
     }
 
-    /// Saves its disk, memory and processes. It goes on as it was, and so do its open streams.
-    pub fn checkpoint(&self) -> TakeCheckpoint {
-        TakeCheckpoint { sandbox: self.clone(), label: None }
-    }
-
-    /// Makes a new sandbox that goes on from this instant, with the same files and processes.
-    ///
-    /// The kernel's random generator is reseeded in the fork. One inside a running program, such
-    /// as Python's `random`, is not.
-    pub fn fork(&self) -> Fork {
-        Fork(self.clone())
-    }
-
-    /// Makes it what it was at `checkpoint`, and runs it. If that fails, it stays as it is.
-    ///
-    /// It keeps its present user, directory and environment.
-    ///
-    /// Calls and streams from before end with [`ErrorKind::Interrupted`]. Find the processes of the
-    /// checkpoint again with [`attach`](Self::attach).
-    pub async fn rewind(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let checkpoint = checkpoint.clone();
-        let rewind = self.in_turn(move |sandbox, old| async move {
-            let Shared { id, runtime, present, .. } = &*sandbox.0;
-            let _cache = runtime.0.cache.read().await;
-            let spec = Spec { settings: sandbox.settings(), ..checkpoint.0.spec.clone() };
-            let origin = checkpoint.origin(runtime, false)?;
-            let new = Arc::new(Instance::start(runtime, *id, spec, origin).await?);
-            {
-                let mut present = lock(present);
-                present.instance.as_ref().ok_or_else(|| sandbox.removed(ErrorKind::Interrupted))?;
-                *present = Present::of(new);
-            }
-            old.stop(Error::new(ErrorKind::Interrupted, format!("{id} was rewound"))).await;
-            Ok(())
-        });
-        rewind.await.map_err(|error| error.during("cannot rewind"))
-    }
-
-    /// Ends it, whatever state it is in, and removes its files. Its checkpoints and forks stay.
+    /// Ends it, whatever state it is in, and removes its files and its automatic checkpoints. Its
+    /// forks stay, and so do the checkpoints that were asked for.
     pub async fn remove(&self) -> Result<()> {
-        let sandbox = self.clone();
-        let remove = async move {
-            lock(&sandbox.0.runtime.0.sandboxes).remove(&sandbox.id());
-            // The VM goes first, because the operation whose turn it is may be waiting for it.
-            let instance = lock(&sandbox.0.present).instance.take();
-            if let Some(instance) = instance {
-                instance.stop(sandbox.removed(ErrorKind::Interrupted)).await;
-            }
-            drop(sandbox.0.turn.lock().await);
-            Ok(())
-        };
-        self.0.runtime.finish(remove).await
-    }
-
-    pub(crate) fn set_settings(&self, settings: Settings) {
-        lock(&self.0.present).spec.settings = settings;
-    }
-
-    /// Makes the working directory if it is missing, for the sandbox's user, as Docker does.
-    pub(crate) async fn make_workdir(&self) -> Result<()> {
-        match self.settings() {
-            Settings { workdir: Some(path), user, .. } => {
-                self.fs().user("0").create_dir_for(path.as_ref(), user).await
-            }
-            _ => Ok(()),
+        match self.call::<op::Remove>().await {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed,
         }
     }
 
-    pub(crate) fn settings(&self) -> Settings {
-        lock(&self.0.present).spec.settings.clone()
+    pub(crate) fn runtime(&self) -> &Runtime {
+        &self.0.runtime
     }
 
-    /// The way to the guest, which is resumed if need be.
-    pub(crate) async fn guest(&self) -> Result<Guest> {
-        if self.instance()?.is_paused() {
-            self.resume().await?;
-        }
-        Ok(Guest { channel: self.instance()?.guest.channel.clone(), sandbox: Some(self.clone()) })
+    pub(crate) fn key(&self) -> Name {
+        self.0.key.clone()
     }
 
-    pub(crate) fn instance(&self) -> Result<Arc<Instance>> {
-        lock(&self.0.present).instance.clone().ok_or_else(|| self.removed(ErrorKind::NotFound))
+    pub(crate) async fn call<O: Operation<Request = OnSandbox>>(&self) -> Result<O::Reply> {
+        self.0.runtime.call::<O>(OnSandbox { sandbox: self.key() }).await
     }
 
-    fn removed(&self, kind: ErrorKind) -> Error {
-        Error::new(kind, format!("{} was removed", self.id()))
-    }
-
-    /// Runs a lifecycle operation, after those before it and to its end.
-    pub(crate) async fn in_turn<T, F>(
-        &self,
-        operation: impl FnOnce(Self, Arc<Instance>) -> F + Send + 'static,
-    ) -> Result<T>
-    where
-        T: Send + 'static,
-        F: Future<Output = Result<T>> + Send,
-    {
-        let sandbox = self.clone();
-        let work = async move {
-            let _turn = sandbox.0.turn.lock().await;
-            let outcome = operation(sandbox.clone(), sandbox.instance()?).await;
-            outcome.map_err(|error| match sandbox.instance() {
-                Ok(_) => error,
-                Err(_) => sandbox.removed(ErrorKind::Interrupted),
+    /// The way to the guest, which is woken if need be. It is boxed because waking runs commands.
+    pub(crate) fn guest(&self) -> futures::future::BoxFuture<'_, Result<Guest>> {
+        Box::pin(async {
+            let (channel, settings) = self.0.runtime.reach(self.key(), &self.0.lines).await?;
+            Ok(Guest {
+                channel,
+                settings,
+                sandbox: Some(self.clone()),
+                _lines: Some(self.0.lines.clone()),
             })
-        };
-        self.0.runtime.finish(work).await
+        })
     }
 }
 
@@ -258,96 +166,42 @@ impl fmt::Debug for Sandbox {
     }
 }
 
-impl Drop for Shared {
+impl Drop for Handle {
     fn drop(&mut self) {
-        lock(&self.runtime.0.sandboxes).remove(&self.id);
+        let (runtime, sandbox) = (self.runtime.clone(), self.key.clone());
+        if let Some(tokio) = &self.counted {
+            // If this fails, the sandbox goes with the session.
+            tokio.spawn(async move { runtime.call::<op::Release>(OnSandbox { sandbox }).await });
+        }
     }
 }
 
-/// The request of [`Sandbox::checkpoint`]. Await it.
+/// The request of [`Sandbox::update`]. Await it. What it does not set stays as it is.
 #[derive(Debug)]
 #[must_use = "nothing happens until this is awaited"]
-pub struct TakeCheckpoint {
+pub struct Update {
     sandbox: Sandbox,
-    label: Option<String>,
+    request: requests::Update,
 }
 
-impl TakeCheckpoint {
-    /// Any text of up to 1024 bytes, to know it by.
-    pub fn label(mut self, label: impl Into<String>) -> Self {
-        self.label = Some(label.into());
+impl Update {
+    choice_setters!();
+    size_setters!();
+
+    /// Removes a label.
+    pub fn remove_label(mut self, key: impl Into<String>) -> Self {
+        self.request.choices.labels.insert(key.into(), None);
         self
     }
 }
 
-impl IntoFuture for TakeCheckpoint {
-    type Output = Result<Checkpoint>;
-    type IntoFuture = Pending<Checkpoint>;
+impl IntoFuture for Update {
+    type Output = Result<()>;
+    type IntoFuture = Pending<()>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Self { sandbox, label } = self;
-        Box::pin(async move {
-            if label.as_ref().is_some_and(|label| label.len() > MAX_LABEL) {
-                let message = format!("the label is over the limit of {MAX_LABEL} bytes");
-                return Err(Error::new(ErrorKind::InvalidInput, message));
-            }
-            let taken = sandbox.in_turn(|sandbox, instance| async move {
-                Checkpoint::take(&sandbox.0.runtime, &instance, sandbox.id(), label, None).await
-            });
-            taken.await.map_err(|error| error.during("cannot take a checkpoint"))
-        })
-    }
-}
-
-/// The request of [`Sandbox::fork`]. Await it for one fork.
-#[derive(Debug)]
-#[must_use = "nothing happens until this is awaited"]
-pub struct Fork(Sandbox);
-
-impl Fork {
-    /// Makes up to 1024 forks of the same instant, which share its memory until they write to it.
-    /// Each has a result of its own.
-    pub async fn many(self, count: usize) -> Result<Vec<Result<Sandbox>>> {
-        if count > MAX_FORKS {
-            let message = format!("{count} forks are over the limit of {MAX_FORKS} at once");
-            return Err(Error::new(ErrorKind::InvalidInput, message));
-        }
-        let runtime = self.0.0.runtime.clone();
-        let forks = runtime.clone().finish(async move {
-            let draft = Draft::create(&runtime.0.storage).await?;
-            let forks = self.through(&runtime, draft.path(), count).await;
-            draft.discard().await;
-            forks
-        });
-        forks.await.map_err(|error| error.during("cannot fork"))
-    }
-
-    async fn through(
-        self,
-        runtime: &Runtime,
-        path: std::path::PathBuf,
-        count: usize,
-    ) -> Result<Vec<Result<Sandbox>>> {
-        let with_memory = runtime.isolation().memory_checkpoints;
-        let origin =
-            if with_memory { Origin::Whole(path.clone()) } else { Origin::Disk(path.clone()) };
-        let captured = self.0.in_turn(|_, instance| async move {
-            instance.capture(&path, Purpose::Fork).await.map(|_| instance.spec.clone())
-        });
-        let spec = captured.await?;
-        let _cache = runtime.0.cache.read().await;
-        let at_once = 2 * std::thread::available_parallelism().map_or(1, usize::from);
-        let starts =
-            stream::iter(0..count).map(|_| Sandbox::start(runtime, spec.clone(), origin.clone()));
-        Ok(starts.buffer_unordered(at_once).collect().await)
-    }
-}
-
-impl IntoFuture for Fork {
-    type Output = Result<Sandbox>;
-    type IntoFuture = Pending<Sandbox>;
-
-    fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async { self.many(1).await?.swap_remove(0) })
+        Box::pin(
+            async move { self.sandbox.runtime().call::<op::UpdateSandbox>(self.request).await },
+        )
     }
 }

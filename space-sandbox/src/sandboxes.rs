@@ -1,46 +1,44 @@
-use space_core::{CheckpointId, Error, ErrorKind, Result, SandboxId, lock};
+use std::fmt::Display;
+
+use space_core::{CheckpointId, Result};
 
 use crate::{
-    Checkpoint, Pending, Runtime, Sandbox, Template, cache,
-    instance::{Origin, Spec},
-    settings::{Settings, Sizes, size_setters},
+    Checkpoint, Pending, Runtime, Sandbox, SandboxInfo, Template,
+    api::{
+        op,
+        requests::{self, Create, Nothing, OnSandbox},
+    },
+    limits::choice_setters,
+    settings::size_setters,
 };
 
-/// The sandboxes of a runtime.
+/// The sandboxes of a namespace.
 #[derive(Clone, Debug)]
 pub struct Sandboxes(pub(crate) Runtime);
 
 impl Sandboxes {
     /// Starts a sandbox from a [`Template`], a [`Checkpoint`], or text that names a [`Source`].
     pub fn create(&self, source: impl Into<Source>) -> CreateSandbox {
-        let (settings, sizes) = Default::default();
+        self.create_from(requests::Source::Text(self.0.locate(source.into().0)))
+    }
+
+    pub(crate) fn create_from(&self, source: requests::Source) -> CreateSandbox {
+        let (name, key, durable, sizes, settings, choices, cold_boot) = Default::default();
         CreateSandbox {
             runtime: self.0.clone(),
-            source: source.into(),
-            settings,
-            sizes,
-            cold: false,
+            request: Create { source, name, key, durable, sizes, settings, choices, cold_boot },
         }
     }
 
-    /// Another handle to a sandbox.
-    pub async fn get(&self, id: SandboxId) -> Result<Sandbox> {
-        let shared = lock(&self.0.0.sandboxes).get(&id).and_then(std::sync::Weak::upgrade);
-        shared
-            .map(Sandbox)
-            .ok_or_else(|| Error::new(ErrorKind::NotFound, format!("there is no sandbox {id}")))
+    /// A handle to the sandbox with this name or id. This does not wake it.
+    pub async fn get(&self, sandbox: impl Display) -> Result<Sandbox> {
+        let request = OnSandbox { sandbox: sandbox.to_string().parse()? };
+        self.0.hand_out::<op::Acquire>(request).await
     }
 
-    /// Every sandbox, in order of id.
-    pub async fn list(&self) -> Result<Vec<Sandbox>> {
-        Ok(self.running())
-    }
-
-    pub(crate) fn running(&self) -> Vec<Sandbox> {
-        lock(&self.0.0.sandboxes)
-            .values()
-            .filter_map(|shared| shared.upgrade().map(Sandbox))
-            .collect()
+    /// Every sandbox, the oldest first.
+    pub async fn list(&self) -> Result<Vec<SandboxInfo>> {
+        self.0.call::<op::Sandboxes>(Nothing {}).await
     }
 }
 
@@ -55,24 +53,23 @@ impl Sandboxes {
 ///
 /// Such text can name files of the host, so check any that comes from someone else.
 #[derive(Clone, Debug)]
-pub struct Source(Kind);
-
-#[derive(Clone, Debug)]
-enum Kind {
-    Template(Template),
-    Checkpoint(Checkpoint),
-    Text(String),
-}
+pub struct Source(String);
 
 impl From<&Template> for Source {
     fn from(template: &Template) -> Self {
-        Self(Kind::Template(template.clone()))
+        template.name().into()
     }
 }
 
 impl From<&Checkpoint> for Source {
     fn from(checkpoint: &Checkpoint) -> Self {
-        Self(Kind::Checkpoint(checkpoint.clone()))
+        checkpoint.id.into()
+    }
+}
+
+impl From<CheckpointId> for Source {
+    fn from(id: CheckpointId) -> Self {
+        id.to_string().into()
     }
 }
 
@@ -90,7 +87,7 @@ impl From<&String> for Source {
 
 impl From<String> for Source {
     fn from(text: String) -> Self {
-        Self(Kind::Text(text))
+        Self(text)
     }
 }
 
@@ -101,76 +98,56 @@ impl From<String> for Source {
 #[must_use = "nothing happens until this is awaited"]
 pub struct CreateSandbox {
     runtime: Runtime,
-    source: Source,
-    settings: Settings,
-    sizes: Sizes,
-    cold: bool,
+    request: Create,
 }
 
 impl CreateSandbox {
     size_setters!();
+    choice_setters!();
+
+    /// A name that no other sandbox of the namespace has, which makes it durable by default. It has 1
+    /// to 63 letters, digits, `-`, `_` and `.`.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.request.name = Some(name.into());
+        self
+    }
+
+    /// Whether it outlives its handles and its runtime.
+    pub fn durable(mut self, durable: bool) -> Self {
+        self.request.durable = Some(durable);
+        self
+    }
+
+    /// Makes a retry safe: while the sandbox exists, the same request with the same key gives that
+    /// sandbox, and another fails with [`Conflict`](crate::ErrorKind::Conflict). Up to 256 bytes.
+    pub fn idempotency_key(mut self, key: impl Into<String>) -> Self {
+        self.request.key = Some(key.into());
+        self
+    }
 
     /// Sets a variable for its commands. The value is saved in its checkpoints, so keep secrets out.
     pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.settings.env.insert(name.into(), value.into());
+        self.request.settings.env.insert(name.into(), value.into());
         self
     }
 
     /// Who runs its commands and file calls: `user` or `user:group`, by name or number.
     pub fn user(mut self, user: impl Into<String>) -> Self {
-        self.settings.user = Some(user.into());
+        self.request.settings.user = Some(user.into());
         self
     }
 
     /// Where its commands and relative paths start. It is made if it is missing.
     pub fn workdir(mut self, workdir: impl Into<String>) -> Self {
-        self.settings.workdir = Some(workdir.into());
+        self.request.settings.workdir = Some(workdir.into());
         self
     }
 
     /// Boots a checkpoint's disk, without its memory and processes. This works on any backend, and
     /// with other CPUs and memory or a larger disk.
     pub fn cold_boot(mut self) -> Self {
-        self.cold = true;
+        self.request.cold_boot = true;
         self
-    }
-
-    async fn create(self) -> Result<Sandbox> {
-        let runtime = &self.runtime;
-        runtime.check_open()?;
-        let cache = runtime.0.cache.read().await;
-        // Mistakes in the request are reported before any slow work.
-        self.sizes.over(Default::default())?;
-        Settings::default().apply(self.settings.clone())?;
-        let (mut spec, origin) = match &self.source.0 {
-            Kind::Template(template) => template.prepare(runtime, self.sizes).await?,
-            Kind::Checkpoint(checkpoint) => self.restoring(checkpoint)?,
-            Kind::Text(text) => match text.parse::<CheckpointId>() {
-                Ok(id) => self.restoring(&runtime.checkpoints().get(id).await?)?,
-                Err(_) => Template::find(runtime, text).await?.prepare(runtime, self.sizes).await?,
-            },
-        };
-        let has_workdir = self.settings.workdir.is_some();
-        spec.settings.apply(self.settings)?;
-        let sandbox = Sandbox::start(runtime, spec, origin).await?;
-        if has_workdir {
-            sandbox.make_workdir().await?;
-        }
-        drop(cache);
-        cache::trim_if_grown(runtime).await;
-        Ok(sandbox)
-    }
-
-    fn restoring(&self, checkpoint: &Checkpoint) -> Result<(Spec, Origin)> {
-        let (then, origin) = (checkpoint.resources(), checkpoint.origin(&self.runtime, self.cold)?);
-        let resources = self.sizes.over(then)?;
-        if resources != then && matches!(origin, Origin::Whole(_)) {
-            return Err(Error::new(ErrorKind::InvalidInput, "a checkpoint keeps its size")
-                .with_remedy(
-                    "with `cold_boot` it can have other CPUs and memory, and a larger disk",
-                ));
-        }
-        Ok((Spec { resources, ..checkpoint.0.spec.clone() }, origin))
     }
 }
 
@@ -179,6 +156,6 @@ impl IntoFuture for CreateSandbox {
     type IntoFuture = Pending<Sandbox>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async { self.runtime.clone().finish(self.create()).await })
+        Box::pin(async move { self.runtime.hand_out::<op::CreateSandbox>(self.request).await })
     }
 }

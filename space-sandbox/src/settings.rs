@@ -7,7 +7,7 @@ use space_guest::message::Actor;
 /// What commands and file calls start with. An image's settings yield to a template's, those to a
 /// sandbox's, and those to a command's.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, deny_unknown_fields)]
 pub(crate) struct Settings {
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) user: Option<String>,
@@ -72,7 +72,8 @@ pub(crate) fn check_variable(name: &[u8], value: &[u8]) -> Result<()> {
 }
 
 /// The sizes that a caller has chosen.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Sizes {
     pub(crate) cpus: Option<u32>,
     pub(crate) memory: Option<Size>,
@@ -89,24 +90,24 @@ impl Sizes {
     }
 }
 
-/// Gives a builder with a field `sizes` its setters.
+/// Gives a builder with a field `request.sizes` its setters.
 macro_rules! size_setters {
     () => {
         /// The number of processors, from 1 to 32.
         pub fn cpus(mut self, cpus: u32) -> Self {
-            self.sizes.cpus = Some(cpus);
+            self.request.sizes.cpus = Some(cpus);
             self
         }
 
         /// The memory, from 128 MiB to 256 GiB. The host spends only what the guest touches.
         pub fn memory(mut self, memory: space_core::Size) -> Self {
-            self.sizes.memory = Some(memory);
+            self.request.sizes.memory = Some(memory);
             self
         }
 
         /// The writable disk, from 64 MiB to 4 TiB. The host spends only what the guest writes.
         pub fn disk(mut self, disk: space_core::Size) -> Self {
-            self.sizes.disk = Some(disk);
+            self.request.sizes.disk = Some(disk);
             self
         }
     };

@@ -1,17 +1,17 @@
 use std::{fs, io, time::Duration};
 
-use space_core::{Context, Error, ErrorKind, Result, Size, blocking};
-
-use crate::Sandbox;
+use serde::{Deserialize, Serialize};
+use space_core::{Result, Size, blocking};
 
 /// Linux counts processor time for programs in these ticks.
 const TICK: Duration = Duration::from_millis(10);
 
 /// What a sandbox costs the host. The host measures it, so a guest cannot falsify it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Usage {
-    /// Processor time since it was created or last rewound, its VMM's included.
+    /// Processor time since its VM started, its VMM's included.
+    #[serde(with = "humantime_serde")]
     pub cpu: Duration,
     /// Memory, its VMM's included. A page that it shares with its forks counts in equal parts.
     pub memory: Size,
@@ -19,13 +19,12 @@ pub struct Usage {
     pub disk: Size,
 }
 
-impl Sandbox {
-    /// What it uses now. This does not resume it.
-    pub async fn usage(&self) -> Result<Usage> {
-        let instance = self.instance()?;
-        let pid = self
-            .vmm_pid()
-            .ok_or_else(|| Error::new(ErrorKind::Unsupported, "no process runs this sandbox"))?;
+impl Usage {
+    pub(crate) async fn measure(vmm: Option<u32>, disk: u64) -> Result<Self> {
+        let disk = Size::bytes(disk);
+        let Some(pid) = vmm else {
+            return Ok(Self { cpu: Duration::ZERO, memory: Size::bytes(0), disk });
+        };
         let measure = move || {
             let read = |name| fs::read_to_string(format!("/proc/{pid}/{name}"));
             let (stat, memory) = (read("stat")?, read("smaps_rollup")?);
@@ -38,12 +37,8 @@ impl Sandbox {
                 line.strip_prefix("Pss:")?.split_whitespace().next()?.parse().ok()
             });
             let kib: u64 = kib.ok_or(io::ErrorKind::InvalidData)?;
-            io::Result::Ok(Usage {
-                cpu: TICK * ticks,
-                memory: Size::bytes(kib << 10),
-                disk: Size::bytes(instance.disk_used()?),
-            })
+            io::Result::Ok(Usage { cpu: TICK * ticks, memory: Size::bytes(kib << 10), disk })
         };
-        blocking(measure).await.context(|| format!("cannot measure {}", self.id()))
+        Ok(blocking(measure).await?)
     }
 }

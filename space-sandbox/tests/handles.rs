@@ -9,7 +9,7 @@ fn sendable(_: impl Send) {}
 fn handles() {
     shareable::<(Runtime, RuntimeBuilder, Sandbox, Template, Checkpoint, Error)>();
     shareable::<(Command, Child, ChildInput, ChildOutput, Files, FileReader, FileWriter)>();
-    shareable::<(Watcher, PortStream, Forward, BuildTemplate)>();
+    shareable::<(Watcher, PortStream, Forward, BuildTemplate, Events, Bucket, SandboxInfo)>();
 }
 
 #[allow(dead_code)]
@@ -23,6 +23,9 @@ fn futures(runtime: Runtime, sandbox: Sandbox, checkpoint: Checkpoint, mut child
     sendable(sandbox.fs().write("", ""));
     sendable(sandbox.fork().many(2));
     sendable(sandbox.rewind(&checkpoint));
+    sendable(sandbox.push(&Bucket::new("")));
+    sendable(Runtime::connect(""));
+    sendable(runtime.checkpoints().diff(checkpoint.id(), checkpoint.id()));
     sendable(child.kill());
     sendable(child.wait_with_output());
     sendable(runtime.checkpoints().list());

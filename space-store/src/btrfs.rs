@@ -37,7 +37,7 @@ impl Btrfs {
         Self::on(loop_image::create(image, size)?)
     }
 
-    /// Mounts `image` for this process alone. It needs root. This blocks.
+    /// Mounts `image`, or joins the mount that VMs of an earlier runtime keep alive. It needs root. This blocks.
     ///
     /// The mount is in no mount table. It goes, with its loop device, when this storage and the
     /// last of its open files do, even if the process is killed.
@@ -111,6 +111,10 @@ impl Storage for Btrfs {
 
     async fn list(&self, shelf: Shelf) -> Result<Vec<Volume>> {
         self.directory.list(shelf).await
+    }
+
+    async fn used(&self) -> Result<Size> {
+        self.directory.used().await
     }
 }
 

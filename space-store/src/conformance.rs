@@ -1,4 +1,4 @@
-//! What every [`Storage`] must do. Run each of [`CASES`] on an empty storage.
+//! What every [`Storage`] and [`StateStore`] must do. Run each case on an empty one.
 
 use std::{
     fs::{self, File},
@@ -6,16 +6,21 @@ use std::{
     sync::Arc,
 };
 
-use space_core::{Case, ErrorKind, Result, Shelf, Storage, Volume, cases};
+use space_core::{Case, Document, ErrorKind, Result, Shelf, StateStore, Storage, Volume, cases};
 
 use crate::Draft;
 
-/// The suite.
+/// The suite for a state store.
+pub const STATE: &[Case<Arc<dyn StateStore>>] =
+    cases![documents_are_fenced_by_generation, one_of_many_writers_wins];
+
+/// The suite for a storage.
 pub const CASES: &[Case<Arc<dyn Storage>>] = cases![
     a_draft_is_published_whole,
     publishing_never_replaces,
     a_clone_is_independent_and_keeps_its_holes,
     a_removed_volume_stays_readable_and_its_clones_stay_whole,
+    shared_blocks_count_once,
 ];
 
 async fn publish(storage: &Arc<dyn Storage>, key: &str, content: &str) -> Result<Volume> {
@@ -87,4 +92,51 @@ async fn a_removed_volume_stays_readable_and_its_clones_stay_whole(
     assert_eq!(storage.list(Shelf::Checkpoints).await?, []);
     assert_eq!(storage.list(Shelf::Scratch).await?, []);
     publish(&storage, "one", "again").await.map(drop)
+}
+
+async fn shared_blocks_count_once(storage: Arc<dyn Storage>) -> Result<()> {
+    let volume = publish(&storage, "one", &"data".repeat(1 << 20)).await?;
+    let (file, draft) =
+        (File::open(storage.path(&volume).join("file"))?, Draft::create(&storage).await?);
+    assert_eq!(storage.used().await?.as_mib(), 4);
+    storage.clone_file(&file, &draft.path().join("clone")).await?;
+    assert_eq!(storage.used().await?.as_mib(), if storage.info().reflinks { 4 } else { 8 });
+    draft.discard().await;
+    storage.remove(&volume).await?;
+    assert_eq!(storage.used().await?.as_mib(), 0);
+    Ok(())
+}
+
+async fn documents_are_fenced_by_generation(store: Arc<dyn StateStore>) -> Result<()> {
+    let document =
+        |generation| Document::new("kind", "a'; --", generation, format!("[{generation}]"));
+    let refused =
+        |outcome: Result<()>| assert_eq!(outcome.map_err(|e| e.kind()), Err(ErrorKind::Conflict));
+    let other = Document::new("other", "a'; --", 1, "\"\u{2713}\"");
+    store.write(other.clone()).await?;
+    refused(store.write(document(2)).await);
+    store.write(document(1)).await?;
+    store.write(document(2)).await?;
+    for generation in [1, 2, 4] {
+        refused(store.write(document(generation)).await);
+    }
+    refused(store.remove(document(1)).await);
+    assert_eq!(store.list("kind").await?, [document(2)]);
+    store.remove(document(2)).await?;
+    store.remove(document(2)).await?;
+    refused(store.write(document(3)).await);
+    assert_eq!((store.list("kind").await?, store.list("other").await?), (vec![], vec![other]));
+    Ok(())
+}
+
+async fn one_of_many_writers_wins(store: Arc<dyn StateStore>) -> Result<()> {
+    for generation in 1..=3 {
+        let document = |writer: usize| Document::new("kind", "id", generation, writer.to_string());
+        let outcomes =
+            futures::future::join_all((0..16).map(|writer| store.write(document(writer)))).await;
+        let winners: Vec<_> =
+            (0..16).filter(|writer| outcomes[*writer].is_ok()).map(document).collect();
+        assert_eq!(store.list("kind").await?, winners);
+    }
+    Ok(())
 }

@@ -1,7 +1,8 @@
 use std::{
+    collections::BTreeSet,
     fs::{self, DirBuilder, File},
     io,
-    os::unix::fs::DirBuilderExt,
+    os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
 };
 
@@ -10,7 +11,7 @@ use rustix::{
     fs::{CWD, RenameFlags, SeekFrom},
     io::Errno,
 };
-use space_core::{Context, Result, Shelf, Storage, StorageInfo, Volume, blocking};
+use space_core::{Context, Result, Shelf, Size, Storage, StorageInfo, Volume, blocking};
 
 use crate::draft::scratch_volume;
 
@@ -99,6 +100,39 @@ impl Storage for Directory {
         let names = names.await.context(|| format!("cannot list {}", shelf.name()))?;
         Ok(names.iter().filter_map(|name| Volume::new(shelf, name.to_str()?).ok()).collect())
     }
+
+    async fn used(&self) -> Result<Size> {
+        let (root, reflinks) = (self.root.clone(), self.info.reflinks);
+        Ok(Size::bytes(blocking(move || measure(&root, reflinks)).await))
+    }
+}
+
+/// Volumes may come and go meanwhile, so what cannot be read is left out.
+fn measure(root: &Path, reflinks: bool) -> u64 {
+    let children = |path: PathBuf| fs::read_dir(path).into_iter().flatten().flatten();
+    let volumes = Shelf::ALL.iter().flat_map(|shelf| children(root.join(shelf.name())));
+    let files = volumes.flat_map(|volume| children(volume.path()));
+    let files = files.filter(|file| file.file_type().is_ok_and(|kind| kind.is_file()));
+    if !reflinks {
+        return files.filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum();
+    }
+    let (mut placed, mut total) = (BTreeSet::new(), 0);
+    for extent in files
+        .filter_map(|file| fiemap::fiemap(file.path()).ok())
+        .flat_map(|extents| extents.map_while(Result::ok))
+    {
+        match extent.fe_physical {
+            // It is still waiting to be written.
+            0 => total += extent.fe_length,
+            start => _ = placed.insert((start, start + extent.fe_length)),
+        }
+    }
+    let mut covered = 0;
+    for (start, end) in placed {
+        total += end.saturating_sub(start.max(covered));
+        covered = end.max(covered);
+    }
+    total
 }
 
 fn clone(from: &File, to: &File) -> io::Result<()> {

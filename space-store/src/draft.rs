@@ -36,6 +36,12 @@ impl Draft {
         published
     }
 
+    /// Leaves it where it is, for the caller to remove.
+    pub fn keep(mut self) -> Volume {
+        self.gone = true;
+        self.volume.clone()
+    }
+
     /// Removes it now.
     pub async fn discard(mut self) {
         if !std::mem::replace(&mut self.gone, true) {

@@ -1,7 +1,7 @@
 //! Where SPACE keeps disks, memory and root filesystems.
 //!
 //! [`open`] picks a [`Storage`] for a home directory. [`Images`] turns archives into the read-only
-//! filesystems that VMs share.
+//! filesystems that VMs share. [`Sqlite`] keeps desired state, and a [`parcel`] moves files.
 
 #[cfg(feature = "btrfs")]
 mod btrfs;
@@ -13,6 +13,9 @@ mod image;
 #[cfg(feature = "btrfs")]
 mod loop_image;
 mod mkfs;
+pub mod parcel;
+mod sparse;
+mod sqlite;
 
 use std::{path::Path, sync::Arc};
 
@@ -23,6 +26,8 @@ pub use draft::Draft;
 pub use image::{Config, Image, Images};
 pub use mkfs::make_disk;
 use space_core::{Context, Error, ErrorKind, Result, Storage};
+pub use sparse::checksum;
+pub use sqlite::Sqlite;
 
 /// Opens the storage that `home` has. A new home gets Btrfs if it lies on Btrfs or if a loop image
 /// can be mounted, and a plain directory if not. This blocks.

@@ -1,9 +1,12 @@
 //! A Btrfs filesystem in a file, mounted where nobody has to unmount it.
 
 use std::{
-    fs::{File, TryLockError},
+    fs::{self, File, TryLockError},
     io,
-    os::fd::{AsRawFd, OwnedFd},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
     path::Path,
     time::{Duration, Instant},
 };
@@ -53,8 +56,7 @@ fn open_filesystem() -> io::Result<OwnedFd> {
 }
 
 fn attach(context: OwnedFd, image: &File) -> io::Result<OwnedFd> {
-    lock(image)?;
-    let device = loop_device(image)?;
+    let device = device_of(image)?;
     // Otherwise every page is cached twice. Not every filesystem allows it.
     let _ = device.set_direct_io(true);
     mount::fsconfig_set_string(&context, "source", device.path().ok_or(io::ErrorKind::NotFound)?)?;
@@ -67,21 +69,43 @@ fn attach(context: OwnedFd, image: &File) -> io::Result<OwnedFd> {
     Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
 }
 
-/// Two mounts of one image would destroy it. The loop device keeps this open file, and so the
-/// lock, until the filesystem is unmounted.
-fn lock(image: &File) -> io::Result<()> {
+/// Two loop devices on one image would destroy it, while two mounts of one device are one
+/// filesystem. A device keeps the open file that it was given, and so its lock.
+fn device_of(image: &File) -> io::Result<LoopDevice> {
     let deadline = Instant::now() + UNMOUNT_WAIT;
     loop {
         match image.try_lock() {
-            Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
-                std::thread::sleep(Duration::from_millis(5));
-            }
-            Err(TryLockError::WouldBlock) => {
-                return Err(Error::new(ErrorKind::Busy, "another process has it mounted").into());
-            }
-            locked => return Ok(locked?),
+            Err(TryLockError::WouldBlock) => {}
+            locked => return locked.map_err(Into::into).and_then(|()| loop_device(image)),
         }
+        if let Some(device) = existing_device(image)? {
+            return Ok(device);
+        } else if Instant::now() > deadline {
+            return Err(Error::new(ErrorKind::Busy, "another process has it locked").into());
+        }
+        std::thread::sleep(Duration::from_millis(5));
     }
+}
+
+/// A device cannot come loose from its file while it is open.
+fn existing_device(image: &File) -> io::Result<Option<LoopDevice>> {
+    const LOOP_GET_STATUS64: libc::Ioctl = 0x4c05;
+    let (name, image) =
+        (fs::read_link(format!("/proc/self/fd/{}", image.as_raw_fd()))?, image.metadata()?);
+    let name = name.file_name().unwrap_or_default().to_string_lossy();
+    let devices = fs::read_dir("/sys/block")?.flatten().filter(|device| {
+        let backing = fs::read(device.path().join("loop/backing_file"));
+        backing.is_ok_and(|path| String::from_utf8_lossy(&path).contains(&*name))
+    });
+    let mut devices = devices
+        .filter_map(|device| LoopDevice::open(Path::new("/dev").join(device.file_name())).ok());
+    Ok(devices.find(|device| {
+        let mut status = [0u64; 29];
+        // SAFETY: the call writes one `loop_info64`, which has this size.
+        let answered =
+            unsafe { libc::ioctl(device.as_raw_fd(), LOOP_GET_STATUS64, &mut status) } == 0;
+        answered && status[..2] == [image.dev(), image.ino()]
+    }))
 }
 
 fn loop_device(image: &File) -> io::Result<LoopDevice> {

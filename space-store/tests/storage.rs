@@ -9,7 +9,10 @@ use rustix::{
     thread,
 };
 use space_core::{Shelf, Size, Storage, Volume};
-use space_store::{Btrfs, Directory, Draft, conformance::CASES};
+use space_store::{
+    Btrfs, Directory, Draft, Sqlite,
+    conformance::{CASES, STATE},
+};
 
 const NOBODY: u32 = 65534;
 
@@ -51,6 +54,11 @@ fn main() {
         trial("an_ordinary_user_gets_a_directory_and_keeps_it".into(), false, keeps_a_directory),
         trial("root_gets_btrfs_and_leaves_no_mount".into(), true, leaves_no_mount),
     ];
+    for case in STATE {
+        trials.push(trial(format!("sqlite::{}", case.name()), false, move |home| {
+            block_on(case.run(Arc::new(Sqlite::open(&home.join("state")).unwrap()))).unwrap();
+        }));
+    }
     for case in CASES {
         let run = |storage: Arc<dyn Storage>| block_on(case.run(storage)).unwrap();
         trials.push(trial(format!("directory_as_user::{}", case.name()), false, move |home| {

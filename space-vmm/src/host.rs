@@ -70,13 +70,19 @@ impl Host {
         Self { tools, backend }
     }
 
-    /// The backend. This blocks.
-    pub fn open(&self) -> Result<Arc<dyn Isolation>> {
+    /// The backend. One that keeps its program puts it in `kept`, in a directory that has the hex
+    /// digits of [`program`](space_core::IsolationInfo::program) for a name. This blocks.
+    pub fn open(&self, kept: &Path) -> Result<Arc<dyn Isolation>> {
         let kvm = kvm::probe();
         if self.backend != Backend::Qemu {
             match kvm.clone().and_then(|()| self.firecracker()) {
                 Ok((program, version)) => {
-                    return Ok(Arc::new(Firecracker::new(program, &version, self.kernel()?)));
+                    return Ok(Arc::new(Firecracker::new(
+                        &program,
+                        &version,
+                        self.kernel()?,
+                        kept,
+                    )?));
                 }
                 // A Firecracker that was asked for by name is never passed over in silence.
                 Err(error)

@@ -61,7 +61,10 @@ pub(crate) fn make(directory: &Path) -> io::Result<File> {
     for (name, content) in files.chain([(modules::INDEX, index.as_bytes())]) {
         add(&format!("{}/{name}", modules::DIRECTORY), 0o100_600, content)?;
     }
-    cpio::newc::trailer(archive)
+    let archive = cpio::newc::trailer(archive)?;
+    // QEMU's `microvm` loads it at the top of memory, and its firmware has the ACPI tables in the
+    // last page. Only an archive of whole pages stays out of that one.
+    archive.set_len(archive.metadata()?.len().next_multiple_of(4096)).map(|()| archive)
 }
 
 /// Adds a module and what it depends on to `found`, and returns its chain.
@@ -93,4 +96,13 @@ fn gather(
     let content = if decompress { plain } else { packed };
     found.insert(name.to_owned(), Module { content, aliases, chain: chain.clone() });
     Ok(chain)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn it_is_a_whole_number_of_pages() {
+        let archive = super::make(tempfile::tempdir().unwrap().path()).unwrap();
+        assert_eq!(archive.metadata().unwrap().len() % 4096, 0);
+    }
 }

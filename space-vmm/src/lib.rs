@@ -4,6 +4,7 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("SPACE runs VMs on x86-64 Linux only");
 
+mod adoption;
 mod confine;
 mod console;
 mod firecracker;

@@ -31,14 +31,18 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    pub(crate) fn new(size: u64, baseline: Option<File>) -> io::Result<Self> {
-        let mut changes = file_in_ram("changes")?;
-        changes.set_len(size)?;
+    pub(crate) fn new(size: u64, baseline: Option<File>, mut changes: File) -> io::Result<Self> {
+        changes.set_len(0).and_then(|()| changes.set_len(size))?;
         changes.write_all_at(&[1], 0)?;
         let exact = changes.seek_hole(0)? == Some(PAGE as u64);
         let (baseline, changes) = (baseline.map(Arc::new), Arc::new(changes));
         let memory = Self { size, baseline, changes, exact, lost: false };
         memory.clear_changes().map(|()| memory)
+    }
+
+    /// For a VMM whose record of changed pages began at a file that is no longer known.
+    pub(crate) fn lost(self) -> Self {
+        Self { lost: true, ..self }
     }
 
     fn clear_changes(&self) -> io::Result<()> {

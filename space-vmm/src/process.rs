@@ -1,9 +1,9 @@
-//! A confined VMM process that cannot outlive its owner.
+//! A confined VMM process that cannot outlive its owner, unless it is released.
 
 use std::{
     ffi::OsStr,
     fs::File,
-    io::{self, PipeWriter},
+    io::{self, PipeReader, PipeWriter},
     os::fd::{AsRawFd, OwnedFd, RawFd},
     path::{Path, PathBuf},
     process::{ExitStatus, Stdio},
@@ -12,14 +12,12 @@ use std::{
 
 use command_fds::{CommandFdExt, FdMapping};
 use landlock::{AccessFs, BitFlags};
+use rustix::process::{Pid, PidfdFlags, Signal};
 use space_core::{Context, Error, ErrorKind, Result, blocking};
-use tokio::{
-    net::unix::pipe,
-    process::Command,
-    sync::{mpsc, watch},
-};
+use tokio::{io::unix::AsyncFd, net::unix::pipe, process::Command, sync::watch};
 
 use crate::{
+    adoption::Note,
     confine::{self, Rules},
     console::Console,
 };
@@ -88,16 +86,18 @@ impl Launcher {
         let ((output, printed), (tether, lifeline)) = (io::pipe()?, io::pipe()?);
         let output = pipe::Receiver::from_owned_fd(output.into())?;
         let tether_fd = tether.as_raw_fd();
-        self.give(Slot::Lifeline, tether);
+        self.give(Slot::Lifeline, tether.try_clone()?);
         let (confinement, directory) = (self.rules.seal()?, self.directory);
         let prepare = move || {
             rustix::process::setsid()?;
             rustix::process::fchdir(&directory)?;
             tie_to_owner(tether_fd)?;
+            // Under Yama, only this lets a runtime that is not its parent read the guest's memory.
+            let _ = rustix::process::set_ptracer(rustix::process::PTracer::Any);
             confinement.enter()
         };
         let mut command = Command::new(&self.program);
-        command.args(arguments).env_clear().kill_on_drop(true);
+        command.args(arguments).env_clear();
         command.stdin(Stdio::null()).stdout(printed.try_clone()?).stderr(printed);
         // SAFETY: `prepare` makes system calls and nothing else, which is safe after a fork.
         unsafe { command.pre_exec(prepare) };
@@ -106,22 +106,14 @@ impl Launcher {
             .await
             .context(|| format!("cannot run {}", self.program.display()))?;
 
-        let (pid, console, name) = (child.id().unwrap_or(0), Console::default(), self.name);
-        let ((kill, mut killed), (exit, exited)) = (mpsc::channel(1), watch::channel(None));
+        let pid = child.id().and_then(|pid| Pid::from_raw(pid.cast_signed()));
+        let pid = pid.ok_or(io::Error::from(io::ErrorKind::NotFound))?;
+        let handle =
+            rustix::process::pidfd_open(pid, PidfdFlags::empty()).map_err(io::Error::from)?;
+        let status = async move { child.wait().await };
         let process =
-            Process { name, pid, console: console.clone(), kill, exited, _lifeline: lifeline };
-        tokio::spawn(async move {
-            let wait = async {
-                tokio::select! {
-                    status = child.wait() => return status,
-                    _ = killed.recv() => child.start_kill()?,
-                }
-                child.wait().await
-            };
-            let (status, ()) = tokio::join!(wait, console.record(output));
-            exit.send_replace(Some(explain(name, status, &console)));
-        });
-        Ok(process)
+            Process::watch(self.name, pid.as_raw_pid().cast_unsigned(), handle, output, status);
+        Ok(Process { lifeline: Some((tether, lifeline)), ..process })
     }
 }
 
@@ -154,12 +146,50 @@ pub(crate) struct Process {
     name: &'static str,
     pub(crate) pid: u32,
     pub(crate) console: Console,
-    kill: mpsc::Sender<()>,
+    handle: OwnedFd,
     exited: watch::Receiver<Option<Error>>,
-    _lifeline: PipeWriter,
+    lifeline: Option<(PipeReader, PipeWriter)>,
 }
 
 impl Process {
+    fn watch(
+        name: &'static str,
+        pid: u32,
+        handle: OwnedFd,
+        output: pipe::Receiver,
+        status: impl Future<Output = io::Result<ExitStatus>> + Send + 'static,
+    ) -> Self {
+        let (console, (exit, exited)) = (Console::default(), watch::channel(None));
+        let process = Self { name, pid, console: console.clone(), handle, exited, lifeline: None };
+        tokio::spawn(async move {
+            let record = async {
+                // Once this handle is gone, the console is for whoever adopts the process.
+                tokio::select! { () = console.record(output) => {}, () = exit.closed() => {} }
+            };
+            let (status, ()) = tokio::join!(status, record);
+            exit.send_replace(Some(explain(name, status, &console)));
+        });
+        process
+    }
+
+    /// Watches a process that is not a child. What it printed while nobody read is lost.
+    pub(crate) fn adopt(name: &'static str, note: &Note, handle: OwnedFd) -> io::Result<Self> {
+        let output = pipe::Receiver::from_file(note.open(1)?)?;
+        // SAFETY: an `OwnedFd` keeps its descriptor open, and the same, until it is dropped.
+        let death = unsafe { AsyncFd::register(handle.try_clone()?) }?;
+        let status = async move {
+            drop(death.readable().await?);
+            Err(io::Error::other("only the runtime that started it could learn why"))
+        };
+        Ok(Self::watch(name, note.pid, handle, output, status))
+    }
+
+    /// Disarms the lifeline. Both processes share the flags of its reading end.
+    pub(crate) fn release(&self) -> io::Result<()> {
+        let Some((tether, _)) = &self.lifeline else { return Ok(()) };
+        Ok(rustix::fs::fcntl_setfl(tether, rustix::fs::OFlags::empty())?)
+    }
+
     pub(crate) async fn exited(&self) -> Error {
         let mut exited = self.exited.clone();
         let exit = exited.wait_for(Option::is_some).await.ok().and_then(|exit| exit.clone());
@@ -167,7 +197,7 @@ impl Process {
     }
 
     pub(crate) async fn kill(&self) {
-        let _ = self.kill.try_send(());
+        let _ = rustix::process::pidfd_send_signal(&self.handle, Signal::KILL);
         self.exited().await;
     }
 

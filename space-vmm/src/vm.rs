@@ -11,10 +11,13 @@ use std::{
 };
 
 use async_trait::async_trait;
-use space_core::{Context, Error, ErrorKind, Launch, Machine, Result, Save, Transport, blocking};
+use space_core::{
+    Adopt, Context, Error, ErrorKind, Launch, Machine, Result, Save, Transport, blocking,
+};
 use tokio::{net::UnixStream, sync::Mutex};
 
 use crate::{
+    adoption::Note,
     confine::{READ, WRITE},
     kernel::Kernel,
     memory::{Memory, file_in_ram},
@@ -28,6 +31,14 @@ const MAX_STATE: u64 = 64 << 20;
 /// The part of a [`Machine`] that differs from one VMM to the next.
 #[async_trait]
 pub(crate) trait Driver: fmt::Debug + Send + Sync + 'static {
+    const NAME: &str;
+    /// Whether a capture finds all that differs from the mapped memory file, and not only what has
+    /// changed since the capture before.
+    const COMPARES_WITH_FILE: bool;
+
+    /// The driver of a process that runs.
+    fn new(sockets: Sockets, pid: u32, memory: u64) -> Self;
+
     /// Takes the new process to a running VM.
     async fn start(&self, launch: &Launch) -> Result<()>;
 
@@ -105,7 +116,8 @@ impl Files {
             launcher.share(Slot::Kernel, open(&kernel.image(), false)?, READ)?;
             launcher.give(Slot::Initramfs, kernel.initramfs()?);
         }
-        let (memory, state) = (Memory::new(size, baseline)?, file_in_ram(STATE)?);
+        let (memory, state) =
+            (Memory::new(size, baseline, file_in_ram("changes")?)?, file_in_ram(STATE)?);
         launcher.give(Slot::Changes, memory.changes.try_clone()?);
         launcher.give(Slot::NewState, state.try_clone()?);
         let saved = Saved { memory: Mutex::new(memory), state };
@@ -118,8 +130,8 @@ pub(crate) struct Vm<D> {
     process: Process,
     driver: D,
     saved: Saved,
-    /// The longest that the VMM may take to answer.
-    patience: Duration,
+    directory: PathBuf,
+    memory: u64,
 }
 
 impl<D: Driver> Vm<D> {
@@ -129,13 +141,50 @@ impl<D: Driver> Vm<D> {
         saved: Saved,
         launch: &Launch,
     ) -> Result<Box<dyn Machine>> {
-        // Enough to copy all memory at 50 MB/s.
-        let patience = Duration::from_secs(60 + launch.resources.memory().as_mib() / 50);
-        if let Err(error) = process.within(patience, driver.start(launch)).await {
-            process.kill().await;
-            return Err(error.with_console(process.console.tail()));
+        let (directory, memory) = (launch.dir.clone(), launch.resources.memory().as_bytes());
+        let vm = Self { process, driver, saved, directory, memory };
+        if let Err(error) = vm.process.within(vm.patience(), vm.driver.start(launch)).await {
+            vm.process.kill().await;
+            return Err(error.with_console(vm.process.console.tail()));
         }
-        Ok(Box::new(Self { process, driver, saved, patience }))
+        Ok(Box::new(vm))
+    }
+
+    pub(crate) fn adopt(Adopt { dir: directory, .. }: Adopt) -> Result<Option<Box<dyn Machine>>> {
+        let Some((note, handle)) = Note::find(&directory)? else { return Ok(None) };
+        let (pid, memory) = (note.pid, note.memory);
+        let adopt = || {
+            let (baseline, state) =
+                (note.open(Slot::Memory as i32)?, note.open_in_ram(Slot::NewState as i32)?);
+            if note.vmm != D::NAME {
+                let message = format!("it runs on {}, and this runtime uses {}", note.vmm, D::NAME);
+                return Err(Error::new(ErrorKind::Incompatible, message)
+                    .with_remedy("open the home with that backend, and stop its sandboxes first"));
+            }
+            let saved =
+                Memory::new(memory, Some(baseline), note.open_in_ram(Slot::Changes as i32)?)?;
+            let saved = if D::COMPARES_WITH_FILE { saved } else { saved.lost() };
+            let saved = Saved { memory: Mutex::new(saved), state };
+            let driver = D::new(Sockets(File::open(&directory)?), pid, memory);
+            let process = Process::adopt(D::NAME, &note, handle)?;
+            Ok(Self { process, driver, saved, directory, memory })
+        };
+        match adopt() {
+            Ok(vm) => Ok(Some(Box::new(vm))),
+            // A process that is ending has no descriptors, and no program.
+            Err(_)
+                if std::fs::read_link(format!("/proc/{pid}/exe"))
+                    .is_err_and(|gone| gone.kind() == io::ErrorKind::NotFound) =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(error.during(format!("cannot adopt the VMM with process id {pid}"))),
+        }
+    }
+
+    /// The longest that the VMM may take to answer: enough to copy all memory at 50 MB/s.
+    fn patience(&self) -> Duration {
+        Duration::from_secs(60 + (self.memory >> 20) / 50)
     }
 }
 
@@ -146,17 +195,17 @@ impl<D: Driver> Machine for Vm<D> {
     }
 
     async fn pause(&self) -> Result<()> {
-        self.process.within(self.patience, self.driver.set_paused(true)).await
+        self.process.within(self.patience(), self.driver.set_paused(true)).await
     }
 
     async fn resume(&self) -> Result<()> {
-        self.process.within(self.patience, self.driver.set_paused(false)).await
+        self.process.within(self.patience(), self.driver.set_paused(false)).await
     }
 
     async fn capture(&self) -> Result<()> {
         let mut memory = self.saved.memory.lock().await;
         let (changes, whole) = (memory.changes.clone(), memory.begin_capture());
-        self.process.within(self.patience, self.driver.capture(changes, whole)).await?;
+        self.process.within(self.patience(), self.driver.capture(changes, whole)).await?;
         memory.end_capture();
         Ok(())
     }
@@ -169,6 +218,11 @@ impl<D: Driver> Machine for Vm<D> {
             io::copy(&mut state.take(MAX_STATE), &mut File::create_new(path)?).map(drop)
         };
         blocking(copy).await.context(|| "cannot save the VM's devices")
+    }
+
+    fn release(&self) -> Result<()> {
+        let noted = Note::write(&self.directory, D::NAME, self.process.pid, self.memory);
+        noted.and_then(|()| self.process.release()).context(|| "cannot release the VMM")
     }
 
     async fn exited(&self) -> Error {

@@ -5,7 +5,10 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{build::Programs, system::as_root};
+use crate::{
+    build::Programs,
+    system::{as_root, find},
+};
 
 const DEBIAN_PACKAGES: &str = "python3,git,curl,ca-certificates";
 const SERVER_PACKAGES: &str =
@@ -33,6 +36,26 @@ pub(crate) fn make(sh: &Shell, programs: &Programs) -> Result<()> {
         add_busybox(sh, root.path())?;
         archive(sh, root.path(), path)
     })
+}
+
+/// Names SeaweedFS, if it is on `PATH` or micromamba can get it. Debian has no package of it.
+pub(crate) fn find_s3(sh: &Shell) -> Result<()> {
+    let prefix = sh.current_dir().join("target/fixtures/seaweedfs");
+    let weed = find(sh, "weed").unwrap_or(prefix.join("bin/weed"));
+    if !weed.exists() && find(sh, "micromamba").is_some() {
+        cmd!(
+            sh,
+            "micromamba create --quiet --yes --prefix {prefix} --channel conda-forge seaweedfs"
+        )
+        .run()?;
+    }
+    match weed.exists() {
+        true => sh.set_var("SPACE_TEST_WEED", weed),
+        false => {
+            println!("The S3 test will not run: there is neither `weed` nor `micromamba` on PATH.")
+        }
+    }
+    Ok(())
 }
 
 /// The larger root that only the tests need.

@@ -7,10 +7,23 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use xshell::{Shell, cmd};
 
-use crate::{build::Programs, fixtures};
+use crate::{build::Programs, fixtures, system::find};
 
 /// The variables that name files which the programs need.
-const FIXTURES: [&str; 3] = ["SPACE_TOOLS", "SPACE_TEST_ROOT", "SPACE_TEST_SMALL_ROOT"];
+const FIXTURES: [&str; 4] =
+    ["SPACE_TOOLS", "SPACE_TEST_ROOT", "SPACE_TEST_SMALL_ROOT", "SPACE_TEST_WEED"];
+
+/// The tests that do not depend on the backend.
+const SKIPPED: [&str; 8] = [
+    "connected::",
+    "images::",
+    "served::",
+    "services::",
+    "templates::",
+    "a_namespace_",
+    "a_name_",
+    "the_budget_",
+];
 
 /// A shell function that runs its arguments, and fails unless they have used Firecracker and Btrfs.
 const CHECKED: &str = r#"checked() {
@@ -23,13 +36,6 @@ pub(crate) fn firecracker(sh: &Shell) -> Option<PathBuf> {
     let own = Path::new(&sh.var_os("SPACE_TOOLS")?).join("firecracker");
     let named = sh.var_os("SPACE_FIRECRACKER").map(PathBuf::from);
     named.or(own.exists().then_some(own)).or_else(|| find(sh, "firecracker"))
-}
-
-fn find(sh: &Shell, program: &str) -> Option<PathBuf> {
-    let path = format!("{}:/usr/sbin:/sbin", sh.var("PATH").ok()?);
-    std::env::split_paths(&path)
-        .map(|directory| directory.join(program))
-        .find(|path| path.is_file())
 }
 
 pub(crate) struct Lab<'a> {
@@ -47,8 +53,20 @@ impl<'a> Lab<'a> {
 
     /// With no filter, the demo too.
     pub(crate) fn test(&self, filter: &[&str]) -> Result<()> {
-        let script = r#"checked vm --skip images:: --skip services:: --skip templates:: "$@"; [ $# -gt 0 ] || checked quickstart "tar:$SPACE_TEST_ROOT""#;
-        self.run(&["vm", "quickstart"], script, filter)
+        let skips = SKIPPED.map(|name| format!("--skip {name}")).join(" ");
+        let script = format!(
+            r#"checked vm {skips} "$@"; [ $# -gt 0 ] || checked quickstart "tar:$SPACE_TEST_ROOT""#
+        );
+        self.run(&["vm", "quickstart"], &script, filter)
+    }
+
+    /// This is always inside a sandbox, as only that has a power switch.
+    pub(crate) fn chaos(&self, arguments: &[&str]) -> Result<()> {
+        let (sh, scratch, chaos) =
+            (self.sh, tempfile::tempdir()?, self.programs.path("space-chaos")?);
+        let image = self.image(scratch.path(), &self.gather(scratch.path(), &["space-chaos"])?)?;
+        let plan = ["--root=/fixtures/SPACE_TEST_SMALL_ROOT", "--kills=30", "--power-cuts=20"];
+        Ok(cmd!(sh, "{chaos} --lab tar:{image} {plan...} {arguments...}").run()?)
     }
 
     pub(crate) fn bench(&self, arguments: &[&str]) -> Result<()> {
@@ -58,12 +76,7 @@ impl<'a> Lab<'a> {
     /// Runs a shell script that finds the programs `names` on its `PATH`.
     fn run(&self, names: &[&str], script: &str, arguments: &[&str]) -> Result<()> {
         let (sh, scratch) = (self.sh, tempfile::tempdir()?);
-        let (space, root) = (self.programs.path("space")?, scratch.path().join("root"));
-        let bin = sh.create_dir(root.join("usr/local/bin"))?;
-        for name in names {
-            sh.copy_file(self.programs.path(name)?, bin.join(name))?;
-        }
-        sh.copy_file(&self.firecracker, bin.join("firecracker"))?;
+        let (space, bin) = (self.programs.path("space")?, self.gather(scratch.path(), names)?);
         let script = format!("set -e; export SPACE_TEST_BACKEND=firecracker; {CHECKED}\n{script}");
 
         let doctor = cmd!(sh, "{space} doctor --json").ignore_status().read()?;
@@ -72,18 +85,16 @@ impl<'a> Lab<'a> {
             println!("The lab runs on this host's KVM.");
             let path = format!("PATH={}:{}", bin.display(), sh.var("PATH")?);
             let mut run = crate::system::as_root(sh).arg(path);
-            for name in FIXTURES {
-                run = run.arg(format!("{name}={}", sh.var(name)?));
+            for (name, path) in self.fixtures() {
+                run = run.arg(format!("{name}={path}"));
             }
             let home = format!("SPACE_HOME={}/home", scratch.path().display());
             run.args([&home, "sh", "-c", &format!("trap 'rm -rf \"$SPACE_HOME\"' EXIT; {script}")])
         } else {
             println!("The lab runs inside an emulated VM, because this host has no working KVM.");
-            let image = scratch.path().join("lab.tar");
-            self.furnish(&root, &bin)?;
-            fixtures::archive(sh, &root, &image)?;
+            let image = self.image(scratch.path(), &bin)?;
             let mut run = cmd!(sh, "{space} run --backend qemu --memory 6G --disk 32G tar:{image}");
-            for name in FIXTURES {
+            for (name, _) in self.fixtures() {
                 run = run.arg(format!("--env={name}=/fixtures/{name}"));
             }
             // The daemon loads a module when it is run as the kernel would run `modprobe`.
@@ -101,9 +112,23 @@ impl<'a> Lab<'a> {
         Ok(())
     }
 
-    /// Makes `root` a machine on which the programs in `bin` run.
-    fn furnish(&self, root: &Path, bin: &Path) -> Result<()> {
-        let sh = self.sh;
+    fn fixtures(&self) -> impl Iterator<Item = (&str, String)> {
+        FIXTURES.into_iter().filter_map(|name| Some((name, self.sh.var(name).ok()?)))
+    }
+
+    /// Copies Firecracker and the programs `names` into one directory below `scratch`.
+    fn gather(&self, scratch: &Path, names: &[&str]) -> Result<PathBuf> {
+        let bin = self.sh.create_dir(scratch.join("root/usr/local/bin"))?;
+        for name in names {
+            self.sh.copy_file(self.programs.path(name)?, bin.join(name))?;
+        }
+        self.sh.copy_file(&self.firecracker, bin.join("firecracker"))?;
+        Ok(bin)
+    }
+
+    /// Makes the root of a machine on which the programs in `bin` run.
+    fn image(&self, scratch: &Path, bin: &Path) -> Result<PathBuf> {
+        let (sh, root, image) = (self.sh, &scratch.join("root"), scratch.join("lab.tar"));
         fixtures::add_busybox(sh, root)?;
         for tool in ["mke2fs", "mkfs.btrfs"] {
             sh.copy_file(find(sh, tool).with_context(|| format!("{tool} is not installed"))?, bin)?;
@@ -119,10 +144,9 @@ impl<'a> Lab<'a> {
             .ignore_stderr()
             .run()?;
         let directory = sh.create_dir(root.join("fixtures"))?;
-        for name in FIXTURES {
-            let source = sh.var(name)?;
+        for (name, source) in self.fixtures() {
             cmd!(sh, "cp --recursive --reflink=auto {source} {directory}/{name}").quiet().run()?;
         }
-        Ok(())
+        fixtures::archive(sh, root, &image).map(|()| image)
     }
 }

@@ -16,6 +16,7 @@ const USAGE: &str = "usage: cargo xtask TASK
   test [--slow]           run the tests, and the lab if there is a Firecracker
   lab [FILTER]            run the conformance suite and the demo on Firecracker and Btrfs
   bench [--lab] [ARGS]    run the benchmarks, with --lab on Firecracker
+  chaos [--lab] [ARGS]    kill runtimes and VMMs, with --lab on Firecracker and with power cuts
   package                 check that the crates package, and that `space` installs and runs";
 
 fn main() -> Result<()> {
@@ -28,8 +29,13 @@ fn main() -> Result<()> {
         ["test"] => test(&sh, &prepare(&sh, "dev")?),
         ["test", "--slow"] => {
             sh.set_var("SPACE_TEST_SLOW", "1");
-            test(&sh, &prepare(&sh, "dev")?)
+            let programs = prepare(&sh, "dev")?;
+            test(&sh, &programs)?;
+            chaos(&sh, &programs, &[])?;
+            Lab::new(&sh, &programs)?.chaos(&[])
         }
+        ["chaos", "--lab", ref rest @ ..] => Lab::new(&sh, &prepare(&sh, "dev")?)?.chaos(rest),
+        ["chaos", ref rest @ ..] => chaos(&sh, &prepare(&sh, "dev")?, rest),
         ["lab", ref filter @ ..] => Lab::new(&sh, &prepare(&sh, "dev")?)?.test(filter),
         ["bench", "--lab", ref rest @ ..] => Lab::new(&sh, &prepare(&sh, "release")?)?.bench(rest),
         ["bench", ref rest @ ..] => {
@@ -45,6 +51,7 @@ fn prepare(sh: &Shell, profile: &str) -> Result<Programs> {
     system::install(sh)?;
     let programs = Programs::build(sh, profile)?;
     fixtures::make(sh, &programs)?;
+    fixtures::find_s3(sh)?;
     Ok(programs)
 }
 
@@ -54,6 +61,10 @@ fn demo(sh: &Shell, programs: &Programs) -> Result<()> {
     Ok(cmd!(sh, "{quickstart} tar:{root}").env("SPACE_HOME", home.path()).run()?)
 }
 
+fn chaos(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Result<()> {
+    Ok(sh.cmd(programs.path("space-chaos")?).args(arguments).run()?)
+}
+
 fn test(sh: &Shell, programs: &Programs) -> Result<()> {
     fixtures::make_server(sh)?;
     let tests = cmd!(sh, "cargo test --workspace --all-features --no-fail-fast");
@@ -61,6 +72,7 @@ fn test(sh: &Shell, programs: &Programs) -> Result<()> {
     let runner = (!system::is_root(sh))
         .then_some(("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo -E"));
     tests.envs(runner).env("SPACE_TEST_BACKEND", "qemu").run()?;
+    chaos(sh, programs, &["--kills=30"])?;
     demo(sh, programs)?;
     let (interpreter, home, layout) =
         (programs.path("code_interpreter")?, tempfile::tempdir()?, sh.var("SPACE_TEST_OCI")?);

@@ -1,5 +1,7 @@
 //! The system packages that building and testing need, on Debian and Ubuntu.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result};
 use xshell::{Cmd, Shell, cmd};
 
@@ -15,6 +17,7 @@ const PACKAGES: &[&str] = &[
     "e2fsprogs",
     // To test.
     "busybox-static",
+    "curl",
     "debian-archive-keyring",
     "docker-registry",
     "erofs-utils",
@@ -92,4 +95,11 @@ pub(crate) fn as_root(sh: &Shell) -> Cmd<'_> {
 
 pub(crate) fn is_root(sh: &Shell) -> bool {
     cmd!(sh, "id -u").read().is_ok_and(|id| id == "0")
+}
+
+pub(crate) fn find(sh: &Shell, program: &str) -> Option<PathBuf> {
+    let path = format!("{}:/usr/sbin:/sbin", sh.var("PATH").ok()?);
+    std::env::split_paths(&path)
+        .map(|directory| directory.join(program))
+        .find(|path| path.is_file())
 }

@@ -64,6 +64,11 @@ impl Channel {
         self.lock().closed.is_some()
     }
 
+    /// Whether this end holds a stream that the peer has not dropped.
+    pub fn is_in_use(&self) -> bool {
+        self.lock().is_in_use()
+    }
+
     /// Fails the streams that are open now. The session lives on.
     pub fn abort_streams(&self, reason: &Reason) {
         self.lock().abort_streams(reason);

@@ -44,6 +44,7 @@ struct StreamState {
     aborted: Option<Reason>,
     reader: Option<Waker>,
     writer: Option<Waker>,
+    watcher: Option<Waker>,
 }
 
 impl StreamState {
@@ -54,6 +55,7 @@ impl StreamState {
     fn wake(&mut self) {
         wake(&mut self.reader);
         wake(&mut self.writer);
+        wake(&mut self.watcher);
     }
 }
 
@@ -313,6 +315,15 @@ impl Session {
         Poll::Ready(Ok(count))
     }
 
+    pub(super) fn poll_abandoned(&mut self, id: u32, cx: &Context<'_>) -> Poll<()> {
+        match self.streams.get_mut(&id) {
+            Some(stream) if !stream.peer_closed && stream.aborted.is_none() => {
+                wait(&mut stream.watcher, cx)
+            }
+            _ => Poll::Ready(()),
+        }
+    }
+
     pub(super) fn finish(&mut self, id: u32) {
         if self.streams.get_mut(&id).is_some_and(|s| !std::mem::replace(&mut s.finished, true)) {
             self.send(Frame::Finish(id));
@@ -338,6 +349,10 @@ impl Session {
         wake(&mut self.acceptor);
         wake(&mut self.log.link);
         self.log = Log::default();
+    }
+
+    pub(super) fn is_in_use(&self) -> bool {
+        self.streams.values().any(|stream| stream.aborted.is_none() && !stream.peer_closed)
     }
 
     pub(super) fn probe_silence(&mut self) -> bool {

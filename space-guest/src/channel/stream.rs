@@ -23,6 +23,12 @@ impl Stream {
     pub(super) fn new(channel: Channel, id: u32) -> Self {
         Self { channel, id }
     }
+
+    /// Waits until the peer has dropped the stream, or it has failed. One task at a time can.
+    pub fn abandoned(&self) -> impl Future<Output = ()> + use<> {
+        let (channel, id) = (self.channel.clone(), self.id);
+        std::future::poll_fn(move |cx| channel.lock().poll_abandoned(id, cx))
+    }
 }
 
 impl AsyncRead for Stream {

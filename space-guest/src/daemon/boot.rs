@@ -71,12 +71,20 @@ fn mount(source: &str, kind: &str, at: &str, flags: MountFlags, options: &CStr) 
 /// Extends the filesystem to the end of its device, which the host may have made larger.
 fn grow(root: &fs::File, device: &str) -> io::Result<()> {
     const EXT4_IOC_RESIZE_FS: libc::Ioctl = 0x4008_6610;
-    let blocks = fs::File::open(device)?.seek(io::SeekFrom::End(0))? / 4096;
-    // SAFETY: the call reads one `u64`.
-    match unsafe { libc::ioctl(root.as_raw_fd(), EXT4_IOC_RESIZE_FS, &blocks) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
+    const BLOCK_COUNT: u64 = 1028;
+    let (mut device, mut count) = (fs::File::open(device)?, [0; 4]);
+    let blocks = device.seek(io::SeekFrom::End(0))? / 4096;
+    std::os::unix::fs::FileExt::read_exact_at(&device, &mut count, BLOCK_COUNT)?;
+    if blocks <= u32::from_le_bytes(count).into() {
+        return Ok(());
     }
+    // Unless it may leave that to a later thread, the kernel clears each new inode table now.
+    mount::mount_remount("/disk", MountFlags::NOATIME, c"init_itable")?;
+    // SAFETY: the call reads one `u64`.
+    if unsafe { libc::ioctl(root.as_raw_fd(), EXT4_IOC_RESIZE_FS, &blocks) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(mount::mount_remount("/disk", MountFlags::NOATIME, c"noinit_itable")?)
 }
 
 /// A container runtime builds overlays, which cannot stand on ours. Where one is installed and has

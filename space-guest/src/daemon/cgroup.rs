@@ -5,6 +5,7 @@ use std::{
     fs::{self, File},
     io,
     path::PathBuf,
+    time::Duration,
 };
 
 use rustix::process::{Pid, Signal};
@@ -23,6 +24,24 @@ pub(crate) fn limit_workload() -> io::Result<()> {
     let threads = field("/proc/sys/kernel/threads-max", "")?;
     let pids = field("/proc/sys/kernel/pid_max", "")?;
     fs::write(format!("{WORKLOAD}/pids.max"), (threads.min(pids) * 3 / 4).to_string())
+}
+
+pub(crate) async fn freeze_workload() -> io::Result<()> {
+    fs::write(format!("{WORKLOAD}/cgroup.freeze"), "1")?;
+    while field(&format!("{WORKLOAD}/cgroup.events"), "frozen ")? == 0 {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+    Ok(())
+}
+
+/// The time of all processes but those in the root, which are the daemon and the kernel's own.
+/// A container runtime moves its processes out of the workload's cgroup.
+pub(crate) fn cpu_used() -> io::Result<Duration> {
+    let groups = fs::read_dir("/sys/fs/cgroup")?.flatten();
+    let groups = groups.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    let used =
+        |group: fs::DirEntry| field(group.path().join("cpu.stat").to_str()?, "usage_usec ").ok();
+    Ok(Duration::from_micros(groups.filter_map(used).sum()))
 }
 
 /// How many processes of the workload the kernel has killed for want of memory.

@@ -52,7 +52,8 @@ pub(crate) fn perform(
             let metadata = if follow { path.metadata() } else { path.symlink_metadata() };
             return Ok(Reply::Entries(vec![entry(&path, &metadata?)]));
         }
-        FileCall::List => list(call, &path)?,
+        FileCall::List => list(call, &path, false)?,
+        FileCall::Survey => list(call, &path, true)?,
         FileCall::MakeDirectory { .. } if path.is_dir() => {}
         FileCall::MakeDirectory { owner } => {
             let (user, group) = ids(owner)?.unzip();
@@ -95,20 +96,30 @@ fn entry(path: &Path, metadata: &fs::Metadata) -> Entry {
         size: metadata.len(),
         owner: (metadata.uid(), metadata.gid()),
         modified: (metadata.mtime(), metadata.mtime_nsec().try_into().unwrap_or(0)),
+        changed: (metadata.ctime(), metadata.ctime_nsec().try_into().unwrap_or(0)),
         target: metadata.is_symlink().then(|| bytes(path.read_link().unwrap_or_default())),
     }
 }
 
-fn list(call: &mut Blocking, path: &Path) -> Result<()> {
-    let mut batch = Vec::new();
-    for child in fs::read_dir(path)? {
-        let child = child?;
-        match child.metadata() {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
-            metadata => batch.push(entry(&child.path(), &metadata?)),
-        }
-        if batch.len() == BATCH {
-            call.reply(Reply::Entries(std::mem::take(&mut batch)))?;
+fn list(call: &mut Blocking, path: &Path, survey: bool) -> Result<()> {
+    let device = path.metadata()?.dev();
+    let (mut batch, mut directories) = (Vec::new(), vec![path.to_owned()]);
+    while let Some(directory) = directories.pop() {
+        for child in fs::read_dir(directory)? {
+            let child = child?;
+            let (path, metadata) = match child.metadata() {
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
+                metadata => (child.path(), metadata?),
+            };
+            if !survey {
+                batch.push(entry(&path, &metadata));
+            } else if metadata.dev() == device {
+                batch.push(Entry { name: bytes(&path), ..entry(&path, &metadata) });
+                directories.extend(metadata.is_dir().then_some(path));
+            }
+            if batch.len() == BATCH {
+                call.reply(Reply::Entries(std::mem::take(&mut batch)))?;
+            }
         }
     }
     Ok(call.reply(Reply::Entries(batch))?)

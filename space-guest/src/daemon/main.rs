@@ -26,7 +26,7 @@ use std::{convert::Infallible, os::fd::OwnedFd, process::ExitCode, sync::Arc};
 
 use space_guest::{
     channel::{Channel, Stream},
-    message::{Failure, Reply, Request},
+    message::{Activity, Failure, Reply, Request},
 };
 
 use crate::{blocking::Blocking, call::Call, identity::IdentityFiles, processes::Processes};
@@ -90,7 +90,16 @@ impl Daemon {
 
     async fn dispatch(self: Arc<Self>, request: Request, call: &mut Call) -> Result<Reply> {
         match request {
-            Request::Awaken(identity) => self.identity.assume(&identity)?,
+            Request::Awaken(identity) => {
+                if identity.frozen {
+                    cgroup::freeze_workload().await?;
+                }
+                self.identity.assume(&identity)?;
+            }
+            Request::Activity => {
+                let (cpu, keep_awake) = (cgroup::cpu_used()?, self.processes.keep_awake());
+                return Ok(Reply::Activity(Activity { cpu, keep_awake }));
+            }
             Request::CatchUp(time) => identity::catch_up(time)?,
             Request::Sync => tokio::task::spawn_blocking(move || rustix::fs::syncfs(&self.disk))
                 .await

@@ -35,6 +35,7 @@ pub(crate) struct Process {
     pub(crate) pid: u32,
     pub(crate) argv: Vec<Bytes>,
     pub(crate) terminal: Option<OwnedFd>,
+    pub(crate) keep_awake: bool,
     pub(crate) cgroup: Cgroup,
     pub(crate) stdin: tokio::sync::Mutex<Option<Fd>>,
     pub(crate) outputs: [Output; 2],

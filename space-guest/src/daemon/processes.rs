@@ -72,6 +72,10 @@ impl Processes {
         process.ok_or_else(|| Failure::new(libc::ENOENT, format!("there is no process {id}")))
     }
 
+    pub(crate) fn keep_awake(&self) -> bool {
+        self.table().running.values().any(|process| process.keep_awake)
+    }
+
     /// Serves a `Processes` call.
     pub(crate) async fn list(&self, call: &mut Call) -> Result<()> {
         let known: Vec<_> = self.table().known.values().cloned().collect();
@@ -133,6 +137,7 @@ impl Processes {
         let process = Arc::new(Process {
             argv: spec.argv.iter().take(LISTED_ARGUMENTS).map(start).collect(),
             terminal: spawned.terminal,
+            keep_awake: spec.keep_awake,
             id,
             pid: spawned.pid,
             cgroup,

@@ -1,7 +1,7 @@
 //! What every backend must do, as tests to run against one of your own.
 //!
-//! Each of [`ISOLATION`] takes a [`Subject`], and each of [`STORAGE`] an empty storage. The cases
-//! of [`MEMORY`] are for backends with memory checkpoints.
+//! Each of [`ISOLATION`] takes a [`Subject`], each of [`STORAGE`] an empty storage, and each of
+//! [`STATE`] an empty state store. The cases of [`MEMORY`] are for backends with memory checkpoints.
 
 mod commands;
 mod files;
@@ -14,7 +14,7 @@ use std::{ffi::OsStr, time::Duration};
 
 pub use space_core::Case;
 use space_core::{Result, cases};
-pub use space_store::conformance::CASES as STORAGE;
+pub use space_store::conformance::{CASES as STORAGE, STATE};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use crate::{Child, ChildInput, ChildOutput, ErrorKind, Runtime, Sandbox, Stdio, Template};

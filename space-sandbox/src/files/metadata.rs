@@ -8,7 +8,7 @@ use space_core::{Error, ErrorKind, Result};
 use space_guest::message::{Entry, FileCall, Reply};
 
 use super::{Files, about};
-use crate::call::{os_string, out_of_place};
+use crate::call::{Target, os_string, out_of_place};
 
 /// The most memory that one listing takes: enough for about two million files.
 const MAX_LISTING: usize = 256 << 20;
@@ -93,8 +93,8 @@ impl Files {
     /// Whether there is a file or a directory at `path`.
     pub async fn exists(&self, path: impl AsRef<Path>) -> Result<bool> {
         // A sandbox that is gone must not pass for a file that is.
-        self.sandbox.instance()?;
-        match self.metadata(path).await {
+        let files = Self { target: Target::Vm(self.target.guest().await?), ..self.clone() };
+        match files.metadata(path).await {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
             found => found.map(|_| true),
         }
@@ -109,15 +109,21 @@ impl Files {
 
     /// What is in a directory of up to about two million files, in order of name.
     pub async fn list(&self, path: impl AsRef<Path>) -> Result<Vec<Metadata>> {
-        let path = path.as_ref();
-        let (mut call, mut reply) = self.call("list", path, FileCall::List).await?;
+        let entries = self.entries(path.as_ref(), FileCall::List).await?;
+        let mut files = entries.into_iter().map(metadata).collect::<Result<Vec<_>>>()?;
+        files.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(files)
+    }
+
+    pub(super) async fn entries(&self, path: &Path, call: FileCall) -> Result<Vec<Entry>> {
+        let (mut call, mut reply) = self.call("list", path, call).await?;
         let (mut files, mut bytes) = (Vec::new(), 0);
         while let Reply::Entries(entries) = reply {
             for entry in entries {
-                bytes += size_of::<Metadata>()
+                bytes += size_of::<Entry>()
                     + entry.name.len()
                     + entry.target.as_ref().map_or(0, |it| it.len());
-                files.push(metadata(entry)?);
+                files.push(entry);
             }
             if bytes > MAX_LISTING {
                 return Err(about(
@@ -128,7 +134,6 @@ impl Files {
             }
             reply = call.reply().await.map_err(|error| about(error, "list", path))?;
         }
-        files.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(files)
     }
 }

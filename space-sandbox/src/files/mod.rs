@@ -1,6 +1,7 @@
 mod copy;
 mod metadata;
 mod stream;
+mod survey;
 mod watch;
 
 use std::path::Path;
@@ -13,10 +14,7 @@ pub use stream::{CreateFile, FileReader, FileWriter, OpenFile};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 pub use watch::{Change, ChangeKind, Watch, Watcher};
 
-use crate::{
-    Sandbox,
-    call::{Call, bytes, out_of_place},
-};
+use crate::call::{Call, Target, bytes, out_of_place};
 
 /// The most that is read into memory at once. A guest decides how long its files are.
 const MAX_READ: Size = Size::mib(256);
@@ -26,13 +24,13 @@ const MAX_READ: Size = Size::mib(256);
 /// Calls are made as the sandbox's user, and relative paths start from its working directory.
 #[derive(Clone, Debug)]
 pub struct Files {
-    sandbox: Sandbox,
+    target: Target,
     user: Option<String>,
 }
 
 impl Files {
-    pub(crate) fn new(sandbox: Sandbox) -> Self {
-        Self { sandbox, user: None }
+    pub(crate) fn new(target: Target) -> Self {
+        Self { target, user: None }
     }
 
     /// The same files, for another `user` or `user:group`.
@@ -128,10 +126,10 @@ impl Files {
 
     /// Makes a call, and returns it with its first reply.
     async fn call(&self, verb: &str, path: &Path, call: FileCall) -> Result<(Call, Reply)> {
-        let actor = self.sandbox.settings().actor(self.user.as_deref());
-        let request = Request::File { actor, path: bytes(path), call };
         let call = async {
-            let mut call = self.sandbox.guest().await?.call(&request).await?;
+            let guest = self.target.guest().await?;
+            let actor = guest.settings.actor(self.user.as_deref());
+            let mut call = guest.call(&Request::File { actor, path: bytes(path), call }).await?;
             call.reply().await.map(|reply| (call, reply))
         };
         call.await.map_err(|error| about(error, verb, path))

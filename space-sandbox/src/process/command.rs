@@ -15,9 +15,8 @@ use tokio::io::AsyncWriteExt;
 
 use super::{Child, ExitStatus, Output, ProcessId, child::keep};
 use crate::{
-    Sandbox,
-    call::{Call, Guest, bytes, out_of_place},
-    settings::check_variable,
+    call::{Call, Guest, Target, bytes, out_of_place},
+    settings::{Settings, check_variable},
 };
 
 pub(super) const MAX_OUTPUT: usize = 64 << 20;
@@ -38,12 +37,15 @@ impl Stdio {
     }
 }
 
-/// A process to run in a sandbox. Make one with [`Sandbox::command`] or [`Sandbox::shell`].
+/// A process to run in a sandbox. Make one with [`command`](crate::Sandbox::command) or
+/// [`shell`](crate::Sandbox::shell).
 ///
 /// By default it has the sandbox's user, directory and environment, no input, and piped output.
 #[derive(Clone, Debug)]
 pub struct Command {
-    sandbox: Sandbox,
+    target: Target,
+    /// Whether the first of `spawn.argv` is a line for the shell.
+    in_shell: bool,
     spawn: Spawn,
     /// `None` removes a variable.
     env: BTreeMap<Bytes, Option<Bytes>>,
@@ -54,9 +56,10 @@ pub struct Command {
 }
 
 impl Command {
-    pub(crate) fn new(sandbox: Sandbox, program: &OsStr) -> Self {
+    pub(crate) fn new(target: Target, program: &OsStr) -> Self {
         Self {
-            sandbox,
+            target,
+            in_shell: false,
             spawn: Spawn {
                 argv: vec![bytes(program)],
                 stdout: true,
@@ -69,6 +72,10 @@ impl Command {
             input: None,
             max_output: MAX_OUTPUT,
         }
+    }
+
+    pub(crate) fn in_shell(self) -> Self {
+        Self { in_shell: true, ..self }
     }
 
     /// Adds an argument. No shell sees it.
@@ -184,9 +191,17 @@ impl Command {
         self
     }
 
+    /// Keeps the sandbox from being [idle](crate::Idle) while it runs, as an agent needs that waits
+    /// for its model with nobody attached.
+    pub fn keep_awake(&mut self, keep: bool) -> &mut Self {
+        self.spawn.keep_awake = keep;
+        self
+    }
+
     /// Starts it.
     pub async fn spawn(&mut self) -> Result<Child> {
-        let spawn = self.request()?;
+        let stdin = self.spawn.stdin || self.input.is_some() || self.spawn.terminal.is_some();
+        let spawn = Spawn { stdin, ..self.spawn.clone() };
         let (guest, call, id) = self.start(spawn.clone()).await?;
         let mut child = Child::new(guest.clone(), id, call, self.max_output);
         child
@@ -208,12 +223,12 @@ impl Command {
     ///
     /// Dropping the future kills it and all that it started.
     pub async fn output(&mut self) -> Result<Output> {
-        self.collect(self.request()?).await
+        self.collect(self.spawn.clone()).await
     }
 
     /// Runs it as [`output`](Self::output) does, and discards what it prints.
     pub async fn status(&mut self) -> Result<ExitStatus> {
-        Ok(self.collect(Spawn { stdout: false, stderr: false, ..self.request()? }).await?.status)
+        Ok(self.collect(Spawn { stdout: false, stderr: false, ..self.spawn.clone() }).await?.status)
     }
 
     async fn collect(&self, spawn: Spawn) -> Result<Output> {
@@ -249,8 +264,10 @@ impl Command {
         }
     }
 
-    fn request(&self) -> Result<Spawn> {
-        let (settings, mut spawn) = (self.sandbox.settings(), self.spawn.clone());
+    fn request(&self, mut spawn: Spawn, settings: &Settings) -> Result<Spawn> {
+        if self.in_shell {
+            spawn.argv.splice(..0, settings.shell().iter().map(bytes));
+        }
         let inherited = settings.env.iter().filter(|_| self.inherit_env);
         let mut env: BTreeMap<_, _> =
             inherited.map(|(name, value)| (bytes(name), Some(bytes(value)))).collect();
@@ -266,20 +283,21 @@ impl Command {
         spawn.actor = settings.actor(spawn.actor.user.as_deref());
         spawn.actor.cwd =
             self.cwd.as_ref().map(|cwd| bytes(settings.resolve(cwd))).or(spawn.actor.cwd);
-        spawn.stdin |= self.input.is_some() || spawn.terminal.is_some();
         Ok(spawn)
     }
 
     async fn start(&self, spawn: Spawn) -> Result<(Guest, Call, ProcessId)> {
+        let guest = self.target.guest().await?;
+        let spawn = self.request(spawn, &guest.settings)?;
+        let program = spawn.argv[0].clone();
         let start = async {
-            let guest = self.sandbox.guest().await?;
             let mut call = guest.call(&Request::Spawn(spawn)).await?;
             match call.reply().await? {
                 Reply::Started { id, .. } => Ok((guest, call, ProcessId(id))),
                 _ => Err(out_of_place()),
             }
         };
-        let program = String::from_utf8_lossy(&self.spawn.argv[0]);
+        let program = String::from_utf8_lossy(&program);
         start.await.map_err(|error: Error| error.during(format!("cannot run {program:?}")))
     }
 }

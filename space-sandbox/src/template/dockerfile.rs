@@ -8,15 +8,14 @@ use std::{
 use parse_dockerfile::{
     Command, Flag, HealthcheckArguments, Instruction, RunInstruction, Source, UnescapedString,
 };
-use space_core::{Context as _, Error, ErrorKind, Result};
+use space_core::{Context as _, Error, ErrorKind, Name, Result};
 
 use super::{
-    Service, Templates,
     context::{Context, read_text},
     steps::{Copy, Step},
     words::Words,
 };
-use crate::settings::Settings;
+use crate::{engine::service::Service, settings::Settings};
 
 const MAX_SIZE: u64 = 1 << 20;
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -49,11 +48,9 @@ impl Dockerfile {
 
     /// What `FROM` names: a template other than the one that is being built, or else a registry's
     /// image, and never a file of the host.
-    pub(super) async fn source(&self, templates: &Templates, building: &str) -> String {
-        let absent =
-            |error: Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput);
+    pub(super) fn source(&self, building: &str, exists: impl Fn(&Name) -> bool) -> String {
         let is_template =
-            self.from != building && !templates.get(&self.from).await.is_err_and(absent);
+            self.from != building && self.from.parse().is_ok_and(|name| exists(&name));
         if is_template || self.from == "scratch" {
             self.from.clone()
         } else {

@@ -4,7 +4,6 @@ use std::{
     collections::BTreeMap,
     io::{self, Write},
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
 use futures::{StreamExt, TryStreamExt, stream};
@@ -14,15 +13,18 @@ use space_core::{Digest, Error, ErrorKind, Result, blocking};
 use space_guest::tree;
 use space_store::Draft;
 
-use super::{Record, context::Ignored, origin, volume};
+use super::{Record, context::Ignored, volume};
 use crate::{
-    ExitStatus, FileKind, Runtime, Sandbox, cache, instance::Purpose, record, settings::Settings,
+    FileKind,
+    call::Target,
+    engine::{
+        Caller, cache,
+        instance::{Instance, Purpose},
+        service::{TAIL, failure},
+    },
+    settings::Settings,
+    stored,
 };
-
-/// How much of a failed command's output its error has.
-const TAIL: usize = 4096;
-
-pub(super) type Listener = Arc<dyn Fn(&[u8]) + Send + Sync>;
 
 #[derive(Clone, Debug, Serialize)]
 pub(super) enum Step {
@@ -82,15 +84,20 @@ impl Copy {
         .await?)
     }
 
-    async fn run(&self, sandbox: &Sandbox, content: Option<Digest>) -> Result<()> {
-        let (files, copy) = (sandbox.fs().user("0"), self.clone());
+    async fn run(
+        &self,
+        guest: &Target,
+        settings: &Settings,
+        content: Option<Digest>,
+    ) -> Result<()> {
+        let (files, copy) = (guest.fs().user("0"), self.clone());
         let is_directory =
             files.metadata(&self.to).await.is_ok_and(|to| to.kind == FileKind::Directory);
         let written = self.to.as_os_str().as_encoded_bytes();
         let into = is_directory || written.ends_with(b"/") || written.ends_with(b"/.");
         let to =
             self.name.as_ref().filter(|_| into).map_or(self.to.clone(), |name| self.to.join(name));
-        let to: PathBuf = sandbox.settings().resolve(to).components().collect();
+        let to: PathBuf = settings.resolve(to).components().collect();
         let directory = to.parent().filter(|_| self.name.is_some()).unwrap_or(&to);
         files.create_dir_for(directory, self.owner.clone()).await?;
         files
@@ -118,17 +125,16 @@ impl Step {
     }
 }
 
-pub(super) struct Build<'a> {
-    pub(super) runtime: &'a Runtime,
+pub(super) struct Builder<'a> {
+    pub(super) caller: &'a Caller,
     pub(super) record: &'a mut Record,
-    pub(super) listener: Option<Listener>,
     /// Booted for a step that is not cached. Its disk is always that of `record`.
-    pub(super) sandbox: Option<Sandbox>,
+    pub(super) vm: Option<Instance>,
     /// The working directories named since the last step, and for whom. The next step makes them.
     pub(super) workdirs: Vec<(String, Option<String>)>,
 }
 
-impl Build<'_> {
+impl Builder<'_> {
     pub(super) async fn run(mut self, steps: Vec<Step>) -> Result<()> {
         let count = steps.iter().filter(|step| !matches!(step, Step::Set(_))).count();
         let all = async {
@@ -153,21 +159,21 @@ impl Build<'_> {
             Ok(())
         };
         let outcome = all.await;
-        self.shut_down().await.and(outcome)
+        self.shut_down().await;
+        outcome
     }
 
-    async fn shut_down(&mut self) -> Result<()> {
-        match self.sandbox.take() {
-            Some(sandbox) => sandbox.remove().await,
-            None => Ok(()),
+    async fn shut_down(&mut self) {
+        if let Some(vm) = self.vm.take() {
+            vm.stop(Error::new(ErrorKind::Interrupted, "the step is done")).await;
         }
     }
 
     async fn step(&mut self, step: &Step, task: &str) -> Result<()> {
-        let (runtime, spec) = (self.runtime, self.record.spec.clone());
+        let (caller, spec) = (self.caller, self.record.spec.clone());
         let content = if let Step::Copy(copy) = step { Some(copy.digest().await?) } else { None };
         let workdirs = std::mem::take(&mut self.workdirs);
-        let key = record::digest(&(
+        let key = stored::digest(&(
             &workdirs,
             spec.image,
             spec.resources.disk(),
@@ -176,63 +182,57 @@ impl Build<'_> {
             step,
             content,
         ))?;
-        let (volume, _turn) = (volume(key)?, runtime.turn_to_make(key).await);
-        cache::mark_used(runtime, &volume);
-        if runtime.0.storage.path(&volume).exists() {
+        let (volume, _turn) = (volume(key)?, caller.turn_to_make(key).await);
+        cache::mark_used(caller, &volume);
+        if caller.storage.path(&volume).exists() {
             self.record.disk = Some(key);
-            return self.shut_down().await;
+            self.shut_down().await;
+            return Ok(());
         }
 
-        runtime.0.progress.report(task, 0, None);
-        let sandbox = match self.sandbox.clone() {
-            Some(sandbox) => sandbox,
-            None => {
-                let booted =
-                    Sandbox::start(runtime, spec.clone(), origin(runtime, self.record.disk)?)
-                        .await?;
-                self.sandbox.insert(booted).clone()
-            }
+        caller.progress.report(task, 0, None);
+        let vm = match self.vm.take() {
+            Some(vm) => vm,
+            None => self.record.start(caller, &spec).await?.1,
         };
-        sandbox.set_settings(spec.settings.clone());
+        let vm = &*self.vm.insert(vm);
+        let guest = vm.with(&spec.settings);
         for (path, user) in workdirs {
-            sandbox.fs().user("0").create_dir_for(path.as_ref(), user).await?;
+            guest.fs().user("0").create_dir_for(path.as_ref(), user).await?;
         }
-        sandbox.make_workdir().await?;
+        guest.make_workdir(&spec.settings).await?;
         match step {
             Step::Set(_) => {}
-            Step::Shell(line) => self.execute(&mut sandbox.shell(line)).await?,
+            Step::Shell(line) => Self::execute(caller, &mut guest.shell(line)).await?,
             Step::Run { argv, arguments } => {
                 let arguments =
                     arguments.iter().filter(|(name, _)| !spec.settings.env.contains_key(*name));
-                self.execute(sandbox.command_of(argv).envs(arguments)).await?;
+                Self::execute(caller, guest.command_of(argv).envs(arguments)).await?;
             }
-            Step::Copy(copy) => copy.run(&sandbox, content).await?,
+            Step::Copy(copy) => copy.run(&guest, &spec.settings, content).await?,
             Step::Write { to, content, mode } => {
-                sandbox.fs().user("0").write(to, content).await?;
-                sandbox.fs().user("0").set_mode(to, mode.unwrap_or(0o644)).await?;
+                guest.fs().user("0").write(to, content).await?;
+                guest.fs().user("0").set_mode(to, mode.unwrap_or(0o644)).await?;
             }
         }
-        let draft = Draft::create(&runtime.0.storage).await?;
-        let path = draft.path();
-        let saved = sandbox
-            .in_turn(|_, instance| async move { instance.capture(&path, Purpose::Disk).await });
-        draft.publish_if(saved.await, &volume).await?;
+        let draft = Draft::create(&caller.storage).await?;
+        let saved = vm.capture(&draft.path(), Purpose::Disk).await;
+        draft.publish_if(saved, &volume).await?;
         self.record.disk = Some(key);
         // A command may change more than the disk, and the next step must not depend on that.
         if matches!(step, Step::Shell(_) | Step::Run { .. }) {
-            self.shut_down().await
-        } else {
-            Ok(())
+            self.shut_down().await;
         }
+        Ok(())
     }
 
-    async fn execute(&self, command: &mut crate::Command) -> Result<()> {
+    async fn execute(caller: &Caller, command: &mut crate::Command) -> Result<()> {
         let mut child = command.spawn().await?;
         let outputs = child.stdout.take().into_iter().chain(child.stderr.take());
         let (mut outputs, mut tail) =
             (stream::select_all(outputs.map(StreamExt::fuse)), Vec::new());
         while let Some(data) = outputs.try_next().await? {
-            self.listener.iter().for_each(|listener| listener(&data));
+            caller.output.iter().for_each(|listener| listener(&data));
             tail.extend_from_slice(&data);
             tail.drain(..tail.len().saturating_sub(TAIL));
         }
@@ -241,11 +241,4 @@ impl Build<'_> {
         child.kill().await?;
         if status.success() { Ok(()) } else { Err(failure("it", status, &tail)) }
     }
-}
-
-pub(super) fn failure(what: &str, status: ExitStatus, output: &[u8]) -> Error {
-    let mut tail =
-        String::from_utf8_lossy(&output[output.len().saturating_sub(TAIL)..]).into_owned();
-    tail.retain(|c| c == '\n' || !c.is_control());
-    Error::new(ErrorKind::CommandFailed, format!("{what} failed ({status})\n{tail}").trim_end())
 }

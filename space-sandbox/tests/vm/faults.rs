@@ -2,18 +2,14 @@
 
 use std::{fs, sync::Arc, time::Duration};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use space_sandbox::{
     ErrorKind::*,
-    IsolationLevel, Result, Sandbox, Size, State, Stdio,
+    IsolationLevel, Result, Size, State, Stdio,
     backend::{Btrfs, Directory, Shelf, Storage, Volume},
 };
 
-use crate::{Fixture, assert_fails, builder, sh, small_root};
-
-fn signal_vmm(sandbox: &Sandbox, signal: Signal) {
-    kill_process(Pid::from_raw(sandbox.vmm_pid().unwrap().cast_signed()).unwrap(), signal).unwrap();
-}
+use crate::{Fixture, assert_fails, builder, files_of, process_of, sh, signal_vmm, small_root};
 
 pub(crate) async fn a_checkpoint_on_a_full_disk_fails_and_the_next_is_right(
     _: Fixture,
@@ -58,7 +54,7 @@ pub(crate) async fn a_vmm_that_dies_is_reported(fixture: Fixture) -> Result<()> 
     let sandbox = fixture.sandbox().await?;
     let mut child = sandbox.command("cat").stdin(Stdio::piped()).spawn().await?;
     let _input = child.stdin.take();
-    signal_vmm(&sandbox, Signal::KILL);
+    signal_vmm(&sandbox, Signal::KILL).await?;
     assert_fails(child.wait().await, VmFailed, "SIGKILL");
     assert_fails(sandbox.pause().await, VmFailed, "SIGKILL");
     assert_fails(sandbox.fork().await, VmFailed, "SIGKILL");
@@ -74,18 +70,18 @@ pub(crate) async fn a_vmm_that_hangs_times_out_and_can_be_removed(_: Fixture) ->
     let runtime = builder(home.path()).guest_timeout(Duration::from_secs(8)).open().await?;
     let sandbox = runtime.sandboxes().create("small").await?;
     assert!(sandbox.command("sleep").arg("12").status().await?.success(), "quiet is not hung");
-    let process = format!("/proc/{}", sandbox.vmm_pid().unwrap());
+    let process = process_of(&sandbox).await?;
     let mut child = sandbox.command("sleep").arg("600").spawn().await?;
-    signal_vmm(&sandbox, Signal::STOP);
+    signal_vmm(&sandbox, Signal::STOP).await?;
     let (status, waited) =
         tokio::join!(async { sandbox.command("true").status().await }, child.wait());
     assert_fails(status, TimedOut, "has not answered for 8s");
     assert_fails(waited, TimedOut, "has not answered");
-    signal_vmm(&sandbox, Signal::CONT);
+    signal_vmm(&sandbox, Signal::CONT).await?;
     assert_eq!(sh(&sandbox, "echo recovered").await?, "recovered");
     child.kill().await?;
 
-    signal_vmm(&sandbox, Signal::STOP);
+    signal_vmm(&sandbox, Signal::STOP).await?;
     let (paused, removed) = tokio::join!(sandbox.pause(), sandbox.remove());
     assert!(paused.unwrap_err().message().contains("was removed"));
     assert!(removed.is_ok() && !fs::exists(process)?);
@@ -131,13 +127,13 @@ pub(crate) async fn a_damaged_or_foreign_checkpoint_is_refused(_: Fixture) -> Re
     let storage = Arc::new(Directory::open(&home.path().join("storage"))?);
     let runtime = builder(home.path()).storage(storage.clone()).open().await?;
     let sandbox = runtime.sandboxes().create(small_root()).memory(Size::mib(128)).await?;
-    let id = sandbox.checkpoint().await?.id().to_string();
-    let directory = storage.path(&Volume::new(Shelf::Checkpoints, &id)?);
+    let id = sandbox.checkpoint().await?.id();
+    let directory = files_of(&*storage, id).await?;
     let with = async |name: &str, change: fn(Vec<u8>) -> Vec<u8>| {
         let (path, aside) = (directory.join(name), home.path().join("aside"));
         fs::rename(&path, &aside)?;
         fs::write(&path, change(if name == "memory" { vec![] } else { fs::read(&aside)? }))?;
-        let created = runtime.sandboxes().create(&id).await;
+        let created = runtime.sandboxes().create(id).await;
         fs::rename(aside, path)?;
         created
     };
@@ -146,13 +142,24 @@ pub(crate) async fn a_damaged_or_foreign_checkpoint_is_refused(_: Fixture) -> Re
     }
     let newer = with("manifest.json", |text| replace(text, "\"format\": 1", "\"format\": 2")).await;
     assert_fails(newer, Incompatible, "has format 2");
-    let foreign =
+    let altered =
         with("manifest.json", |text| replace(text, "\"cpu\": \"", "\"cpu\": \"Z80 ")).await;
+    assert_fails(altered, Corrupt, "its checksum is wrong");
+    let foreign = with("manifest.json", |text| {
+        replace(
+            replace(text, "\"cpu\": \"", "\"cpu\": \"Z80 "),
+            "\n  \"checksum",
+            "\n  \"unchecked",
+        )
+    })
+    .await;
     assert_fails(foreign, Incompatible, "cold_boot");
     assert_fails(with("manifest.json", |text| text[..50].into()).await, Corrupt, "is damaged");
     assert_fails(with("memory", |nothing| nothing).await, Corrupt, "wrong size");
-    assert_fails(with("state", |state| state[..1000].into()).await, VmFailed, "");
-    assert_eq!(sh(&runtime.sandboxes().create(&id).await?, "echo whole").await?, "whole");
+    assert_fails(with("state", |state| state[..1000].into()).await, Corrupt, "wrong size");
+    let flipped = with("state", |mut state| (state[900] ^= 1, state).1).await;
+    assert_fails(flipped, Corrupt, "\"state\" has been altered");
+    assert_eq!(sh(&runtime.sandboxes().create(id).await?, "echo whole").await?, "whole");
     runtime.close().await?;
     assert_eq!(storage.list(Shelf::Scratch).await?, []);
     Ok(())

@@ -1,6 +1,6 @@
 //! What runtimes and sandboxes leave on the host.
 
-use std::{fs, os::unix::fs::MetadataExt, path::Path};
+use std::{fs, os::unix::fs::MetadataExt};
 
 use futures::FutureExt;
 use space_sandbox::{
@@ -9,11 +9,11 @@ use space_sandbox::{
     backend::{Shelf, Volume},
 };
 
-use crate::{Fixture, assert_fails, builder, sh, small_root, until};
+use crate::{Fixture, assert_fails, builder, files_of, process_of, sh, small_root, until};
 
 pub(crate) async fn the_vmm_is_confined(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
-    let process = Path::new("/proc").join(sandbox.vmm_pid().unwrap().to_string());
+    let process = process_of(&sandbox).await?;
     for thread in fs::read_dir(process.join("task"))? {
         let Ok(status) = fs::read_to_string(thread?.path().join("status")) else { continue };
         for line in ["CapPrm:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"] {
@@ -27,8 +27,8 @@ pub(crate) async fn the_vmm_is_confined(fixture: Fixture) -> Result<()> {
 
 pub(crate) async fn a_sandbox_goes_with_its_last_handle(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
-    let (id, process) = (sandbox.id(), format!("/proc/{}", sandbox.vmm_pid().unwrap()));
-    let directory = fs::read_link(format!("{process}/cwd"))?;
+    let (id, process) = (sandbox.id(), process_of(&sandbox).await?);
+    let directory = fs::read_link(process.join("cwd"))?;
     let volume = Volume::new(Shelf::Scratch, directory.file_name().unwrap().to_str().unwrap())?;
     let child = sandbox.command("sleep").arg("600").spawn().await?;
     drop(sandbox);
@@ -36,7 +36,7 @@ pub(crate) async fn a_sandbox_goes_with_its_last_handle(fixture: Fixture) -> Res
     assert!(fixture.storage.path(&volume).exists());
 
     drop(child);
-    until(|| !Path::new(&process).exists() && !fixture.storage.path(&volume).exists()).await;
+    until(|| !process.exists() && !fixture.storage.path(&volume).exists()).await;
     assert_fails(fixture.runtime.sandboxes().get(id).await, NotFound, "no sandbox");
     Ok(())
 }
@@ -95,8 +95,7 @@ pub(crate) async fn a_home_keeps_templates_and_checkpoints_for_one_runtime_at_a_
 
 pub(crate) async fn a_checkpoint_stores_no_untouched_memory(fixture: Fixture) -> Result<()> {
     let checkpoint = fixture.sandbox().await?.checkpoint().await?;
-    let directory =
-        fixture.storage.path(&Volume::new(Shelf::Checkpoints, checkpoint.id().to_string())?);
+    let directory = files_of(&*fixture.storage, checkpoint.id()).await?;
     for name in ["memory", "disk"] {
         let file = fs::metadata(directory.join(name))?;
         assert!(file.blocks() * 512 < file.len() / 2, "{name} is not sparse: {file:?}");

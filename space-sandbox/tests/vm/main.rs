@@ -2,18 +2,28 @@
 //! `SPACE_TOOLS` has a guest kernel, and `SPACE_TEST_ROOT` is the Debian root.
 #![allow(clippy::unwrap_used)]
 
+mod durable;
 mod faults;
+mod history;
 mod images;
 mod lifecycle;
+mod moving;
+mod recovery;
+mod s3;
+mod served;
 mod services;
 mod templates;
 
-use std::{env, sync::Arc, time::Duration};
+use std::{env, path::PathBuf, sync::Arc, time::Duration};
 
+use futures::{StreamExt, future::BoxFuture};
 use libtest_mimic::{Arguments, Trial};
+use rustix::process::{Pid, Signal, kill_process};
 use space_core::{Case, cases};
 use space_sandbox::{
-    ErrorKind, Result, Runtime, RuntimeBuilder, Sandbox, Size, Template,
+    CheckpointId, ErrorKind, EventKind, Events, Result, Runtime, RuntimeBuilder, Sandbox, Size,
+    Template,
+    backend::{Shelf, Storage},
     conformance::{ISOLATION, MEMORY, Subject},
 };
 use tokio::sync::OnceCell;
@@ -21,12 +31,37 @@ use tokio::sync::OnceCell;
 /// Only a test that hangs takes this long.
 const LIMIT: Duration = Duration::from_secs(900);
 
-const OWN: &[Case<Fixture>] = cases![
-    faults::a_checkpoint_on_a_full_disk_fails_and_the_next_is_right,
+/// These run on an embedded runtime and on a connected one, as the conformance suite does.
+const BOTH: &[Case<Fixture>] = cases![
+    durable::a_name_makes_a_sandbox_durable_and_a_key_makes_it_once,
+    durable::a_suspended_sandbox_wakes_on_use_with_its_processes,
+    durable::a_stopped_sandbox_keeps_its_disk_and_can_be_resized,
+    durable::a_namespace_sees_only_its_own_and_keeps_to_its_quota,
+    durable::an_idle_sandbox_is_paused_then_suspended_then_removed,
+    durable::a_hook_reseeds_a_warm_process,
+    history::a_rewind_can_be_undone_and_can_go_to_a_time,
+    history::the_timeline_saves_what_changes_and_nothing_else,
+    history::checkpoints_are_read_and_compared,
     faults::a_vmm_that_dies_is_reported,
+    faults::a_bad_request_is_refused,
+    lifecycle::a_sandbox_goes_with_its_last_handle,
+    lifecycle::dropped_futures_leave_nothing_half_done,
+    recovery::a_sandbox_returns_from_its_latest_checkpoint,
+];
+
+const OWN: &[Case<Fixture>] = cases![
+    recovery::the_next_runtime_adopts_what_was_detached,
+    recovery::a_suspended_sandbox_survives_a_vmm_upgrade,
+    recovery::a_damaged_sandbox_can_be_rewound_and_removed,
+    recovery::vms_outlive_the_threads_that_started_them,
+    history::the_budget_takes_automatic_checkpoints_first,
+    moving::an_archive_moves_a_process_and_is_verified,
+    moving::a_push_through_s3_sends_only_what_changed,
+    served::plain_http_reaches_the_same_operations,
+    served::handles_outlast_a_restart_of_the_server,
+    faults::a_checkpoint_on_a_full_disk_fails_and_the_next_is_right,
     faults::a_vmm_that_hangs_times_out_and_can_be_removed,
     faults::a_host_that_lacks_something_says_what,
-    faults::a_bad_request_is_refused,
     faults::a_damaged_or_foreign_checkpoint_is_refused,
     faults::a_root_that_cannot_boot_shows_the_console,
     images::settings_apply_in_order_and_a_rewind_keeps_them,
@@ -40,8 +75,6 @@ const OWN: &[Case<Fixture>] = cases![
     templates::eviction_spares_what_is_needed,
     templates::a_backend_with_no_memory_checkpoints_conforms,
     lifecycle::the_vmm_is_confined,
-    lifecycle::a_sandbox_goes_with_its_last_handle,
-    lifecycle::dropped_futures_leave_nothing_half_done,
     lifecycle::a_home_keeps_templates_and_checkpoints_for_one_runtime_at_a_time,
     lifecycle::a_checkpoint_stores_no_untouched_memory,
 ];
@@ -51,7 +84,8 @@ const OWN: &[Case<Fixture>] = cases![
 struct Fixture {
     runtime: Runtime,
     template: Template,
-    storage: Arc<dyn space_sandbox::backend::Storage>,
+    storage: Arc<dyn Storage>,
+    url: String,
 }
 
 impl Fixture {
@@ -61,7 +95,19 @@ impl Fixture {
         let template =
             runtime.templates().build("debian").image(root()).memory(Size::mib(256)).await?;
         println!("on {} and {}", runtime.isolation(), runtime.storage().name);
-        Ok(Self { runtime, template, storage })
+        Ok(Self { url: serve(&runtime)?, runtime, template, storage })
+    }
+
+    async fn connected(self) -> Result<Self> {
+        Ok(Self { runtime: Runtime::connect(&self.url).await?, ..self })
+    }
+
+    /// A namespace of its own, with the template `debian`. That is cached, so nothing is booted.
+    async fn tenant(&self) -> Result<Runtime> {
+        let runtime =
+            self.runtime.namespace(&u64::from_ne_bytes(space_core::random()).to_string())?;
+        runtime.templates().build("debian").image(root()).memory(Size::mib(256)).await?;
+        Ok(runtime)
     }
 
     async fn sandbox(&self) -> Result<Sandbox> {
@@ -90,6 +136,66 @@ async fn sh(sandbox: &Sandbox, line: &str) -> Result<String> {
     Ok(String::from_utf8(output.stdout).unwrap().trim_end().to_owned())
 }
 
+fn serve(runtime: &Runtime) -> Result<String> {
+    let server = space_server::Server::bind(runtime)?;
+    let url = server.url();
+    tokio::spawn(server.run());
+    Ok(url)
+}
+
+/// The directory of its VMM in `/proc`.
+async fn process_of(sandbox: &Sandbox) -> Result<PathBuf> {
+    Ok(format!("/proc/{}", sandbox.inspect().await?.vmm_pid.unwrap()).into())
+}
+
+async fn signal_vmm(sandbox: &Sandbox, signal: Signal) -> Result<()> {
+    let pid = Pid::from_raw(sandbox.inspect().await?.vmm_pid.unwrap().cast_signed());
+    Ok(kill_process(pid.unwrap(), signal).map_err(std::io::Error::from)?)
+}
+
+async fn files_of(storage: &dyn Storage, checkpoint: CheckpointId) -> Result<PathBuf> {
+    let volumes = storage.list(Shelf::Checkpoints).await?;
+    Ok(storage
+        .path(volumes.iter().find(|it| it.key().starts_with(&checkpoint.to_string())).unwrap()))
+}
+
+/// The next event of `sandbox` that `pick` takes.
+async fn event<T>(
+    events: &mut Events,
+    sandbox: &Sandbox,
+    pick: impl Fn(EventKind) -> Option<T>,
+) -> Result<T> {
+    loop {
+        let event = events.next().await.unwrap()?;
+        if let Some(picked) =
+            Some(event.kind).filter(|_| event.sandbox == sandbox.id()).and_then(&pick)
+        {
+            return Ok(picked);
+        }
+    }
+}
+
+/// A process that adds up the numbers that it is told, in its memory alone.
+struct Adder(space_sandbox::ProcessId, u64);
+
+impl Adder {
+    async fn start(sandbox: &Sandbox) -> Result<Self> {
+        let mut adder = sandbox.shell("t=0; while read n; do t=$((t + n)); echo $t; done");
+        Ok(Self(adder.stdin(space_sandbox::Stdio::piped()).detached(true).spawn().await?.id(), 0))
+    }
+
+    /// Attaches anew each time, and goes on from where it had read to.
+    async fn add(&mut self, sandbox: &Sandbox, number: u32) -> Result<u32> {
+        use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
+        let mut child = sandbox.attach(self.0).await?;
+        let (mut output, mut line) = (child.stdout.take().unwrap(), String::new());
+        output.seek(self.1);
+        child.stdin.as_mut().unwrap().write_all(format!("{number}\n").as_bytes()).await?;
+        self.1 += tokio::io::BufReader::new(output).read_line(&mut line).await? as u64;
+        Ok(line.trim().parse().unwrap())
+    }
+}
+
 async fn until(mut condition: impl FnMut() -> bool) {
     while !condition() {
         tokio::time::sleep(Duration::from_millis(10)).await;
@@ -105,10 +211,8 @@ fn assert_fails<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, words: &
 fn main() -> std::process::ExitCode {
     let (tokio, home) = (tokio::runtime::Runtime::new().unwrap(), tempfile::tempdir().unwrap());
     let shared = Arc::new(OnceCell::new());
-    let trial = |name: String,
-                 run: Box<
-        dyn FnOnce(Fixture) -> futures::future::BoxFuture<'static, Result<()>> + Send,
-    >| {
+    type Run = Box<dyn FnOnce(Fixture) -> BoxFuture<'static, Result<()>> + Send>;
+    let trial = |name: String, run: Run| {
         let (tokio, home, shared) =
             (tokio.handle().clone(), home.path().to_owned(), shared.clone());
         let lacking = match () {
@@ -116,30 +220,49 @@ fn main() -> std::process::ExitCode {
             () if name.contains("full_disk") && !rustix::process::geteuid().is_root() => {
                 "needs root"
             }
+            () if name.contains("_s3_") && env::var_os("SPACE_TEST_WEED").is_none() => {
+                "needs SeaweedFS"
+            }
             () if name.contains("slow_") && env::var_os("SPACE_TEST_SLOW").is_none() => {
                 "needs --slow"
             }
             () => "",
         };
+        let is_connected = name.starts_with("connected::");
         let test = async move {
             let fixture = shared.get_or_init(|| Fixture::new(&home)).await.clone()?;
+            let fixture = if is_connected { fixture.connected().await? } else { fixture };
             tokio::time::timeout(LIMIT, run(fixture)).await.expect("the test hangs")
         };
         Trial::test(name, move || Ok(tokio.block_on(test).map_err(|error| format!("{error:?}"))?))
             .with_ignored_flag(!lacking.is_empty())
             .with_kind(lacking)
     };
-    let conformance = ISOLATION.iter().chain(MEMORY).map(|case| {
-        let run = |it: Fixture| Box::pin(case.run(Subject::new(it.runtime, it.template))) as _;
-        trial(format!("conformance::{}", case.name()), Box::new(run))
-    });
-    let own =
-        OWN.iter().map(|case| trial(case.name().into(), Box::new(|it| Box::pin(case.run(it)))));
-    let conclusion = libtest_mimic::run(&Arguments::from_args(), conformance.chain(own).collect());
+    let mut trials = Vec::new();
+    for (way, own) in [("", OWN), ("connected::", &[])] {
+        for case in ISOLATION.iter().chain(MEMORY) {
+            let run = |it: Fixture| Box::pin(case.run(Subject::new(it.runtime, it.template))) as _;
+            trials.push(trial(format!("{way}conformance::{}", case.name()), Box::new(run)));
+        }
+        for case in BOTH.iter().chain(own) {
+            trials.push(trial(
+                format!("{way}{}", case.name()),
+                Box::new(|it| Box::pin(case.run(it))),
+            ));
+        }
+    }
+    let conclusion = libtest_mimic::run(&Arguments::from_args(), trials);
 
     if let Some(Ok(Fixture { runtime, storage, .. })) = shared.get() {
         tokio.block_on(runtime.clone().close()).unwrap();
-        assert_eq!(tokio.block_on(storage.list(space_core::Shelf::Scratch)).unwrap(), []);
+        assert_eq!(tokio.block_on(storage.list(Shelf::Scratch)).unwrap(), []);
+    }
+    // The VM of a durable sandbox outlives a test that fails, and would outlive this process.
+    let children = std::fs::read_dir("/proc/self/task")
+        .unwrap()
+        .flat_map(|task| std::fs::read_to_string(task.unwrap().path().join("children")));
+    for child in children.collect::<String>().split_whitespace() {
+        let _ = kill_process(Pid::from_raw(child.parse().unwrap()).unwrap(), Signal::KILL);
     }
     conclusion.exit_code()
 }

@@ -182,7 +182,7 @@ pub(crate) async fn a_backend_with_no_memory_checkpoints_conforms(_: Fixture) ->
     let home = tempfile::tempdir()?;
     let real =
         space_vmm::Host::new(std::env::var("SPACE_TOOLS").unwrap().into(), Default::default())
-            .open()?;
+            .open(home.path())?;
     let info = IsolationInfo::new("disk-only", "1", real.info().level);
     let runtime = builder(home.path()).isolation(Arc::new(DiskOnly(real, info))).open().await?;
     let template = runtime.templates().build("debian").image(root()).memory(Size::mib(128)).await?;
@@ -192,10 +192,13 @@ pub(crate) async fn a_backend_with_no_memory_checkpoints_conforms(_: Fixture) ->
         .find(|case| case.name().ends_with("a_checkpoint_needs_nothing_else"))
         .unwrap();
     case.run(Subject::new(runtime.clone(), template)).await?;
-    assert_fails(
-        runtime.templates().build("x").image("debian").start("cat").await,
-        Unsupported,
-        "start command",
-    );
+    let serving = runtime
+        .templates()
+        .build("x")
+        .image("debian")
+        .start("touch /dev/shm/up")
+        .ready("ls /dev/shm/up")
+        .await?;
+    assert_eq!(sh(&runtime.sandboxes().create(&serving).await?, "ls /dev/shm").await?, "up");
     runtime.close().await
 }

@@ -58,6 +58,15 @@ impl Images {
         Self { storage, cache, progress, making: Arc::default() }
     }
 
+    /// The same images, for work that reports to `progress`.
+    #[must_use]
+    pub fn reporting_to(&self, progress: Progress) -> Self {
+        Self { progress, ..self.clone() }
+    }
+
+    /// The name of the EROFS file in an image's volume.
+    pub const FILE: &str = IMAGE;
+
     /// Where an image is kept. The key carries the version of the format.
     pub fn volume(digest: Digest) -> Result<Volume> {
         Volume::new(Shelf::Images, format!("v1-{}", digest.hex()))

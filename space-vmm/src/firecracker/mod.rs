@@ -3,11 +3,11 @@
 mod api;
 
 use std::{
-    fs::File,
-    io,
+    fs::{self, File, Permissions},
+    io::{self, Write},
     net::Shutdown,
-    os::fd::AsFd,
-    path::PathBuf,
+    os::{fd::AsFd, unix::fs::PermissionsExt},
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -16,8 +16,10 @@ use async_trait::async_trait;
 use hyper::Method;
 use semver::Version;
 use serde_json::{Value, json};
+use sha2::{Digest as _, Sha256};
 use space_core::{
-    Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Launch, Machine, Result, lock,
+    Adopt, Context, Digest, Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Launch,
+    Machine, Result, lock,
 };
 use space_guest::VSOCK_PORT;
 use tokio::{
@@ -44,21 +46,54 @@ const CONNECT_RETRY: Duration = Duration::from_millis(5);
 
 #[derive(Debug)]
 pub(crate) struct Firecracker {
-    program: PathBuf,
+    /// Has a directory for each build, by its digest.
+    kept: PathBuf,
     kernel: Kernel,
     info: IsolationInfo,
 }
 
 impl Firecracker {
-    pub(crate) fn new(program: PathBuf, version: &Version, kernel: Kernel) -> Self {
+    /// Runs a copy of `program`, because only the same build is sure to load its snapshots.
+    pub(crate) fn new(
+        program: &Path,
+        version: &Version,
+        kernel: Kernel,
+        kept: &Path,
+    ) -> Result<Self> {
         let mut info =
             IsolationInfo::new("firecracker", version.to_string(), IsolationLevel::Hardware);
         (info.cpu, info.boot, info.memory_checkpoints) = (kvm::processor(), kernel.boot_id(), true);
-        Self { program, kernel, info }
+        let digest = keep(program, kept)
+            .context(|| format!("cannot keep a copy of {}", program.display()))?;
+        info.program = Some(digest);
+        Ok(Self { kept: kept.to_owned(), kernel, info })
     }
 }
 
-pub(crate) fn version(program: &std::path::Path) -> Result<Version> {
+fn copy_of(kept: &Path, digest: Digest) -> PathBuf {
+    kept.join(digest.hex()).join("firecracker")
+}
+
+fn keep(program: &Path, kept: &Path) -> io::Result<Digest> {
+    let content = fs::read(program)?;
+    let digest = Digest::from_bytes(Sha256::digest(&content).into());
+    let (copy, directory) = (copy_of(kept, digest), kept.join(digest.hex()));
+    if !copy.exists() {
+        fs::create_dir_all(&directory)?;
+        let mut draft = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o700))
+            .tempfile_in(&directory)?;
+        draft.write_all(&content).and_then(|()| draft.as_file().sync_all())?;
+        draft.into_temp_path().persist(copy)?;
+        directory
+            .ancestors()
+            .take(3)
+            .try_for_each(|directory| File::open(directory)?.sync_all())?;
+    }
+    Ok(digest)
+}
+
+pub(crate) fn version(program: &Path) -> Result<Version> {
     let version = version_of(program, "Firecracker v")?;
     let fault = match (version.major, version.minor, version.patch) {
         (1, 16, 0 | 1) => "its vsock hangs after a pause",
@@ -76,12 +111,24 @@ impl Isolation for Firecracker {
     }
 
     async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
+        let digest = launch.program.or(self.info.program).expect("this backend has a program");
         let Files { launcher, sockets, saved } =
-            Files::open("Firecracker", &self.program, &self.kernel, &launch).await?;
-        let process = launcher.spawn(&["--api-sock", API, "--level", "Warn"]).await?;
-        let driver =
-            Control { sockets, paused: watch::Sender::new(false), channel: Mutex::default() };
+            Files::open(Control::NAME, &copy_of(&self.kept, digest), &self.kernel, &launch).await?;
+        let process = launcher.spawn(&["--api-sock", API, "--level", "Error"]).await?;
+        let driver = Control::new(sockets, process.pid, launch.resources.memory().as_bytes());
         Vm::start(process, driver, saved, &launch).await
+    }
+
+    fn restorer(&self, saved: &IsolationInfo) -> Option<IsolationInfo> {
+        match saved.program {
+            _ if !self.info.is_like(saved) => None,
+            Some(digest) if copy_of(&self.kept, digest).exists() => Some(saved.clone()),
+            _ => (saved.version == self.info.version).then(|| self.info.clone()),
+        }
+    }
+
+    async fn adopt(&self, request: Adopt) -> Result<Option<Box<dyn Machine>>> {
+        Vm::<Control>::adopt(request)
     }
 }
 
@@ -113,6 +160,13 @@ impl Control {
 
 #[async_trait]
 impl Driver for Control {
+    const NAME: &str = "Firecracker";
+    const COMPARES_WITH_FILE: bool = false;
+
+    fn new(sockets: Sockets, _: u32, _: u64) -> Self {
+        Self { sockets, paused: watch::Sender::new(false), channel: Mutex::default() }
+    }
+
     async fn start(&self, launch: &Launch) -> Result<()> {
         if launch.restore.is_some() {
             let load = json!({

@@ -15,10 +15,10 @@ use async_trait::async_trait;
 use semver::Version;
 use serde_json::json;
 use space_core::{
-    Context, Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Launch, Machine, Result,
-    blocking, lock,
+    Adopt, Context, Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Launch, Machine,
+    Result, blocking, lock,
 };
-use tokio::net::UnixStream;
+use tokio::{net::UnixStream, sync::OnceCell};
 
 use self::{pages::Pages, qmp::Qmp};
 use crate::{
@@ -132,33 +132,59 @@ impl Isolation for Qemu {
 
     async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
         let Files { mut launcher, sockets, saved } =
-            Files::open("QEMU", &self.program, &self.kernel, &launch).await?;
+            Files::open(Control::NAME, &self.program, &self.kernel, &launch).await?;
         // Listening before QEMU starts leaves nothing to poll for.
         launcher.give(Slot::Control, UnixListener::bind(sockets.path(CONTROL))?);
         launcher.give(Slot::Channel, UnixListener::bind(sockets.path(CHANNEL))?);
-        let qmp = Qmp::new(UnixStream::connect(sockets.path(CONTROL)).await?).into();
         // The saved state says that the port is connected, and the guest is told if it is not.
         let first = Mutex::new(Some(UnixStream::connect(sockets.path(CHANNEL)).await?));
         let process = launcher.spawn(&self.arguments(&launch).await).await?;
-        let pages = Pages::new(process.pid, launch.resources.memory().as_bytes());
-        let driver = Control { sockets, qmp, first, pages: Arc::new(pages.into()) };
+        let memory = launch.resources.memory().as_bytes();
+        let driver = Control { first, ..Control::new(sockets, process.pid, memory) };
         Vm::start(process, driver, saved, &launch).await
+    }
+
+    /// QEMU loads the state of its earlier versions, and says so if it cannot.
+    fn restorer(&self, saved: &IsolationInfo) -> Option<IsolationInfo> {
+        let series = |info: &IsolationInfo| {
+            Version::parse(&info.version).ok().map(|it| (it.major, it.minor))
+        };
+        (self.info.is_like(saved) && series(saved)? <= series(&self.info)?)
+            .then(|| self.info.clone())
+    }
+
+    async fn adopt(&self, request: Adopt) -> Result<Option<Box<dyn Machine>>> {
+        Vm::<Control>::adopt(request)
     }
 }
 
 #[derive(Debug)]
 struct Control {
     sockets: Sockets,
-    qmp: tokio::sync::Mutex<Qmp>,
+    qmp: OnceCell<tokio::sync::Mutex<Qmp>>,
     first: Mutex<Option<UnixStream>>,
     pages: Arc<Mutex<Pages>>,
 }
 
+impl Control {
+    async fn qmp(&self) -> Result<tokio::sync::MutexGuard<'_, Qmp>> {
+        let connect = async || Qmp::connect(&self.sockets.path(CONTROL)).await.map(Into::into);
+        Ok(self.qmp.get_or_try_init(connect).await?.lock().await)
+    }
+}
+
 #[async_trait]
 impl Driver for Control {
+    const NAME: &str = "QEMU";
+    const COMPARES_WITH_FILE: bool = true;
+
+    fn new(sockets: Sockets, pid: u32, memory: u64) -> Self {
+        let pages = Arc::new(Pages::new(pid, memory).into());
+        Self { sockets, qmp: OnceCell::new(), first: Mutex::default(), pages }
+    }
+
     async fn start(&self, launch: &Launch) -> Result<()> {
-        let mut qmp = self.qmp.lock().await;
-        qmp.execute("qmp_capabilities", json!({})).await?;
+        let mut qmp = self.qmp().await?;
         if launch.restore.is_some() {
             qmp.load(&Slot::SavedState.path()).await?;
             qmp.execute("cont", json!({})).await?;
@@ -175,13 +201,13 @@ impl Driver for Control {
     }
 
     async fn set_paused(&self, paused: bool) -> Result<()> {
-        self.qmp.lock().await.execute(if paused { "stop" } else { "cont" }, json!({})).await
+        self.qmp().await?.execute(if paused { "stop" } else { "cont" }, json!({})).await
     }
 
     async fn capture(&self, changes: Arc<File>, whole: bool) -> Result<()> {
         // Despite its name this needs no Xen. It is the one command that leaves RAM out.
         let devices = json!({ "filename": Slot::NewState.path(), "live": false });
-        self.qmp.lock().await.execute("xen-save-devices-state", devices).await?;
+        self.qmp().await?.execute("xen-save-devices-state", devices).await?;
         let pages = self.pages.clone();
         blocking(move || lock(&pages).capture(&changes, whole))
             .await

@@ -1,6 +1,6 @@
 //! QEMU's machine protocol: one JSON object on each line.
 
-use std::io;
+use std::{io, path::Path};
 
 use serde_json::{Value, json};
 use space_core::{Error, ErrorKind, Result};
@@ -19,8 +19,10 @@ pub(super) struct Qmp {
 }
 
 impl Qmp {
-    pub(super) fn new(stream: UnixStream) -> Self {
-        Self { stream: BufReader::new(stream), migration: Value::Null }
+    pub(super) async fn connect(socket: &Path) -> Result<Self> {
+        let stream = BufReader::new(UnixStream::connect(socket).await?);
+        let mut qmp = Self { stream, migration: Value::Null };
+        qmp.execute("qmp_capabilities", json!({})).await.map(|()| qmp)
     }
 
     async fn next(&mut self) -> io::Result<Value> {
@@ -34,11 +36,15 @@ impl Qmp {
     }
 
     pub(super) async fn execute(&mut self, command: &str, arguments: Value) -> Result<()> {
-        let request = json!({ "execute": command, "arguments": arguments });
+        // An answer that a runtime did not live to read comes to the next one.
+        let id = u32::from_ne_bytes(space_core::random());
+        let request = json!({ "execute": command, "arguments": arguments, "id": id });
         self.stream.write_all(format!("{request}\n").as_bytes()).await?;
         loop {
             let message = self.next().await?;
-            if let Some(fault) = message["error"]["desc"].as_str() {
+            if message["id"] != id {
+                continue;
+            } else if let Some(fault) = message["error"]["desc"].as_str() {
                 return Err(Error::new(
                     ErrorKind::VmFailed,
                     format!("QEMU refused {command}: {fault}"),

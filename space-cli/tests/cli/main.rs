@@ -1,6 +1,8 @@
 //! The `space` program, on real VMs. `cargo xtask test` prepares what it needs.
 #![allow(clippy::unwrap_used)]
 
+mod lifecycle;
+
 use std::{
     env, fs,
     io::{BufRead, BufReader, Read, Write},
@@ -45,6 +47,19 @@ fn json(command: &mut Command, code: i32) -> Value {
     serde_json::from_str(&expect(command, code).0).unwrap()
 }
 
+/// A field of a process's `stat`, counting from 0.
+fn status(pid: &dyn std::fmt::Display, field: usize) -> Option<String> {
+    Some(fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.split(' ').nth(field)?.into())
+}
+
+fn until_ended(pid: &dyn std::fmt::Display) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while status(pid, 2).is_some_and(|state| state != "Z") {
+        assert!(Instant::now() < deadline, "process {pid} lives on");
+        std::thread::yield_now();
+    }
+}
+
 fn run_passes_on_streams_and_status(home: &Path) {
     let line = "echo $A $(id -u) $PWD; echo err >&2; exit 7";
     let (stdout, stderr) = expect(&mut run(home, "--env A=b=c --user 5 --cwd /bin", line), 7);
@@ -71,7 +86,7 @@ fn its_own_failures_exit_with_125(home: &Path) {
     assert!(fails("run x --memory 512 -- true").contains("a number and a unit"));
     assert!(fails("run x --memory 1M -- true").contains("outside the range"));
     assert!(fails("run x").contains("<COMMAND>"));
-    assert_eq!(json(&mut space(home, "--json run x -- true"), 125)["error"]["kind"], "NotFound");
+    assert_eq!(json(&mut space(home, "--json run x -- true"), 125)["error"]["kind"], "not_found");
 }
 
 fn doctor_gives_each_fault_a_remedy(home: &Path) {
@@ -208,27 +223,27 @@ fn an_interrupted_run_leaves_no_file(home: &Path) {
 fn a_killed_run_leaves_no_vm_and_a_sound_home(home: &Path) {
     let mut running = run(home, "", "echo up; sleep 600").stdout(Stdio::piped()).spawn().unwrap();
     BufReader::new(running.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
-    let stat = |pid: &str| fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    let pids =
-        fs::read_dir("/proc").unwrap().filter_map(|it| it.ok()?.file_name().into_string().ok());
-    let parent = running.id().to_string();
-    let children: Vec<_> =
-        pids.filter(|pid| stat(pid).split(' ').nth(3) == Some(&parent)).collect();
-    assert_eq!(children.len(), 1);
+    let vmm = json(&mut space(home, "ls --json"), 0)[0]["vmm_pid"].clone();
+    let runtime = status(&vmm, 3).unwrap();
     running.kill().unwrap();
     running.wait().unwrap();
-
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while stat(&children[0]).split(' ').nth(2).is_some_and(|state| state != "Z") {
-        assert!(Instant::now() < deadline, "the VMM outlives its runtime");
-        std::thread::yield_now();
-    }
+    until_ended(&vmm);
+    until_ended(&runtime);
     assert_eq!(expect(&mut run(home, "", "echo again"), 0).0, "again\n");
+}
+
+/// No VM outlives a test, even one that fails.
+struct Home(tempfile::TempDir);
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        let _ = space(self.0.path(), "shutdown").output();
+    }
 }
 
 fn main() {
     macro_rules! tests {
-        ($($test:ident),*) => { [$((stringify!($test), $test as fn(&Path))),*] };
+        ($($test:path),*) => { [$((stringify!($test), $test as fn(&Path))),*] };
     }
     let tests = tests![
         run_passes_on_streams_and_status,
@@ -239,11 +254,13 @@ fn main() {
         templates_are_built_listed_and_removed,
         run_drives_a_real_terminal,
         an_interrupted_run_leaves_no_file,
-        a_killed_run_leaves_no_vm_and_a_sound_home
+        a_killed_run_leaves_no_vm_and_a_sound_home,
+        lifecycle::a_sandbox_is_used_saved_rewound_forked_and_moved,
+        lifecycle::a_killed_runtime_leaves_its_sandboxes_to_the_next
     ];
     let unprepared = env::var_os("SPACE_TEST_ROOT").is_none();
     let trials = tests.map(|(name, test)| {
-        Trial::test(name, move || Ok(tempfile::tempdir().map(|home| test(home.path()))?))
+        Trial::test(name, move || Ok(tempfile::tempdir().map(|home| test(Home(home).0.path()))?))
             .with_ignored_flag(unprepared)
             .with_kind(if unprepared { "needs `cargo xtask test`" } else { "" })
     });

@@ -12,13 +12,14 @@ use std::{
 use space_core::{Error, ErrorKind, Machine, Result, Transport};
 use space_guest::channel::{Channel, Link, LinkError, Reason};
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 /// A guest that breaks every link at once must not make the host spin.
 const RETRY: Duration = Duration::from_millis(10);
 /// A greeting can go down with a connection that the guest resets without a word.
 const GREETING_LIMIT: Duration = Duration::from_secs(10);
 
-type Connection = Link<Box<dyn Transport>>;
+pub(super) type Connection = Link<Box<dyn Transport>>;
 
 /// Starts a session with a VM that has just been started.
 pub(crate) async fn greet(machine: &dyn Machine, limit: Duration) -> Result<Connection> {
@@ -29,21 +30,29 @@ pub(crate) async fn greet(machine: &dyn Machine, limit: Duration) -> Result<Conn
     greeted.unwrap_or_else(|_| Err(silence(machine, limit)))
 }
 
-/// Runs until the VM is gone, then closes the channel with the reason.
+/// Runs until the VM is gone, then closes the channel with the reason and cancels `ended`. If that
+/// is cancelled first, the VM is left alone.
 pub(crate) async fn supervise(
     machine: Arc<dyn Machine>,
     first: Connection,
     paused: Arc<AtomicBool>,
+    ended: CancellationToken,
     limit: Duration,
 ) {
     let channel = first.channel().clone();
     let error = tokio::select! {
+        biased;
+        () = ended.cancelled() => return,
         exit = machine.exited() => exit,
         Err(error) = carry(&*machine, first) => error,
         never = watch(&*machine, &channel, &paused, limit) => match never {},
     };
-    channel.close(Arc::new(error));
-    machine.kill().await;
+    // Another thread may have cancelled `ended` and closed the channel since that was looked at.
+    if !ended.is_cancelled() {
+        channel.close(Arc::new(error));
+        ended.cancel();
+        machine.kill().await;
+    }
 }
 
 async fn carry(machine: &dyn Machine, mut connection: Connection) -> Result<Infallible> {

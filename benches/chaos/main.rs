@@ -1,0 +1,275 @@
+//! Kills a runtime and its VMMs, or cuts the power under them, in the middle of each kind of
+//! operation. Nothing acknowledged may be lost or wrong, and nothing may be left behind.
+//!
+//! The seed fixes the choices, and not where in an operation a blow lands.
+
+mod host;
+mod ledger;
+mod victim;
+
+use std::{
+    collections::BTreeMap,
+    io::Write,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Parser, Subcommand};
+use fastrand::Rng;
+use space_sandbox::{Backend, Runtime, Size};
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    host::Host,
+    ledger::{Ledger, TEMPLATE},
+    victim::{Census, Errand, Victim},
+};
+
+/// Only what hangs takes this long.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+#[derive(Parser)]
+#[command(args_override_self = true)]
+struct Arguments {
+    #[command(flatten)]
+    plan: Plan,
+    #[command(subcommand)]
+    role: Option<Role>,
+}
+
+#[derive(Args)]
+struct Plan {
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// How many times the runtime or a VMM is killed during an operation
+    #[arg(long, default_value_t = 500)]
+    kills: usize,
+    /// How many times the lab's power is cut, during an operation or just after it
+    #[arg(long, default_value_t = 0, requires = "lab")]
+    power_cuts: usize,
+    /// The image of a machine to run in, on Firecracker
+    #[arg(long)]
+    lab: Option<String>,
+    /// A root filesystem on the machine under test, as a tar archive
+    #[arg(long, env = "SPACE_TEST_SMALL_ROOT", default_value = "")]
+    root: String,
+    #[arg(long, env = "SPACE_TEST_BACKEND", default_value_t)]
+    backend: Backend,
+}
+
+#[derive(Subcommand)]
+enum Role {
+    #[command(hide = true)]
+    Victim {
+        #[command(flatten)]
+        victim: Victim,
+        #[command(subcommand)]
+        errand: Errand,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Blow {
+    Runtime,
+    Vmm,
+    Power,
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let Arguments { plan, role } = Arguments::parse();
+    if let Some(Role::Victim { victim, errand }) = role {
+        // Nobody reads what a runtime prints after its port.
+        let _ = writeln!(std::io::stdout(), "{}", victim.perform(errand).await?);
+        return Ok(());
+    }
+    let directory = tempfile::tempdir()?;
+    let host = Host::new(directory.path(), plan.backend, plan.lab.clone()).await?;
+    let outcome = run(&host, &plan).await;
+    host.clear_away().await.and(outcome)
+}
+
+async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    let began = Instant::now();
+    loop {
+        match attempt().await {
+            Err(_) if began.elapsed() < PATIENCE / 5 => sleep(Duration::from_millis(20)).await,
+            outcome => return outcome,
+        }
+    }
+}
+
+struct Run<'a> {
+    host: &'a Host,
+    runtime: Runtime,
+    ledger: Ledger,
+    random: Rng,
+    /// How long each kind of operation took when it last ran to its end.
+    durations: BTreeMap<String, Duration>,
+    /// The blows, by the kind of operation that they fell in, or `just after` one.
+    tally: BTreeMap<(Blow, String), usize>,
+}
+
+async fn run(host: &Host, plan: &Plan) -> Result<()> {
+    let (began, runtime) = (Instant::now(), host.start().await?);
+    println!("seed {}, on {} and {}", plan.seed, runtime.isolation(), runtime.storage().name);
+    let build = runtime
+        .templates()
+        .build(TEMPLATE)
+        .image(format!("tar:{}", plan.root))
+        .memory(Size::mib(128));
+    build.ready("echo 0 | tee /number /dev/shm/number").await?;
+    let (ledger, durations, tally) = Default::default();
+    let mut run =
+        Run { host, runtime, ledger, random: Rng::with_seed(plan.seed), durations, tally };
+    for round in 1.. {
+        let count = |is_cut| {
+            run.tally
+                .iter()
+                .filter(move |((blow, during), _)| {
+                    (*blow == Blow::Power) == is_cut && (is_cut || during != JUST_AFTER)
+                })
+                .map(|(_, count)| count)
+                .sum()
+        };
+        let (kills, cuts) =
+            (plan.kills.saturating_sub(count(false)), plan.power_cuts.saturating_sub(count(true)));
+        if kills + cuts == 0 {
+            break;
+        } else if round % 50 == 0 {
+            println!("after {:.0?}, {kills} kills and {cuts} power cuts are left", began.elapsed());
+        }
+        let blow = if run.random.usize(..kills + cuts) < cuts {
+            Blow::Power
+        } else {
+            [Blow::Runtime, Blow::Vmm][run.random.usize(..2)]
+        };
+        let outcome = timeout(PATIENCE, run.round(blow)).await.context("it hangs").flatten();
+        outcome.with_context(|| format!("round {round}, with {:#?}", run.ledger))?;
+    }
+    run.finish().await?;
+    for ((blow, during), count) in &run.tally {
+        println!("{:8} {during:11} {count}", format!("{blow:?}").to_lowercase());
+    }
+    println!(
+        "{} checkpoints were restored and right, and nothing is left. That took {:.0?}.",
+        run.ledger.verified,
+        began.elapsed()
+    );
+    Ok(())
+}
+
+const JUST_AFTER: &str = "just after";
+
+impl Run<'_> {
+    async fn round(&mut self, blow: Blow) -> Result<()> {
+        let operation = self.ledger.prepare(&self.runtime, &mut self.random).await?;
+        // This one must go with the runtime.
+        let ephemeral = match blow != Blow::Vmm && self.random.u8(..8) == 0 {
+            true => Some(self.runtime.sandboxes().create(TEMPLATE).await?),
+            false => None,
+        };
+        let doomed = match &ephemeral {
+            Some(sandbox) => sandbox.inspect().await?.vmm_pid,
+            None => None,
+        };
+        let (listed, mut subjects) = (self.runtime.sandboxes().list().await?, operation.subjects());
+        // Only a VMM that the operation uses or starts is killed.
+        let bystanders = listed
+            .iter()
+            .filter(|info| info.name.as_ref().is_none_or(|name| !subjects.contains(name)));
+        let spared = bystanders.clone().filter_map(|info| info.vmm_pid).collect();
+        if blow == Blow::Power {
+            subjects.extend(bystanders.filter_map(|info| info.name.clone()).collect::<Vec<_>>());
+        }
+        let (kind, share) = (operation.kind(), self.random.f64());
+        // A missing fsync shows best just after the reply.
+        let (reach, strikes_after) =
+            if blow == Blow::Power { (2.0, true) } else { (1.25, self.random.u8(..3) == 0) };
+        let delay = self.durations.get(&kind).map_or(PATIENCE, |last| last.mul_f64(reach * share));
+        let (runtime, sent, began) = (self.runtime.clone(), operation.clone(), Instant::now());
+        let mut work = tokio::spawn(async move { sent.perform(&runtime).await });
+        let mut reply = timeout(delay, &mut work).await.ok();
+        if let Some(reply) = &reply {
+            ensure!(matches!(reply, Ok(Ok(_))), "{operation:?} failed by itself: {reply:?}");
+            self.durations.insert(kind.clone(), began.elapsed());
+        }
+        let has_struck = match blow {
+            _ if reply.is_some() && !strikes_after => false,
+            Blow::Runtime => self.host.perform(Errand::KillRuntime).await?,
+            Blow::Vmm => {
+                self.host.perform::<Option<u32>>(Errand::KillVmm { spared }).await?.is_some()
+            }
+            Blow::Power => self.host.cut_power().await.map(|()| true)?,
+        };
+        let was_under_way = reply.is_none();
+        if was_under_way {
+            reply = Some(work.await);
+        }
+        let reply = reply.context("it has ended")??;
+        ensure!(has_struck || reply.is_ok(), "{operation:?} failed by itself: {reply:?}");
+        let reply = reply.ok();
+        if has_struck {
+            // A runtime that has answered was killed too late.
+            let is_during = was_under_way && (blow == Blow::Vmm || reply.is_none());
+            *self
+                .tally
+                .entry((blow, if is_during { kind } else { JUST_AFTER.into() }))
+                .or_default() += 1;
+            self.ledger.struck = if blow == Blow::Runtime { Vec::new() } else { subjects };
+        }
+        if let Some(pid) = doomed.filter(|_| has_struck && blow == Blow::Runtime) {
+            eventually(async || {
+                let census: Census = self.host.perform(Errand::Census).await?;
+                ensure!(!census.vmms.contains(&pid), "an ephemeral VMM has outlived its runtime");
+                Ok(())
+            })
+            .await?;
+        }
+        if has_struck && blow != Blow::Vmm {
+            self.runtime = self.host.start().await?;
+        }
+        drop(ephemeral);
+        let check = async {
+            self.ledger.note(operation.clone(), reply)?;
+            eventually(async || {
+                ledger::check_leaks(&self.runtime, self.host.perform(Errand::Census).await?).await
+            })
+            .await?;
+            self.ledger.check(&self.runtime).await
+        };
+        check.await.with_context(|| {
+            format!("after {operation:?} gave {reply:?}, struck ({has_struck}) by {blow:?}")
+        })
+    }
+
+    async fn finish(&mut self) -> Result<()> {
+        self.ledger.verify(&self.runtime, 0).await?;
+        for info in self.runtime.sandboxes().list().await? {
+            self.runtime.sandboxes().get(info.id).await?.remove().await?;
+        }
+        // These were taken, but the runtime died before it could say so.
+        for checkpoint in self.runtime.checkpoints().list().await? {
+            ensure!(
+                checkpoint.reason() == space_sandbox::Reason::Asked,
+                "{checkpoint:?} has outlived its sandbox"
+            );
+            self.runtime.checkpoints().remove(checkpoint.id()).await?;
+        }
+        self.runtime.clone().shutdown().await?;
+        eventually(async || {
+            let census: Census = self.host.perform(Errand::Census).await?;
+            ensure!(
+                census.runtimes
+                    + census.vmms.len()
+                    + census.attachments
+                    + census.scratch
+                    + census.checkpoints.len()
+                    == 0,
+                "{census:?} is left"
+            );
+            Ok(())
+        })
+        .await
+    }
+}

@@ -1,0 +1,133 @@
+//! What runs on the machine under test: the runtime, and a look at what it leaves there.
+//!
+//! Its processes are told from all others by a `mark`, which they inherit as their limit on file
+//! locks. Linux does not enforce that limit.
+
+use std::{fs, net::Ipv4Addr, path::PathBuf};
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use space_sandbox::{Backend, Runtime, backend::Shelf};
+use tokio::net::{TcpListener, UnixStream};
+
+#[derive(Clone, Debug, Args)]
+#[group(skip)]
+pub(crate) struct Victim {
+    pub(crate) home: PathBuf,
+    pub(crate) mark: u64,
+}
+
+#[derive(Clone, Debug, Subcommand)]
+pub(crate) enum Errand {
+    /// Serves the home, and prints the port on loopback that leads to its socket
+    Serve { backend: Backend },
+    /// Kills the runtime
+    KillRuntime,
+    /// Kills the youngest VMM that is not spared, and prints its id
+    KillVmm { spared: Vec<u32> },
+    /// Prints a [`Census`]
+    Census,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Census {
+    pub(crate) runtimes: usize,
+    pub(crate) vmms: Vec<u32>,
+    /// Mounts and loop devices.
+    pub(crate) attachments: usize,
+    pub(crate) scratch: usize,
+    pub(crate) checkpoints: Vec<String>,
+}
+
+impl Victim {
+    pub(crate) async fn perform(&self, errand: Errand) -> Result<Value> {
+        let kill = |pid: &u32| {
+            Pid::from_raw(pid.cast_signed())
+                .is_some_and(|pid| kill_process(pid, Signal::KILL).is_ok())
+        };
+        let (runtimes, vmms) = self.processes()?;
+        Ok(match errand {
+            Errand::Serve { backend } => self.serve(backend).await.map(|()| Value::Null)?,
+            Errand::KillRuntime => runtimes.first().is_some_and(kill).into(),
+            Errand::KillVmm { spared } => {
+                vmms.into_iter().rfind(|pid| !spared.contains(pid)).filter(kill).into()
+            }
+            Errand::Census => {
+                let tables = fs::read_dir("/sys/block")?
+                    .flatten()
+                    .map(|device| device.path().join("loop/backing_file"));
+                let tables = tables
+                    .chain(["/proc/self/mountinfo".into()])
+                    .filter_map(|table| fs::read_to_string(table).ok());
+                let attachments =
+                    tables.map(|table| table.matches(&*self.home.to_string_lossy()).count()).sum();
+                let storage = space_store::open(&self.home)?;
+                let checkpoints = storage
+                    .list(Shelf::Checkpoints)
+                    .await?
+                    .iter()
+                    .map(|volume| volume.key().into())
+                    .collect();
+                json!(Census {
+                    runtimes: runtimes.len(),
+                    vmms,
+                    attachments,
+                    scratch: storage.list(Shelf::Scratch).await?.len(),
+                    checkpoints
+                })
+            }
+        })
+    }
+
+    async fn serve(&self, backend: Backend) -> Result<()> {
+        setrlimit(Resource::Locks, Rlimit { current: Some(self.mark), maximum: Some(self.mark) })?;
+        let runtime = Runtime::builder()
+            .home(&self.home)
+            .backend(backend)
+            .wait(crate::PATIENCE)
+            .open()
+            .await?;
+        let (server, socket) = (space_server::Server::bind(&runtime)?, self.home.join("socket"));
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        println!("{}", listener.local_addr()?.port());
+        tokio::spawn(async move {
+            while let Ok((mut client, _)) = listener.accept().await {
+                let (_, server) = (client.set_nodelay(true), UnixStream::connect(&socket).await);
+                tokio::spawn(async move {
+                    tokio::io::copy_bidirectional(&mut client, &mut server?).await
+                });
+            }
+        });
+        Ok(server.run().await?)
+    }
+
+    /// The runtimes and the VMMs that are alive, each with the oldest first.
+    fn processes(&self) -> Result<(Vec<u32>, Vec<u32>)> {
+        let mut found = Vec::new();
+        for pid in fs::read_dir("/proc")?
+            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse::<u32>().ok())
+        {
+            let read = |name| fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap_or_default();
+            let (limits, stat) = (read("limits"), read("stat"));
+            let limit = limits.lines().find_map(|line| {
+                line.strip_prefix("Max file locks")?.split_whitespace().next()?.parse().ok()
+            });
+            let fields: Vec<_> = stat.rsplit(") ").next().unwrap_or_default().split(' ').collect();
+            if limit == Some(self.mark) && fields[0] != "Z" {
+                found.push((
+                    fields.get(19).and_then(|began| began.parse::<u64>().ok()),
+                    pid,
+                    stat.contains("(space-chaos)"),
+                ));
+            }
+        }
+        found.sort();
+        let pids = |runtime| {
+            found.iter().filter(|process| process.2 == runtime).map(|process| process.1).collect()
+        };
+        Ok((pids(true), pids(false)))
+    }
+}

@@ -1,0 +1,200 @@
+//! What operations are given, and the replies that are no public type. A request with an unknown
+//! field is refused, so that a mistake or a newer client's wish is never passed over. A field that
+//! a later release adds must therefore be left out while it has its default.
+
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use serde::{Deserialize, Serialize};
+use space_core::{CheckpointId, Error, IsolationInfo, Name, Result, StorageInfo};
+
+use crate::{
+    Bucket, Idle, Timeline,
+    settings::{Settings, Sizes},
+};
+
+macro_rules! requests {
+    ($($item:item)*) => {
+        $(
+            #[derive(Clone, Debug, Serialize, Deserialize)]
+            #[serde(deny_unknown_fields)]
+            $item
+        )*
+    };
+}
+
+requests! {
+    pub(crate) struct Nothing {}
+
+    pub(crate) struct Leave {
+        #[serde(default)]
+        pub(crate) detach: bool,
+    }
+
+    pub(crate) struct OnSandbox {
+        /// Its name or its id.
+        pub(crate) sandbox: Name,
+    }
+
+    pub(crate) struct OnCheckpoint {
+        pub(crate) checkpoint: CheckpointId,
+    }
+
+    pub(crate) struct OnTemplate {
+        pub(crate) name: Name,
+    }
+
+    #[derive(Default)]
+    #[serde(default)]
+    pub(crate) struct Build {
+        pub(crate) name: String,
+        pub(crate) image: Option<String>,
+        pub(crate) dockerfile: Option<PathBuf>,
+        pub(crate) context: Option<PathBuf>,
+        pub(crate) arguments: BTreeMap<String, String>,
+        pub(crate) steps: Vec<Instruction>,
+        pub(crate) start: Option<String>,
+        pub(crate) ready: Option<String>,
+        #[serde(with = "humantime_serde")]
+        pub(crate) ready_timeout: Option<Duration>,
+        pub(crate) after_restore: Option<String>,
+        pub(crate) sizes: Sizes,
+    }
+
+    #[serde(rename_all = "snake_case")]
+    pub(crate) enum Instruction {
+        Run(String),
+        Copy { from: PathBuf, to: PathBuf },
+        Set(Settings),
+    }
+
+    /// What can be chosen for a new sandbox, and changed later.
+    #[derive(Default)]
+    #[serde(default)]
+    pub(crate) struct Choices {
+        /// `None` removes a label.
+        pub(crate) labels: BTreeMap<String, Option<String>>,
+        pub(crate) timeline: Option<Timeline>,
+        pub(crate) idle: Option<Idle>,
+        #[serde(with = "humantime_serde")]
+        pub(crate) lifetime: Option<Duration>,
+    }
+
+    #[serde(untagged, expecting = "a source: text, {archive} or {bucket, name}")]
+    pub(crate) enum Source {
+        Text(String),
+        Archive { archive: PathBuf },
+        Pushed { bucket: Bucket, name: String },
+    }
+
+    pub(crate) struct Create {
+        pub(crate) source: Source,
+        pub(crate) name: Option<String>,
+        pub(crate) key: Option<String>,
+        pub(crate) durable: Option<bool>,
+        #[serde(default)]
+        pub(crate) sizes: Sizes,
+        #[serde(default)]
+        pub(crate) settings: Settings,
+        #[serde(default)]
+        pub(crate) choices: Choices,
+        #[serde(default)]
+        pub(crate) cold_boot: bool,
+    }
+
+    pub(crate) struct Update {
+        pub(crate) sandbox: Name,
+        #[serde(default)]
+        pub(crate) choices: Choices,
+        #[serde(default)]
+        pub(crate) sizes: Sizes,
+    }
+
+    pub(crate) struct Save {
+        pub(crate) sandbox: Name,
+        pub(crate) label: Option<String>,
+        #[serde(default)]
+        pub(crate) disk_only: bool,
+    }
+
+    #[derive(Copy)]
+    #[serde(untagged, expecting = "a checkpoint's id or an RFC 3339 time")]
+    pub(crate) enum When {
+        Checkpoint(CheckpointId),
+        Time(#[serde(with = "humantime_serde")] SystemTime),
+    }
+
+    pub(crate) struct Rewind {
+        pub(crate) sandbox: Name,
+        pub(crate) to: When,
+        #[serde(default)]
+        pub(crate) discard: bool,
+    }
+
+    pub(crate) struct Fork {
+        pub(crate) sandbox: Name,
+        /// With a count, each name gets a number.
+        pub(crate) count: Option<usize>,
+        pub(crate) name: Option<String>,
+        pub(crate) durable: Option<bool>,
+        pub(crate) from: Option<When>,
+        #[serde(default)]
+        pub(crate) choices: Choices,
+    }
+
+    pub(crate) struct Export {
+        pub(crate) sandbox: Name,
+        pub(crate) path: PathBuf,
+    }
+
+    pub(crate) struct Push {
+        pub(crate) sandbox: Name,
+        pub(crate) bucket: Bucket,
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct About {
+    pub(crate) isolation: IsolationInfo,
+    pub(crate) storage: StorageInfo,
+    pub(crate) release: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Awake {
+    /// Differs whenever the sandbox has another VM.
+    pub(crate) vm: String,
+    pub(crate) settings: Arc<Settings>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Outcome<T> {
+    Result(T),
+    Error(Error),
+}
+
+impl<T> From<Result<T>> for Outcome<T> {
+    fn from(result: Result<T>) -> Self {
+        result.map_or_else(Self::Error, Self::Result)
+    }
+}
+
+impl<T> From<Outcome<T>> for Result<T> {
+    fn from(outcome: Outcome<T>) -> Self {
+        match outcome {
+            Outcome::Result(value) => Ok(value),
+            Outcome::Error(error) => Err(error),
+        }
+    }
+}
+
+/// A path that means the same to a runtime in another process.
+pub(crate) fn absolute(path: impl Into<PathBuf>) -> PathBuf {
+    let path = path.into();
+    std::path::absolute(&path).unwrap_or(path)
+}

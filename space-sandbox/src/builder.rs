@@ -1,0 +1,230 @@
+use std::{
+    fs::DirBuilder,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use space_core::{
+    Context, Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Progress, Result, Size,
+    StateStore, Step, Storage, blocking,
+};
+use space_store::Sqlite;
+use space_vmm::{Backend, Host};
+
+use crate::{
+    Finding, Runtime, doctor,
+    engine::{Chosen, Engine, HomeLock, HomeSettings, PROGRAMS, Parts},
+};
+
+/// The settings of a [`Runtime`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct RuntimeBuilder {
+    home: Option<PathBuf>,
+    tools: Option<PathBuf>,
+    backend: Backend,
+    kernel: Option<PathBuf>,
+    isolation: Option<Arc<dyn Isolation>>,
+    storage: Option<Arc<dyn Storage>>,
+    state: Option<Arc<dyn StateStore>>,
+    patience: Duration,
+    disk_budget: Option<Option<Size>>,
+    least_isolation: Option<IsolationLevel>,
+    guest_timeout: Option<Duration>,
+    cache_limit: Option<Size>,
+    progress: Progress,
+}
+
+impl RuntimeBuilder {
+    /// Where everything is kept. By default `SPACE_HOME`, or `space` in the user's data directory.
+    pub fn home(mut self, home: impl Into<PathBuf>) -> Self {
+        self.home = Some(home.into());
+        self
+    }
+
+    /// Where the guest kernel and Firecracker are kept, so that homes can share them. By default
+    /// `SPACE_TOOLS`, or `tools` in the home.
+    pub fn tools(mut self, tools: impl Into<PathBuf>) -> Self {
+        self.tools = Some(tools.into());
+        self
+    }
+
+    /// Which of the built-in backends to use. By default a home that has sandboxes keeps its own.
+    pub fn backend(mut self, backend: Backend) -> Self {
+        self.backend = backend;
+        self
+    }
+
+    /// The kernel for [`setup`](Self::setup) to install: a Debian package, or an image such as
+    /// `/boot/vmlinuz-VERSION` whose modules are in `../lib/modules/VERSION` or are built in.
+    pub fn kernel(mut self, kernel: impl Into<PathBuf>) -> Self {
+        self.kernel = Some(kernel.into());
+        self
+    }
+
+    /// A backend of your own.
+    pub fn isolation(mut self, isolation: Arc<dyn Isolation>) -> Self {
+        self.isolation = Some(isolation);
+        self
+    }
+
+    /// A storage of your own, for this runtime alone.
+    pub fn storage(mut self, storage: Arc<dyn Storage>) -> Self {
+        self.storage = Some(storage);
+        self
+    }
+
+    /// A store of your own for desired state, for this home alone. By default it is SQLite in the home.
+    pub fn state(mut self, state: Arc<dyn StateStore>) -> Self {
+        self.state = Some(state);
+        self
+    }
+
+    /// How long [`open`](Self::open) waits for another runtime to let go of the home, as in a redeploy,
+    /// before it fails with [`ErrorKind::Busy`]. By default it does not wait.
+    pub fn wait(mut self, patience: Duration) -> Self {
+        self.patience = patience;
+        self
+    }
+
+    /// The most that the home's storage may hold. Past that the cache goes, then the oldest automatic
+    /// checkpoints, and then creating, forking and checkpointing fail with [`ErrorKind::StorageFull`].
+    ///
+    /// The home keeps its budget until another is given, or `None`.
+    pub fn disk_budget(mut self, budget: impl Into<Option<Size>>) -> Self {
+        self.disk_budget = Some(budget.into());
+        self
+    }
+
+    /// Refuses to open with weaker isolation. Ask for [`IsolationLevel::Hardware`] before you run
+    /// code that may be hostile.
+    pub fn require(mut self, level: IsolationLevel) -> Self {
+        self.least_isolation = Some(level);
+        self
+    }
+
+    /// How long a guest may take to boot, or stay silent, before calls on it fail with
+    /// [`ErrorKind::TimedOut`]. A command that prints nothing is not silence. By default 2 minutes.
+    pub fn guest_timeout(mut self, timeout: Duration) -> Self {
+        self.guest_timeout = Some(timeout);
+        self
+    }
+
+    /// How much of the layers, build steps and booted templates that nothing refers to is kept for
+    /// later use. Past that, the least recently used go. By default 20 GiB.
+    pub fn cache_limit(mut self, limit: Size) -> Self {
+        self.cache_limit = Some(limit);
+        self
+    }
+
+    /// Calls `listener` as downloads, imports and builds go on, from any thread. It must not block.
+    pub fn progress(mut self, listener: impl Fn(Step<'_>) + Send + Sync + 'static) -> Self {
+        self.progress = Progress::new(listener);
+        self
+    }
+
+    /// Gets what is missing, checked by digest: a guest kernel, and Firecracker where it can run.
+    /// With nothing missing it takes a few milliseconds.
+    pub async fn setup(self) -> Result<Self> {
+        create_home(&self.home_path()?)?;
+        self.host()?.setup(self.kernel.as_deref(), &self.progress).await?;
+        Ok(self)
+    }
+
+    /// Looks at the host, and says what it lacks and what to do about it. It changes nothing.
+    pub async fn doctor(&self) -> Result<Vec<Finding>> {
+        let (host, home, backend) = (self.host()?, self.home_path()?, self.backend);
+        Ok(blocking(move || doctor::examine(&host, &home, backend)).await)
+    }
+
+    /// Opens the runtime. This downloads nothing. Durable sandboxes that the runtime before left
+    /// running are adopted or recovered in the background, and calls on them wait for that.
+    pub async fn open(self) -> Result<Runtime> {
+        let home = self.home_path()?;
+        create_home(&home)?;
+        let (home_lock, progress) =
+            (HomeLock::take(&home, self.patience).await?, self.progress.clone());
+        let path = home.join("state.sqlite");
+        let state = match self.state.clone() {
+            Some(state) => state,
+            None => Arc::new(blocking(move || Sqlite::open(&path)).await?),
+        };
+        let (chosen, mut builder) = (Chosen::read(&*state).await?, self);
+        if builder.backend == Backend::Auto && chosen.has_sandboxes {
+            builder.backend = chosen.settings.backend.parse().unwrap_or_default();
+        }
+        builder.disk_budget.get_or_insert(chosen.settings.disk_budget);
+        let parts = blocking(move || builder.assemble(home, home_lock, state)).await?;
+        let (state, backend, disk_budget) =
+            (parts.state.clone(), parts.isolation.info().name.clone(), parts.disk_budget);
+        let engine = Engine::open(parts).await?;
+        chosen.keep(&*state, HomeSettings { backend, disk_budget }).await?;
+        Ok(Runtime::embedded(engine, progress))
+    }
+
+    fn assemble(
+        self,
+        home: PathBuf,
+        home_lock: HomeLock,
+        state: Arc<dyn StateStore>,
+    ) -> Result<Parts> {
+        let isolation =
+            self.isolation.clone().map_or_else(|| self.host()?.open(&home.join(PROGRAMS)), Ok)?;
+        self.check(isolation.info())?;
+        let storage = self.storage.map_or_else(|| space_store::open(&home), Ok)?;
+        Ok(Parts {
+            home,
+            home_lock,
+            isolation,
+            storage,
+            state,
+            guest_timeout: self.guest_timeout.unwrap_or(Duration::from_secs(120)),
+            cache_limit: self.cache_limit.unwrap_or(Size::gib(20)),
+            disk_budget: self.disk_budget.flatten(),
+        })
+    }
+
+    /// Connects to the runtime that serves the home, as [`Runtime::connect`] does. Of the other
+    /// settings only [`progress`](Self::progress) and [`require`](Self::require) apply.
+    #[cfg(feature = "client")]
+    pub async fn connect(self) -> Result<Runtime> {
+        let runtime =
+            Runtime::remote(self.home_path()?.join(crate::engine::SOCKET), self.progress.clone())
+                .await?;
+        self.check(runtime.isolation()).map(|()| runtime)
+    }
+
+    fn check(&self, isolation: &IsolationInfo) -> Result<()> {
+        let Some(level) = self.least_isolation.filter(|level| isolation.level < *level) else {
+            return Ok(());
+        };
+        let message = format!("{level} isolation is required, and this is {isolation}");
+        Err(Error::new(ErrorKind::HostSetup, message).with_remedy("see `space doctor`"))
+    }
+
+    /// The directory that is the home with these settings.
+    pub fn home_path(&self) -> Result<PathBuf> {
+        let default = || Some(directories::BaseDirs::new()?.data_dir().join("space"));
+        let home = self.home.clone().or_else(|| variable("SPACE_HOME")).or_else(default);
+        let home = home.ok_or_else(|| {
+            Error::new(ErrorKind::HostSetup, "this user has no home").with_remedy("set SPACE_HOME")
+        })?;
+        std::path::absolute(home).context(|| "cannot use that home")
+    }
+
+    fn host(&self) -> Result<Host> {
+        let tools = self.tools.clone().or_else(|| variable("SPACE_TOOLS"));
+        Ok(Host::new(tools.unwrap_or(self.home_path()?.join("tools")), self.backend))
+    }
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+fn create_home(home: &Path) -> Result<()> {
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(home);
+    created.context(|| format!("cannot create the home {}", home.display()))
+}

@@ -1,0 +1,176 @@
+//! Quotas for each namespace, and the disk budget of the home.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Instant,
+};
+
+use space_core::{Document, Error, ErrorKind, Name, Resources, Result, Size, lock};
+
+use super::{Caller, Desired, Engine, cache, cell::Cell, registry::Registry};
+use crate::{Quota, Reason, api::requests::Nothing, stored};
+
+pub(super) const KIND: &str = "quota";
+
+#[derive(Debug)]
+pub(super) struct Limits {
+    /// Each with its generation.
+    quotas: Mutex<HashMap<Name, (u64, Quota)>>,
+    pub(super) budget: Option<Size>,
+    /// Until when the home counts as within its budget.
+    fits_until: tokio::sync::Mutex<Instant>,
+}
+
+impl Limits {
+    pub(super) fn new(quotas: Vec<Document>, budget: Option<Size>) -> Result<Self> {
+        let read = |it: Document| {
+            Ok((
+                it.id.parse()?,
+                (
+                    it.generation,
+                    stored::decode(it.body.as_bytes(), format!("the quota of {}", it.id))?,
+                ),
+            ))
+        };
+        let quotas = quotas.into_iter().map(read).collect::<Result<HashMap<_, _>>>()?;
+        Ok(Self { quotas: quotas.into(), budget, fits_until: Instant::now().into() })
+    }
+
+    fn of(&self, namespace: &Name) -> (u64, Quota) {
+        lock(&self.quotas).get(namespace).copied().unwrap_or_default()
+    }
+}
+
+/// A share of a quota, held until the record shows it.
+pub(super) struct Admitted(Arc<Cell>);
+
+impl Drop for Admitted {
+    fn drop(&mut self) {
+        self.0.live().admitted = None;
+    }
+}
+
+fn within<T: Ord + std::fmt::Display>(
+    namespace: &Name,
+    what: &str,
+    wanted: T,
+    most: Option<T>,
+) -> Result<()> {
+    let Some(most) = most.filter(|most| wanted > *most) else { return Ok(()) };
+    let message =
+        format!("{what}: {wanted} would be over the quota of {most} for the namespace {namespace}");
+    Err(Error::new(ErrorKind::QuotaExceeded, message))
+}
+
+impl Engine {
+    /// Grants a sandbox a VM of this size, in place of what it has.
+    pub(super) fn admit(&self, cell: &Arc<Cell>, resources: Resources) -> Result<Admitted> {
+        let registry = lock(&self.registry);
+        self.check_quota(&registry, cell, resources, true)?;
+        cell.live().admitted = Some(resources);
+        Ok(Admitted(cell.clone()))
+    }
+
+    /// Only what grows is checked, so that a quota that was lowered strands nothing.
+    pub(super) fn check_quota(
+        &self,
+        registry: &Registry,
+        cell: &Cell,
+        wanted: Resources,
+        with_vm: bool,
+    ) -> Result<()> {
+        let (namespace, (_, quota)) = (&cell.namespace, self.limits.of(&cell.namespace));
+        if quota == Quota::default() {
+            return Ok(());
+        }
+        let (mut count, mut cpus, mut memory, mut disk) =
+            (1, wanted.cpus(), wanted.memory().as_bytes(), wanted.disk().as_bytes());
+        for other in registry
+            .cells
+            .values()
+            .filter(|other| other.namespace == *namespace && other.id != cell.id)
+        {
+            let live = other.live();
+            let (desired, has) =
+                (live.record.desired, live.admitted.unwrap_or(live.record.spec.resources));
+            if desired != Desired::Removed {
+                (count, disk) = (count + 1, disk + has.disk().as_bytes());
+            }
+            if desired.needs_vm() || live.admitted.is_some() {
+                (cpus, memory) = (cpus + has.cpus(), memory + has.memory().as_bytes());
+            }
+        }
+        let is_new = !registry.cells.contains_key(&cell.id);
+        let grows = is_new || wanted.disk() > cell.live().record.spec.resources.disk();
+        within(namespace, "sandboxes", count, quota.sandboxes.filter(|_| is_new))?;
+        within(namespace, "disk", Size::bytes(disk), quota.disk.filter(|_| grows))?;
+        within(namespace, "CPUs", cpus, quota.cpus.filter(|_| with_vm))?;
+        within(namespace, "memory", Size::bytes(memory), quota.memory.filter(|_| with_vm))
+    }
+
+    /// Makes sure that the home is within its budget, at the cost of the cache and then of the
+    /// oldest automatic checkpoints.
+    pub(super) async fn make_room(self: &Arc<Self>) -> Result<()> {
+        let Some(budget) = self.limits.budget else { return Ok(()) };
+        let mut fits_until = self.limits.fits_until.lock().await;
+        let mut has_trimmed = false;
+        while Instant::now() >= *fits_until {
+            let (began, used) = (Instant::now(), self.storage.used().await?);
+            if used <= budget {
+                // Measuring takes at most a tenth of the time.
+                *fits_until = began + began.elapsed() * 10;
+                break;
+            }
+            if !std::mem::replace(&mut has_trimmed, true) && cache::try_empty(self).await > 0 {
+                continue;
+            }
+            let automatic = self
+                .catalog
+                .listed()
+                .into_iter()
+                .filter(|entry| !matches!(entry.reason, Reason::Asked | Reason::Crash));
+            let automatic: Vec<_> = automatic.map(|entry| entry.id).collect();
+            let some = automatic.len().div_ceil(8);
+            if self.catalog.drop_spare(automatic, some) == 0 {
+                let message = format!(
+                    "the home takes {} MiB, which is over its disk budget of {budget}",
+                    used.as_mib()
+                );
+                return Err(Error::new(ErrorKind::StorageFull, message)
+                    .with_remedy("remove sandboxes, checkpoints or templates"));
+            }
+            self.collect().await?;
+        }
+        Ok(())
+    }
+}
+
+impl Caller {
+    /// Checks that the namespace may keep one more checkpoint. Others wait until the result is dropped.
+    pub(super) async fn admit_checkpoint(
+        &self,
+    ) -> Result<Option<tokio::sync::OwnedMutexGuard<()>>> {
+        let Some(most) = self.limits.of(&self.namespace).1.checkpoints else { return Ok(None) };
+        let (turn, mut kept) =
+            (self.turn_to_make(stored::digest(&("checkpoint", &self.namespace))?).await, 1);
+        for entry in self.catalog.listed().iter().filter(|entry| entry.reason == Reason::Asked) {
+            kept += u32::from(self.checkpoint_in(&self.namespace, entry.id).await.is_ok());
+        }
+        within(&self.namespace, "checkpoints", kept, Some(most)).map(|()| Some(turn))
+    }
+
+    pub(crate) async fn quota(self, _: Nothing) -> Result<Quota> {
+        Ok(self.limits.of(&self.namespace).1)
+    }
+
+    pub(crate) async fn set_quota(self, quota: Quota) -> Result<()> {
+        let _turn = self.turn_to_make(stored::digest(&(KIND, &self.namespace))?).await;
+        let generation = self.limits.of(&self.namespace).0 + 1;
+        self.state
+            .write(Document::new(KIND, &self.namespace, generation, stored::encode(&quota)?))
+            .await?;
+        lock(&self.limits.quotas).insert(self.namespace.clone(), (generation, quota));
+        Ok(())
+    }
+}

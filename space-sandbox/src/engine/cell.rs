@@ -1,0 +1,249 @@
+//! One sandbox in memory: its record, its VM, and the one way in which they change.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, MutexGuard},
+    time::{Duration, SystemTime},
+};
+
+use space_core::{Document, Error, ErrorKind, Machine, Name, Resources, Result, SandboxId, lock};
+
+use super::{
+    Desired, Engine,
+    catalog::Pin,
+    instance::Instance,
+    plan::Observed,
+    record::{KIND, Record},
+};
+use crate::{EventKind, SandboxInfo, State, stored};
+
+#[derive(Debug)]
+pub(crate) struct Cell {
+    pub(super) id: SandboxId,
+    pub(super) namespace: Name,
+    /// Held throughout each lifecycle operation.
+    pub(super) turn: Arc<tokio::sync::Mutex<()>>,
+    /// Held while the record is stored. A removal takes this and not the turn, which may be long.
+    writing: tokio::sync::Mutex<()>,
+    live: Mutex<Live>,
+}
+
+/// What stands for the VM that a record names.
+#[derive(Clone, Debug, Default)]
+pub(super) enum Presence {
+    #[default]
+    None,
+    Unclaimed(Arc<dyn Machine>),
+    Instance(Arc<Instance>),
+}
+
+#[derive(Debug)]
+pub(super) struct Live {
+    pub(super) record: Record,
+    /// 0 until it has been created.
+    pub(super) generation: u64,
+    pub(super) presence: Presence,
+    /// Keeps the head from being removed.
+    pub(super) pin: Option<Pin>,
+    pub(super) gone: bool,
+    /// Set once it is chosen to be put to rest, so that a new call waits for that.
+    pub(super) leaving: bool,
+    /// What it has been granted of its quota, for a start that is under way.
+    pub(super) admitted: Option<Resources>,
+    /// How many handles each session has.
+    pub(super) holds: HashMap<u64, usize>,
+    /// Why it could not be brought to its desired state.
+    pub(super) failure: Option<Error>,
+    pub(super) crashes: Vec<SystemTime>,
+    pub(super) pulse: Pulse,
+    announced: Option<State>,
+}
+
+/// When things last happened, for the timeline and the idle policy.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Pulse {
+    pub(super) used: SystemTime,
+    /// The last sign that anything in it may have changed.
+    pub(super) stirred: SystemTime,
+    pub(super) saved: SystemTime,
+    pub(super) disk_saved: SystemTime,
+    pub(super) thinned: SystemTime,
+    pub(super) failed: Option<SystemTime>,
+    /// The last look at it, and the workload's processor time then.
+    pub(super) looked: SystemTime,
+    pub(super) cpu: Option<Duration>,
+}
+
+impl Cell {
+    pub(super) fn new(
+        record: Record,
+        generation: u64,
+        presence: Presence,
+        pin: Option<Pin>,
+    ) -> Self {
+        let (id, namespace, now) = (record.id, record.namespace.clone(), SystemTime::now());
+        // The time of last use is stored only with other changes, so that of a VM may be stale.
+        let used = if record.vm.is_some() { now } else { record.used };
+        let pulse = Pulse {
+            used,
+            stirred: now,
+            saved: now,
+            disk_saved: now,
+            thinned: now,
+            failed: None,
+            looked: now,
+            cpu: None,
+        };
+        let live = Live {
+            record,
+            generation,
+            presence,
+            pin,
+            gone: false,
+            leaving: false,
+            admitted: None,
+            holds: HashMap::new(),
+            failure: None,
+            crashes: Vec::new(),
+            pulse,
+            announced: None,
+        };
+        Self { id, namespace, turn: Arc::default(), writing: Default::default(), live: live.into() }
+    }
+
+    pub(super) fn live(&self) -> MutexGuard<'_, Live> {
+        lock(&self.live)
+    }
+
+    pub(super) fn record(&self) -> Record {
+        self.live().record.clone()
+    }
+
+    pub(super) fn instance(&self) -> Option<Arc<Instance>> {
+        self.live().instance().cloned()
+    }
+
+    /// The error of calls that were under way when it was removed, rewound, suspended or stopped.
+    pub(super) fn interrupted(&self, how: &str) -> Error {
+        Error::new(ErrorKind::Interrupted, format!("{} was {how}", self.id))
+    }
+}
+
+impl Live {
+    pub(super) fn instance(&self) -> Option<&Arc<Instance>> {
+        match &self.presence {
+            Presence::Instance(instance) => Some(instance),
+            _ => None,
+        }
+    }
+
+    pub(super) fn touch(&mut self) {
+        let now = SystemTime::now();
+        (self.pulse.used, self.pulse.stirred) = (now, now);
+    }
+
+    pub(super) fn is_visible(&self) -> bool {
+        self.generation > 0 && self.record.desired != Desired::Removed
+    }
+
+    pub(super) fn observed(&self) -> Observed {
+        match &self.presence {
+            _ if self.gone => Observed::Gone,
+            Presence::Unclaimed(_) => Observed::Unclaimed,
+            Presence::Instance(instance) if instance.fate().is_some() => Observed::Lost,
+            Presence::Instance(instance) if instance.is_paused() => Observed::Paused,
+            Presence::Instance(_) => Observed::Running,
+            Presence::None if self.record.vm.is_some() => Observed::Lost,
+            Presence::None => {
+                Observed::Saved { memory: self.record.head.is_some_and(|head| head.memory) }
+            }
+        }
+    }
+
+    pub(super) fn state(&self) -> State {
+        match self.observed() {
+            Observed::Gone => State::Removed,
+            Observed::Running => State::Running,
+            Observed::Paused => State::Paused,
+            _ if self.failure.is_some() => State::Failed,
+            Observed::Lost if !self.record.durable => State::Failed,
+            Observed::Lost | Observed::Unclaimed => State::Starting,
+            Observed::Saved { .. } if self.record.desired.needs_vm() => State::Starting,
+            Observed::Saved { memory: true } => State::Suspended,
+            Observed::Saved { memory: false } => State::Stopped,
+        }
+    }
+}
+
+impl Engine {
+    /// Stores a change to the record, then applies it in memory together with `then`. This is the
+    /// instant at which a step takes effect. Once a removal is stored, nothing else is.
+    pub(super) async fn commit<T>(
+        &self,
+        cell: &Cell,
+        change: impl FnOnce(&mut Record),
+        then: impl FnOnce(&mut Live) -> T,
+    ) -> Result<T> {
+        let _writing = cell.writing.lock().await;
+        let (mut record, generation) = {
+            let live = cell.live();
+            (Record { used: live.pulse.used, ..live.record.clone() }, live.generation + 1)
+        };
+        if record.desired == Desired::Removed {
+            return Err(cell.interrupted("removed"));
+        }
+        change(&mut record);
+        if record.durable {
+            self.state
+                .write(Document::new(KIND, cell.id, generation, stored::encode(&record)?))
+                .await?;
+        }
+        let (pin, mut live) =
+            (record.head_checkpoint().and_then(|id| self.catalog.hold(id)), cell.live());
+        (live.record, live.generation, live.pin) = (record, generation, pin);
+        Ok(then(&mut live))
+    }
+
+    /// Tells listeners its state, if that has changed.
+    pub(super) fn announce(&self, cell: &Cell) {
+        let (state, before) = {
+            let mut live = cell.live();
+            // On its way out it is in no state worth telling.
+            if live.record.desired == Desired::Removed && !live.gone {
+                return;
+            }
+            let state = live.state();
+            (state, live.announced.replace(state))
+        };
+        if before != Some(state) {
+            self.emit(cell, EventKind::Changed { state });
+        }
+    }
+
+    pub(super) fn describe(&self, cell: &Cell) -> SandboxInfo {
+        let live = cell.live();
+        let (record, instance) = (&live.record, live.instance());
+        let fate = instance.and_then(|instance| instance.fate());
+        SandboxInfo {
+            id: record.id,
+            name: record.name.as_ref().map(Name::to_string),
+            state: live.state(),
+            durable: record.durable,
+            labels: record.habits.labels.clone(),
+            resources: record.spec.resources,
+            image: record.spec.image,
+            created: record.created,
+            used: live.pulse.used,
+            expires: record.expires,
+            timeline: record.timeline(self.storage.info().reflinks),
+            idle: record.habits.idle,
+            origin: record.origin,
+            latest: record.latest,
+            recovery: record.recovery.clone(),
+            vmm_pid: instance
+                .filter(|_| fate.is_none())
+                .and_then(|instance| instance.machine.pid()),
+            failure: live.failure.clone().or(fate),
+        }
+    }
+}

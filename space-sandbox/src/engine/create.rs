@@ -1,0 +1,292 @@
+//! New sandboxes, and changes to what was chosen for them.
+
+use std::{sync::Arc, time::SystemTime};
+
+use space_core::{CheckpointId, Error, ErrorKind, Name, Result, SandboxId, lock, random};
+use tracing::Instrument;
+
+use super::{
+    Caller, Desired, cache,
+    catalog::Pin,
+    cell::{Cell, Presence},
+    instance::{Origin, Spec},
+    manifest::Manifest,
+    plan::Observed,
+    record::{Habits, Head, Record, Saved},
+    registry::Alias,
+};
+use crate::{
+    Ancestor, EventKind, SandboxInfo,
+    api::requests::{Choices, Create, OnCheckpoint, Source, Update},
+    settings::{Settings, Sizes},
+    stored, template,
+};
+
+const MAX_KEY: usize = 256;
+const MAX_LABELS: usize = 128;
+const MAX_LABEL: usize = 4096;
+
+/// What new sandboxes are started from.
+#[derive(Clone)]
+pub(super) struct Seed {
+    pub(super) spec: Spec,
+    pub(super) origin: Origin,
+    pub(super) head: Option<Head>,
+    pub(super) ancestor: Option<Ancestor>,
+    pub(super) habits: Habits,
+    pub(super) _pin: Option<Pin>,
+}
+
+impl Choices {
+    fn apply(&self, habits: &mut Habits, expires: &mut Option<SystemTime>) -> Result<()> {
+        let invalid = |message: String| Error::new(ErrorKind::InvalidInput, message);
+        for (key, value) in &self.labels {
+            match value {
+                Some(value) if key.is_empty() || key.len() + value.len() > MAX_LABEL => {
+                    return Err(invalid(format!(
+                        "a label needs a key, and has at most {MAX_LABEL} bytes"
+                    )));
+                }
+                Some(value) => habits.labels.insert(key.clone(), value.clone()),
+                None => habits.labels.remove(key),
+            };
+        }
+        if habits.labels.len() > MAX_LABELS {
+            return Err(invalid(format!("a sandbox has at most {MAX_LABELS} labels")));
+        }
+        habits.timeline = self.timeline.or(habits.timeline);
+        habits.idle = self.idle.unwrap_or(habits.idle);
+        habits.timeline.iter().try_for_each(|timeline| timeline.check())?;
+        if let Some(lifetime) = self.lifetime {
+            // A century is as good as for ever, and much more cannot be written as a date.
+            *expires =
+                (lifetime.as_secs() < 100 * 365 * 86_400).then(|| SystemTime::now() + lifetime);
+        }
+        Ok(())
+    }
+}
+
+impl Caller {
+    /// The record of a new sandbox, as far as it follows from `seed`.
+    pub(super) fn draft(
+        &self,
+        id: SandboxId,
+        seed: &Seed,
+        name: Option<Name>,
+        durable: Option<bool>,
+        choices: &Choices,
+    ) -> Result<Record> {
+        if let Some(name) = name.as_ref().filter(|name| name.as_str().parse::<SandboxId>().is_ok())
+        {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!("{name} is an id, and cannot be a name"),
+            ));
+        }
+        let (now, mut habits, mut expires) = (SystemTime::now(), seed.habits.clone(), None);
+        choices.apply(&mut habits, &mut expires)?;
+        Ok(Record {
+            id,
+            namespace: self.namespace.clone(),
+            key: None,
+            durable: self.is_durable(name.is_some(), durable),
+            name,
+            frozen: false,
+            make_workdir: false,
+            created: now,
+            used: now,
+            expires,
+            habits,
+            spec: seed.spec.clone(),
+            desired: Desired::Running,
+            vm: None,
+            head: seed.head,
+            origin: seed.ancestor,
+            latest: seed.ancestor,
+            recovery: None,
+        })
+    }
+
+    pub(super) fn is_durable(&self, is_named: bool, asked: Option<bool>) -> bool {
+        asked.unwrap_or(is_named || self.session.is_none())
+    }
+
+    /// Starts a sandbox. Its record is stored only once it runs, so a crash leaves all or nothing.
+    pub(super) async fn found(&self, record: Record, origin: Origin) -> Result<SandboxInfo> {
+        let (name, resources, durable) =
+            (record.name.clone(), record.spec.resources, record.durable);
+        let cell = Arc::new(Cell::new(record, 0, Presence::None, None));
+        let _turn = cell.turn.lock().await;
+        {
+            let mut registry = lock(&self.registry);
+            self.check_open()?;
+            registry.check_name(&self.namespace, name.as_ref())?;
+            self.check_quota(&registry, &cell, resources, true)?;
+            if !durable && !self.hold(&registry, &cell) {
+                return Err(Error::new(
+                    ErrorKind::InvalidInput,
+                    "an ephemeral sandbox needs a session that is open",
+                ));
+            }
+            registry.insert(cell.clone());
+        }
+        let span = tracing::info_span!("create", sandbox = %cell.id);
+        if let Err(error) = self.start(&cell, origin, |_| ()).instrument(span).await {
+            return self.destroy(&cell).await.and(Err(error));
+        }
+        self.emit(&cell, EventKind::Created);
+        self.announce(&cell);
+        Ok(self.describe(&cell))
+    }
+
+    pub(crate) async fn create(self, mut request: Create) -> Result<SandboxInfo> {
+        // Mistakes in the request are reported before any slow work.
+        request.sizes.over(Default::default())?;
+        request.choices.apply(&mut Habits::default(), &mut None)?;
+        Settings::default().apply(request.settings.clone())?;
+        let name: Option<Name> = request.name.as_deref().map(str::parse).transpose()?;
+        let key = request
+            .key
+            .take()
+            .map(|key| Ok::<_, Error>((key, stored::digest(&request)?)))
+            .transpose()?;
+        let mut _turn = None;
+        if let Some((key, digest)) = &key {
+            if !(1..=MAX_KEY).contains(&key.len()) {
+                return Err(Error::new(
+                    ErrorKind::InvalidInput,
+                    format!("an idempotency key has 1 to {MAX_KEY} bytes"),
+                ));
+            }
+            _turn = Some(self.turn_to_make(stored::digest(&("key", &self.namespace, key))?).await);
+            let earlier = lock(&self.registry).by_alias(&self.namespace, Alias::Key(key.clone()));
+            match earlier {
+                Some(cell) if cell.record().key.is_some_and(|(_, then)| then != *digest) => {
+                    return Err(Error::new(
+                        ErrorKind::Conflict,
+                        format!("the idempotency key {key:?} was used for another request"),
+                    ));
+                }
+                Some(cell) if cell.live().is_visible() => return Ok(self.hand_out(&cell)),
+                Some(cell) => self.remove(&cell).await?,
+                None => {}
+            }
+        }
+        lock(&self.registry).check_name(&self.namespace, name.as_ref())?;
+        let _source = match &request.source {
+            Source::Text(text) => text.parse().ok().and_then(|id| self.catalog.hold(id)),
+            _ => None,
+        };
+        self.make_room().await?;
+
+        let (id, cache) = (SandboxId::from_bytes(random()), self.cache.read().await);
+        let created = async {
+            let (mut seed, own_name) = self.seed(id, &request).await?;
+            seed.spec.settings.apply(request.settings.clone())?;
+            let record =
+                self.draft(id, &seed, name.or(own_name), request.durable, &request.choices)?;
+            let make_workdir = request.settings.workdir.is_some();
+            self.found(Record { key, make_workdir, ..record }, seed.origin.clone()).await
+        };
+        let created = created.await;
+        drop(cache);
+        if created.is_err() {
+            // An import has a checkpoint by now.
+            self.catalog.drop_automatic(id);
+            let _ = self.collect().await;
+        }
+        cache::trim_if_grown(&self).await;
+        created
+    }
+
+    /// Also gives the name that comes with the source.
+    async fn seed(&self, id: SandboxId, request: &Create) -> Result<(Seed, Option<Name>)> {
+        let (sizes, memory) = (request.sizes, !request.cold_boot);
+        let Source::Text(text) = &request.source else {
+            let (pin, name, habits) = self.receive(id, request).await?;
+            return Ok((
+                Seed { habits, ancestor: None, ..self.seed_of(pin, sizes, memory).await? },
+                name,
+            ));
+        };
+        if let Ok(checkpoint) = text.parse::<CheckpointId>() {
+            let (pin, _) = self.checkpoint_in(&self.namespace, checkpoint).await?;
+            return Ok((self.seed_of(pin, sizes, memory).await?, None));
+        }
+        let prepare =
+            async { template::Record::find(self, text).await?.prepare(self, sizes).await };
+        let (spec, key) = self.while_open(prepare).await?;
+        let directory = self.storage.path(&template::volume(key)?);
+        let origin = Manifest::read(&directory).await?.origin(self, directory, memory).await?;
+        let head =
+            Some(Head { saved: Saved::Template(key), memory: matches!(origin, Origin::Whole(..)) });
+        Ok((
+            Seed { spec, origin, head, ancestor: None, habits: Habits::default(), _pin: None },
+            None,
+        ))
+    }
+
+    pub(super) async fn seed_of(&self, pin: Pin, sizes: Sizes, memory: bool) -> Result<Seed> {
+        let directory = self.storage.path(&pin.volume()?);
+        let manifest = Manifest::read(&directory).await.map_err(|error| error.during(pin.id))?;
+        let (memory, resources) = (memory && pin.memory, sizes.over(manifest.spec.resources)?);
+        if memory && resources != manifest.spec.resources {
+            return Err(Error::new(ErrorKind::InvalidInput, "a checkpoint keeps its size")
+                .with_remedy(
+                    "with `cold_boot` it can have other CPUs and memory, and a larger disk",
+                ));
+        }
+        Ok(Seed {
+            origin: manifest.origin(self, directory, memory).await?,
+            spec: Spec { resources, ..manifest.spec },
+            head: Some(Head { saved: Saved::Checkpoint(pin.id), memory }),
+            ancestor: Some(pin.ancestor()),
+            habits: Habits::default(),
+            _pin: Some(pin),
+        })
+    }
+
+    pub(crate) async fn browse(self, request: OnCheckpoint) -> Result<SandboxInfo> {
+        let (pin, manifest) = self.checkpoint_in(&self.namespace, request.checkpoint).await?;
+        let memory = self.isolation.restorer(&manifest.checkpoint.isolation).is_some();
+        let seed = self.seed_of(pin, Sizes::default(), memory).await?;
+        let record = self.draft(
+            SandboxId::from_bytes(random()),
+            &seed,
+            None,
+            Some(false),
+            &Choices::default(),
+        )?;
+        self.found(Record { frozen: true, ..record }, seed.origin.clone()).await
+    }
+
+    pub(crate) async fn update(self, request: Update) -> Result<()> {
+        let cell = self.find(&request.sandbox)?;
+        let update = async {
+            let Record { mut habits, mut expires, spec, desired, .. } = cell.record();
+            request.choices.apply(&mut habits, &mut expires)?;
+            let (old, new) = (spec.resources, request.sizes.over(spec.resources)?);
+            if new.disk() < old.disk() {
+                let message = format!("a disk of {} cannot shrink to {}", old.disk(), new.disk());
+                return Err(Error::new(ErrorKind::InvalidInput, message));
+            } else if new != old
+                && (desired.needs_vm()
+                    || cell.live().observed() != Observed::Saved { memory: false })
+            {
+                return Err(Error::new(
+                    ErrorKind::Conflict,
+                    "only a stopped sandbox can be resized",
+                )
+                .with_remedy("stop it first"));
+            }
+            self.check_quota(&lock(&self.registry), &cell, new, false)?;
+            let change = |record: &mut Record| {
+                (record.habits, record.expires, record.spec.resources) = (habits, expires, new)
+            };
+            self.commit(&cell, change, |_| ()).await?;
+            self.thin(&cell).await;
+            Ok(())
+        };
+        self.in_turn(&cell, update).await
+    }
+}

@@ -1,0 +1,232 @@
+//! Checkpoints that are asked for, rewinds and forks.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{StreamExt, stream};
+use space_core::{CheckpointId, Error, ErrorKind, Name, Result, SandboxId, random};
+use space_store::Draft;
+use tracing::Instrument;
+
+use super::{
+    Caller, Desired,
+    catalog::{Entry, Pin},
+    cell::Cell,
+    create::Seed,
+    instance::{Origin, Purpose, Spec},
+    plan::Observed,
+    record::Record,
+};
+use crate::{
+    Checkpoint, EventKind, Reason, SandboxInfo,
+    api::requests::{Fork, Nothing, OnCheckpoint, OnSandbox, Outcome, Rewind, Save, When},
+};
+
+const MAX_FORKS: usize = 1024;
+const MAX_LABEL: usize = 1024;
+const WORTH_OF_MEMORY: Duration = Duration::from_secs(300);
+
+impl Caller {
+    pub(crate) async fn take_checkpoint(self, request: Save) -> Result<Checkpoint> {
+        if request.label.as_ref().is_some_and(|label| label.len() > MAX_LABEL) {
+            let message = format!("the label is over the limit of {MAX_LABEL} bytes");
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let cell = self.find(&request.sandbox)?;
+        let take = async {
+            self.settle(&cell).await?;
+            let _admitted = self.admit_checkpoint().await?;
+            self.make_room().await?;
+            Ok(self.advance(&cell, Reason::Asked, request.label, !request.disk_only).await?.1)
+        };
+        self.in_turn(&cell, take).await.map_err(|error| error.during("cannot take a checkpoint"))
+    }
+
+    pub(crate) async fn checkpoint(self, request: OnCheckpoint) -> Result<Checkpoint> {
+        Ok(self.checkpoint_in(&self.namespace, request.checkpoint).await?.1.checkpoint.clone())
+    }
+
+    pub(crate) async fn checkpoints(self, _: Nothing) -> Result<Vec<Checkpoint>> {
+        Ok(self.readable(self.catalog.listed()).await)
+    }
+
+    pub(crate) async fn timeline(self, request: OnSandbox) -> Result<Vec<Checkpoint>> {
+        Ok(self.readable(self.catalog.of(self.find(&request.sandbox)?.id)).await)
+    }
+
+    async fn readable(&self, entries: Vec<Entry>) -> Vec<Checkpoint> {
+        let mut checkpoints = Vec::new();
+        for entry in entries {
+            match self.checkpoint_in(&self.namespace, entry.id).await {
+                Ok((_, manifest)) => checkpoints.push(manifest.checkpoint.clone()),
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => tracing::warn!(%error, "a checkpoint cannot be read"),
+            }
+        }
+        checkpoints
+    }
+
+    /// One that is too damaged to tell its namespace can be removed by anyone who knows its id.
+    pub(crate) async fn delete_checkpoint(self, request: OnCheckpoint) -> Result<()> {
+        match self.checkpoint_in(&self.namespace, request.checkpoint).await.map(drop) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            _ => self.remove_checkpoint(request.checkpoint).await,
+        }
+    }
+
+    /// A time stands for the last checkpoint before it, or one with memory that is nearly as late.
+    async fn resolve(&self, cell: &Cell, when: When) -> Result<Pin> {
+        let id: CheckpointId = match when {
+            When::Checkpoint(id) => id,
+            When::Time(time) => {
+                let earlier =
+                    self.catalog.of(cell.id).into_iter().filter(|entry| entry.created <= time);
+                let best = earlier
+                    .max_by_key(|entry| {
+                        entry.created + if entry.memory { WORTH_OF_MEMORY } else { Duration::ZERO }
+                    })
+                    .map(|entry| entry.id);
+                best.ok_or_else(|| {
+                    Error::new(
+                        ErrorKind::NotFound,
+                        format!("{} has no checkpoint that old", cell.id),
+                    )
+                })?
+            }
+        };
+        Ok(self.checkpoint_in(&self.namespace, id).await?.0)
+    }
+
+    pub(crate) async fn rewind(self, request: Rewind) -> Result<Option<Checkpoint>> {
+        let cell = self.find(&request.sandbox)?;
+        let rewind = async {
+            let pin = self.resolve(&cell, request.to).await?;
+            let seed = self.seed_of(pin.clone(), Default::default(), true).await?;
+            let _admitted = self.admit(&cell, seed.spec.resources)?;
+            let undo = if request.discard { None } else { self.save_for_undo(&cell).await? };
+            let rewind = |record: &mut Record| {
+                record.stand_on(&pin);
+                record.spec = Spec { settings: record.spec.settings.clone(), ..seed.spec.clone() };
+                record.desired = Desired::Running;
+            };
+            self.start(&cell, seed.origin.clone(), rewind).await?;
+            let (to, undo) = (pin.id, undo.map(|(_, checkpoint)| checkpoint));
+            self.emit(&cell, EventKind::Rewound { to, undo: undo.as_ref().map(Checkpoint::id) });
+            self.thin(&cell).await;
+            self.settle(&cell).await.map(|()| undo)
+        };
+        let rewind = rewind.instrument(tracing::info_span!("rewind", sandbox = %cell.id));
+        self.in_turn(&cell, rewind).await.map_err(|error| error.during("cannot rewind"))
+    }
+
+    /// A present that is dead or damaged needs no saving, and must not stand in the way.
+    async fn save_for_undo(&self, cell: &Arc<Cell>) -> Result<Option<(Pin, Checkpoint)>> {
+        let save = async || {
+            let is_unsettled =
+                matches!(cell.live().observed(), Observed::Lost | Observed::Unclaimed);
+            if is_unsettled
+                && let Err(error) = self.settle(cell).await
+                && cell.live().record.vm.is_some()
+            {
+                return Err(error);
+            }
+            self.advance(cell, Reason::Undo, None, true).await
+        };
+        // If the VM dies as it is saved, the second try keeps its disk.
+        let saved = match save().await {
+            Err(error) if error.kind() == ErrorKind::VmFailed => save().await,
+            saved => saved,
+        };
+        match saved {
+            Err(error) if matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::VmFailed) => {
+                Ok(None)
+            }
+            Err(error) => Err(error
+                .during("cannot save the present")
+                .with_remedy("rewind with `discard` to do without it")),
+            Ok(saved) => Ok(Some(saved)),
+        }
+    }
+
+    pub(crate) async fn fork(self, request: Fork) -> Result<Vec<Outcome<SandboxInfo>>> {
+        let count = request.count.unwrap_or(1);
+        if count > MAX_FORKS {
+            let message = format!("{count} forks are over the limit of {MAX_FORKS} at once");
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let name = |n: usize| match &request.name {
+            Some(name) if request.count.is_some() => format!("{name}-{n}").parse().map(Some),
+            name => name.as_deref().map(str::parse).transpose(),
+        };
+        let names: Vec<Option<Name>> = (1..=count).map(name).collect::<Result<_>>()?;
+        let cell = self.find(&request.sandbox)?;
+        let _source =
+            futures::future::OptionFuture::from(request.from.map(|when| self.resolve(&cell, when)))
+                .await;
+        self.make_room().await?;
+        let (_cache, mut draft) = (self.cache.read().await, None);
+        let forks = async {
+            let seed = self.in_turn(&cell, self.seed_for(&cell, &request, &mut draft)).await?;
+            let fork = async |name| {
+                let record = self.draft(
+                    SandboxId::from_bytes(random()),
+                    &seed,
+                    name,
+                    request.durable,
+                    &request.choices,
+                )?;
+                self.found(record, seed.origin.clone()).await
+            };
+            let at_once = 2 * std::thread::available_parallelism().map_or(1, usize::from);
+            let forks: Vec<_> = names.into_iter().map(fork).collect();
+            Ok(stream::iter(forks).buffered(at_once).map(Outcome::from).collect().await)
+        };
+        let forks: Result<_> =
+            forks.instrument(tracing::info_span!("fork", sandbox = %cell.id)).await;
+        if let Some(draft) = draft {
+            draft.discard().await;
+        }
+        forks.map_err(|error| error.during("cannot fork"))
+    }
+
+    /// A durable fork needs a checkpoint to return to. For an ephemeral one, a `draft` that is never
+    /// synced is enough.
+    async fn seed_for(
+        &self,
+        cell: &Arc<Cell>,
+        request: &Fork,
+        draft: &mut Option<Draft>,
+    ) -> Result<Seed> {
+        let pin = match request.from {
+            Some(when) => self.resolve(cell, when).await?,
+            None => {
+                self.settle(cell).await?;
+                match cell.instance() {
+                    Some(instance) if !self.is_durable(request.name.is_some(), request.durable) => {
+                        instance.fate().map_or(Ok(()), Err)?;
+                        let path = draft.insert(Draft::create(&self.storage).await?).path();
+                        instance.capture(&path, Purpose::Fork).await?;
+                        let (Record { spec, habits, latest, .. }, backend) =
+                            (cell.record(), instance.backend.clone());
+                        let origin = if backend.memory_checkpoints {
+                            Origin::Whole(path, backend)
+                        } else {
+                            Origin::Disk(path)
+                        };
+                        return Ok(Seed {
+                            spec,
+                            origin,
+                            head: None,
+                            ancestor: latest,
+                            habits,
+                            _pin: None,
+                        });
+                    }
+                    _ => self.advance(cell, Reason::Fork, None, true).await?.0,
+                }
+            }
+        };
+        let (seed, Record { spec, habits, .. }) =
+            (self.seed_of(pin, Default::default(), true).await?, cell.record());
+        Ok(Seed { spec: Spec { settings: spec.settings, ..seed.spec }, habits, ..seed })
+    }
+}

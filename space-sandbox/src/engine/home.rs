@@ -1,0 +1,53 @@
+//! What a home keeps from one runtime to the next.
+
+use serde::{Deserialize, Serialize};
+use space_core::{Document, Result, Size, StateStore};
+
+use super::record;
+use crate::stored;
+
+const KIND: &str = "home";
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct HomeSettings {
+    pub(crate) backend: String,
+    pub(crate) disk_budget: Option<Size>,
+}
+
+/// What the runtime before had.
+pub(crate) struct Chosen {
+    pub(crate) settings: HomeSettings,
+    pub(crate) has_sandboxes: bool,
+    generation: u64,
+}
+
+impl Chosen {
+    pub(crate) async fn read(state: &dyn StateStore) -> Result<Self> {
+        let document = state.list(KIND).await?.pop();
+        let settings = document
+            .as_ref()
+            .map(|it| stored::decode(it.body.as_bytes(), "the record of the home"))
+            .transpose()?;
+        Ok(Self {
+            settings: settings.unwrap_or_default(),
+            has_sandboxes: !state.list(record::KIND).await?.is_empty(),
+            generation: document.map_or(0, |document| document.generation),
+        })
+    }
+
+    pub(crate) async fn keep(self, state: &dyn StateStore, settings: HomeSettings) -> Result<()> {
+        match settings == self.settings {
+            true => Ok(()),
+            false => {
+                state
+                    .write(Document::new(
+                        KIND,
+                        "settings",
+                        self.generation + 1,
+                        stored::encode(&settings)?,
+                    ))
+                    .await
+            }
+        }
+    }
+}

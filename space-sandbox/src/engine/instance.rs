@@ -1,0 +1,353 @@
+//! One running VM with its files: how it starts from saved state, and how that state is taken.
+
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
+};
+
+use futures::FutureExt;
+use serde::{Deserialize, Serialize};
+use space_core::{
+    Context, Digest, Error, ErrorKind, IsolationInfo, Launch, Machine, Resources, Result,
+    SandboxId, Save, Size, Volume, blocking, lock, random,
+};
+use space_guest::message::{Activity, Identity, Reply, Request};
+use space_store::Draft;
+use tokio_util::sync::CancellationToken;
+
+use super::{Backends, service::Service, supervisor};
+use crate::{
+    call::{self, Guest},
+    settings::Settings,
+};
+
+pub(super) const DISK: &str = "disk";
+
+/// What a VM is, apart from its state.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Spec {
+    pub(crate) image: Digest,
+    pub(crate) resources: Resources,
+    pub(crate) settings: Settings,
+    pub(crate) service: Service,
+}
+
+/// The state that a VM starts with. A path is a directory written by [`Instance::capture`].
+#[derive(Clone, Debug)]
+pub(crate) enum Origin {
+    Blank,
+    Disk(PathBuf),
+    /// With what is to run it.
+    Whole(PathBuf, IsolationInfo),
+}
+
+/// What a capture is for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Purpose {
+    /// To start from at once.
+    Fork,
+    /// To keep the disk alone.
+    Disk,
+    /// To keep. Its disk must be able to boot without its memory.
+    Checkpoint,
+}
+
+/// Dropping it ends the VM and removes its files, unless it was released.
+#[derive(Debug)]
+pub(crate) struct Instance {
+    pub(crate) machine: Arc<dyn Machine>,
+    pub(crate) guest: Guest,
+    pub(crate) backend: IsolationInfo,
+    pub(crate) volume: Volume,
+    /// Cancelled once the VM is gone, or is no longer this runtime's.
+    pub(crate) ended: CancellationToken,
+    backends: Arc<Backends>,
+    /// Opened before the VM ran, so nothing that it does can make this another file.
+    disk: Arc<File>,
+    /// When the disk had last been written, as of the last capture.
+    captured: Mutex<Option<SystemTime>>,
+    paused: Arc<AtomicBool>,
+    needs_cleanup: AtomicBool,
+}
+
+impl Instance {
+    pub(crate) async fn start(
+        backends: &Arc<Backends>,
+        id: SandboxId,
+        spec: &Spec,
+        origin: Origin,
+        frozen: bool,
+    ) -> Result<Self> {
+        backends.check_open()?;
+        let backend = match &origin {
+            Origin::Whole(_, restorer) => restorer.clone(),
+            _ => backends.isolation.info().clone(),
+        };
+        let directory = Draft::create(&backends.storage).await?;
+        let (machine, disk) = match launch(backends, &directory.path(), spec, origin).await {
+            Ok(launched) => launched,
+            Err(error) => return directory.discard().map(|()| Err(error)).await,
+        };
+        let link = match supervisor::greet(&*machine, backends.guest_timeout).await {
+            Ok(link) => link,
+            Err(error) => {
+                machine.kill().await;
+                return directory.discard().map(|()| Err(error)).await;
+            }
+        };
+        let instance = Self::over(backends, machine, link, directory.keep(), disk, backend);
+        let identity = Identity {
+            time: now(),
+            entropy: random::<32>().to_vec().into(),
+            hostname: id.to_string()[..15].to_owned(),
+            machine_id: id.hex(),
+            frozen,
+        };
+        match instance.ask(&Request::Awaken(identity)).await {
+            Ok(_) => Ok(instance),
+            Err(error) => instance.stop(error.clone()).map(|()| Err(error)).await,
+        }
+    }
+
+    /// Takes over a VM that was released, and lets it run. If that fails, it is left alive.
+    pub(super) async fn adopt(
+        backends: &Arc<Backends>,
+        machine: Arc<dyn Machine>,
+        volume: Volume,
+        backend: IsolationInfo,
+    ) -> Result<Self> {
+        let disk = File::open(backends.storage.path(&volume).join(DISK))?;
+        machine.resume().await?;
+        let link = supervisor::greet(&*machine, backends.guest_timeout).await?;
+        let instance = Self::over(backends, machine, link, volume, disk, backend);
+        instance.needs_cleanup.store(false, Ordering::Relaxed);
+        instance.catch_up();
+        Ok(instance)
+    }
+
+    fn over(
+        backends: &Arc<Backends>,
+        machine: Arc<dyn Machine>,
+        link: supervisor::Connection,
+        volume: Volume,
+        disk: File,
+        backend: IsolationInfo,
+    ) -> Self {
+        let (channel, paused, ended) =
+            (link.channel().clone(), Arc::<AtomicBool>::default(), CancellationToken::new());
+        tokio::spawn(supervisor::supervise(
+            machine.clone(),
+            link,
+            paused.clone(),
+            ended.clone(),
+            backends.guest_timeout,
+        ));
+        Self {
+            machine,
+            guest: Guest { channel, settings: Arc::default(), sandbox: None, _lines: None },
+            backend,
+            volume,
+            ended,
+            backends: backends.clone(),
+            disk: Arc::new(disk),
+            captured: Mutex::default(),
+            paused,
+            needs_cleanup: AtomicBool::new(true),
+        }
+    }
+
+    /// The way to the guest, for work that is no sandbox's.
+    pub(crate) fn with(&self, settings: &Settings) -> call::Target {
+        call::Target::Vm(Guest { settings: Arc::new(settings.clone()), ..self.guest.clone() })
+    }
+
+    /// Lets it outlive this runtime.
+    pub(super) fn release(&self) -> Result<()> {
+        self.needs_cleanup.store(false, Ordering::Relaxed);
+        self.machine.release()
+    }
+
+    /// Makes sure that what a power cut leaves of the disk is a disk. A reflink is whole or absent.
+    pub(super) async fn secure_disk(&self) -> Result<()> {
+        let (disk, copied) = (self.disk.clone(), !self.backends.storage.info().reflinks);
+        if copied { Ok(blocking(move || disk.sync_all()).await?) } else { Ok(()) }
+    }
+
+    /// Why the VM is gone, if it is.
+    pub(crate) fn fate(&self) -> Option<Error> {
+        self.guest.fate()
+    }
+
+    /// Whether it is paused for longer than a capture.
+    pub(crate) fn is_paused(&self) -> bool {
+        self.paused.load(Ordering::Relaxed)
+    }
+
+    /// The guest syncs first, because a checkpoint of a paused VM cannot ask it to.
+    pub(crate) async fn set_paused(&self, paused: bool) -> Result<()> {
+        if paused && !self.is_paused() {
+            self.sync(!self.backend.memory_checkpoints).await?;
+            self.machine.pause().await?;
+        } else if !paused && self.is_paused() {
+            self.resume().await?;
+        }
+        self.paused.store(paused, Ordering::Relaxed);
+        Ok(())
+    }
+
+    async fn resume(&self) -> Result<()> {
+        self.machine.resume().await.map(|()| self.catch_up())
+    }
+
+    /// The guest serves calls in order, so the next one finds the clock right. If the channel has no
+    /// room for this one, the clock is behind until the next resume.
+    fn catch_up(&self) {
+        let _ =
+            tokio::task::unconstrained(self.guest.call(&Request::CatchUp(now()))).now_or_never();
+    }
+
+    /// A guest that hangs, or whose disk has failed, can still be saved with its memory.
+    pub(super) async fn sync(&self, essential: bool) -> Result<()> {
+        match self.ask(&Request::Sync).await {
+            Err(error) if !essential && self.fate().is_none() => {
+                tracing::warn!(%error, "the guest did not sync")
+            }
+            synced => drop(synced?),
+        }
+        Ok(())
+    }
+
+    pub(super) async fn activity(&self) -> Result<Activity> {
+        match self.ask(&Request::Activity).await? {
+            Reply::Activity(activity) => Ok(activity),
+            _ => Err(call::out_of_place()),
+        }
+    }
+
+    /// Lifecycle operations must end even if a guest that is alive withholds its answer.
+    async fn ask(&self, request: &Request) -> Result<Reply> {
+        let limit = self.backends.guest_timeout;
+        let answer = async { self.guest.call(request).await?.reply().await };
+        let answer = tokio::time::timeout(limit, answer).await;
+        answer.unwrap_or_else(|_| Err(supervisor::silence(&*self.machine, limit)))
+    }
+
+    /// Whether the disk has been written since the last capture.
+    pub(super) fn disk_changed(&self) -> Result<bool> {
+        Ok(*lock(&self.captured) != Some(self.disk.metadata()?.modified()?))
+    }
+
+    /// For a capture that was not kept.
+    pub(super) fn forget_capture(&self) {
+        lock(&self.captured).take();
+    }
+
+    /// The disk that the host has given it.
+    pub(crate) fn disk_used(&self) -> Result<u64> {
+        Ok(std::os::unix::fs::MetadataExt::blocks(&self.disk.metadata()?) * 512)
+    }
+
+    /// Saves the VM into `directory`, leaves it running or paused as it was, and returns how long
+    /// the guest stood still. Calls must not overlap.
+    pub(crate) async fn capture(&self, directory: &Path, purpose: Purpose) -> Result<Duration> {
+        let storage = &*self.backends.storage;
+        let with_memory = self.backend.memory_checkpoints && purpose != Purpose::Disk;
+        let running = !self.is_paused();
+        if running && (purpose == Purpose::Checkpoint || !with_memory) {
+            self.sync(!with_memory).await?;
+        } else if storage.info().reflinks {
+            // A reflink writes dirty pages out first, which is better done outside the pause.
+            let disk = self.disk.clone();
+            blocking(move || disk.sync_data()).await.context(|| "cannot flush the disk")?;
+        }
+
+        let began = Instant::now();
+        if running {
+            self.machine.pause().await?;
+        }
+        let memory = async { if with_memory { self.machine.capture().await } else { Ok(()) } };
+        let path = directory.join(DISK);
+        let (memory, disk) = tokio::join!(memory, storage.clone_file(&self.disk, &path));
+        if purpose != Purpose::Fork {
+            *lock(&self.captured) = self.disk.metadata().and_then(|disk| disk.modified()).ok();
+        }
+        if running {
+            self.resume().await?;
+        }
+        let pause = began.elapsed();
+        memory.and(disk)?;
+        if with_memory {
+            self.machine.save(Save::new(directory, storage)).await?;
+        }
+        Ok(pause)
+    }
+
+    /// Ends the calls on it with `reason`. The guest takes that for the end of a session, and not
+    /// for the host's wish to end its commands.
+    pub(super) fn hang_up(&self, reason: Error) {
+        self.ended.cancel();
+        self.guest.channel.close(Arc::new(reason));
+    }
+
+    /// Ends the VM, and the calls on it with `reason`, and removes its files.
+    pub(crate) async fn stop(&self, reason: Error) {
+        self.hang_up(reason);
+        self.backends.clear_away(Some(&*self.machine), &self.volume).await;
+        self.needs_cleanup.store(false, Ordering::Relaxed);
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        self.hang_up(Error::new(ErrorKind::Interrupted, "the runtime has let go of the sandbox"));
+        if let (true, Ok(tokio)) =
+            (*self.needs_cleanup.get_mut(), tokio::runtime::Handle::try_current())
+        {
+            let (backends, machine, volume) =
+                (self.backends.clone(), self.machine.clone(), self.volume.clone());
+            let end = async move { backends.clear_away(Some(&*machine), &volume).await };
+            self.backends.tasks.spawn_on(end, &tokio);
+        }
+    }
+}
+
+async fn launch(
+    backends: &Backends,
+    directory: &Path,
+    spec: &Spec,
+    origin: Origin,
+) -> Result<(Arc<dyn Machine>, File)> {
+    let image = backends.images.path(spec.image).ok_or_else(|| {
+        Error::new(ErrorKind::NotFound, format!("the image {} is not in this home", spec.image))
+    })?;
+    let (path, size) = (directory.join(DISK), spec.resources.disk());
+    let mut launch = Launch::new(directory.to_owned(), image, path.clone(), spec.resources);
+    match &origin {
+        Origin::Blank => blocking(move || space_store::make_disk(&path, size)).await?,
+        Origin::Disk(saved) | Origin::Whole(saved, _) => {
+            let saved = File::open(saved.join(DISK)).context(|| "cannot open the saved disk")?;
+            let least = Size::bytes(saved.metadata()?.len());
+            if size < least {
+                let message = format!("a disk of {least} cannot shrink to {size}");
+                return Err(Error::new(ErrorKind::InvalidInput, message));
+            }
+            backends.storage.clone_file(&saved, &path).await?;
+            // The guest grows its filesystem as it boots.
+            File::options().write(true).open(path)?.set_len(size.as_bytes())?;
+        }
+    }
+    if let Origin::Whole(saved, restorer) = origin {
+        (launch.restore, launch.program) = (Some(saved), restorer.program);
+    }
+    let disk = File::open(&launch.disk)?;
+    Ok((backends.isolation.start(launch).await?.into(), disk))
+}
+
+fn now() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}

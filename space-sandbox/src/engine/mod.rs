@@ -1,0 +1,180 @@
+//! The embedded runtime, behind the operations of [`api`](crate::api).
+//!
+//! Each sandbox has a [`cell`] with its desired state. [`plan`] says which step brings the sandbox
+//! nearer to that, and [`reconcile`] takes it.
+
+mod admission;
+pub(crate) mod cache;
+mod catalog;
+mod cell;
+mod create;
+mod history;
+mod home;
+pub(crate) mod instance;
+pub(crate) mod manifest;
+mod moving;
+mod open;
+mod plan;
+mod reconcile;
+mod record;
+mod registry;
+mod retention;
+mod saving;
+pub(crate) mod service;
+mod supervisor;
+mod upkeep;
+
+use std::{
+    collections::HashMap,
+    ops::Deref,
+    path::PathBuf,
+    sync::{Arc, Mutex, Weak},
+    time::{Duration, SystemTime},
+};
+
+pub(crate) use home::{Chosen, HomeSettings};
+pub(crate) use open::{HomeLock, Parts};
+pub(crate) use plan::Desired;
+use space_core::{
+    Digest, Error, ErrorKind, Isolation, Machine, Name, Progress, Result, Size, StateStore,
+    Storage, Volume, lock,
+};
+use space_store::Images;
+use tokio::sync::broadcast;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use self::{admission::Limits, catalog::Catalog, cell::Cell, registry::Registry};
+use crate::{Event, EventKind, api::Listener};
+
+/// The directory in the home where a backend keeps its programs.
+pub(crate) const PROGRAMS: &str = "programs";
+/// Where in the home a server listens.
+pub(crate) const SOCKET: &str = "socket";
+
+/// What a VM needs of its runtime.
+#[derive(Debug)]
+pub(crate) struct Backends {
+    pub(crate) isolation: Arc<dyn Isolation>,
+    pub(crate) storage: Arc<dyn Storage>,
+    pub(crate) images: Images,
+    pub(crate) guest_timeout: Duration,
+    /// The host work that closing waits for.
+    pub(crate) tasks: TaskTracker,
+    pub(crate) closing: CancellationToken,
+}
+
+impl Backends {
+    pub(crate) fn check_open(&self) -> Result<()> {
+        if self.closing.is_cancelled() { Err(closed()) } else { Ok(()) }
+    }
+
+    /// Runs host work to its end, even if the returned future is dropped.
+    pub(crate) fn finish<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
+        &self,
+        work: F,
+    ) -> impl Future<Output = T> + use<T, F> {
+        space_core::uninterrupted(
+            self.tasks.track_future(tracing::Instrument::in_current_span(work)),
+        )
+    }
+
+    /// Runs work that ends when it is dropped, or when the runtime closes.
+    pub(crate) async fn while_open<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let work = self.tasks.track_future(self.closing.run_until_cancelled(work));
+        work.await.unwrap_or_else(|| Err(closed()))
+    }
+
+    /// Ends a VM and removes its files.
+    async fn clear_away(&self, machine: Option<&dyn Machine>, volume: &Volume) {
+        if let Some(machine) = machine {
+            machine.kill().await;
+        }
+        if let Err(error) = self.storage.remove(volume).await {
+            tracing::warn!(%error, "the files of a VM stay until the next start");
+        }
+    }
+}
+
+pub(crate) fn closed() -> Error {
+    Error::new(ErrorKind::Interrupted, "the runtime is closed")
+}
+
+/// Its own background tasks hold it weakly, so it goes with the last handle.
+#[derive(Debug)]
+pub(crate) struct Engine {
+    pub(crate) backends: Arc<Backends>,
+    pub(crate) home: PathBuf,
+    pub(crate) events: broadcast::Sender<Event>,
+    /// Cancelled once it has let go of the home.
+    pub(crate) left: CancellationToken,
+    /// Held for reading by whatever makes or opens cached volumes, so that none is evicted meanwhile.
+    pub(crate) cache: tokio::sync::RwLock<()>,
+    cache_limit: Size,
+    /// The volumes that the cache had when it was last trimmed.
+    cache_count: Mutex<usize>,
+    making: Mutex<HashMap<Digest, Weak<tokio::sync::Mutex<()>>>>,
+    state: Arc<dyn StateStore>,
+    catalog: Catalog,
+    registry: Mutex<Registry>,
+    limits: Limits,
+    home_lock: Mutex<Option<HomeLock>>,
+}
+
+impl Deref for Engine {
+    type Target = Backends;
+
+    fn deref(&self) -> &Backends {
+        &self.backends
+    }
+}
+
+impl Engine {
+    /// Waits until nobody else is making what `key` stands for.
+    pub(crate) async fn turn_to_make(&self, key: Digest) -> tokio::sync::OwnedMutexGuard<()> {
+        let turn = {
+            let mut making = lock(&self.making);
+            making.retain(|_, turn| turn.strong_count() > 0);
+            let turn = making.get(&key).and_then(Weak::upgrade).unwrap_or_default();
+            making.insert(key, Arc::downgrade(&turn));
+            turn
+        };
+        turn.lock_owned().await
+    }
+
+    fn emit(&self, cell: &Cell, kind: EventKind) {
+        let (sandbox, namespace) = (cell.id, cell.namespace.to_string());
+        match &kind {
+            EventKind::Failed { error } => {
+                tracing::warn!(%sandbox, %error, "background work failed")
+            }
+            event => tracing::info!(%sandbox, ?event),
+        }
+        let _ = self.events.send(Event { time: SystemTime::now(), namespace, sandbox, kind });
+    }
+}
+
+/// The engine, as one user of it sees it.
+#[derive(Clone)]
+pub(crate) struct Caller {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) namespace: Name,
+    /// Whose handles keep ephemeral sandboxes alive. A plain HTTP client has none.
+    pub(crate) session: Option<u64>,
+    pub(crate) progress: Progress,
+    /// Gets what the steps of a build print.
+    pub(crate) output: Option<Listener>,
+}
+
+impl std::fmt::Debug for Caller {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Caller").field("home", &self.home).finish_non_exhaustive()
+    }
+}
+
+impl Deref for Caller {
+    type Target = Arc<Engine>;
+
+    fn deref(&self) -> &Arc<Engine> {
+        &self.engine
+    }
+}

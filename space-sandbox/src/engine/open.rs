@@ -1,0 +1,233 @@
+//! Takes a home over from the runtime before, and leaves it to the next.
+
+use std::{
+    collections::HashSet,
+    fs::{File, TryLockError},
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, stream};
+use space_core::{
+    Adopt, Context, Document, Error, ErrorKind, Isolation, Progress, Result, Shelf, Size,
+    StateStore, Storage, lock,
+};
+use space_store::Images;
+
+use super::{
+    Backends, Caller, Desired, Engine,
+    admission::{self, Limits},
+    catalog::{Catalog, REMOVED},
+    cell::{Cell, Presence},
+    closed,
+    record::{KIND, Record},
+    upkeep,
+};
+use crate::{
+    api::requests::{About, Leave, Nothing},
+    stored,
+};
+
+/// How many events a listener may be behind.
+const EVENTS: usize = 4096;
+
+pub(crate) struct Parts {
+    pub(crate) home: PathBuf,
+    pub(crate) home_lock: HomeLock,
+    pub(crate) isolation: Arc<dyn Isolation>,
+    pub(crate) storage: Arc<dyn Storage>,
+    pub(crate) state: Arc<dyn StateStore>,
+    pub(crate) guest_timeout: Duration,
+    pub(crate) cache_limit: Size,
+    pub(crate) disk_budget: Option<Size>,
+}
+
+impl Engine {
+    /// Returns once it knows what there is. Sandboxes are adopted and recovered in the background.
+    pub(crate) async fn open(parts: Parts) -> Result<Arc<Self>> {
+        let Parts {
+            home,
+            home_lock,
+            isolation,
+            storage,
+            state,
+            guest_timeout,
+            cache_limit,
+            disk_budget,
+        } = parts;
+        let removed: HashSet<_> =
+            state.list(REMOVED).await?.iter().map(|it| it.id.parse()).collect::<Result<_>>()?;
+        let images = Images::new(storage.clone(), home.join("cache/digests"), Progress::default());
+        let engine = Arc::new(Self {
+            catalog: Catalog::new(&storage.list(Shelf::Checkpoints).await?, &removed),
+            limits: Limits::new(state.list(admission::KIND).await?, disk_budget)?,
+            backends: Arc::new(Backends {
+                isolation,
+                storage,
+                images,
+                guest_timeout,
+                tasks: Default::default(),
+                closing: Default::default(),
+            }),
+            home,
+            events: tokio::sync::broadcast::Sender::new(EVENTS),
+            left: Default::default(),
+            cache: Default::default(),
+            cache_limit,
+            cache_count: Mutex::default(),
+            making: Mutex::default(),
+            state,
+            registry: Mutex::default(),
+            home_lock: Mutex::new(Some(home_lock)),
+        });
+        for id in removed.into_iter().filter(|id| engine.catalog.hold(*id).is_none()) {
+            engine.state.remove(Document::new(REMOVED, id, 1, "")).await?;
+        }
+        engine.load().await?;
+        for cell in engine.cells() {
+            let (is_over, is_settled) = {
+                let live = cell.live();
+                (live.is_over(), live.is_settled())
+            };
+            // One whose time ran out while no runtime was there is not seen again.
+            if is_over {
+                engine
+                    .remove(&cell)
+                    .await
+                    .unwrap_or_else(|error| engine.emit(&cell, crate::EventKind::Failed { error }));
+            } else if !is_settled {
+                engine.clone().settle_later(cell);
+            }
+        }
+        tokio::spawn(upkeep::run(Arc::downgrade(&engine), engine.closing.clone()));
+        Ok(engine)
+    }
+
+    /// Every record is read before anything is taken for garbage.
+    async fn load(&self) -> Result<()> {
+        let mut garbage: HashSet<_> =
+            self.storage.list(Shelf::Scratch).await?.into_iter().collect();
+        let adopt =
+            async |volume| self.isolation.adopt(Adopt::new(self.storage.path(&volume))).await;
+        for Document { id, generation, body, .. } in self.state.list(KIND).await? {
+            let record: Record =
+                stored::decode(body.as_bytes(), format_args!("the record of {id}"))?;
+            let mut presence = Presence::None;
+            if let Some(volume) = record.vm.as_ref().map(|vm| vm.volume()).transpose()? {
+                garbage.remove(&volume);
+                let machine = adopt(volume).await.map_err(|error| error.during(&id))?;
+                presence = machine.map_or(presence, |machine| Presence::Unclaimed(machine.into()));
+            }
+            let pin = record.head_checkpoint().and_then(|id| self.catalog.hold(id));
+            lock(&self.registry).insert(Arc::new(Cell::new(record, generation, presence, pin)));
+        }
+        for volume in garbage {
+            match adopt(volume.clone()).await {
+                Ok(machine) => self.clear_away(machine.as_deref(), &volume).await,
+                Err(error) => {
+                    tracing::warn!(%error, %volume, "a VM that no sandbox has is left running")
+                }
+            }
+        }
+        let owners: HashSet<_> = self.catalog.listed().iter().map(|entry| entry.sandbox).collect();
+        for owner in
+            owners.into_iter().filter(|owner| !lock(&self.registry).cells.contains_key(owner))
+        {
+            self.catalog.drop_automatic(owner);
+        }
+        if let Err(error) = self.collect().await {
+            tracing::warn!(%error, "a removed checkpoint stays until the next start");
+        }
+        Ok(())
+    }
+
+    /// Removes the ephemeral sandboxes, suspends the durable ones if told to, and lets go of the home.
+    async fn leave(self: Arc<Self>, suspend: bool) -> Result<()> {
+        let _turn = self.turn_to_make(stored::digest(&"leave")?).await;
+        if lock(&self.home_lock).is_none() {
+            return Ok(());
+        }
+        let cells = {
+            let registry = lock(&self.registry);
+            self.closing.cancel();
+            registry.cells.values().cloned().collect::<Vec<_>>()
+        };
+        let leave = async |cell: Arc<Cell>| {
+            if !cell.live().record.durable {
+                return self.remove(&cell).await;
+            }
+            let _turn = cell.turn.lock().await;
+            let desired = cell.live().record.desired;
+            match suspend && desired != Desired::Removed {
+                true => self
+                    .drive(&cell, desired.max(Desired::Suspended))
+                    .await
+                    .map_err(|error| error.during(format!("cannot suspend {}", cell.id))),
+                false => Ok(()),
+            }
+        };
+        let at_once = 2 * std::thread::available_parallelism().map_or(1, usize::from);
+        let leaving: Vec<_> = cells.iter().cloned().map(leave).collect();
+        let outcomes: Vec<_> = stream::iter(leaving).buffer_unordered(at_once).collect().await;
+        self.tasks.close();
+        self.tasks.wait().await;
+        for cell in cells {
+            if let Presence::Instance(instance) = std::mem::take(&mut cell.live().presence) {
+                instance.hang_up(closed());
+            }
+        }
+        lock(&self.home_lock).take();
+        self.left.cancel();
+        outcomes.into_iter().collect()
+    }
+
+    pub(crate) fn description(&self) -> About {
+        About {
+            isolation: self.isolation.info().clone(),
+            storage: self.storage.info().clone(),
+            release: env!("CARGO_PKG_VERSION").into(),
+        }
+    }
+}
+
+impl Caller {
+    pub(crate) async fn about(self, _: Nothing) -> Result<About> {
+        Ok(self.description())
+    }
+
+    pub(crate) async fn shut_down(self, request: Leave) -> Result<()> {
+        self.engine.leave(!request.detach).await
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct HomeLock(File);
+
+impl HomeLock {
+    pub(crate) async fn take(home: &Path, patience: Duration) -> Result<Self> {
+        let (failed, began) =
+            (|| format!("cannot lock the home {}", home.display()), Instant::now());
+        let file = File::create(home.join("lock")).context(failed)?;
+        loop {
+            match file.try_lock() {
+                Err(TryLockError::WouldBlock) if began.elapsed() < patience => {}
+                Err(TryLockError::WouldBlock) => {
+                    let message = format!("another runtime has the home {} open", home.display());
+                    return Err(Error::new(ErrorKind::Busy, message)
+                        .with_remedy("wait for it, connect to it, or use another home"));
+                }
+                locked => return locked.map(|()| Self(file)).context(failed),
+            }
+            // A blocking lock could not be given up.
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+}
+
+impl Drop for HomeLock {
+    fn drop(&mut self) {
+        // Closing is not enough while another thread is between `fork` and `exec`.
+        let _ = self.0.unlock();
+    }
+}

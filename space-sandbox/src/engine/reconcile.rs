@@ -1,0 +1,454 @@
+//! Takes the steps that [`plan`] decides on.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use futures::future::BoxFuture;
+use space_core::{Document, Error, ErrorKind, Result};
+use tracing::Instrument;
+
+use super::{
+    Caller, Desired, Engine,
+    cell::{Cell, Presence},
+    instance::{DISK, Instance, Origin},
+    manifest::BOOT_COLD,
+    plan::{self, Observed, Step},
+    record::{KIND, Record, Vm},
+};
+use crate::{
+    Checkpoint, EventKind, Reason, Recovery, Usage,
+    api::requests::{Awake, OnSandbox},
+};
+
+/// A sandbox whose VM dies this often within this time is not started again until it is used.
+const CRASH_LOOP: (usize, Duration) = (3, Duration::from_secs(60));
+
+impl Engine {
+    /// Takes steps until there is none to take. The caller has the turn.
+    pub(super) async fn settle(self: &Arc<Self>, cell: &Arc<Cell>) -> Result<()> {
+        loop {
+            let step = {
+                let mut live = cell.live();
+                live.failure = None;
+                plan::next(live.record.desired, live.observed(), live.record.durable)
+            };
+            self.announce(cell);
+            let Some(step) = step else { return Ok(()) };
+            let span = tracing::info_span!("step", sandbox = %cell.id, ?step);
+            if let Err(error) = self.take(cell, step).instrument(span).await {
+                cell.live().failure = Some(error.clone());
+                self.announce(cell);
+                return Err(error);
+            }
+        }
+    }
+
+    async fn take(self: &Arc<Self>, cell: &Arc<Cell>, step: Step) -> Result<()> {
+        let instance = || cell.instance().ok_or_else(|| cell.interrupted("removed"));
+        match step {
+            Step::Start => {
+                let record = cell.record();
+                let (directory, manifest) = self.open_head(&record).await?;
+                let origin = manifest
+                    .origin(self, directory, record.head.is_some_and(|head| head.memory))
+                    .await?;
+                self.start(cell, origin, |_| ()).await
+            }
+            Step::Adopt => self.adopt(cell).await,
+            Step::Pause => instance()?.set_paused(true).await,
+            Step::Resume => instance()?.set_paused(false).await,
+            Step::Save { memory } => self.put_to_rest(cell, &*instance()?, memory).await,
+            Step::ForgetMemory => {
+                self.commit(
+                    cell,
+                    |record| record.head.iter_mut().for_each(|head| head.memory = false),
+                    |_| (),
+                )
+                .await
+            }
+            Step::Salvage => self.salvage(cell).await,
+            Step::Destroy => self.destroy(cell).await,
+        }
+    }
+
+    /// Starts a VM, and puts it in place of any other as it stores `change`. Until then the new one
+    /// dies with this process, and afterwards the old one is garbage.
+    pub(super) async fn start(
+        self: &Arc<Self>,
+        cell: &Arc<Cell>,
+        origin: Origin,
+        change: impl Fn(&mut Record),
+    ) -> Result<()> {
+        let (mut record, is_new) = (cell.record(), cell.live().generation == 0);
+        change(&mut record);
+        let is_restore = matches!(origin, Origin::Whole(..));
+        let started =
+            Instance::start(&self.backends, cell.id, &record.spec, origin, record.frozen).await;
+        let instance = Arc::new(started.map_err(|error| match error.kind() {
+            ErrorKind::VmFailed if is_restore => error.with_remedy(BOOT_COLD),
+            _ => error,
+        })?);
+        let install = async {
+            match self.prepare(&instance, &record, is_restore, is_new).await {
+                // A sandbox that exists must be able to wake, so that its owner can repair it.
+                Err(error) if !is_new && instance.fate().is_none() => {
+                    self.emit(cell, EventKind::Failed { error })
+                }
+                prepared => prepared?,
+            }
+            if record.durable {
+                instance.secure_disk().await?;
+            }
+            let vm =
+                Some(Vm { key: instance.volume.key().into(), backend: instance.backend.clone() });
+            let store = |record: &mut Record| {
+                change(record);
+                record.vm = vm;
+            };
+            self.commit(cell, store, |live| {
+                live.touch();
+                live.pulse.cpu = None;
+                std::mem::replace(&mut live.presence, Presence::Instance(instance.clone()))
+            })
+            .await
+        };
+        let old = match install.await {
+            Ok(old) => old,
+            Err(error) => {
+                instance.stop(error.clone()).await;
+                return Err(error);
+            }
+        };
+        if let Some(Err(error)) = record.durable.then(|| instance.release()) {
+            self.emit(cell, EventKind::Failed { error });
+        }
+        self.watch(cell, &instance);
+        self.dismiss(old, record.vm, cell.interrupted("rewound")).await
+    }
+
+    async fn prepare(
+        &self,
+        instance: &Instance,
+        record: &Record,
+        is_restore: bool,
+        is_new: bool,
+    ) -> Result<()> {
+        let (guest, service) = (instance.with(&record.spec.settings), &record.spec.service);
+        if record.frozen {
+            return Ok(());
+        } else if is_new && record.make_workdir {
+            guest.make_workdir(&record.spec.settings).await?;
+        }
+        if is_restore {
+            service.restored(&guest, self.guest_timeout).await
+        } else {
+            service.start(&guest).await
+        }
+    }
+
+    /// Ends a VM that no record names any more, and removes its files.
+    async fn dismiss(&self, presence: Presence, vm: Option<Vm>, reason: Error) -> Result<()> {
+        match (presence, vm) {
+            (Presence::Instance(instance), _) => instance.stop(reason).await,
+            (Presence::Unclaimed(machine), Some(vm)) => {
+                self.clear_away(Some(&*machine), &vm.volume()?).await
+            }
+            (_, Some(vm)) => self.clear_away(None, &vm.volume()?).await,
+            (_, None) => {}
+        }
+        Ok(())
+    }
+
+    /// Reconciles the sandbox when this VM ends.
+    fn watch(self: &Arc<Self>, cell: &Arc<Cell>, instance: &Instance) {
+        let (engine, cell, ended) =
+            (Arc::downgrade(self), Arc::downgrade(cell), instance.ended.clone());
+        tokio::spawn(async move {
+            ended.cancelled().await;
+            if let Some((engine, cell)) = engine.upgrade().zip(cell.upgrade()) {
+                engine.settle_later(cell);
+            }
+        });
+    }
+
+    pub(super) fn settle_later(self: Arc<Self>, cell: Arc<Cell>) {
+        let tasks = self.tasks.clone();
+        let settle: BoxFuture<'static, ()> = Box::pin(async move {
+            let _turn = cell.turn.lock().await;
+            let has_failed = cell.live().failure.is_some();
+            if self.check_open().is_ok()
+                && !has_failed
+                && let Err(error) = self.settle(&cell).await
+            {
+                self.emit(&cell, EventKind::Failed { error });
+            }
+        });
+        tasks.spawn(settle);
+    }
+
+    async fn adopt(self: &Arc<Self>, cell: &Arc<Cell>) -> Result<()> {
+        let (record, presence) = (cell.record(), cell.live().presence.clone());
+        let (Presence::Unclaimed(machine), Some(vm)) = (presence, record.vm) else { return Ok(()) };
+        match Instance::adopt(&self.backends, machine.clone(), vm.volume()?, vm.backend).await {
+            Ok(instance) => {
+                self.watch(cell, &instance);
+                cell.live().presence = Presence::Instance(Arc::new(instance));
+                self.emit(cell, EventKind::Adopted);
+            }
+            Err(error) if error.kind() == ErrorKind::VmFailed => {
+                machine.kill().await;
+                cell.live().presence = Presence::None;
+            }
+            // A guest that hangs may recover, and a rewind or a removal works without it.
+            Err(error) => return Err(error.during("cannot adopt its VM")),
+        }
+        Ok(())
+    }
+
+    async fn put_to_rest(&self, cell: &Cell, instance: &Instance, memory: bool) -> Result<()> {
+        let (reason, how) =
+            if memory { (Reason::Suspend, "suspended") } else { (Reason::Stop, "stopped") };
+        if !memory && !instance.is_paused() {
+            instance.sync(true).await?;
+        }
+        // It stays paused, so that it does nothing that the checkpoint lacks.
+        instance.set_paused(true).await?;
+        let (pin, _) = self.save(cell, reason, None, memory).await?;
+        let rest = |record: &mut Record| {
+            record.stand_on(&pin);
+            record.vm = None;
+        };
+        self.commit(cell, rest, |live| live.presence = Presence::None).await?;
+        instance.stop(cell.interrupted(how).with_remedy("`attach` finds a process again")).await;
+        self.thin(cell).await;
+        Ok(())
+    }
+
+    async fn salvage(&self, cell: &Cell) -> Result<()> {
+        let (record, instance, now) = (cell.record(), cell.instance(), SystemTime::now());
+        let Some(vm) = record.vm.clone() else { return Ok(()) };
+        if let Some(instance) = &instance {
+            instance.machine.kill().await;
+        }
+        let directory = self.storage.path(&vm.volume()?);
+        let mut disk = None;
+        // A power cut soon after a start can take the whole disk file with it.
+        if directory
+            .join(DISK)
+            .metadata()
+            .is_ok_and(|disk| disk.len() == record.spec.resources.disk().as_bytes())
+        {
+            let checkpoint = Checkpoint {
+                parent: record.latest,
+                ..Checkpoint::new(cell.id, &record.spec, &vm.backend, Reason::Crash, false)
+            };
+            let kept = async {
+                self.publish(
+                    self.copy(&directory, vec![DISK]).await?,
+                    &checkpoint,
+                    &record.namespace,
+                    &record.spec,
+                )
+                .await
+            };
+            disk = Some(
+                kept.await.map_err(|error| error.during("cannot keep the disk of its dead VM"))?,
+            );
+        }
+        // Without a checkpoint that has its processes, its own disk is the best there is.
+        let head = record.head_checkpoint().and_then(|id| self.catalog.hold(id));
+        let from = match head.clone().filter(|_| record.head.is_some_and(|head| head.memory)) {
+            Some(head) => Some(head),
+            None => disk.clone().or(head),
+        };
+        let recovery = Recovery {
+            time: now,
+            cause: instance
+                .and_then(|it| it.fate())
+                .map_or("its VM was gone when the runtime opened".into(), |fate| {
+                    fate.message().into()
+                }),
+            checkpoint: from.as_ref().map(|from| from.id),
+            lost: now
+                .duration_since(from.as_ref().map_or(record.created, |from| from.created))
+                .unwrap_or_default(),
+            disk: disk.as_ref().map(|disk| disk.id),
+        };
+        let crashes = {
+            let crashes = &mut cell.live().crashes;
+            crashes.retain(|time| now.duration_since(*time).is_ok_and(|age| age < CRASH_LOOP.1));
+            crashes.push(now);
+            crashes.len()
+        };
+        let recover = |record: &mut Record| {
+            match &from {
+                Some(from) if recovery.disk == Some(from.id) => record.stand_on(from),
+                from => record.latest = from.as_ref().map(|from| from.ancestor()),
+            }
+            (record.vm, record.recovery) = (None, Some(recovery.clone()));
+            if crashes >= CRASH_LOOP.0 {
+                record.desired = record.desired.max(Desired::Suspended);
+            }
+        };
+        let old = self.commit(cell, recover, |live| std::mem::take(&mut live.presence)).await?;
+        self.emit(cell, EventKind::Recovered { recovery });
+        self.dismiss(old, Some(vm), cell.interrupted("recovered")).await?;
+        self.thin(cell).await;
+        Ok(())
+    }
+
+    pub(super) async fn destroy(&self, cell: &Cell) -> Result<()> {
+        let (presence, record, generation) = {
+            let mut live = cell.live();
+            live.pin = None;
+            (std::mem::take(&mut live.presence), live.record.clone(), live.generation)
+        };
+        self.dismiss(presence, record.vm, cell.interrupted("removed")).await?;
+        self.catalog.drop_automatic(cell.id);
+        let collected = self.collect().await;
+        if record.durable {
+            self.state.remove(Document::new(KIND, cell.id, generation, "")).await?;
+        }
+        space_core::lock(&self.registry).remove(cell);
+        let mut live = cell.live();
+        (live.gone, live.record.desired) = (true, Desired::Removed);
+        collected
+    }
+
+    /// Stores a desired state and makes it true, or else goes back to the one before. The caller has
+    /// the turn.
+    pub(super) async fn drive(self: &Arc<Self>, cell: &Arc<Cell>, desired: Desired) -> Result<()> {
+        let Record { desired: before, spec, .. } = cell.record();
+        let _admitted = (desired.needs_vm() && !before.needs_vm())
+            .then(|| self.admit(cell, spec.resources))
+            .transpose()?;
+        let aim = async |desired| {
+            if cell.live().record.desired != desired {
+                self.commit(cell, |record| record.desired = desired, |_| ()).await?;
+            }
+            self.settle(cell).await?;
+            cell.instance().and_then(|instance| instance.fate()).map_or(Ok(()), Err)
+        };
+        let outcome = aim(desired).await;
+        if outcome.is_err() && before != desired {
+            let _ = aim(before).await;
+        }
+        outcome
+    }
+
+    /// Runs a lifecycle operation after those before it, on a sandbox that has settled if it can.
+    pub(super) async fn in_turn<T>(
+        self: &Arc<Self>,
+        cell: &Arc<Cell>,
+        operation: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let _turn = cell.turn.lock().await;
+        let removed = || {
+            (cell.live().record.desired == Desired::Removed).then(|| cell.interrupted("removed"))
+        };
+        removed().map_or(self.check_open(), Err)?;
+        cell.live().touch();
+        operation.await.map_err(|error| removed().unwrap_or(error))
+    }
+
+    pub(super) async fn remove(self: &Arc<Self>, cell: &Arc<Cell>) -> Result<()> {
+        if let Err(error) =
+            self.commit(cell, |record| record.desired = Desired::Removed, |_| ()).await
+            && cell.live().record.desired != Desired::Removed
+        {
+            if error.kind() != ErrorKind::StorageFull {
+                return Err(error);
+            }
+            // Its files make the room that the state store needs.
+            cell.live().record.desired = Desired::Removed;
+        }
+        // The VM goes first, because the operation whose turn it is may be waiting for it.
+        let presence = cell.live().presence.clone();
+        match presence {
+            Presence::Instance(instance) => instance.stop(cell.interrupted("removed")).await,
+            Presence::Unclaimed(machine) => machine.kill().await,
+            Presence::None => {}
+        }
+        let _turn = cell.turn.lock().await;
+        self.settle(cell).await
+    }
+}
+
+impl Caller {
+    pub(crate) async fn bring(self, request: OnSandbox, desired: Desired) -> Result<()> {
+        let cell = self.find(&request.sandbox)?;
+        let bring = async {
+            let at_rest = matches!(cell.live().observed(), Observed::Saved { .. })
+                && !cell.live().record.desired.needs_vm();
+            // What is suspended or stopped stands still already.
+            if desired == Desired::Paused && at_rest {
+                Ok(())
+            } else {
+                self.drive(&cell, desired).await
+            }
+        };
+        self.in_turn(&cell, bring).await
+    }
+
+    pub(crate) async fn delete(self, request: OnSandbox) -> Result<()> {
+        let cell =
+            self.look_up(&request.sandbox).map_or_else(|| self.find(&request.sandbox), Ok)?;
+        self.remove(&cell).await
+    }
+
+    /// The running VM of a sandbox, which is resumed, woken or booted if need be.
+    pub(crate) async fn running(&self, request: OnSandbox) -> Result<(Arc<Instance>, Awake)> {
+        self.check_open()?;
+        let cell = self.find(&request.sandbox)?;
+        let ready = |cell: &Cell| {
+            let mut live = cell.live();
+            live.touch();
+            let is_ready =
+                live.record.desired == Desired::Running && live.observed() == Observed::Running;
+            let instance = live.instance().filter(|_| is_ready && !live.leaving)?.clone();
+            let awake = Awake {
+                vm: instance.volume.key().into(),
+                settings: Arc::new(live.record.spec.settings.clone()),
+            };
+            Some((instance, awake))
+        };
+        if let Some(ready) = ready(&cell) {
+            return Ok(ready);
+        }
+        let engine = self.engine.clone();
+        let wake = async move {
+            let wake = async {
+                engine.drive(&cell, Desired::Running).await?;
+                ready(&cell).ok_or_else(|| {
+                    Error::new(ErrorKind::VmFailed, format!("the VM of {} keeps dying", cell.id))
+                })
+            };
+            engine.in_turn(&cell, wake).await
+        };
+        self.finish(wake).await
+    }
+
+    pub(crate) async fn wake(self, request: OnSandbox) -> Result<Awake> {
+        Ok(self.running(request).await?.1)
+    }
+
+    pub(crate) async fn usage(self, request: OnSandbox) -> Result<Usage> {
+        let cell = self.find(&request.sandbox)?;
+        let measured = match cell.instance() {
+            Some(instance) => {
+                Usage::measure(
+                    instance.machine.pid().filter(|_| instance.fate().is_none()),
+                    instance.disk_used()?,
+                )
+                .await
+            }
+            None => {
+                let disk = self.open_head(&cell.record()).await?.0.join(DISK).metadata()?;
+                Usage::measure(None, std::os::unix::fs::MetadataExt::blocks(&disk) * 512).await
+            }
+        };
+        measured.map_err(|error| error.during(format!("cannot measure {}", cell.id)))
+    }
+}

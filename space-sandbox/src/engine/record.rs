@@ -1,0 +1,96 @@
+//! What is stored of a sandbox.
+
+use std::{collections::BTreeMap, time::SystemTime};
+
+use serde::{Deserialize, Serialize};
+use space_core::{CheckpointId, Digest, IsolationInfo, Name, Result, SandboxId, Shelf, Volume};
+
+use super::{Desired, instance::Spec};
+use crate::{Ancestor, Idle, Recovery, Timeline};
+
+pub(super) const KIND: &str = "sandbox";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Record {
+    pub(super) id: SandboxId,
+    pub(super) namespace: Name,
+    pub(super) name: Option<Name>,
+    /// The idempotency key that it was created under, and the digest of that request.
+    pub(super) key: Option<(String, Digest)>,
+    /// Only a durable sandbox's record is stored.
+    pub(super) durable: bool,
+    /// Whether it is there only to have its files read.
+    #[serde(skip)]
+    pub(super) frozen: bool,
+    /// Whether its working directory may be one that its source lacks.
+    #[serde(skip)]
+    pub(super) make_workdir: bool,
+    #[serde(with = "humantime_serde")]
+    pub(super) created: SystemTime,
+    #[serde(with = "humantime_serde")]
+    pub(super) used: SystemTime,
+    #[serde(with = "humantime_serde")]
+    pub(super) expires: Option<SystemTime>,
+    pub(super) habits: Habits,
+    pub(super) spec: Spec,
+    pub(super) desired: Desired,
+    /// The VM that holds its present. Without one, that is in its head.
+    pub(super) vm: Option<Vm>,
+    /// What it goes on from when it has no VM. An ephemeral fork begins with none.
+    pub(super) head: Option<Head>,
+    pub(super) origin: Option<Ancestor>,
+    /// The parent of its next checkpoint.
+    pub(super) latest: Option<Ancestor>,
+    pub(super) recovery: Option<Recovery>,
+}
+
+/// What goes along to a fork, and to another home.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Habits {
+    pub(super) labels: BTreeMap<String, String>,
+    /// `None` leaves it to the storage.
+    pub(super) timeline: Option<Timeline>,
+    pub(super) idle: Idle,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Vm {
+    /// Its volume, on the scratch shelf.
+    pub(super) key: String,
+    pub(super) backend: IsolationInfo,
+}
+
+impl Vm {
+    pub(super) fn volume(&self) -> Result<Volume> {
+        Volume::new(Shelf::Scratch, &self.key)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Head {
+    pub(super) saved: Saved,
+    /// Whether its memory counts.
+    pub(super) memory: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Saved {
+    Template(Digest),
+    Checkpoint(CheckpointId),
+}
+
+impl Record {
+    pub(super) fn head_checkpoint(&self) -> Option<CheckpointId> {
+        match self.head?.saved {
+            Saved::Checkpoint(id) => Some(id),
+            Saved::Template(_) => None,
+        }
+    }
+
+    /// Its timeline, on a storage that has `reflinks` or not.
+    pub(super) fn timeline(&self, reflinks: bool) -> Timeline {
+        let default = if self.durable && reflinks { Timeline::default() } else { Timeline::off() };
+        self.habits.timeline.unwrap_or(default)
+    }
+}

@@ -1,0 +1,167 @@
+//! Which sandboxes there are, by id, name and key, and whose handles keep the ephemeral ones alive.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+};
+
+use space_core::{Error, ErrorKind, Name, Result, SandboxId, lock, random};
+
+use super::{Caller, Engine, cell::Cell, record::Record};
+use crate::{
+    SandboxInfo,
+    api::requests::{Nothing, OnSandbox},
+};
+
+#[derive(Debug, Default)]
+pub(super) struct Registry {
+    pub(super) cells: BTreeMap<SandboxId, Arc<Cell>>,
+    aliases: HashMap<(Name, Alias), SandboxId>,
+    sessions: HashSet<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Alias {
+    Name(Name),
+    Key(String),
+}
+
+fn aliases(record: &Record) -> impl Iterator<Item = (Name, Alias)> {
+    let key = record.key.as_ref().map(|(key, _)| Alias::Key(key.clone()));
+    let aliases = key.into_iter().chain(record.name.clone().map(Alias::Name));
+    aliases.map(|alias| (record.namespace.clone(), alias))
+}
+
+impl Registry {
+    pub(super) fn by_alias(&self, namespace: &Name, alias: Alias) -> Option<Arc<Cell>> {
+        self.cells.get(self.aliases.get(&(namespace.clone(), alias))?).cloned()
+    }
+
+    pub(super) fn check_name(&self, namespace: &Name, name: Option<&Name>) -> Result<()> {
+        match name.filter(|name| self.by_alias(namespace, Alias::Name((*name).clone())).is_some()) {
+            Some(name) => Err(Error::new(
+                ErrorKind::AlreadyExists,
+                format!("there is a sandbox named {name} already"),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn insert(&mut self, cell: Arc<Cell>) {
+        self.aliases.extend(aliases(&cell.live().record).map(|alias| (alias, cell.id)));
+        self.cells.insert(cell.id, cell);
+    }
+
+    pub(super) fn remove(&mut self, cell: &Cell) {
+        if self.cells.remove(&cell.id).is_some() {
+            aliases(&cell.live().record).for_each(|alias| _ = self.aliases.remove(&alias));
+        }
+    }
+}
+
+impl Engine {
+    pub(super) fn cells(&self) -> Vec<Arc<Cell>> {
+        lock(&self.registry).cells.values().cloned().collect()
+    }
+
+    pub(crate) fn open_session(&self) -> u64 {
+        let session = u64::from_ne_bytes(random());
+        lock(&self.registry).sessions.insert(session);
+        session
+    }
+
+    /// Removes the ephemeral sandboxes that only this session had handles to.
+    pub(crate) async fn end_session(self: Arc<Self>, session: u64) -> Result<()> {
+        lock(&self.registry).sessions.remove(&session);
+        let released = self.cells().into_iter().map(|cell| self.let_go(cell, session, usize::MAX));
+        futures::future::join_all(released).await.into_iter().collect()
+    }
+
+    /// Whether a VM needs this runtime.
+    pub(crate) fn has_work(&self) -> bool {
+        self.cells().iter().any(|cell| {
+            let record = &cell.live().record;
+            record.desired.needs_vm() || record.vm.is_some()
+        })
+    }
+
+    async fn let_go(self: &Arc<Self>, cell: Arc<Cell>, session: u64, handles: usize) -> Result<()> {
+        let unheld = {
+            let mut live = cell.live();
+            let Some(held) = live.holds.get_mut(&session) else { return Ok(()) };
+            *held = held.saturating_sub(handles);
+            live.holds.retain(|_, held| *held > 0);
+            live.holds.is_empty()
+        };
+        if unheld { self.remove(&cell).await } else { Ok(()) }
+    }
+}
+
+impl Caller {
+    /// The sandbox of this namespace that has this id or name, even if it is being removed.
+    pub(super) fn look_up(&self, sandbox: &Name) -> Option<Arc<Cell>> {
+        let registry = lock(&self.registry);
+        let cell = match sandbox.as_str().parse() {
+            Ok(id) => registry.cells.get(&id).cloned(),
+            Err(_) => registry.by_alias(&self.namespace, Alias::Name(sandbox.clone())),
+        };
+        cell.filter(|cell| cell.namespace == self.namespace && cell.live().generation > 0)
+    }
+
+    pub(super) fn find(&self, sandbox: &Name) -> Result<Arc<Cell>> {
+        self.look_up(sandbox).filter(|cell| cell.live().is_visible()).ok_or_else(|| {
+            Error::new(
+                ErrorKind::NotFound,
+                format!("there is no sandbox {sandbox}, or it was removed"),
+            )
+        })
+    }
+
+    /// Counts one more handle of this session, if that is open and the sandbox is ephemeral.
+    pub(super) fn hold(&self, registry: &Registry, cell: &Cell) -> bool {
+        let mut live = cell.live();
+        let session = self
+            .session
+            .filter(|session| !live.record.durable && registry.sessions.contains(session));
+        session.map(|session| *live.holds.entry(session).or_default() += 1).is_some()
+    }
+
+    /// Describes a sandbox for a new handle.
+    pub(super) fn hand_out(&self, cell: &Cell) -> SandboxInfo {
+        self.hold(&lock(&self.registry), cell);
+        self.describe(cell)
+    }
+
+    pub(crate) async fn inspect(self, request: OnSandbox) -> Result<SandboxInfo> {
+        Ok(self.describe(&*self.find(&request.sandbox)?))
+    }
+
+    pub(crate) async fn acquire(self, request: OnSandbox) -> Result<SandboxInfo> {
+        Ok(self.hand_out(&*self.find(&request.sandbox)?))
+    }
+
+    pub(crate) async fn release(self, request: OnSandbox) -> Result<()> {
+        match self.look_up(&request.sandbox).zip(self.session) {
+            Some((cell, session)) => self.let_go(cell, session, 1).await,
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) async fn leave_session(self, _: Nothing) -> Result<()> {
+        match self.session {
+            Some(session) => self.engine.end_session(session).await,
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) async fn list(self, _: Nothing) -> Result<Vec<SandboxInfo>> {
+        let is_listed = |cell: &Arc<Cell>| {
+            let live = cell.live();
+            cell.namespace == self.namespace && live.is_visible() && !live.record.frozen
+        };
+        let mut all: Vec<_> =
+            self.cells().into_iter().filter(is_listed).map(|cell| self.describe(&cell)).collect();
+        all.sort_by_key(|info| info.created);
+        Ok(all)
+    }
+}

@@ -1,0 +1,207 @@
+//! What happens by the clock: automatic checkpoints, idle policies and lifetimes.
+
+use std::{
+    sync::{Arc, Weak},
+    time::{Duration, SystemTime},
+};
+
+use space_core::Result;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Desired, Engine,
+    cell::{Cell, Live},
+    instance::Instance,
+    plan::Observed,
+};
+use crate::{EventKind, Idle, Reason};
+
+const TICK: Duration = Duration::from_secs(1);
+/// How often the timeline of a sandbox that takes no checkpoints is thinned.
+const THINNING: Duration = Duration::from_secs(3600);
+/// A workload that uses more than this share of one processor is not idle.
+const BUSY: f64 = 0.05;
+
+pub(super) async fn run(engine: Weak<Engine>, closing: CancellationToken) {
+    while closing.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
+        let Some(engine) = engine.upgrade() else { return };
+        engine.cells().into_iter().for_each(|cell| engine.tick(cell));
+    }
+}
+
+fn since(time: SystemTime) -> Duration {
+    time.elapsed().unwrap_or_default()
+}
+
+impl Idle {
+    /// What a sandbox should be after so long.
+    fn due(&self, idle: Duration) -> Desired {
+        let stages = [
+            (self.remove_after, Desired::Removed),
+            (self.suspend_after, Desired::Suspended),
+            (self.pause_after, Desired::Paused),
+        ];
+        let reached =
+            stages.into_iter().find(|(after, _)| after.is_some_and(|after| idle >= after));
+        reached.map_or(Desired::Running, |(_, desired)| desired)
+    }
+
+    fn first(&self) -> Option<Duration> {
+        [self.pause_after, self.suspend_after, self.remove_after].into_iter().flatten().min()
+    }
+}
+
+impl Live {
+    /// The deeper state that its idle policy asks for now.
+    fn rest(&self) -> Option<Desired> {
+        Some(self.record.habits.idle.due(since(self.pulse.used)))
+            .filter(|due| *due > self.record.desired)
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        super::plan::next(self.record.desired, self.observed(), self.record.durable).is_none()
+    }
+
+    fn has_expired(&self) -> bool {
+        self.record.expires.is_some_and(|expires| expires <= SystemTime::now())
+    }
+
+    /// Whether it is due to be removed.
+    pub(super) fn is_over(&self) -> bool {
+        self.has_expired() || self.rest() == Some(Desired::Removed)
+    }
+
+    fn needs_a_look(&self, reflinks: bool) -> bool {
+        let (timeline, looked) = (self.record.timeline(reflinks), since(self.pulse.looked));
+        let intervals = [
+            timeline.every,
+            timeline.disk_every,
+            self.record.habits.idle.first().map(|first| first / 4),
+        ];
+        let is_watched = self.instance().is_some()
+            && intervals.into_iter().flatten().any(|interval| looked + TICK / 2 >= interval);
+        // After a failure, such as a full disk, the next try is not at once.
+        let is_retried = self.pulse.failed.is_none_or(|failed| since(failed) >= 30 * TICK);
+        is_retried
+            && (!self.is_settled()
+                || is_watched
+                || self.rest().is_some()
+                || since(self.pulse.thinned) >= THINNING)
+    }
+}
+
+impl Engine {
+    fn tick(self: &Arc<Self>, cell: Arc<Cell>) {
+        let mut live = cell.live();
+        if !live.is_visible() {
+            return;
+        }
+        // The runtime's own calls on the guest are made in a turn, and are no use.
+        let turn = cell.turn.clone().try_lock_owned().ok();
+        if turn.is_some()
+            && live.instance().is_some_and(|instance| instance.guest.channel.is_in_use())
+        {
+            live.touch();
+        }
+        let has_expired = live.has_expired();
+        let turn = turn.filter(|_| !has_expired && live.needs_a_look(self.storage.info().reflinks));
+        drop(live);
+        if !has_expired && turn.is_none() {
+            return;
+        }
+        let engine = self.clone();
+        self.tasks.spawn(async move {
+            let outcome = match turn {
+                Some(_turn) => engine.tend(&cell).await,
+                None => engine.remove(&cell).await,
+            };
+            cell.live().leaving = false;
+            if let Err(error) = outcome
+                && engine.check_open().is_ok()
+                && cell.live().is_visible()
+            {
+                cell.live().pulse.failed = Some(SystemTime::now());
+                engine.emit(&cell, EventKind::Failed { error });
+            }
+        });
+    }
+
+    async fn tend(self: &Arc<Self>, cell: &Arc<Cell>) -> Result<()> {
+        self.check_open()?;
+        self.settle(cell).await?;
+        let (instance, observed) = (cell.instance(), cell.live().observed());
+        let instance = instance.filter(|_| observed != Observed::Lost);
+        // A guest that hangs is idle.
+        let looked =
+            self.look(cell, instance.as_deref().filter(|_| observed == Observed::Running)).await;
+        self.check_open()?;
+        let rest = {
+            let mut live = cell.live();
+            let rest = live.rest();
+            live.leaving = rest.is_some();
+            rest
+        };
+        if let Some(desired) = rest {
+            let rested = self.drive(cell, desired).await;
+            cell.live().leaving = false;
+            return rested;
+        }
+        looked?;
+        if let Some(instance) = instance {
+            let before = cell.live().pulse.disk_saved;
+            self.extend_timeline(cell, &instance).await.inspect_err(|_| {
+                cell.live().pulse.disk_saved = before;
+                instance.forget_capture();
+            })?;
+        }
+        if since(cell.live().pulse.thinned) >= THINNING {
+            self.thin(cell).await;
+        }
+        Ok(())
+    }
+
+    /// Asks a running guest what it has been doing.
+    async fn look(&self, cell: &Cell, instance: Option<&Instance>) -> Result<()> {
+        let now = SystemTime::now();
+        let elapsed = since(std::mem::replace(&mut cell.live().pulse.looked, now));
+        let Some(instance) = instance else { return Ok(()) };
+        let activity = self.while_open(instance.activity()).await?;
+        let mut live = cell.live();
+        let before = live.pulse.cpu.replace(activity.cpu);
+        // A first look has nothing to compare with.
+        let is_busy =
+            before.is_none_or(|before| activity.cpu.saturating_sub(before) > elapsed.mul_f64(BUSY));
+        if is_busy || activity.keep_awake || instance.guest.channel.is_in_use() {
+            live.touch();
+        } else if before != Some(activity.cpu) {
+            live.pulse.stirred = now;
+        }
+        Ok(())
+    }
+
+    async fn extend_timeline(self: &Arc<Self>, cell: &Cell, instance: &Instance) -> Result<()> {
+        let (timeline, pulse) = {
+            let live = cell.live();
+            (live.record.timeline(self.storage.info().reflinks), live.pulse)
+        };
+        // A call may have gone on for a tick after it was last seen.
+        let is_due = |every: Option<Duration>, saved| {
+            every.is_some_and(|every| since(saved) + TICK >= every) && pulse.stirred + TICK > saved
+        };
+        let memory = is_due(timeline.every, pulse.saved);
+        if !memory {
+            if !is_due(timeline.disk_every, pulse.disk_saved) {
+                return Ok(());
+            }
+            cell.live().pulse.disk_saved = SystemTime::now();
+            if !instance.is_paused() {
+                instance.sync(true).await?;
+            }
+            if !instance.disk_changed()? {
+                return Ok(());
+            }
+        }
+        self.make_room().await?;
+        self.advance(cell, Reason::Timeline, None, memory).await.map(drop)
+    }
+}

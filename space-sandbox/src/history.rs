@@ -1,0 +1,196 @@
+//! A sandbox's checkpoints, rewinds and forks.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use space_core::{CheckpointId, Result, uninterrupted};
+
+use crate::{
+    Checkpoint, Pending, Sandbox,
+    api::{
+        op,
+        requests::{self, When},
+    },
+    limits::choice_setters,
+};
+
+impl Sandbox {
+    /// Saves its disk, memory and processes. It goes on as it was, and so do its open streams.
+    pub fn checkpoint(&self) -> TakeCheckpoint {
+        TakeCheckpoint {
+            sandbox: self.clone(),
+            request: requests::Save { sandbox: self.key(), label: None, disk_only: false },
+        }
+    }
+
+    /// Its checkpoints, the oldest first.
+    pub async fn timeline(&self) -> Result<Vec<Checkpoint>> {
+        self.call::<op::Timeline>().await
+    }
+
+    /// Makes it what it was at a checkpoint or a time, and runs it. If that fails, it stays as it is.
+    /// The result is a checkpoint of the present that it left, unless that was dead.
+    ///
+    /// It keeps its name, labels, user, directory and environment. Calls and streams from before end
+    /// with [`Interrupted`](crate::ErrorKind::Interrupted), and [`attach`](Self::attach) finds the
+    /// processes of the checkpoint.
+    pub fn rewind(&self, to: impl Into<Moment>) -> Rewind {
+        Rewind {
+            sandbox: self.clone(),
+            request: requests::Rewind { sandbox: self.key(), to: to.into().0, discard: false },
+        }
+    }
+
+    /// Makes a new sandbox that goes on from this instant, with the same files, processes, labels,
+    /// timeline and idle policy.
+    ///
+    /// The kernel's random generator is reseeded in the fork. One inside a running program, such as
+    /// Python's `random`, needs an [after-restore hook](crate::BuildTemplate::after_restore).
+    pub fn fork(&self) -> Fork {
+        let (count, name, durable, from, choices) = Default::default();
+        Fork {
+            sandbox: self.clone(),
+            request: requests::Fork { sandbox: self.key(), count, name, durable, from, choices },
+        }
+    }
+}
+
+/// A [`Checkpoint`], its id, or a `SystemTime`.
+///
+/// A time stands for the sandbox's last checkpoint before it. One with memory is preferred if it is
+/// up to five minutes older.
+#[derive(Clone, Copy, Debug)]
+pub struct Moment(When);
+
+impl From<&Checkpoint> for Moment {
+    fn from(checkpoint: &Checkpoint) -> Self {
+        checkpoint.id.into()
+    }
+}
+
+impl From<CheckpointId> for Moment {
+    fn from(id: CheckpointId) -> Self {
+        Self(When::Checkpoint(id))
+    }
+}
+
+impl From<SystemTime> for Moment {
+    fn from(time: SystemTime) -> Self {
+        // Only these can be written as a date.
+        Self(When::Time(time.clamp(UNIX_EPOCH, UNIX_EPOCH + Duration::from_secs(1 << 37))))
+    }
+}
+
+/// The request of [`Sandbox::checkpoint`]. Await it.
+#[derive(Debug)]
+#[must_use = "nothing happens until this is awaited"]
+pub struct TakeCheckpoint {
+    sandbox: Sandbox,
+    request: requests::Save,
+}
+
+impl TakeCheckpoint {
+    /// Any text of up to 1024 bytes, to know it by.
+    pub fn label(mut self, label: impl Into<String>) -> Self {
+        self.request.label = Some(label.into());
+        self
+    }
+
+    /// Leaves memory and processes out.
+    pub fn disk_only(mut self) -> Self {
+        self.request.disk_only = true;
+        self
+    }
+}
+
+impl IntoFuture for TakeCheckpoint {
+    type Output = Result<Checkpoint>;
+    type IntoFuture = Pending<Checkpoint>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(
+            async move { self.sandbox.runtime().call::<op::TakeCheckpoint>(self.request).await },
+        )
+    }
+}
+
+/// The request of [`Sandbox::rewind`]. Await it.
+#[derive(Debug)]
+#[must_use = "nothing happens until this is awaited"]
+pub struct Rewind {
+    sandbox: Sandbox,
+    request: requests::Rewind,
+}
+
+impl Rewind {
+    /// Does not save the present first. That is faster, and cannot be undone.
+    pub fn discard(mut self) -> Self {
+        self.request.discard = true;
+        self
+    }
+}
+
+impl IntoFuture for Rewind {
+    type Output = Result<Option<Checkpoint>>;
+    type IntoFuture = Pending<Option<Checkpoint>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(
+            async move { self.sandbox.runtime().call::<op::RewindSandbox>(self.request).await },
+        )
+    }
+}
+
+/// The request of [`Sandbox::fork`]. Await it for one fork.
+#[derive(Debug)]
+#[must_use = "nothing happens until this is awaited"]
+pub struct Fork {
+    sandbox: Sandbox,
+    request: requests::Fork,
+}
+
+impl Fork {
+    choice_setters!();
+
+    /// Names the fork, which makes it durable by default. [`many`](Self::many) adds `-1`, `-2` and so on.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.request.name = Some(name.into());
+        self
+    }
+
+    /// Whether the fork outlives its handles and its runtime.
+    pub fn durable(mut self, durable: bool) -> Self {
+        self.request.durable = Some(durable);
+        self
+    }
+
+    /// Goes on from a checkpoint or a time, and not from the present.
+    pub fn from(mut self, moment: impl Into<Moment>) -> Self {
+        self.request.from = Some(moment.into().0);
+        self
+    }
+
+    /// Makes up to 1024 forks of the same instant, which share its memory until they write to it.
+    /// Each has a result of its own.
+    pub async fn many(mut self, count: usize) -> Result<Vec<Result<Sandbox>>> {
+        self.request.count = Some(count);
+        self.make().await
+    }
+
+    async fn make(self) -> Result<Vec<Result<Sandbox>>> {
+        let make = async move {
+            let runtime = self.sandbox.runtime();
+            let forks = runtime.call::<op::ForkSandbox>(self.request).await?;
+            Ok(forks.into_iter().map(|fork| Sandbox::new(runtime, Result::from(fork)?)).collect())
+        };
+        uninterrupted(make).await
+    }
+}
+
+impl IntoFuture for Fork {
+    type Output = Result<Sandbox>;
+    type IntoFuture = Pending<Sandbox>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async { self.make().await?.pop().ok_or_else(crate::call::out_of_place)? })
+    }
+}

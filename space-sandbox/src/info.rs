@@ -1,0 +1,100 @@
+//! What can be known of a sandbox.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    time::{Duration, SystemTime},
+};
+
+use serde::{Deserialize, Serialize};
+use space_core::{CheckpointId, Digest, Error, Resources, SandboxId};
+
+use crate::{Ancestor, Idle, Timeline};
+
+/// What a sandbox is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum State {
+    /// It is being woken, adopted or recovered. Calls wait for that.
+    Starting,
+    /// Its processors run.
+    Running,
+    /// It keeps its memory and uses no processor time.
+    Paused,
+    /// Its memory and processes are on disk, and it has no process on the host.
+    Suspended,
+    /// Only its disk is kept.
+    Stopped,
+    /// Its VM has died or cannot start. [`SandboxInfo::failure`] says why, and a rewind brings it back.
+    Failed,
+    /// It is gone for good.
+    Removed,
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A sandbox, as it was when this was asked for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SandboxInfo {
+    /// Its id.
+    pub id: SandboxId,
+    /// Its name, which no other sandbox of its namespace has.
+    pub name: Option<String>,
+    /// What it is doing.
+    pub state: State,
+    /// Whether it outlives its handles and its runtime.
+    pub durable: bool,
+    /// Its labels.
+    pub labels: BTreeMap<String, String>,
+    /// Its processors, memory and disk.
+    pub resources: Resources,
+    /// Identifies the content of its image.
+    pub image: Digest,
+    /// When it was created.
+    #[serde(with = "humantime_serde")]
+    pub created: SystemTime,
+    /// When it was last seen not to be idle.
+    #[serde(with = "humantime_serde")]
+    pub used: SystemTime,
+    /// When its lifetime ends.
+    #[serde(with = "humantime_serde")]
+    pub expires: Option<SystemTime>,
+    /// Its automatic checkpoints.
+    pub timeline: Timeline,
+    /// What happens when it is idle.
+    pub idle: Idle,
+    /// The checkpoint that it was created or forked from.
+    pub origin: Option<Ancestor>,
+    /// The checkpoint that its present comes from.
+    pub latest: Option<Ancestor>,
+    /// The last time that it came back after its VM had died.
+    pub recovery: Option<Recovery>,
+    /// The process that runs its VM, on the runtime's host, for monitoring.
+    pub vmm_pid: Option<u32>,
+    /// Why it has [failed](State::Failed).
+    pub failure: Option<Error>,
+}
+
+/// How a durable sandbox came back after its VM or its host had died.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Recovery {
+    /// When the loss was found.
+    #[serde(with = "humantime_serde")]
+    pub time: SystemTime,
+    /// What is known of why.
+    pub cause: String,
+    /// What it went on from. `None` is its template.
+    pub checkpoint: Option<CheckpointId>,
+    /// How long before [`time`](Self::time) that was saved.
+    #[serde(with = "humantime_serde")]
+    pub lost: Duration,
+    /// Its disk as the dead VM left it, to get later files back from.
+    pub disk: Option<CheckpointId>,
+}

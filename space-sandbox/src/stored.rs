@@ -1,0 +1,72 @@
+//! Stored JSON documents. Each names its format's version, which is checked before anything else.
+
+use std::{
+    fmt::Display,
+    fs::{self, File},
+    io::Write,
+    path::Path,
+};
+
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Map, Value};
+use sha2::{Digest as _, Sha256};
+use space_core::{Digest, Error, ErrorKind, Result};
+
+const FORMAT: u64 = 1;
+
+pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    decode(&fs::read(path)?, path.file_name().unwrap_or_default().display())
+}
+
+/// A document that someone has taken the checksum out of is read as it is.
+pub(crate) fn decode<T: DeserializeOwned>(text: &[u8], name: impl Display) -> Result<T> {
+    let damaged = || Error::new(ErrorKind::Corrupt, format!("{name} is damaged"));
+    let mut fields: Map<_, _> =
+        serde_json::from_slice(text).map_err(|error| damaged().caused_by(error))?;
+    match fields.remove("format").and_then(|format| format.as_u64()).ok_or_else(damaged)? {
+        FORMAT => {}
+        other => {
+            let message =
+                format!("{name} has format {other}, and this release reads format {FORMAT}");
+            return Err(
+                Error::new(ErrorKind::Incompatible, message).with_remedy("use a newer release")
+            );
+        }
+    }
+    let (noted, mut content) = (fields.remove("checksum"), Value::Object(fields));
+    let actual = checksum(&mut content)?;
+    if noted.is_some_and(|noted| noted != actual) {
+        return Err(damaged().caused_by("its checksum is wrong"));
+    }
+    serde_json::from_value(content).map_err(|error| damaged().caused_by(error))
+}
+
+pub(crate) fn encode(content: &impl Serialize) -> Result<String> {
+    let mut content = serde_json::to_value(content).map_err(std::io::Error::from)?;
+    content["checksum"] = checksum(&mut content)?;
+    content["format"] = FORMAT.into();
+    Ok(format!("{content:#}"))
+}
+
+fn checksum(content: &mut Value) -> Result<Value> {
+    content.sort_all_objects();
+    Ok(digest(content)?.to_string().into())
+}
+
+/// Replaces the document at `path` in one step that survives a power cut.
+pub(crate) fn replace(path: &Path, content: &impl Serialize) -> Result<()> {
+    let directory = path.parent().unwrap_or(path);
+    fs::create_dir_all(directory)?;
+    let mut draft = tempfile::NamedTempFile::new_in(directory)?;
+    draft.write_all(encode(content)?.as_bytes())?;
+    draft.as_file().sync_all()?;
+    draft.persist(path).map_err(|failed| failed.error)?;
+    // The two directories above may be new too.
+    Ok(directory.ancestors().take(3).try_for_each(|directory| File::open(directory)?.sync_all())?)
+}
+
+/// A cache key that changes whenever `content` does.
+pub(crate) fn digest(content: &impl Serialize) -> Result<Digest> {
+    let text = serde_json::to_vec(content).map_err(std::io::Error::from)?;
+    Ok(Digest::from_bytes(Sha256::digest(text).into()))
+}

@@ -1,0 +1,80 @@
+//! Turns a request for a template into steps, and stores what comes of them.
+
+use std::path::PathBuf;
+
+use space_core::{Error, ErrorKind, Result, blocking};
+
+use super::{
+    Record, Template,
+    dockerfile::Dockerfile,
+    steps::{Builder, Copy, Step},
+};
+use crate::{
+    api::requests::{Build, Instruction},
+    engine::{Caller, cache},
+    settings::Sizes,
+    stored,
+};
+
+impl From<Instruction> for Step {
+    fn from(instruction: Instruction) -> Self {
+        match instruction {
+            Instruction::Run(line) => Self::Shell(line),
+            Instruction::Set(settings) => Self::Set(settings),
+            Instruction::Copy { from, to } => {
+                let name = from.file_name().filter(|_| !from.is_dir()).map(PathBuf::from);
+                Self::Copy(Copy { from, to, name, ..Copy::default() })
+            }
+        }
+    }
+}
+
+impl Caller {
+    pub(crate) async fn build(self, request: Build) -> Result<Template> {
+        let built = self.assemble(request).await;
+        cache::trim_if_grown(&self).await;
+        built
+    }
+
+    async fn assemble(&self, request: Build) -> Result<Template> {
+        let path = self.template_path(&request.name.parse()?);
+        request.sizes.over(Default::default())?;
+        let read = request
+            .dockerfile
+            .map(|path| blocking(|| Dockerfile::read(path, request.context, request.arguments)));
+        let dockerfile = futures::future::OptionFuture::from(read).await.transpose()?;
+        let source = match (request.image, &dockerfile) {
+            (Some(source), _) => source,
+            (None, Some(dockerfile)) => {
+                dockerfile.source(&request.name, |name| self.template_path(name).exists())
+            }
+            (None, None) => {
+                return Err(Error::new(
+                    ErrorKind::InvalidInput,
+                    "a template needs an image or a Dockerfile",
+                ));
+            }
+        };
+
+        let _cache = self.cache.read().await;
+        let mut record = Record { name: request.name, ..Record::find(self, &source).await? };
+        record.spec.resources = request.sizes.over(record.spec.resources)?;
+        let mut steps = match dockerfile {
+            Some(dockerfile) => dockerfile.plan(&record.spec.settings, &mut record.spec.service)?,
+            None => Vec::new(),
+        };
+        steps.extend(request.steps.into_iter().map(Step::from));
+        Builder { caller: self, record: &mut record, vm: None, workdirs: Vec::new() }
+            .run(steps)
+            .await?;
+
+        let (service, shell) = (&mut record.spec.service, record.spec.settings.shell());
+        let argv = |line: Option<String>| line.map(|line| [&shell[..], &[line]].concat());
+        service.start = argv(request.start).or(service.start.take());
+        service.ready = argv(request.ready).or(service.ready.take());
+        service.after_restore = argv(request.after_restore).or(service.after_restore.take());
+        service.ready_timeout = request.ready_timeout.or(service.ready_timeout);
+        record.prepare(self, Sizes::default()).await?;
+        blocking(move || stored::replace(&path, &record).map(|()| record.describe())).await
+    }
+}

@@ -1,0 +1,189 @@
+//! What is stored of a template, and the booted VM that is made from that.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+use space_core::{
+    Digest, Error, ErrorKind, Name, Resources, Result, SandboxId, Shelf, Size, Volume, blocking,
+    random,
+};
+use space_store::Images;
+
+use super::Template;
+use crate::{
+    api::requests::{Nothing, OnTemplate},
+    engine::{
+        Caller, Engine, cache,
+        instance::{Instance, Origin, Spec},
+    },
+    settings::{Settings, Sizes},
+    stored,
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub(super) name: String,
+    pub(super) spec: Spec,
+    /// The key of the disk that its last step left.
+    pub(super) disk: Option<Digest>,
+}
+
+pub(crate) fn volume(key: Digest) -> Result<Volume> {
+    Volume::new(Shelf::Templates, key.hex())
+}
+
+/// What is in a directory, which need not exist.
+fn children(directory: &Path) -> Result<Vec<PathBuf>> {
+    match fs::read_dir(directory) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries?.map(|entry| Ok(entry?.path())).collect(),
+    }
+}
+
+fn read_all(directory: &Path) -> Result<Vec<Record>> {
+    let paths = children(directory)?
+        .into_iter()
+        .filter(|path| path.extension().is_some_and(|it| it == "json"));
+    paths.map(|path| stored::read(&path)).collect()
+}
+
+impl Record {
+    /// The template of that name, or else one that is only an image and has no name of its own.
+    pub(crate) async fn find(caller: &Caller, source: &str) -> Result<Self> {
+        if let Some(name) = source.parse().ok().filter(|_| source != "scratch") {
+            return caller.template_record(&name).await;
+        }
+        let image = caller.images.reporting_to(caller.progress.clone()).import(source).await?;
+        let (settings, resources) = (Settings::of_image(image.config)?, Resources::default());
+        let spec = Spec { image: image.digest, resources, settings, service: Default::default() };
+        Ok(Self { name: source.to_owned(), spec, disk: None })
+    }
+
+    /// The templates of every namespace.
+    pub(crate) async fn all(engine: &Engine) -> Result<Vec<Self>> {
+        let root = engine.home.join("templates");
+        let all = blocking(move || {
+            children(&root)?.iter().map(|namespace| read_all(namespace)).collect::<Result<Vec<_>>>()
+        });
+        Ok(all.await?.concat())
+    }
+
+    /// The key of its saved VM for this backend and size, which is booted now if there is none.
+    pub(crate) async fn prepare(&self, caller: &Caller, sizes: Sizes) -> Result<(Spec, Digest)> {
+        let spec = Spec { resources: sizes.over(self.spec.resources)?, ..self.spec.clone() };
+        let key = self.key(caller, &spec)?;
+        let (volume, _turn) = (volume(key)?, caller.turn_to_make(key).await);
+        cache::mark_used(caller, &volume);
+        cache::mark_used(caller, &Images::volume(spec.image)?);
+        if !caller.storage.path(&volume).exists() {
+            caller.progress.report(&format!("booting {}", self.name), 0, None);
+            let booted = self.boot(caller, &spec, &volume).await;
+            booted.map_err(|error| error.during(format!("cannot boot {}", self.name)))?;
+        }
+        Ok((spec, key))
+    }
+
+    async fn boot(&self, engine: &Arc<Engine>, spec: &Spec, volume: &Volume) -> Result<()> {
+        let (id, instance) = self.start(engine, spec).await?;
+        let save = async {
+            let guest = instance.with(&spec.settings);
+            guest.make_workdir(&spec.settings).await?;
+            // Without memory in its checkpoints, each sandbox starts the service as it boots.
+            if instance.backend.memory_checkpoints {
+                // What a first command reads is then in the saved memory. An image may lack a shell.
+                let _ = guest.shell("exec true").timeout(engine.guest_timeout).status().await;
+                spec.service.start(&guest).await?;
+            }
+            instance.save_as(engine, id, spec, volume).await
+        };
+        let saved = save.await;
+        instance.stop(Error::new(ErrorKind::Interrupted, "the template is saved")).await;
+        saved
+    }
+
+    /// Boots its disk.
+    pub(super) async fn start(
+        &self,
+        engine: &Engine,
+        spec: &Spec,
+    ) -> Result<(SandboxId, Instance)> {
+        let disk = self.disk.map(volume).transpose()?;
+        let (id, origin) = (
+            SandboxId::from_bytes(random()),
+            disk.map_or(Origin::Blank, |disk| Origin::Disk(engine.storage.path(&disk))),
+        );
+        Ok((id, Instance::start(&engine.backends, id, spec, origin, false).await?))
+    }
+
+    fn key(&self, engine: &Engine, spec: &Spec) -> Result<Digest> {
+        stored::digest(&(spec, self.disk, engine.isolation.info()))
+    }
+
+    /// What must not be evicted while it has its name.
+    pub(crate) fn volumes(&self, engine: &Engine) -> Result<Vec<Volume>> {
+        let keys = self.disk.into_iter().chain([self.key(engine, &self.spec)?]);
+        keys.map(volume).chain([Images::volume(self.spec.image)]).collect()
+    }
+
+    pub(super) fn describe(self) -> Template {
+        Template { name: self.name, image: self.spec.image, resources: self.spec.resources }
+    }
+}
+
+impl Caller {
+    fn template_directory(&self) -> PathBuf {
+        self.home.join("templates").join(self.namespace.as_str())
+    }
+
+    pub(super) fn template_path(&self, name: &Name) -> PathBuf {
+        self.template_directory().join(format!("{name}.json"))
+    }
+
+    async fn template_record(&self, name: &Name) -> Result<Record> {
+        let path = self.template_path(name);
+        blocking(move || stored::read(&path)).await.map_err(|error| missing(error, name))
+    }
+
+    pub(crate) async fn template(self, request: OnTemplate) -> Result<Template> {
+        Ok(self.template_record(&request.name).await?.describe())
+    }
+
+    pub(crate) async fn templates(self, _: Nothing) -> Result<Vec<Template>> {
+        let mut records = blocking(move || read_all(&self.template_directory())).await?;
+        records.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(records.into_iter().map(Record::describe).collect())
+    }
+
+    pub(crate) async fn delete_template(self, request: OnTemplate) -> Result<()> {
+        let path = self.template_path(&request.name);
+        blocking(|| fs::remove_file(path))
+            .await
+            .map_err(|error| missing(error.into(), &request.name))
+    }
+
+    pub(crate) async fn prune(self, _: Nothing) -> Result<usize> {
+        // Waiting in line for the lock would hold up the creations that come later.
+        let _cache = loop {
+            match self.cache.try_write() {
+                Ok(cache) => break cache,
+                Err(_) => tokio::time::sleep(Duration::from_millis(20)).await,
+            }
+        };
+        cache::trim(&self, Size::bytes(0)).await
+    }
+}
+
+fn missing(error: Error, name: &Name) -> Error {
+    match error.kind() {
+        ErrorKind::NotFound => {
+            Error::new(ErrorKind::NotFound, format!("there is no template \"{name}\""))
+                .with_remedy(format!("for an image, write {name}:latest, or tar:FILE"))
+        }
+        _ => error,
+    }
+}

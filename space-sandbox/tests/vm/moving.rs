@@ -1,0 +1,79 @@
+//! Sandboxes that move to another home.
+
+use std::{fs, os::unix::fs::FileExt};
+
+use space_sandbox::{Bucket, ErrorKind::*, Result, Size, backend::Shelf};
+
+use crate::{Adder, Fixture, assert_fails, builder, s3::S3, sh, small_root};
+
+pub(crate) async fn an_archive_moves_a_process_and_is_verified(fixture: Fixture) -> Result<()> {
+    let (home, runtime) = (tempfile::tempdir()?, fixture.tenant().await?);
+    let sandbox = runtime
+        .sandboxes()
+        .create(small_root())
+        .memory(Size::mib(128))
+        .name("mover")
+        .label("a", "b")
+        .await?;
+    let (mut adder, archive) = (Adder::start(&sandbox).await?, home.path().join("an archive"));
+    adder.add(&sandbox, 40).await?;
+    assert_fails(sandbox.export("/no/such/place").await, NotFound, "/no/such/place");
+    sandbox.export(&archive).await?;
+    let bucket = Bucket::new(home.path().to_str().unwrap());
+    sandbox.push(&bucket).await?;
+    assert_fails(runtime.sandboxes().import(&archive).await, AlreadyExists, "named mover");
+    sandbox.remove().await?;
+
+    let storage = space_store::open(home.path())?;
+    let other = builder(home.path()).storage(storage.clone()).open().await?;
+    let (sandboxes, damaged) = (other.sandboxes(), home.path().join("damaged"));
+    let length = fs::copy(&archive, &damaged)?;
+    let file = fs::File::options().write(true).open(&damaged)?;
+    file.write_all_at(&[0x55; 4096], length / 2)?;
+    assert_fails(sandboxes.import(&damaged).await, Corrupt, "cannot import");
+    file.set_len(length / 2)?;
+    assert_fails(sandboxes.import(&damaged).await, Corrupt, "cannot import");
+    assert_fails(sandboxes.import("/bin/sh").await, Corrupt, "/bin/sh");
+    assert_fails(sandboxes.pull(&bucket, "nobody").await, NotFound, "no such sandbox");
+    assert_eq!(
+        (storage.list(Shelf::Scratch).await?, storage.list(Shelf::Checkpoints).await?),
+        (vec![], vec![])
+    );
+
+    let (imported, pulled) =
+        (sandboxes.import(&archive).await?, sandboxes.pull(&bucket, "mover").name("pulled").await?);
+    assert_eq!((imported.name(), &*imported.inspect().await?.labels["a"]), (Some("mover"), "b"));
+    assert_eq!(
+        (Adder(adder.0, adder.1).add(&imported, 1).await?, adder.add(&pulled, 2).await?),
+        (41, 42)
+    );
+    tokio::try_join!(imported.remove(), pulled.remove())?;
+    other.close().await
+}
+
+pub(crate) async fn a_push_through_s3_sends_only_what_changed(fixture: Fixture) -> Result<()> {
+    let (home, s3) = (tempfile::tempdir()?, S3::start().await?);
+    let sandbox = fixture.runtime.sandboxes().create(small_root()).memory(Size::mib(256)).await?;
+    let mut adder = Adder::start(&sandbox).await?;
+    adder.add(&sandbox, 40).await?;
+    assert_fails(
+        sandbox.push(&s3.bucket().option("AWS_SECRET_ACCESS_KEY", "wrong")).await,
+        PermissionDenied,
+        "cannot push to s3://",
+    );
+    let first = sandbox.push(&s3.bucket()).await?;
+    let sum = sh(&sandbox, "head -c 10000000 /dev/urandom | tee /random | md5sum").await?;
+    let second = sandbox.push(&s3.bucket()).await?;
+    println!(
+        "the first push sent {} bytes, and the second {}",
+        first.size.as_bytes(),
+        second.size.as_bytes()
+    );
+    assert!((10_000_000..40_000_000).contains(&second.size.as_bytes()), "{second:?}");
+    sandbox.remove().await?;
+
+    let other = builder(home.path()).open().await?;
+    let pulled = other.sandboxes().pull(&s3.bucket(), second.name).await?;
+    assert_eq!((adder.add(&pulled, 2).await?, sh(&pulled, "md5sum < /random").await?), (42, sum));
+    other.close().await
+}

@@ -1,0 +1,197 @@
+//! Runtimes and VMs that end, and what goes on after them.
+
+use std::{
+    fs,
+    io::Write,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
+
+use rustix::process::Signal;
+use space_sandbox::{
+    ErrorKind::*,
+    EventKind, Result, Size, State, Timeline,
+    backend::{Directory, Shelf, Storage},
+};
+
+use crate::{
+    Adder, Fixture, assert_fails, builder, event, files_of, process_of, sh, signal_vmm, small_root,
+    until,
+};
+
+pub(crate) async fn a_sandbox_returns_from_its_latest_checkpoint(fixture: Fixture) -> Result<()> {
+    let mut events = fixture.runtime.events().await?;
+    let sandbox = fixture
+        .runtime
+        .sandboxes()
+        .create(&fixture.template)
+        .durable(true)
+        .timeline(Timeline::off())
+        .await?;
+    let mut adder = Adder::start(&sandbox).await?;
+    adder.add(&sandbox, 40).await?;
+    let latest = sandbox.checkpoint().await?;
+    sh(&sandbox, "echo later > /later; sync").await?;
+    let mut waiting = sandbox.attach(adder.0).await?;
+    signal_vmm(&sandbox, Signal::KILL).await?;
+    assert_fails(waiting.wait().await, VmFailed, "SIGKILL");
+    assert_eq!(adder.add(&sandbox, 2).await?, 42);
+
+    let recovery = event(&mut events, &sandbox, |kind| match kind {
+        EventKind::Recovered { recovery, .. } => Some(recovery),
+        _ => None,
+    })
+    .await?;
+    assert_eq!(
+        (recovery.checkpoint, recovery.time - recovery.lost),
+        (Some(latest.id()), latest.created())
+    );
+    assert!(recovery.cause.contains("SIGKILL") && !sandbox.fs().exists("/later").await?);
+    assert_eq!(
+        fixture.runtime.checkpoints().browse(recovery.disk.unwrap()).await?.read("/later").await?,
+        b"later\n"
+    );
+    assert_eq!(sandbox.inspect().await?.recovery, Some(recovery));
+    sandbox.remove().await?;
+    fixture.runtime.checkpoints().remove(latest.id()).await
+}
+
+pub(crate) async fn the_next_runtime_adopts_what_was_detached(_: Fixture) -> Result<()> {
+    let home = tempfile::tempdir()?;
+    let runtime = builder(home.path()).open().await?;
+    let running =
+        runtime.sandboxes().create(small_root()).memory(Size::mib(128)).name("running").await?;
+    let mut adder = Adder::start(&running).await?;
+    adder.add(&running, 1).await?;
+    let (paused, ephemeral) = (running.fork().name("paused").await?, running.fork().await?);
+    paused.pause().await?;
+    let attached = running.command("sleep").arg("600").kill_on_drop(true).spawn().await?;
+    let processes =
+        [process_of(&running).await?, process_of(&paused).await?, process_of(&ephemeral).await?];
+    let next = builder(home.path()).wait(Duration::from_secs(600)).open();
+    let (runtime, ()) = tokio::try_join!(next, runtime.detach())?;
+    assert_eq!(processes.each_ref().map(|it| it.exists()), [true, true, false]);
+    assert_fails(running.resume().await, Interrupted, "closed");
+
+    let (running, paused) =
+        (runtime.sandboxes().get("running").await?, runtime.sandboxes().get("paused").await?);
+    assert_eq!(adder.add(&running, 2).await?, 3);
+    assert_eq!(running.attach(attached.id()).await?.try_wait()?, None);
+    paused.pause().await?;
+    assert_eq!([process_of(&running).await?, process_of(&paused).await?], processes[..2]);
+    // Memory that changed under the runtime before must be in a checkpoint that this one takes.
+    runtime.close().await?;
+    until(|| processes.iter().all(|it| fs::read_link(it.join("cwd")).is_err())).await;
+
+    let runtime = builder(home.path()).open().await?;
+    assert_eq!(
+        Vec::from_iter(runtime.sandboxes().list().await?.iter().map(|it| it.state)),
+        [State::Suspended; 2]
+    );
+    let running = runtime.sandboxes().get("running").await?;
+    assert_eq!((adder.add(&running, 4).await?, running.inspect().await?.recovery), (7, None));
+    running.remove().await?;
+    runtime.close().await
+}
+
+/// Only one release of each VMM is at hand. Firecracker's file is changed, and a checkpoint of
+/// QEMU's is made to name an older one.
+pub(crate) async fn a_suspended_sandbox_survives_a_vmm_upgrade(fixture: Fixture) -> Result<()> {
+    let (home, is_firecracker) =
+        (tempfile::tempdir()?, fixture.runtime.isolation().name == "firecracker");
+    let (tools, storage) =
+        (home.path().join("tools"), Arc::new(Directory::open(&home.path().join("storage"))?));
+    fs::create_dir(&tools)?;
+    std::os::unix::fs::symlink(
+        format!("{}/kernel", std::env::var("SPACE_TOOLS").unwrap()),
+        tools.join("kernel"),
+    )?;
+    let open = || builder(home.path()).tools(&tools).storage(storage.clone()).open();
+    let runtime = open().await?;
+    let sandbox =
+        runtime.sandboxes().create(small_root()).memory(Size::mib(128)).name("old").await?;
+    let (mut adder, old) = (Adder::start(&sandbox).await?, runtime.isolation().clone());
+    adder.add(&sandbox, 40).await?;
+    let program = fs::read(process_of(&sandbox).await?.join("exe"))?;
+    sandbox.suspend().await?;
+    let manifest =
+        files_of(&*storage, sandbox.timeline().await?[0].id()).await?.join("manifest.json");
+    runtime.close().await?;
+
+    if is_firecracker {
+        // A file that this process has had open for writing may be busy when it is run.
+        let mut install = std::process::Command::new("sh");
+        let install = install
+            .args(["-c", "cat > firecracker; echo newer >> firecracker; chmod +x firecracker"])
+            .current_dir(&tools);
+        let mut install = install.stdin(std::process::Stdio::piped()).spawn()?;
+        install.stdin.as_mut().unwrap().write_all(&program)?;
+        assert!(install.wait()?.success());
+    } else {
+        let text =
+            fs::read_to_string(&manifest)?.replace(&format!("\"{}\"", old.version), "\"8.2.0\"");
+        fs::write(&manifest, text.replace("\n  \"checksum", "\n  \"unchecked"))?;
+    }
+    let runtime = open().await?;
+    runtime.templates().prune().await?;
+    let sandbox = runtime.sandboxes().get("old").await?;
+    assert_ne!(sandbox.timeline().await?[0].isolation(), runtime.isolation());
+    assert_eq!(adder.add(&sandbox, 2).await?, 42);
+    assert!(fs::read(process_of(&sandbox).await?.join("exe"))? == program);
+    sandbox.remove().await?;
+    runtime.close().await
+}
+
+pub(crate) async fn a_damaged_sandbox_can_be_rewound_and_removed(_: Fixture) -> Result<()> {
+    let home = tempfile::tempdir()?;
+    let storage = Arc::new(Directory::open(&home.path().join("storage"))?);
+    let runtime = builder(home.path()).storage(storage.clone()).open().await?;
+    let sandbox =
+        runtime.sandboxes().create(small_root()).memory(Size::mib(128)).name("box").await?;
+    let earlier = sandbox.checkpoint().await?;
+    let damage = async |name: &str| {
+        sandbox.suspend().await?;
+        let head = files_of(&*storage, sandbox.inspect().await?.latest.unwrap().checkpoint).await?;
+        Result::<_>::Ok(fs::File::options().write(true).open(head.join(name))?.set_len(100)?)
+    };
+    damage("memory").await?;
+    assert_fails(sh(&sandbox, "true").await, Corrupt, "\"memory\" has the wrong size");
+    assert_eq!(sandbox.rewind(&earlier).await?, None);
+    assert_eq!(sh(&sandbox, "echo whole").await?, "whole");
+    damage("manifest.json").await?;
+    assert_fails(sandbox.resume().await, Corrupt, "manifest.json is damaged");
+    sandbox.remove().await?;
+
+    let hung = runtime.sandboxes().create(&earlier).name("hung").await?;
+    let process = process_of(&hung).await?;
+    signal_vmm(&hung, Signal::STOP).await?;
+    runtime.detach().await?;
+    let runtime = builder(home.path()).storage(storage.clone()).open().await?;
+    runtime.sandboxes().get("hung").await?.remove().await?;
+    assert!(fs::read_link(process.join("cwd")).is_err());
+    assert_eq!(
+        (storage.list(Shelf::Scratch).await?, storage.list(Shelf::Checkpoints).await?.len()),
+        (vec![], 1)
+    );
+    runtime.close().await
+}
+
+/// Tokio retires a blocking thread after it has been idle, by default for ten seconds.
+pub(crate) async fn vms_outlive_the_threads_that_started_them(fixture: Fixture) -> Result<()> {
+    let threads = Arc::new(AtomicUsize::new(0));
+    let (started, stopped) = (threads.clone(), threads.clone());
+    let mut tokio = tokio::runtime::Builder::new_current_thread();
+    tokio.enable_all().thread_keep_alive(Duration::from_millis(1));
+    tokio.on_thread_start(move || _ = started.fetch_add(1, Ordering::SeqCst));
+    tokio.on_thread_stop(move || _ = stopped.fetch_sub(1, Ordering::SeqCst));
+    let test = async move {
+        let sandbox = fixture.sandbox().await?;
+        until(|| threads.load(Ordering::SeqCst) == 0).await;
+        assert_eq!(sh(&sandbox, "echo alive").await?, "alive");
+        sandbox.remove().await
+    };
+    space_core::blocking(move || tokio.build()?.block_on(test)).await
+}

@@ -1,0 +1,113 @@
+//! A depot in an object store.
+
+use std::{collections::BTreeMap, path::Path, time::Duration};
+
+use async_trait::async_trait;
+use object_store::{
+    ObjectStore, ObjectStoreExt, RetryConfig,
+    aws::{
+        AmazonS3Builder,
+        AmazonS3ConfigKey::{self, *},
+    },
+    local::LocalFileSystem,
+    prefix::PrefixStore,
+};
+use space_core::{Error, ErrorKind, Result, root_cause};
+
+use super::{Depot, too_large};
+
+/// A directory, or a prefix in an S3 bucket.
+#[derive(Debug)]
+pub struct Bucket(Box<dyn ObjectStore>);
+
+impl Bucket {
+    /// Opens `s3://BUCKET/PREFIX` with these options and no others, or a directory. This blocks.
+    pub fn open(location: &str, options: &BTreeMap<String, String>) -> Result<Self> {
+        let invalid = |error| Error::new(ErrorKind::InvalidInput, format!("{error}"));
+        match location.split_once("://") {
+            Some(("s3", rest)) => {
+                let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+                let retry = RetryConfig {
+                    max_retries: 6,
+                    retry_timeout: Duration::from_secs(60),
+                    ..Default::default()
+                };
+                let mut builder = AmazonS3Builder::new().with_bucket_name(bucket).with_retry(retry);
+                for (name, value) in options {
+                    builder = builder
+                        .with_config(name.to_ascii_lowercase().parse().map_err(invalid)?, value);
+                }
+                // Otherwise a host outside AWS would wait long for a metadata service.
+                let ways = [
+                    AccessKeyId,
+                    SkipSignature,
+                    MetadataEndpoint,
+                    WebIdentityTokenFile,
+                    ContainerCredentialsRelativeUri,
+                    ContainerCredentialsFullUri,
+                ];
+                if ways
+                    .iter()
+                    .all(|way| builder.get_config_value(way).is_none_or(|value| value == "false"))
+                {
+                    return Err(Error::new(ErrorKind::PermissionDenied, "there are no credentials for S3")
+                        .with_remedy("set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or for an instance's role AWS_METADATA_ENDPOINT"));
+                }
+                Ok(Self(Box::new(PrefixStore::new(builder.build().map_err(invalid)?, prefix))))
+            }
+            Some((scheme, _)) => Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!("{scheme}:// is not a kind of bucket"),
+            )
+            .with_remedy("write s3://BUCKET/PREFIX, or the path of a directory")),
+            None => {
+                Path::new(location).read_dir()?;
+                Ok(Self(Box::new(
+                    LocalFileSystem::new_with_prefix(location).map_err(failed)?.with_fsync(true),
+                )))
+            }
+        }
+    }
+
+    /// Whether `name` is an option of [`open`](Self::open).
+    pub fn is_option(name: &str) -> bool {
+        name.to_ascii_lowercase().parse::<AmazonS3ConfigKey>().is_ok()
+    }
+}
+
+#[async_trait]
+impl Depot for Bucket {
+    async fn get(&self, key: &str, limit: u64) -> Result<Option<Vec<u8>>> {
+        match self.0.get(&key.into()).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Ok(object) if object.meta.size > limit => Err(too_large(key, limit)),
+            object => Ok(Some(object.map_err(failed)?.bytes().await.map_err(failed)?.into())),
+        }
+    }
+
+    async fn has(&self, key: &str) -> Result<bool> {
+        match self.0.head(&key.into()).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(false),
+            found => found.map(|_| true).map_err(failed),
+        }
+    }
+
+    async fn put(&self, key: &str, content: Vec<u8>) -> Result<()> {
+        self.0.put(&key.into(), content.into()).await.map(drop).map_err(failed)
+    }
+}
+
+fn failed(error: object_store::Error) -> Error {
+    use object_store::Error::{Generic, NotFound, PermissionDenied, Unauthenticated};
+    let causes =
+        std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    let local = causes.filter_map(|cause| cause.downcast_ref::<std::io::Error>()).last();
+    let kind = match &error {
+        NotFound { .. } => ErrorKind::NotFound,
+        PermissionDenied { .. } | Unauthenticated { .. } => ErrorKind::PermissionDenied,
+        Generic { store: "S3", .. } => ErrorKind::Unavailable,
+        _ => local.map_or(ErrorKind::Io, |cause| cause.kind().into()),
+    };
+    let (message, cause) = (error.to_string(), root_cause(&error));
+    Error::new(kind, if message.contains(&cause) { message } else { format!("{message}: {cause}") })
+}

@@ -1,0 +1,84 @@
+//! How a later runtime finds a VMM process again: by a note in the VM's directory.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::fs::OpenOptionsExt,
+    },
+    path::Path,
+};
+
+use rustix::process::{Pid, PidfdFlags};
+use serde::{Deserialize, Serialize};
+
+const NOTE: &str = "process.json";
+const FORMAT: u64 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Note {
+    format: u64,
+    pub(crate) vmm: String,
+    pub(crate) pid: u32,
+    /// The size of the guest's memory.
+    pub(crate) memory: u64,
+    /// Tells the process from any other that has had its id.
+    birth: String,
+}
+
+impl Note {
+    pub(crate) fn write(directory: &Path, vmm: &str, pid: u32, memory: u64) -> io::Result<()> {
+        let note = Self { format: FORMAT, vmm: vmm.into(), pid, memory, birth: birth(pid)? };
+        fs::write(directory.join(NOTE), serde_json::to_vec(&note)?)
+    }
+
+    /// The note in `directory` and a descriptor of its process, if that still exists. A note that a
+    /// power cut has damaged is of a process that does not.
+    pub(crate) fn find(directory: &Path) -> io::Result<Option<(Self, OwnedFd)>> {
+        let find = || {
+            let note: serde_json::Value = serde_json::from_slice(&fs::read(directory.join(NOTE))?)?;
+            if let Some(format) = note["format"].as_u64().filter(|format| *format > FORMAT) {
+                let message =
+                    format!("{NOTE} has format {format}, and this release reads format {FORMAT}");
+                return Err(
+                    space_core::Error::new(space_core::ErrorKind::Incompatible, message).into()
+                );
+            }
+            let note: Self = serde_json::from_value(note)?;
+            let pid = Pid::from_raw(note.pid.cast_signed()).ok_or(io::ErrorKind::InvalidData)?;
+            let process = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
+            io::Result::Ok((birth(note.pid)? == note.birth).then_some((note, process)))
+        };
+        find().or_else(|error| match error.raw_os_error() {
+            None if error.kind() == io::ErrorKind::Other => Err(error),
+            None | Some(libc::ENOENT | libc::ESRCH | libc::EINVAL) => Ok(None),
+            _ => Err(error),
+        })
+    }
+
+    /// Opens for reading what the process has as `descriptor`.
+    pub(crate) fn open(&self, descriptor: i32) -> io::Result<File> {
+        let path = format!("/proc/{}/fd/{descriptor}", self.pid);
+        File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
+    }
+
+    /// The same for writing too. A VMM that was taken over could have put a file there that it
+    /// may only read, so anything but a file in RAM is refused.
+    pub(crate) fn open_in_ram(&self, descriptor: i32) -> io::Result<File> {
+        let file = self.open(descriptor)?;
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        if !fs::read_link(&path)?.to_string_lossy().starts_with("/memfd:") {
+            return Err(io::Error::other("the VMM has replaced one of its descriptors"));
+        }
+        File::options().read(true).write(true).open(path)
+    }
+}
+
+/// The boot of the host, and the tick of that boot at which the process started.
+fn birth(pid: u32) -> io::Result<String> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    let tick = stat.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(19));
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    Ok(format!("{} {}", boot.trim(), tick.ok_or(io::ErrorKind::InvalidData)?))
+}
