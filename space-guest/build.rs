@@ -19,7 +19,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=src");
     println!("cargo::rerun-if-changed=Cargo.toml");
     println!("cargo::rerun-if-env-changed=DOCS_RS");
-    if env::var_os("DOCS_RS").is_some() {
+    // Neither makes a program that could run.
+    if env::var_os("DOCS_RS").is_some() || cfg!(clippy) {
         return Ok(fs::write(embedded, [])?);
     }
     if env::var("CARGO_CFG_TARGET_OS")? != "linux" {
@@ -39,7 +40,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut cargo = Command::new(env::var("CARGO")?);
     cargo.args(["build", "--offline", "--release", "--target", &target, "--target-dir", "target"]);
     // The outer build's lints, sanitizers and profile are not meant for the daemon.
-    let outer = ["CARGO_PROFILE_", "CARGO_FEATURE_", "CARGO_CFG_", "CARGO_UNSTABLE_", "CLIPPY_"];
+    let outer = ["CARGO_PROFILE_", "CARGO_FEATURE_", "CARGO_CFG_", "CARGO_UNSTABLE_"];
     for (name, _) in env::vars_os() {
         if outer.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
             cargo.env_remove(name);

@@ -79,14 +79,14 @@ async fn interruptible(runtime: Runtime, work: impl Future<Output = Result<u8>>)
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let code = tokio::select! {
-            code = work => {
-                // The runtime removes what is left when we hang up, so this cannot change the result.
-    let _ = runtime.close().await;
-    return code;
-            }
-            _ = interrupt.recv() => 128 + 2,
-            _ = terminate.recv() => 128 + 15,
-        };
+        code = work => {
+            // The runtime removes what is left when we hang up, so this cannot change the result.
+            let _ = runtime.close().await;
+            return code;
+        }
+        _ = interrupt.recv() => 128 + 2,
+        _ = terminate.recv() => 128 + 15,
+    };
     // Hanging up does as much, without waiting for it.
     let _ = tokio::time::timeout(Duration::from_secs(2), runtime.close()).await;
     Ok(code)

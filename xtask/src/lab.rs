@@ -14,16 +14,12 @@ const FIXTURES: [&str; 4] =
     ["SPACE_TOOLS", "SPACE_TEST_ROOT", "SPACE_TEST_SMALL_ROOT", "SPACE_TEST_WEED"];
 
 /// The tests that do not depend on the backend.
-const SKIPPED: [&str; 8] = [
-    "connected::",
-    "images::",
-    "served::",
-    "services::",
-    "templates::",
-    "a_namespace_",
-    "a_name_",
-    "the_budget_",
-];
+const SKIPPED: &str = "connected:: images:: served:: services:: templates:: a_home_ a_hook_ a_name_ \
+                       a_namespace_ an_archive_ an_idle_ checkpoints_are_read_ the_budget_ \
+                       vms_outlive_";
+
+/// The S3 client does not start without these, even for plain HTTP.
+const AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 /// A shell function that runs its arguments, and fails unless they have used Firecracker and Btrfs.
 const CHECKED: &str = r#"checked() {
@@ -53,9 +49,9 @@ impl<'a> Lab<'a> {
 
     /// With no filter, the demo too.
     pub(crate) fn test(&self, filter: &[&str]) -> Result<()> {
-        let skips = SKIPPED.map(|name| format!("--skip {name}")).join(" ");
+        let skips = SKIPPED.split(' ').map(|name| format!(" --skip {name}")).collect::<String>();
         let script = format!(
-            r#"checked vm {skips} "$@"; [ $# -gt 0 ] || checked quickstart "tar:$SPACE_TEST_ROOT""#
+            r#"checked vm{skips} "$@"; [ $# -gt 0 ] || checked quickstart "tar:$SPACE_TEST_ROOT""#
         );
         self.run(&["vm", "quickstart"], &script, filter)
     }
@@ -138,7 +134,7 @@ impl<'a> Lab<'a> {
         let libraries = libraries
             .split_whitespace()
             .filter(|word| word.starts_with('/') && !word.ends_with(':'));
-        cmd!(sh, "cp --parents --dereference --no-clobber {libraries...} {root}")
+        cmd!(sh, "cp --parents --dereference --no-clobber {libraries...} {AUTHORITIES} {root}")
             .quiet()
             .ignore_status()
             .ignore_stderr()

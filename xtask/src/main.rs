@@ -6,7 +6,9 @@ mod lab;
 mod package;
 mod system;
 
-use anyhow::{Result, bail};
+use std::process::Command;
+
+use anyhow::{Result, bail, ensure};
 use xshell::{Shell, cmd};
 
 use crate::{build::Programs, lab::Lab};
@@ -65,7 +67,25 @@ fn chaos(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Result<()> {
     Ok(sh.cmd(programs.path("space-chaos")?).args(arguments).run()?)
 }
 
+/// The lab keeps one processor busy for longer than all the rest takes, so the two run together.
 fn test(sh: &Shell, programs: &Programs) -> Result<()> {
+    if lab::firecracker(sh).is_none() {
+        println!("The lab will not run: there is no Firecracker in SPACE_FIRECRACKER or on PATH.");
+        return test_on_qemu(sh, programs);
+    }
+    let log = tempfile::NamedTempFile::new()?;
+    let mut lab = Command::from(sh.cmd(programs.path("xtask")?).arg("lab"));
+    lab.stdout(log.as_file().try_clone()?).stderr(log.as_file().try_clone()?);
+    let (mut lab, on_qemu) = (lab.spawn()?, test_on_qemu(sh, programs));
+    println!("Waiting for the lab, which writes to {}", log.path().display());
+    let status = lab.wait()?;
+    std::io::copy(&mut log.reopen()?, &mut std::io::stdout())?;
+    on_qemu?;
+    ensure!(status.success(), "the lab failed");
+    Ok(())
+}
+
+fn test_on_qemu(sh: &Shell, programs: &Programs) -> Result<()> {
     fixtures::make_server(sh)?;
     let tests = cmd!(sh, "cargo test --workspace --all-features --no-fail-fast");
     // The Btrfs tests mount loop images.
@@ -76,13 +96,6 @@ fn test(sh: &Shell, programs: &Programs) -> Result<()> {
     demo(sh, programs)?;
     let (interpreter, home, layout) =
         (programs.path("code_interpreter")?, tempfile::tempdir()?, sh.var("SPACE_TEST_OCI")?);
-    cmd!(sh, "{interpreter} oci:{layout}:python")
-        .arg(home.path().join("squares.csv"))
-        .env("SPACE_HOME", home.path())
-        .run()?;
-    if lab::firecracker(sh).is_none() {
-        println!("The lab did not run: there is no Firecracker in SPACE_FIRECRACKER or on PATH.");
-        return Ok(());
-    }
-    Lab::new(sh, programs)?.test(&[])
+    let run = cmd!(sh, "{interpreter} oci:{layout}:python").arg(home.path().join("squares.csv"));
+    Ok(run.env("SPACE_HOME", home.path()).run()?)
 }

@@ -90,8 +90,10 @@ impl Engine {
             let mut live = cell.live();
             let Some(held) = live.holds.get_mut(&session) else { return Ok(()) };
             *held = held.saturating_sub(handles);
-            live.holds.retain(|_, held| *held > 0);
-            live.holds.is_empty()
+            let unheld = live.holds.values().all(|held| *held == 0);
+            // The last session stays named, so that its end waits for a removal that is under way.
+            live.holds.retain(|_, held| unheld || *held > 0);
+            unheld
         };
         if unheld { self.remove(&cell).await } else { Ok(()) }
     }

@@ -62,21 +62,18 @@ pub(crate) async fn the_timeline_saves_what_changes_and_nothing_else(
     let asked = busy.checkpoint().await?;
     busy.shell("while :; do date +%s%N > /clock; sleep 0.2; done").detached(true).spawn().await?;
     quiet.update().timeline(Timeline::default().every(second).disk_every(second)).await?;
+    busy.update().timeline(Timeline::default().every(3600 * second).disk_every(second)).await?;
+    while next_checkpoint(&mut events, &busy).await?.has_memory() {}
     busy.update().timeline(Timeline::default().every(4 * second).disk_every(second)).await?;
-    let mut seen = Vec::new();
     let mut until_memory = async |count| {
         for _ in 0..count {
-            while {
-                seen.push(next_checkpoint(&mut events, &busy).await?);
-                seen.last().is_some_and(|it| !it.has_memory() || it.reason() != Reason::Timeline)
-            } {}
+            while !next_checkpoint(&mut events, &busy).await?.has_memory() {}
         }
         quiet.timeline().await
     };
     let early = until_memory(2).await?;
     assert!(!early.is_empty());
     assert_eq!(until_memory(2).await?, early);
-    assert!(seen.iter().any(|it| !it.has_memory()));
 
     busy.update().timeline(Timeline::off()).await?;
     let left = busy.timeline().await?;

@@ -23,7 +23,8 @@ pub struct Bucket(Box<dyn ObjectStore>);
 impl Bucket {
     /// Opens `s3://BUCKET/PREFIX` with these options and no others, or a directory. This blocks.
     pub fn open(location: &str, options: &BTreeMap<String, String>) -> Result<Self> {
-        let invalid = |error| Error::new(ErrorKind::InvalidInput, format!("{error}"));
+        let invalid =
+            |error: object_store::Error| Error::new(ErrorKind::InvalidInput, root_cause(&error));
         match location.split_once("://") {
             Some(("s3", rest)) => {
                 let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));

@@ -30,8 +30,9 @@ use crate::{
 
 const CONTROL: &str = "qmp.sock";
 const CHANNEL: &str = "channel.sock";
-/// Five-level paging only makes each emulated memory access dearer.
-const EMULATED_CPU: &str = "max,la57=off";
+/// Five-level paging only makes each emulated memory access dearer. A guest that is promised fast
+/// string instructions copies with them, and they are emulated a byte at a time.
+const EMULATED_CPU: &str = "max,la57=off,erms=off,fsrm=off,fsrs=off";
 
 pub(crate) const REMEDY: &str =
     "install QEMU 8.2 or later: the package qemu-system-x86, on Debian 12 from bookworm-backports";
