@@ -42,7 +42,7 @@ pub(crate) async fn run(bench: &Bench, size: Size) -> Result<()> {
     files.upload(&from, "/file").await?;
     let inward = start.elapsed();
     files.download("/file", &back).await?;
-    let (disk, added) = ([inward, start.elapsed() - inward], peak_kib()? - before);
+    let (disk, added) = ([inward, start.elapsed() - inward], peak_kib()?.saturating_sub(before));
     ensure!(std::process::Command::new("cmp").args([&from, &back]).status()?.success());
 
     println!("| {:34} | {:>12} | {:>12} |", format!("MB/s for {size}"), "In", "Out");
