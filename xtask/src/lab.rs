@@ -47,12 +47,10 @@ impl<'a> Lab<'a> {
         Ok(Self { sh, programs, firecracker })
     }
 
-    /// With no filter, the demo too.
-    pub(crate) fn test(&self, filter: &[&str]) -> Result<()> {
+    pub(crate) fn test(&self, filter: &[&str], with_demo: bool) -> Result<()> {
         let skips = SKIPPED.split(' ').map(|name| format!(" --skip {name}")).collect::<String>();
-        let script = format!(
-            r#"checked vm{skips} "$@"; [ $# -gt 0 ] || checked quickstart "tar:$SPACE_TEST_ROOT""#
-        );
+        let demo = if with_demo { r#"checked quickstart "tar:$SPACE_TEST_ROOT""# } else { "" };
+        let script = format!(r#"checked vm{skips} "$@"; {demo}"#);
         self.run(&["vm", "quickstart"], &script, filter)
     }
 

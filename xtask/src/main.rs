@@ -38,7 +38,9 @@ fn main() -> Result<()> {
         }
         ["chaos", "--lab", ref rest @ ..] => Lab::new(&sh, &prepare(&sh, "dev")?)?.chaos(rest),
         ["chaos", ref rest @ ..] => chaos(&sh, &prepare(&sh, "dev")?, rest),
-        ["lab", ref filter @ ..] => Lab::new(&sh, &prepare(&sh, "dev")?)?.test(filter),
+        ["lab", ref filter @ ..] => {
+            Lab::new(&sh, &prepare(&sh, "dev")?)?.test(filter, filter.is_empty())
+        }
         ["bench", "--lab", ref rest @ ..] => Lab::new(&sh, &prepare(&sh, "release")?)?.bench(rest),
         ["bench", ref rest @ ..] => {
             Ok(sh.cmd(prepare(&sh, "release")?.path("space-bench")?).args(rest).run()?)
@@ -67,20 +69,23 @@ fn chaos(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Result<()> {
     Ok(sh.cmd(programs.path("space-chaos")?).args(arguments).run()?)
 }
 
-/// The lab keeps one processor busy for longer than all the rest takes, so the two run together.
+/// The lab is slow and uses one processor, so half of it runs beside everything else.
 fn test(sh: &Shell, programs: &Programs) -> Result<()> {
+    const HALF: [&str; 3] = ["conformance::", "faults::", "recovery::"];
     if lab::firecracker(sh).is_none() {
         println!("The lab will not run: there is no Firecracker in SPACE_FIRECRACKER or on PATH.");
         return test_on_qemu(sh, programs);
     }
     let log = tempfile::NamedTempFile::new()?;
-    let mut lab = Command::from(sh.cmd(programs.path("xtask")?).arg("lab"));
+    let mut lab = Command::from(sh.cmd(programs.path("xtask")?).arg("lab").args(HALF));
     lab.stdout(log.as_file().try_clone()?).stderr(log.as_file().try_clone()?);
-    let (mut lab, on_qemu) = (lab.spawn()?, test_on_qemu(sh, programs));
-    println!("Waiting for the lab, which writes to {}", log.path().display());
+    let (mut lab, others) = (lab.spawn()?, HALF.map(|name| ["--skip", name]));
+    let rest = test_on_qemu(sh, programs)
+        .and_then(|()| Lab::new(sh, programs)?.test(others.as_flattened(), true));
+    println!("Waiting for the other half of the lab, which writes to {}", log.path().display());
     let status = lab.wait()?;
     std::io::copy(&mut log.reopen()?, &mut std::io::stdout())?;
-    on_qemu?;
+    rest?;
     ensure!(status.success(), "the lab failed");
     Ok(())
 }
