@@ -45,7 +45,7 @@ fn main() -> Result<()> {
         ["bench", ref rest @ ..] => {
             Ok(sh.cmd(prepare(&sh, "release")?.path("space-bench")?).args(rest).run()?)
         }
-        ["package"] => prepare(&sh, "release").and_then(|_| package::check(&sh)),
+        ["package"] => prepare(&sh, "dev").and_then(|_| package::check(&sh)),
         _ => bail!("{USAGE}"),
     }
 }
