@@ -71,17 +71,21 @@ fn chaos(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Result<()> {
 
 /// The lab is slow and uses one processor, so half of it runs beside everything else.
 fn test(sh: &Shell, programs: &Programs) -> Result<()> {
-    const HALF: [&str; 3] = ["conformance::", "faults::", "recovery::"];
+    // Each half is told what to skip, because the harness takes only one filter.
+    let first = ["conformance::", "faults::"].map(|name| ["--skip", name]);
+    let second = ["durable::", "history::", "lifecycle::", "moving::", "recovery::"]
+        .map(|name| ["--skip", name]);
     if lab::firecracker(sh).is_none() {
         println!("The lab will not run: there is no Firecracker in SPACE_FIRECRACKER or on PATH.");
         return test_on_qemu(sh, programs);
     }
     let log = tempfile::NamedTempFile::new()?;
-    let mut lab = Command::from(sh.cmd(programs.path("xtask")?).arg("lab").args(HALF));
+    let mut lab =
+        Command::from(sh.cmd(programs.path("xtask")?).arg("lab").args(second.as_flattened()));
     lab.stdout(log.as_file().try_clone()?).stderr(log.as_file().try_clone()?);
-    let (mut lab, others) = (lab.spawn()?, HALF.map(|name| ["--skip", name]));
+    let mut lab = lab.spawn()?;
     let rest = test_on_qemu(sh, programs)
-        .and_then(|()| Lab::new(sh, programs)?.test(others.as_flattened(), true));
+        .and_then(|()| Lab::new(sh, programs)?.test(first.as_flattened(), true));
     println!("Waiting for the other half of the lab, which writes to {}", log.path().display());
     let status = lab.wait()?;
     std::io::copy(&mut log.reopen()?, &mut std::io::stdout())?;
