@@ -34,6 +34,7 @@ pub(crate) async fn run(bench: &Bench) -> Result<()> {
         sandbox.command("python3").args(["-c", SCATTER]).stdin(Stdio::piped()).spawn().await?;
     let (mut input, mut output) = child.stdin.take().zip(child.stdout.take()).context("pipes")?;
     let (mut times, mut pauses, mut taken) = (Vec::new(), Vec::new(), Vec::new());
+    let mut used = 0;
     // The first checkpoint has all that the program filled, and is left out.
     for _ in 0..=COUNT {
         input.write_all(b"\n").await?;
@@ -43,6 +44,9 @@ pub(crate) async fn run(bench: &Bench) -> Result<()> {
         times.push(start.elapsed());
         pauses.push(checkpoint.pause());
         taken.push(checkpoint.id());
+        if taken.len() == 1 {
+            used = bench.disk_used()?;
+        }
     }
     let groups = [("1 to 50", 1..GROUP + 1), ("451 to 500", COUNT - GROUP + 1..COUNT + 1)];
     heading();
@@ -55,6 +59,8 @@ pub(crate) async fn run(bench: &Bench) -> Result<()> {
         "\nThe last fifty take {:.2} times as long as the first fifty.",
         last.div_duration_f64(first)
     );
+    let added = bench.disk_used()?.saturating_sub(used) / COUNT as u64;
+    println!("Each checkpoint adds {} MiB of disk.", added >> 20);
     for id in taken {
         bench.runtime.checkpoints().remove(id).await?;
     }

@@ -28,6 +28,14 @@ pub trait Storage: fmt::Debug + Send + Sync {
     /// `from` may belong to a volume that has been removed. Its file position may change.
     async fn clone_file(&self, from: &File, to: &Path) -> Result<()>;
 
+    /// Keeps a file of a writable volume quick to clone, however scattered the writes to it were.
+    ///
+    /// It is called at every checkpoint, outside the pause, and a VM may be writing to the file.
+    /// Content and modification time must not change.
+    async fn defragment(&self, file: &File) {
+        let _ = file;
+    }
+
     /// Syncs `draft` and renames it to `volume` in one step that survives a power cut.
     ///
     /// If `volume` exists, this fails with [`ErrorKind::AlreadyExists`] and leaves both.

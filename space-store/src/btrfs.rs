@@ -11,7 +11,7 @@ use space_core::{
     Context, Error, ErrorKind, Result, Shelf, Size, Storage, StorageInfo, Volume, blocking,
 };
 
-use crate::{Directory, loop_image};
+use crate::{Directory, defragment::defragment, loop_image};
 
 /// Volumes as Btrfs subvolumes. Published ones are read-only, and every copy is a reflink.
 #[derive(Debug)]
@@ -80,6 +80,13 @@ impl Storage for Btrfs {
 
     async fn clone_file(&self, from: &File, to: &Path) -> Result<()> {
         self.directory.clone_file(from, to).await
+    }
+
+    async fn defragment(&self, file: &File) {
+        let file = file.try_clone();
+        if let Err(error) = blocking(move || defragment(&file?)).await {
+            tracing::warn!(%error, "a file stays fragmented");
+        }
     }
 
     async fn publish(&self, draft: &Volume, volume: &Volume) -> Result<()> {

@@ -13,7 +13,7 @@ use rustix::{
 };
 use space_core::{Context, Result, Shelf, Size, Storage, StorageInfo, Volume, blocking};
 
-use crate::draft::scratch_volume;
+use crate::{draft::scratch_volume, extents};
 
 /// Volumes as plain directories. It needs no privilege, and uses reflinks where they work.
 #[derive(Debug)]
@@ -117,14 +117,11 @@ fn measure(root: &Path, reflinks: bool) -> u64 {
         return files.filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum();
     }
     let (mut placed, mut total) = (BTreeSet::new(), 0);
-    for extent in files
-        .filter_map(|file| fiemap::fiemap(file.path()).ok())
-        .flat_map(|extents| extents.map_while(Result::ok))
-    {
-        match extent.fe_physical {
-            // It is still waiting to be written.
-            0 => total += extent.fe_length,
-            start => _ = placed.insert((start, start + extent.fe_length)),
+    let extents = files.filter_map(|file| extents::list(&File::open(file.path()).ok()?).ok());
+    for extent in extents.flatten() {
+        match extent.place {
+            0 => total += extent.length,
+            start => _ = placed.insert((start, start + extent.length)),
         }
     }
     let mut covered = 0;

@@ -7,8 +7,11 @@
 mod btrfs;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+#[cfg(feature = "btrfs")]
+mod defragment;
 mod directory;
 mod draft;
+mod extents;
 mod image;
 #[cfg(feature = "btrfs")]
 mod loop_image;

@@ -1,7 +1,13 @@
 //! The conformance suite on each storage, and how a home's storage is chosen.
 #![allow(clippy::unwrap_used)]
 
-use std::{fs, os::unix::fs::chown, path::Path, sync::Arc};
+use std::{
+    fs,
+    os::unix::fs::{FileExt, chown},
+    path::Path,
+    process::Command,
+    sync::Arc,
+};
 
 use libtest_mimic::{Arguments, Trial};
 use rustix::{
@@ -53,6 +59,7 @@ fn main() {
     let mut trials = vec![
         trial("an_ordinary_user_gets_a_directory_and_keeps_it".into(), false, keeps_a_directory),
         trial("root_gets_btrfs_and_leaves_no_mount".into(), true, leaves_no_mount),
+        trial("scattered_writes_leave_a_bounded_number_of_extents".into(), true, stays_compact),
     ];
     for case in STATE {
         trials.push(trial(format!("sqlite::{}", case.name()), false, move |home| {
@@ -107,4 +114,37 @@ fn leaves_no_mount(home: &Path) {
         image.lock().unwrap();
     }
     assert!(!fs::read_to_string("/proc/mounts").unwrap().contains(home.to_str().unwrap()));
+}
+
+fn stays_compact(home: &Path) {
+    let storage: Arc<dyn Storage> = Arc::new(btrfs(home));
+    let draft = block_on(Draft::create(&storage)).unwrap();
+    let (path, clone) = (draft.path().join("disk"), draft.path().join("clone"));
+    let mut content = vec![1; 64 << 20];
+    fs::write(&path, &content).unwrap();
+    let (writer, reader) =
+        (fs::File::options().write(true).open(&path).unwrap(), fs::File::open(&path).unwrap());
+    let extents = || {
+        let report = Command::new("/usr/sbin/filefrag").arg("-sv").arg(&path).output().unwrap();
+        report.stdout.split(|byte| *byte == b'\n').count()
+    };
+    let mut scatter = |pages: std::ops::Range<usize>| {
+        writer.sync_all().unwrap();
+        for at in pages.map(|page| page * 3 * 4096) {
+            content[at] = 2;
+            writer.write_all_at(&[2], at as u64).unwrap();
+        }
+        let (before, modified) = (extents(), reader.metadata().unwrap().modified().unwrap());
+        block_on(storage.defragment(&reader));
+        assert_eq!(reader.metadata().unwrap().modified().unwrap(), modified);
+        (before, extents())
+    };
+    let (before, after) = scatter(0..1000);
+    assert!(before > 2000 && after == before, "{before} extents became {after}");
+    block_on(storage.clone_file(&reader, &clone)).unwrap();
+    let earlier = fs::read(&clone).unwrap();
+    let (before, after) = scatter(1000..5000);
+    assert!(before > 10_000 && (3500..4300).contains(&after), "{before} extents became {after}");
+    assert!(fs::read(&path).unwrap() == content && fs::read(&clone).unwrap() == earlier);
+    block_on(draft.discard());
 }

@@ -71,6 +71,7 @@ impl Memory {
             let checked = blocking(move || baseline.sync_data().map(|()| baseline)).await;
             let baseline = checked.inspect_err(|_| self.lost = true).context(failed)?;
             storage.clone_file(&baseline, path).await?;
+            storage.defragment(&File::open(path).context(failed)?).await;
         }
         let (changes, path, size) = (self.changes.try_clone()?, path.to_owned(), self.size);
         let onto_zeros = self.baseline.is_none();

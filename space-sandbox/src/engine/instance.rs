@@ -281,10 +281,9 @@ impl Instance {
         }
         let pause = began.elapsed();
         memory.and(disk)?;
-        if with_memory {
-            self.machine.save(Save::new(directory, storage)).await?;
-        }
-        Ok(pause)
+        let save = Save::new(directory, storage);
+        let saved = async { if with_memory { self.machine.save(save).await } else { Ok(()) } };
+        tokio::join!(saved, storage.defragment(&self.disk)).0.map(|()| pause)
     }
 
     /// Ends the calls on it with `reason`. The guest takes that for the end of a session, and not
