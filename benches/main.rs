@@ -1,6 +1,7 @@
 //! Measures SPACE on real, confined VMs, in a new home. docs/performance.md has the method.
 
 mod ageing;
+mod gateway;
 mod images;
 mod lifecycle;
 mod raw;
@@ -32,7 +33,7 @@ struct Arguments {
     #[arg(long, default_value = "2G")]
     file: Size,
     /// Which benchmarks to run
-    #[arg(value_parser = ["lifecycle", "ageing", "transfer", "images"], default_values = ["lifecycle", "ageing", "transfer", "images"])]
+    #[arg(value_parser = ["lifecycle", "ageing", "transfer", "gateway", "images"], default_values = ["lifecycle", "ageing", "transfer", "gateway", "images"])]
     parts: Vec<String>,
 }
 
@@ -72,6 +73,7 @@ async fn main() -> Result<()> {
             "lifecycle" => lifecycle::run(&bench).await?,
             "ageing" => ageing::run(&bench).await?,
             "transfer" => transfer::run(&bench, file).await?,
+            "gateway" => gateway::run(&bench, file).await?,
             _ => images::run(&bench, &root).await?,
         }
         println!();

@@ -12,5 +12,6 @@ pub(crate) fn row(name: &str, mut times: Vec<Duration>) {
     times.sort();
     let [p50, p90, p99] = [50, 90, 99]
         .map(|percent| times[(times.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1000.0);
-    println!("| {name:44} | {p50:8.1} | {p90:8.1} | {p99:8.1} |");
+    let digits = if p50 < 1.0 { 3 } else { 1 };
+    println!("| {name:44} | {p50:8.digits$} | {p90:8.digits$} | {p99:8.digits$} |");
 }

@@ -78,7 +78,7 @@ struct Entry {
 #[derive(Debug, Default)]
 pub(crate) struct Ledger {
     sandboxes: BTreeMap<String, Entry>,
-    checkpoints: Vec<(CheckpointId, u64)>,
+    checkpoints: Vec<(CheckpointId, BTreeSet<u64>)>,
     /// The sandboxes whose VM may have died since the last check.
     pub(crate) struck: Vec<String>,
     last: u64,
@@ -125,21 +125,49 @@ impl Ledger {
         })
     }
 
+    /// What a sandbox was when an operation found it. Its VMM may have been killed before the call
+    /// came, and then the call found what it had returned to.
+    async fn present(&self, runtime: &Runtime, name: &String) -> Result<BTreeSet<u64>> {
+        let (info, entry) =
+            (runtime.sandboxes().get(name).await?.inspect().await?, &self.sandboxes[name]);
+        let latest = info.latest.map(|latest| latest.checkpoint);
+        let died_first = info.recovery != entry.recovery
+            && info.recovery.is_some_and(|it| it.checkpoint != latest);
+        Ok(if died_first { entry.saved.clone() } else { [self.last].into() })
+    }
+
     /// Notes an operation that has its `reply`, or that may have been done in any part.
-    pub(crate) fn note(
+    pub(crate) async fn note(
         &mut self,
+        runtime: &Runtime,
         operation: Operation,
         reply: Option<Option<CheckpointId>>,
+        may_have_died_first: bool,
     ) -> Result<()> {
         let number_of = |id| {
-            self.checkpoints.iter().find(|(known, _)| *known == id).map_or(0, |(_, number)| *number)
+            let known = self.checkpoints.iter().find(|(known, _)| *known == id);
+            known.map_or([0].into(), |(_, numbers)| numbers.clone())
         };
-        let (present, is_doubtful) = (self.last, reply.is_none());
+        let present = match &operation {
+            Operation::Fork { of: name, .. }
+            | Operation::Checkpoint(name)
+            | Operation::Suspend(name)
+                if may_have_died_first =>
+            {
+                self.present(runtime, name).await?
+            }
+            _ => [self.last].into(),
+        };
+        let is_doubtful = reply.is_none();
         let (subject, becomes, new) = match &operation {
-            Operation::Create { name, from } => (None, from.map_or(0, number_of), Some(name)),
-            Operation::Fork { of, name } => (Some(of), present, Some(name)),
+            Operation::Create { name, from } => {
+                (None, from.map_or([0].into(), number_of), Some(name))
+            }
+            Operation::Fork { of, name } => (Some(of), present.clone(), Some(name)),
             Operation::Rewind(name, to) => (Some(name), number_of(*to), None),
-            Operation::Checkpoint(name) | Operation::Suspend(name) => (Some(name), present, None),
+            Operation::Checkpoint(name) | Operation::Suspend(name) => {
+                (Some(name), present.clone(), None)
+            }
             Operation::Remove(name) if is_doubtful => {
                 self.sandboxes.get_mut(name).context("it is known")?.is_doubtful = true;
                 return Ok(());
@@ -150,18 +178,14 @@ impl Ledger {
         };
         match subject.and_then(|name| self.sandboxes.get_mut(name)) {
             Some(entry) if is_doubtful => {
-                entry.now.insert(becomes);
-                entry.saved.extend([present, becomes]);
+                entry.now.extend(&becomes);
+                entry.saved.extend(present.union(&becomes));
             }
-            Some(entry) => (entry.now, entry.saved) = ([becomes].into(), [becomes].into()),
+            Some(entry) => (entry.now, entry.saved) = (becomes.clone(), becomes.clone()),
             None => {}
         }
-        let entry = || Entry {
-            now: [becomes].into(),
-            saved: [becomes].into(),
-            is_doubtful,
-            recovery: None,
-        };
+        let entry =
+            || Entry { now: becomes.clone(), saved: becomes.clone(), is_doubtful, recovery: None };
         self.sandboxes.extend(new.map(|name| (name.clone(), entry())));
         self.checkpoints.extend(reply.flatten().map(|id| (id, present)));
         Ok(())
@@ -211,9 +235,9 @@ impl Ledger {
     /// Restores and removes the oldest checkpoints, until `most` are left. So each is restored once.
     pub(crate) async fn verify(&mut self, runtime: &Runtime, most: usize) -> Result<()> {
         while self.checkpoints.len() > most {
-            let (id, number) = self.checkpoints.remove(0);
+            let (id, numbers) = self.checkpoints.remove(0);
             let sandbox = runtime.sandboxes().create(id).await?;
-            ensure!(read(&sandbox).await? == number, "{id} is not {number}");
+            ensure!(numbers.contains(&read(&sandbox).await?), "{id} is not {numbers:?}");
             sandbox.remove().await?;
             runtime.checkpoints().remove(id).await?;
             self.verified += 1;

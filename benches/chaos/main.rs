@@ -93,7 +93,7 @@ async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T>
     let began = Instant::now();
     loop {
         match attempt().await {
-            Err(_) if began.elapsed() < PATIENCE / 5 => sleep(Duration::from_millis(20)).await,
+            Err(_) if began.elapsed() < PATIENCE / 2 => sleep(Duration::from_millis(20)).await,
             outcome => return outcome,
         }
     }
@@ -231,11 +231,13 @@ impl Run<'_> {
         }
         drop(ephemeral);
         let check = async {
-            self.ledger.note(operation.clone(), reply)?;
             eventually(async || {
                 ledger::check_leaks(&self.runtime, self.host.perform(Errand::Census).await?).await
             })
             .await?;
+            self.ledger
+                .note(&self.runtime, operation.clone(), reply, blow == Blow::Vmm && was_under_way)
+                .await?;
             self.ledger.check(&self.runtime).await
         };
         check.await.with_context(|| {

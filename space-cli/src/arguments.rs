@@ -7,6 +7,11 @@ use humantime::parse_duration as duration;
 use space_sandbox::{Backend, CheckpointId, ProcessId, Runtime, RuntimeBuilder, Size};
 use tracing_subscriber::filter::LevelFilter;
 
+use crate::{
+    access::{Access, PolicyAction, SecretAction},
+    approvals::ApprovalAction,
+};
+
 /// MicroVM sandboxes that can be checkpointed, forked and rewound
 #[derive(Debug, Parser)]
 #[command(name = "space", version)]
@@ -217,6 +222,24 @@ pub(crate) enum Request {
         #[command(flatten)]
         create: Create,
     },
+    /// Set, show or check what a sandbox may reach
+    #[command(subcommand)]
+    Policy(PolicyAction),
+    /// Set, grant or revoke a sandbox's secrets
+    #[command(subcommand)]
+    Secret(SecretAction),
+    /// Show the gateway's decisions on a sandbox, or on a template's builds
+    Audit {
+        name: String,
+        /// How many of the latest
+        #[arg(long, value_name = "N", default_value_t = 1000)]
+        last: usize,
+    },
+    /// Answer the requests that ask rules hold. In a terminal, this waits for them and asks
+    Approvals {
+        #[command(subcommand)]
+        action: Option<ApprovalAction>,
+    },
     /// Print what happens to sandboxes, as lines of JSON, until interrupted
     Events,
     /// Show the namespace's quota, or change it
@@ -270,6 +293,8 @@ pub(crate) struct Build {
     #[arg(long, value_name = "CMD")]
     pub(crate) after_restore: Option<String>,
     #[command(flatten)]
+    pub(crate) access: Access,
+    #[command(flatten)]
     pub(crate) sizes: Sizes,
 }
 
@@ -285,6 +310,8 @@ pub(crate) struct Create {
     pub(crate) settings: Settings,
     #[command(flatten)]
     pub(crate) choices: Choices,
+    #[command(flatten)]
+    pub(crate) access: Access,
     /// Boot the saved disk, without memory and processes
     #[arg(long)]
     pub(crate) cold_boot: bool,
@@ -309,6 +336,8 @@ pub(crate) struct Fork {
     /// How many
     #[arg(long, value_name = "N")]
     pub(crate) count: Option<usize>,
+    #[command(flatten)]
+    pub(crate) access: Access,
     #[command(flatten)]
     pub(crate) choices: Choices,
 }

@@ -8,6 +8,7 @@ use space_sandbox::{
 };
 
 use crate::{
+    access::permit,
     arguments::{Choices, Create, Fork, Sizes},
     output::{Output, name},
 };
@@ -65,7 +66,7 @@ impl Create {
         runtime: &Runtime,
         create: CreateSandbox,
         durable: bool,
-    ) -> CreateSandbox {
+    ) -> Result<CreateSandbox> {
         let timeline = if durable && runtime.storage().reflinks {
             Timeline::default()
         } else {
@@ -86,7 +87,7 @@ impl Create {
             .env
             .into_iter()
             .fold(create, |create, (name, value)| create.env(name, value));
-        if self.cold_boot { create.cold_boot() } else { create }
+        Ok(permit!(if self.cold_boot { create.cold_boot() } else { create }, self.access))
     }
 
     pub(crate) async fn durable(
@@ -95,7 +96,7 @@ impl Create {
         create: CreateSandbox,
         output: &Output,
     ) -> Result<()> {
-        let info = self.apply(runtime, create, true).await?.inspect().await?;
+        let info = self.apply(runtime, create, true)?.await?.inspect().await?;
         output.show(&info, name(&info));
         Ok(())
     }
@@ -124,6 +125,7 @@ pub(crate) async fn fork(sandbox: &Sandbox, options: Fork, output: &Output) -> R
     let mut fork = choose!(sandbox.fork().durable(true), options.choices, timeline, idle);
     fork = options.name.into_iter().fold(fork, space_sandbox::Fork::name);
     fork = moment(options.from, options.ago).into_iter().fold(fork, space_sandbox::Fork::from);
+    fork = permit!(fork, options.access);
     let forks = match options.count {
         Some(count) => fork.many(count).await?,
         None => vec![Ok(fork.await?)],

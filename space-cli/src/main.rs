@@ -1,5 +1,7 @@
 //! The `space` command.
 
+mod access;
+mod approvals;
 mod arguments;
 mod copy;
 mod create;
@@ -20,7 +22,8 @@ use space_sandbox::{Error, Result, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
-    arguments::{Action, Arguments},
+    access::PolicyAction,
+    arguments::{Action, Arguments, Request},
     output::Output,
 };
 
@@ -63,8 +66,13 @@ async fn perform(arguments: Arguments, output: &Output) -> Result<u8> {
             clap_complete::generate(shell, &mut Arguments::command(), "space", &mut script);
             output::print(String::from_utf8_lossy(&script));
         }
+        Action::Request(ref request)
+            if let Request::Policy(PolicyAction::Check { file }) = &**request =>
+        {
+            access::check(file, output)?
+        }
         Action::Request(request) => {
-            let runtime = serve::connect(builder, arguments.backend)
+            let runtime = serve::connect(builder, arguments.backend, &request.secret_variables())
                 .await?
                 .namespace(&arguments.namespace)?;
             return interruptible(runtime.clone(), requests::perform(&runtime, *request, output))

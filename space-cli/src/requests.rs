@@ -7,6 +7,7 @@ use serde_json::json;
 use space_sandbox::{Bucket, ChangeKind, Quota, Result, Runtime, Sandbox, SandboxInfo, Sent};
 
 use crate::{
+    access, approvals,
     arguments::{self, Request},
     copy,
     create::{self, moment, size},
@@ -35,7 +36,7 @@ pub(crate) async fn perform(runtime: &Runtime, request: Request, output: &Output
         Request::Run { source, create, exec } => {
             let (is_named, detach) = (create.name.is_some(), exec.detach);
             let sandbox =
-                create.apply(runtime, sandboxes.create(source), is_named || detach).await?;
+                create.apply(runtime, sandboxes.create(source), is_named || detach)?.await?;
             let code = process::execute(&sandbox, Default::default(), exec, output, true).await;
             // Nobody has been told its id.
             if code.is_err() && detach && !is_named {
@@ -155,6 +156,10 @@ pub(crate) async fn perform(runtime: &Runtime, request: Request, output: &Output
         Request::Fork(options) => {
             create::fork(&get(&options.original).await?, options, output).await?
         }
+        Request::Policy(action) => access::policy(runtime, action, output).await?,
+        Request::Secret(action) => access::secret(runtime, action, output).await?,
+        Request::Audit { name, last } => access::audit(runtime, name, last, output).await?,
+        Request::Approvals { action } => approvals::perform(runtime, action, output).await?,
         Request::Events => {
             let mut events = runtime.events().await?;
             while let Some(event) = events.next().await {

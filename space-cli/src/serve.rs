@@ -56,8 +56,12 @@ pub(crate) async fn serve(builder: RuntimeBuilder, options: Serve, output: &Outp
     }
 }
 
-/// Connects to the runtime of the home, and starts one if there is none.
-pub(crate) async fn connect(builder: RuntimeBuilder, backend: Backend) -> Result<Runtime> {
+/// Connects to the runtime of the home, and starts one, without the `hidden` variables, if there is none.
+pub(crate) async fn connect(
+    builder: RuntimeBuilder,
+    backend: Backend,
+    hidden: &[&str],
+) -> Result<Runtime> {
     let mut first_try = None;
     let runtime = loop {
         let mut has_waited =
@@ -66,7 +70,7 @@ pub(crate) async fn connect(builder: RuntimeBuilder, backend: Backend) -> Result
             // A runtime that is suspending its sandboxes takes as long as it takes.
             Err(error) if error.kind() == ErrorKind::Interrupted => first_try = None,
             Err(error) if is_absent(&error) => {
-                match start(builder.clone().setup().await?, backend).await {
+                match start(builder.clone().setup().await?, backend, hidden).await {
                     Ok(()) if has_waited(6 * PATIENCE) => return Err(error),
                     Ok(()) => continue,
                     Err(error) if error.kind() == ErrorKind::Busy && !has_waited(PATIENCE) => {}
@@ -92,7 +96,7 @@ fn is_absent(error: &Error) -> bool {
 }
 
 /// The runtime prints one line, once it listens or has failed.
-async fn start(builder: RuntimeBuilder, backend: Backend) -> Result<()> {
+async fn start(builder: RuntimeBuilder, backend: Backend, hidden: &[&str]) -> Result<()> {
     #[derive(Deserialize)]
     struct Started {
         error: Option<Error>,
@@ -109,6 +113,7 @@ async fn start(builder: RuntimeBuilder, backend: Backend) -> Result<()> {
             std::env::var_os(name).and_then(|path| Some((name, std::fs::canonicalize(path).ok()?))),
         );
     }
+    hidden.iter().for_each(|name| _ = command.env_remove(name));
     // SAFETY: the hook makes one system call, which takes no pointer.
     unsafe {
         command.pre_exec(|| {
@@ -146,7 +151,7 @@ pub(crate) async fn shutdown(
             return Ok(());
         }
         // A runtime that was killed or detached may have left VMs running.
-        Err(error) if is_absent(&error) => connect(builder, backend).await?,
+        Err(error) if is_absent(&error) => connect(builder, backend, &[]).await?,
         connected => connected?,
     };
     if detach { runtime.shutdown().detach().await } else { runtime.shutdown().await }

@@ -6,6 +6,7 @@ use serde_json::json;
 use space_sandbox::{BuildTemplate, Result, Template, Templates};
 
 use crate::{
+    access::permit,
     arguments::{Build, TemplateAction},
     create::size,
     output::{Output, table},
@@ -19,7 +20,7 @@ pub(crate) async fn perform(
 ) -> Result<()> {
     match action {
         TemplateAction::Build(options) => {
-            let template = build(templates, *options, output.reporter.clone()).await?;
+            let template = build(templates, *options, output.reporter.clone())?.await?;
             output.show(&template, template.name());
         }
         TemplateAction::Ls => {
@@ -42,7 +43,7 @@ pub(crate) async fn perform(
     Ok(())
 }
 
-fn build(templates: &Templates, options: Build, reporter: Reporter) -> BuildTemplate {
+fn build(templates: &Templates, options: Build, reporter: Reporter) -> Result<BuildTemplate> {
     let mut build = templates.build(options.name).on_output(move |output| {
         reporter.clear();
         let _ = std::io::stderr().write_all(output);
@@ -59,7 +60,7 @@ fn build(templates: &Templates, options: Build, reporter: Reporter) -> BuildTemp
     build = options.ready.into_iter().fold(build, BuildTemplate::ready);
     build = options.ready_timeout.into_iter().fold(build, BuildTemplate::ready_timeout);
     build = options.after_restore.into_iter().fold(build, BuildTemplate::after_restore);
-    size!(build, options.sizes)
+    Ok(permit!(size!(build, options.sizes), options.access))
 }
 
 fn row(template: &Template) -> [String; 5] {

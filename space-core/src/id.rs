@@ -79,6 +79,10 @@ hex_id!(
     CheckpointId, "cp-", 16, "a checkpoint id"
 );
 hex_id!(
+    /// Identifies a request that waits for approval: `ap-` and 12 hexadecimal digits.
+    ApprovalId, "ap-", 6, "an approval id"
+);
+hex_id!(
     /// A SHA-256 digest: `sha256:` and 64 hexadecimal digits.
     Digest, "sha256:", 32, "a digest"
 );

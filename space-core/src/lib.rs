@@ -1,4 +1,4 @@
-//! The vocabulary of SPACE: ids, sizes, errors, and the traits that a backend implements.
+//! The vocabulary of SPACE: ids, sizes, policies, errors, and the traits that a backend implements.
 //!
 //! Nothing here does I/O. Programs that use sandboxes want `space-sandbox`, which re-exports what
 //! they need.
@@ -7,21 +7,32 @@ mod case;
 mod error;
 mod id;
 mod isolation;
+mod oversight;
+mod policy;
 mod progress;
+mod secret;
 mod size;
 mod state;
 mod storage;
 mod support;
+mod text;
 
 pub use case::Case;
 pub use error::{Context, Error, ErrorKind, Result};
-pub use id::{CheckpointId, Digest, Name, SandboxId};
+pub use id::{ApprovalId, CheckpointId, Digest, Name, SandboxId};
 pub use isolation::{
     Adopt, Isolation, IsolationInfo, IsolationLevel, Launch, Machine, Save, Transport,
 };
+pub use oversight::{Answer, Approval, Approver, Attempt, Inspection, Inspector};
+#[doc(hidden)]
+pub use policy::judge;
+pub use policy::{Policy, Rule};
 pub use progress::{Progress, Step};
+pub use secret::{Credentials, Secret, SecretRequest};
 pub use size::{Resources, Size};
 pub use state::{Document, StateStore};
 pub use storage::{Shelf, Storage, StorageInfo, Volume};
 #[doc(hidden)]
 pub use support::{blocking, lock, random, root_cause, uninterrupted};
+#[doc(hidden)]
+pub use text::from_toml;

@@ -28,6 +28,14 @@ pub mod modules {
     pub const BOOT: &str = "boot";
 }
 
+/// Where the daemon puts the authorities that it is told to trust.
+pub mod trust {
+    /// Those, and the public ones.
+    pub const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
+    /// Those alone.
+    pub const OWN: &str = "/usr/local/share/ca-certificates/space-gateway.crt";
+}
+
 /// The kernel command line sets this to `vsock` or `serial`.
 pub const CHANNEL_VARIABLE: &str = "SPACE_CHANNEL";
 

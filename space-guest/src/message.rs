@@ -251,6 +251,28 @@ pub struct Identity {
     /// Whether the workload is to stand still for good.
     #[serde(default)]
     pub frozen: bool,
+    /// The authorities that its programs are to trust.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trust: Option<Trust>,
+}
+
+/// Certificates of authorities, in PEM.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trust {
+    /// The gateway's and the operator's, in place of those given before.
+    pub own: String,
+    /// For an image that has none of the public ones. Only a cold boot is given them.
+    pub public: String,
+}
+
+/// The one call that the guest makes: a TCP connection. After [`Reply::Ready`] the stream is that
+/// connection.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Outbound {
+    /// The name that was asked for, or an address.
+    pub host: String,
+    /// The port.
+    pub port: u16,
 }
 
 /// Who a command or file call acts as, and where.

@@ -4,7 +4,7 @@
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 use space_guest::{
-    message::{Reply, Request},
+    message::{Outbound, Reply, Request},
     packet::{self, Lane, Packet},
 };
 
@@ -14,6 +14,7 @@ const REQUESTS: &str = r#"
 "Sync"
 "Activity"
 {"Awaken": {"time": {"secs": 1, "nanos": 2}, "entropy": [3], "hostname": "h", "machine_id": "m", "frozen": true}}
+{"Awaken": {"time": {"secs": 1, "nanos": 2}, "entropy": [3], "hostname": "h", "machine_id": "m", "trust": {"own": "o", "public": "p"}}}
 {"Spawn": {"keep_awake": true}}
 {"File": {"actor": {}, "path": [47], "call": "Survey"}}
 {"Spawn": {"argv": [[97]], "env": [[[75], [86]]], "actor": {"user": "u", "cwd": [47]}, "stdin": true,
@@ -78,6 +79,7 @@ fn check<M: Serialize + DeserializeOwned>(frozen: &str) {
 fn names_and_types_are_frozen() {
     check::<Request>(REQUESTS);
     check::<Reply>(REPLIES);
+    check::<Outbound>(r#"{"host": "h", "port": 1}"#);
 }
 
 #[tokio::test]

@@ -7,15 +7,16 @@ use std::{
 };
 
 use space_core::{
-    Context, Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Progress, Result, Size,
-    StateStore, Step, Storage, blocking,
+    Approver, Context, Credentials, Error, ErrorKind, Inspector, Isolation, IsolationInfo,
+    IsolationLevel, Progress, Result, Rule, Size, StateStore, Step, Storage, blocking,
 };
+use space_net::{Gateway, Hooks, Network};
 use space_store::Sqlite;
 use space_vmm::{Backend, Host};
 
 use crate::{
     Finding, Runtime, doctor,
-    engine::{Chosen, Engine, HomeLock, HomeSettings, PROGRAMS, Parts},
+    engine::{Chosen, ConfigFile, Engine, HomeLock, HomeSettings, Oversight, PROGRAMS, Parts},
 };
 
 /// The settings of a [`Runtime`].
@@ -35,6 +36,9 @@ pub struct RuntimeBuilder {
     guest_timeout: Option<Duration>,
     cache_limit: Option<Size>,
     progress: Progress,
+    network: Option<Network>,
+    hooks: Hooks,
+    approver: Option<Arc<dyn Approver>>,
 }
 
 impl RuntimeBuilder {
@@ -119,6 +123,32 @@ impl RuntimeBuilder {
         self
     }
 
+    /// Where secrets come from, routes, and the ceiling on policies. By default these are read from
+    /// `config.toml` in the home, and again whenever that changes.
+    pub fn network(mut self, network: Network) -> Self {
+        self.network = Some(network);
+        self
+    }
+
+    /// A provider of your own, for the secrets that the [`network`](Self::network) has no source for.
+    pub fn credentials(mut self, credentials: Arc<dyn Credentials>) -> Self {
+        self.hooks.credentials = Some(credentials);
+        self
+    }
+
+    /// Answers `ask` rules. Without one, only [`Runtime::approvals`] does.
+    pub fn approver(mut self, approver: Arc<dyn Approver>) -> Self {
+        self.approver = Some(approver);
+        self
+    }
+
+    /// Shows `inspector` each permitted request that `scope` would deny, whatever a sandbox's policy
+    /// says. What it could not be shown is refused: other protocols, WebSockets, and bodies over 4 MiB.
+    pub fn inspector(mut self, scope: impl Into<Rule>, inspector: Arc<dyn Inspector>) -> Self {
+        self.hooks.inspectors.push((scope.into(), inspector));
+        self
+    }
+
     /// Calls `listener` as downloads, imports and builds go on, from any thread. It must not block.
     pub fn progress(mut self, listener: impl Fn(Step<'_>) + Send + Sync + 'static) -> Self {
         self.progress = Progress::new(listener);
@@ -156,7 +186,13 @@ impl RuntimeBuilder {
             builder.backend = chosen.settings.backend.parse().unwrap_or_default();
         }
         builder.disk_budget.get_or_insert(chosen.settings.disk_budget);
-        let parts = blocking(move || builder.assemble(home, home_lock, state)).await?;
+        let (config, network) = match builder.network.take() {
+            Some(network) => (None, network),
+            None => ConfigFile::open(&home).await.map(|(file, network)| (Some(file), network))?,
+        };
+        let gateway = Gateway::new(network, builder.hooks.clone(), home.join("audit")).await?;
+        let oversight = Oversight { gateway, config, approver: builder.approver.take() };
+        let parts = blocking(move || builder.assemble(home, home_lock, state, oversight)).await?;
         let (state, backend, disk_budget) =
             (parts.state.clone(), parts.isolation.info().name.clone(), parts.disk_budget);
         let engine = Engine::open(parts).await?;
@@ -169,6 +205,7 @@ impl RuntimeBuilder {
         home: PathBuf,
         home_lock: HomeLock,
         state: Arc<dyn StateStore>,
+        oversight: Oversight,
     ) -> Result<Parts> {
         let isolation =
             self.isolation.clone().map_or_else(|| self.host()?.open(&home.join(PROGRAMS)), Ok)?;
@@ -180,6 +217,7 @@ impl RuntimeBuilder {
             isolation,
             storage,
             state,
+            oversight,
             guest_timeout: self.guest_timeout.unwrap_or(Duration::from_secs(120)),
             cache_limit: self.cache_limit.unwrap_or(Size::gib(20)),
             disk_budget: self.disk_budget.flatten(),

@@ -64,6 +64,12 @@ pub enum EventKind {
     },
     /// Its VM, which an earlier runtime left running, was taken over.
     Adopted,
+    /// An `ask` rule holds one of its requests, or one of a template's build.
+    #[non_exhaustive]
+    Asked {
+        /// That request.
+        approval: space_core::Approval,
+    },
     /// Work that no call was waiting for has failed, such as an automatic checkpoint.
     #[non_exhaustive]
     Failed {

@@ -46,10 +46,18 @@ impl Sandbox {
     /// The kernel's random generator is reseeded in the fork. One inside a running program, such as
     /// Python's `random`, needs an [after-restore hook](crate::BuildTemplate::after_restore).
     pub fn fork(&self) -> Fork {
-        let (count, name, durable, from, choices) = Default::default();
+        let (count, name, durable, from, choices, access) = Default::default();
         Fork {
             sandbox: self.clone(),
-            request: requests::Fork { sandbox: self.key(), count, name, durable, from, choices },
+            request: requests::Fork {
+                sandbox: self.key(),
+                count,
+                name,
+                durable,
+                from,
+                choices,
+                access,
+            },
         }
     }
 }
@@ -150,6 +158,9 @@ pub struct Fork {
 
 impl Fork {
     choice_setters!();
+    crate::access::access_setters!(
+        "What it may reach. By default it has its original's policy, grants and secrets."
+    );
 
     /// Names the fork, which makes it durable by default. [`many`](Self::many) adds `-1`, `-2` and so on.
     pub fn name(mut self, name: impl Into<String>) -> Self {

@@ -28,6 +28,8 @@
 //!   outlives its runtime, comes back after a crash, and keeps a [`Timeline`].
 //! - A [`Checkpoint`] is a sandbox's disk, memory and processes at one instant. It never changes
 //!   and needs no other checkpoint.
+//! - A [`Policy`] says what a sandbox may reach, which is nothing at first. The sandbox uses a
+//!   [`Secret`] through a placeholder, and never holds it.
 //!
 //! Creating, forking, rewinding and waking are one operation: a VM starts from saved state, and gets its
 //! own clock, entropy and identity before the first command.
@@ -35,6 +37,7 @@
 //! Handles are cheap to clone, `Send` and `Sync`, and need a Tokio runtime with I/O and time
 //! enabled. A lifecycle call that has begun runs to its end even if its future is dropped.
 
+mod access;
 #[doc(hidden)]
 pub mod api;
 mod builder;
@@ -60,6 +63,9 @@ mod stored;
 mod template;
 mod usage;
 
+pub use access::{Approvals, Audit, Loan, SandboxSecret};
+/// Implement this crate's traits with it.
+pub use async_trait::async_trait;
 pub use builder::RuntimeBuilder;
 pub use checkpoint::{Ancestor, Checkpoint, Checkpoints, Reason};
 pub use doctor::{Finding, Severity};
@@ -81,9 +87,11 @@ pub use runtime::{Runtime, Shutdown};
 pub use sandbox::{Sandbox, Update};
 pub use sandboxes::{CreateSandbox, Sandboxes, Source};
 pub use space_core::{
-    CheckpointId, Digest, Error, ErrorKind, IsolationInfo, IsolationLevel, Resources, Result,
-    SandboxId, Size, Step, StorageInfo,
+    Answer, Approval, ApprovalId, Approver, Attempt, CheckpointId, Credentials, Digest, Error,
+    ErrorKind, Inspection, Inspector, IsolationInfo, IsolationLevel, Policy, Resources, Result,
+    Rule, SandboxId, Secret, SecretRequest, Size, Step, StorageInfo,
 };
+pub use space_net::{Decision, Network, Outcome, SecretSource};
 pub use space_vmm::Backend;
 pub use template::{BuildTemplate, Template, Templates};
 pub use usage::Usage;

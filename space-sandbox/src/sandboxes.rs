@@ -23,10 +23,20 @@ impl Sandboxes {
     }
 
     pub(crate) fn create_from(&self, source: requests::Source) -> CreateSandbox {
-        let (name, key, durable, sizes, settings, choices, cold_boot) = Default::default();
+        let (name, key, durable, sizes, settings, choices, cold_boot, access) = Default::default();
         CreateSandbox {
             runtime: self.0.clone(),
-            request: Create { source, name, key, durable, sizes, settings, choices, cold_boot },
+            request: Create {
+                source,
+                name,
+                key,
+                durable,
+                sizes,
+                settings,
+                choices,
+                cold_boot,
+                access,
+            },
         }
     }
 
@@ -104,6 +114,7 @@ pub struct CreateSandbox {
 impl CreateSandbox {
     size_setters!();
     choice_setters!();
+    crate::access::access_setters!("What it may reach. By default nothing.");
 
     /// A name that no other sandbox of the namespace has, which makes it durable by default. It has 1
     /// to 63 letters, digits, `-`, `_` and `.`.

@@ -10,6 +10,7 @@ fn handles() {
     shareable::<(Runtime, RuntimeBuilder, Sandbox, Template, Checkpoint, Error)>();
     shareable::<(Command, Child, ChildInput, ChildOutput, Files, FileReader, FileWriter)>();
     shareable::<(Watcher, PortStream, Forward, BuildTemplate, Events, Bucket, SandboxInfo)>();
+    shareable::<(Policy, Network, Secret, SandboxSecret, Loan, Approvals, Audit, Decision)>();
 }
 
 #[allow(dead_code)]
@@ -26,6 +27,9 @@ fn futures(runtime: Runtime, sandbox: Sandbox, checkpoint: Checkpoint, mut child
     sendable(sandbox.push(&Bucket::new("")));
     sendable(Runtime::connect(""));
     sendable(runtime.checkpoints().diff(checkpoint.id(), checkpoint.id()));
+    sendable(sandbox.secret("").lend());
+    sendable(sandbox.secret("").set(""));
+    sendable(runtime.configure(Network::new()));
     sendable(child.kill());
     sendable(child.wait_with_output());
     sendable(runtime.checkpoints().list());

@@ -14,11 +14,16 @@ const REGION: u32 = 1 << 20;
 /// most 64 KiB are rewritten for each write.
 const WORTHWHILE: usize = 32;
 
+/// The most that one call rewrites.
+const MAX_REGIONS: usize = 256;
+
 pub(crate) fn defragment(file: &File) -> io::Result<()> {
     if extents::count(file)? <= TOLERATED {
         return Ok(());
     }
-    worst_regions(&extents::list(file)?).try_for_each(|start| rewrite(file, start))
+    worst_regions(&extents::list(file)?)
+        .take(MAX_REGIONS)
+        .try_for_each(|start| rewrite(file, start))
 }
 
 fn worst_regions(extents: &[Extent]) -> impl Iterator<Item = u64> + use<> {

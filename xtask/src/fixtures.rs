@@ -13,6 +13,7 @@ use crate::{
 const DEBIAN_PACKAGES: &str = "python3,git,curl,ca-certificates";
 const SERVER_PACKAGES: &str =
     "python3,postgresql,sudo,openssh-client,podman,crun,netavark,iptables";
+const TOOLING_PACKAGES: &str = "ca-certificates,python3-pip,nodejs,npm";
 
 pub(crate) fn make(sh: &Shell, programs: &Programs) -> Result<()> {
     let directory = sh.create_dir("target/fixtures")?.canonicalize()?;
@@ -58,10 +59,17 @@ pub(crate) fn find_s3(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
-/// The larger root that only the tests need.
-pub(crate) fn make_server(sh: &Shell) -> Result<()> {
-    let path = sh.current_dir().join("target/fixtures/server.tar");
-    once(sh, "SPACE_TEST_SERVER_ROOT", &path, |path| bootstrap(sh, SERVER_PACKAGES, path))
+/// The larger roots that only the tests need.
+pub(crate) fn make_large(sh: &Shell) -> Result<()> {
+    let path = |name| sh.current_dir().join("target/fixtures").join(name);
+    if sh.var_os("SPACE_TEST_SLOW").is_some() {
+        once(sh, "SPACE_TEST_TOOLING_ROOT", &path("tooling.tar"), |path| {
+            bootstrap(sh, TOOLING_PACKAGES, path)
+        })?;
+    }
+    once(sh, "SPACE_TEST_SERVER_ROOT", &path("server.tar"), |path| {
+        bootstrap(sh, SERVER_PACKAGES, path)
+    })
 }
 
 fn bootstrap(sh: &Shell, packages: &str, path: &Path) -> Result<()> {

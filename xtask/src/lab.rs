@@ -16,7 +16,7 @@ const FIXTURES: [&str; 4] =
 /// The tests that do not depend on the backend.
 const SKIPPED: &str = "connected:: images:: served:: services:: templates:: a_home_ a_hook_ a_name_ \
                        a_namespace_ an_archive_ an_idle_ checkpoints_are_read_ the_budget_ \
-                       vms_outlive_";
+                       vms_outlive_ secrets:: a_build_ a_request_ programs_reach_ slow_ streams_flow_";
 
 /// The S3 client does not start without these, even for plain HTTP.
 const AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";

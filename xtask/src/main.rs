@@ -73,7 +73,7 @@ fn chaos(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Result<()> {
 fn test(sh: &Shell, programs: &Programs) -> Result<()> {
     // Each half is told what to skip, because the harness takes only one filter.
     let first = ["conformance::", "faults::"].map(|name| ["--skip", name]);
-    let second = ["durable::", "history::", "lifecycle::", "moving::", "recovery::"]
+    let second = ["durable::", "history::", "lifecycle::", "moving::", "network::", "recovery::"]
         .map(|name| ["--skip", name]);
     if lab::firecracker(sh).is_none() {
         println!("The lab will not run: there is no Firecracker in SPACE_FIRECRACKER or on PATH.");
@@ -95,7 +95,8 @@ fn test(sh: &Shell, programs: &Programs) -> Result<()> {
 }
 
 fn test_on_qemu(sh: &Shell, programs: &Programs) -> Result<()> {
-    fixtures::make_server(sh)?;
+    fixtures::make_large(sh)?;
+    sh.set_var("SPACE_TEST_EXAMPLE", programs.path("credentials")?);
     let tests = cmd!(sh, "cargo test --workspace --all-features --no-fail-fast");
     // The Btrfs tests mount loop images.
     let runner = (!system::is_root(sh))

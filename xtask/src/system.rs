@@ -21,6 +21,7 @@ const PACKAGES: &[&str] = &[
     "debian-archive-keyring",
     "docker-registry",
     "erofs-utils",
+    "git",
     "mmdebstrap",
     "openssl",
     "postgresql-client",

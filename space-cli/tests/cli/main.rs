@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod lifecycle;
+mod network;
 
 use std::{
     env, fs,
@@ -255,6 +256,7 @@ fn main() {
         run_drives_a_real_terminal,
         an_interrupted_run_leaves_no_file,
         a_killed_run_leaves_no_vm_and_a_sound_home,
+        network::a_policy_a_secret_and_approvals_work_from_a_shell,
         lifecycle::a_sandbox_is_used_saved_rewound_forked_and_moved,
         lifecycle::a_killed_runtime_leaves_its_sandboxes_to_the_next
     ];

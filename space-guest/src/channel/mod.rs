@@ -48,7 +48,12 @@ impl Channel {
         Ok(Stream::new(self.clone(), id))
     }
 
-    /// The next stream that the host opened, or `None` once the session has ended.
+    /// Lets the guest have this many streams of its own open. At first it may have none.
+    pub fn admit(&self, streams: usize) {
+        self.lock().room = streams;
+    }
+
+    /// The next stream that the peer opened, or `None` once the session has ended.
     pub async fn accept(&self) -> Option<Stream> {
         let id = std::future::poll_fn(|cx| self.lock().poll_accept(cx)).await?;
         Some(Stream::new(self.clone(), id))
@@ -64,7 +69,7 @@ impl Channel {
         self.lock().closed.is_some()
     }
 
-    /// Whether this end holds a stream that the peer has not dropped.
+    /// Whether this end holds a stream that it opened, and that the peer has not dropped.
     pub fn is_in_use(&self) -> bool {
         self.lock().is_in_use()
     }

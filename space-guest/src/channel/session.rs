@@ -7,7 +7,6 @@ use std::{
 };
 
 use bytes::{Buf, Bytes, BytesMut};
-use tokio::io::ReadBuf;
 
 use super::{
     MAX_STREAMS, Reason,
@@ -109,6 +108,8 @@ pub(super) struct Session {
     streams: HashMap<u32, StreamState>,
     next_stream: u32,
     incoming: VecDeque<u32>,
+    /// How many more streams the peer may open.
+    pub(super) room: usize,
     acceptor: Option<Waker>,
     pub(super) closed: Option<Reason>,
 }
@@ -125,6 +126,7 @@ impl Session {
             // The host's streams are odd and the guest's even.
             next_stream: u32::from(terms.is_host),
             incoming: VecDeque::new(),
+            room: if terms.is_host { 0 } else { usize::MAX },
             acceptor: None,
             closed: None,
         }
@@ -226,13 +228,18 @@ impl Session {
         Ok(())
     }
 
+    fn is_own(&self, id: u32) -> bool {
+        id % 2 == self.next_stream % 2
+    }
+
     fn admit(&mut self, id: u32) -> Result<(), LinkError> {
-        if id % 2 == self.next_stream % 2 || self.streams.contains_key(&id) {
+        if self.is_own(id) || self.streams.contains_key(&id) {
             return Err(LinkError::Violation("it opened a stream under an id that is taken"));
         }
-        if self.terms.is_host {
+        if self.room == 0 {
             self.send(Frame::Close(id));
         } else {
+            self.room -= 1;
             self.streams.insert(id, StreamState::new());
             self.incoming.push_back(id);
             wake(&mut self.acceptor);
@@ -267,30 +274,29 @@ impl Session {
         }
     }
 
-    pub(super) fn poll_read(
+    /// Lets `take` remove some of what has come. `None` is the end of the stream.
+    pub(super) fn poll_read<T>(
         &mut self,
         id: u32,
         cx: &Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
+        take: impl FnOnce(&mut BytesMut) -> T,
+    ) -> Poll<io::Result<Option<T>>> {
         let stream = self.streams.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
         if stream.unread.is_empty() {
             return match &stream.aborted {
-                _ if stream.peer_finished => Poll::Ready(Ok(())),
+                _ if stream.peer_finished => Poll::Ready(Ok(None)),
                 _ if stream.peer_closed => Poll::Ready(Err(io::ErrorKind::ConnectionReset.into())),
                 Some(reason) => Poll::Ready(Err(aborted(reason))),
                 None => wait(&mut stream.reader, cx),
             };
         }
-        let count = stream.unread.len().min(buf.remaining());
-        buf.put_slice(&stream.unread[..count]);
-        stream.unread.advance(count);
-        stream.owed += count;
+        let (before, taken) = (stream.unread.len(), take(&mut stream.unread));
+        stream.owed += before - stream.unread.len();
         if stream.owed >= WINDOW as usize / 4 {
             let owed = u32::try_from(std::mem::take(&mut stream.owed)).unwrap_or(WINDOW);
             self.send(Frame::Credit(id, owed));
         }
-        Poll::Ready(Ok(()))
+        Poll::Ready(Ok(Some(taken)))
     }
 
     pub(super) fn poll_write(
@@ -331,7 +337,9 @@ impl Session {
     }
 
     pub(super) fn forget(&mut self, id: u32) {
-        if self.streams.remove(&id).is_some_and(|stream| !stream.peer_closed) {
+        let Some(stream) = self.streams.remove(&id) else { return };
+        self.room += usize::from(!self.is_own(id));
+        if !stream.peer_closed {
             self.send(Frame::Close(id));
         }
     }
@@ -352,7 +360,8 @@ impl Session {
     }
 
     pub(super) fn is_in_use(&self) -> bool {
-        self.streams.values().any(|stream| stream.aborted.is_none() && !stream.peer_closed)
+        let is_open = |stream: &StreamState| stream.aborted.is_none() && !stream.peer_closed;
+        self.streams.iter().any(|(id, stream)| self.is_own(*id) && is_open(stream))
     }
 
     pub(super) fn probe_silence(&mut self) -> bool {
@@ -417,6 +426,17 @@ mod tests {
     fn a_guest_cannot_acknowledge_the_future_or_take_our_ids() {
         assert_eq!(feed(&mut host(), [Frame::Ack(1)]), 0);
         assert_eq!(feed(&mut host(), [Frame::Open(1)]), 0);
+    }
+
+    #[test]
+    fn a_guest_opens_only_as_many_streams_as_are_admitted() {
+        let (mut session, mut input) = (Session { room: 2, ..host() }, BytesMut::new());
+        for round in 0..2 {
+            (0..5).for_each(|n| Frame::Open(round * 10 + n * 2).encode(7, &mut input));
+            session.receive(&mut input).unwrap();
+            assert!(session.streams.len() == 2 && !session.is_in_use());
+            session.forget(0);
+        }
     }
 
     #[test]

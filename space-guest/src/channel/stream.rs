@@ -4,6 +4,7 @@ use std::{
     task::{Context, Poll},
 };
 
+use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::Channel;
@@ -24,6 +25,14 @@ impl Stream {
         Self { channel, id }
     }
 
+    /// All that has come, without a copy, or `None` at the end.
+    pub async fn next_chunk(&self) -> io::Result<Option<Bytes>> {
+        std::future::poll_fn(|cx| {
+            self.channel.lock().poll_read(self.id, cx, |unread| unread.split().freeze())
+        })
+        .await
+    }
+
     /// Waits until the peer has dropped the stream, or it has failed. One task at a time can.
     pub fn abandoned(&self) -> impl Future<Output = ()> + use<> {
         let (channel, id) = (self.channel.clone(), self.id);
@@ -37,11 +46,35 @@ impl AsyncRead for Stream {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.channel.lock().poll_read(self.id, cx, buf)
+        let read = self.channel.lock().poll_read(self.id, cx, |unread| {
+            let count = unread.len().min(buf.remaining());
+            buf.put_slice(&unread[..count]);
+            unread.advance(count);
+        });
+        read.map_ok(drop)
     }
 }
 
 impl AsyncWrite for Stream {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut &*self).poll_write(cx, data)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut &*self).poll_shutdown(cx)
+    }
+}
+
+/// One task at a time can write.
+impl AsyncWrite for &Stream {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

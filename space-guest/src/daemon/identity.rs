@@ -36,6 +36,7 @@ impl IdentityFiles {
         };
         let hosts = mount("hosts")?;
         replace(&hosts, "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")?;
+        replace(&mount("resolv.conf")?, &format!("nameserver {}\n", crate::network::RESOLVER))?;
         let (hostname, machine_id) = (mount("hostname")?, mount("machine-id")?);
         Ok(Self { hostname, hosts, machine_id, random: File::open("/dev/urandom")? })
     }

@@ -12,6 +12,7 @@ mod fd;
 mod files;
 mod identity;
 mod modules;
+mod network;
 mod output;
 mod port;
 mod process;
@@ -19,6 +20,7 @@ mod processes;
 mod spawn;
 mod terminal;
 mod transport;
+mod trust;
 mod user;
 mod watch;
 
@@ -29,7 +31,9 @@ use space_guest::{
     message::{Activity, Failure, Reply, Request},
 };
 
-use crate::{blocking::Blocking, call::Call, identity::IdentityFiles, processes::Processes};
+use crate::{
+    blocking::Blocking, call::Call, identity::IdentityFiles, processes::Processes, trust::Trusted,
+};
 
 type Result<T, E = Failure> = std::result::Result<T, E>;
 
@@ -37,6 +41,7 @@ struct Daemon {
     disk: OwnedFd,
     identity: IdentityFiles,
     processes: Processes,
+    trusted: Trusted,
 }
 
 fn main() -> ExitCode {
@@ -54,10 +59,28 @@ fn main() -> ExitCode {
 }
 
 fn run() -> Result<Infallible> {
+    // Buffers of a window's size come and go. Fresh pages for each would cost more than the copying.
+    // SAFETY: the calls take no pointer, and no other thread exists yet.
+    unsafe {
+        (
+            libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20),
+            libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20),
+        )
+    };
     let (disk, identity) = boot::boot()?;
-    let daemon = Arc::new(Daemon { processes: Processes::new(disk.try_clone()?)?, disk, identity });
+    let (processes, trusted) = (Processes::new(disk.try_clone()?)?, Trusted::default());
+    let daemon = Arc::new(Daemon { disk, identity, processes, trusted });
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let started = |channel| drop(tokio::spawn(daemon.clone().serve(channel)));
+        let (session, sessions) = tokio::sync::watch::channel(None);
+        if let Err(error) = network::start(sessions) {
+            eprintln!(
+                "space-guestd: no network, as the kernel lacks BPF or routing rules: {error}"
+            );
+        }
+        let started = |channel: Channel| {
+            session.send_replace(Some(channel.clone()));
+            tokio::spawn(daemon.clone().serve(channel));
+        };
         tokio::select! {
             ended = daemon.processes.reap() => ended,
             ended = transport::serve(started) => ended,
@@ -95,6 +118,7 @@ impl Daemon {
                     cgroup::freeze_workload().await?;
                 }
                 self.identity.assume(&identity)?;
+                identity.trust.into_iter().for_each(|trust| self.trusted.update(trust));
             }
             Request::Activity => {
                 let (cpu, keep_awake) = (cgroup::cpu_used()?, self.processes.keep_awake());

@@ -12,7 +12,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 pub use served::{Served, socket_address};
-use space_core::{Error, ErrorKind, Result};
+use space_core::{Approval, Error, ErrorKind, Policy, Result};
+use space_net::Decision;
 
 use self::requests::*;
 use crate::{
@@ -163,6 +164,17 @@ operations! {
     POST "/sandboxes/{sandbox}/forks" ForkSandbox(Fork) -> Vec<Outcome<SandboxInfo>> = whole Caller::fork;
     POST "/sandboxes/{sandbox}/export" ExportSandbox(Export) -> Sent = abortable Caller::export;
     POST "/sandboxes/{sandbox}/push" PushSandbox(Push) -> Sent = abortable Caller::push;
+
+    GET "/sandboxes/{sandbox}/policy" GetPolicy(OnSandbox) -> Policy = whole Caller::policy;
+    PUT "/sandboxes/{sandbox}/policy" SetPolicy(SetPolicy) -> () = whole Caller::set_policy;
+    PUT "/sandboxes/{sandbox}/secrets" BindSecret(Bind) -> () = whole Caller::bind;
+    PUT "/sandboxes/{sandbox}/grants" GrantSecret(GrantSecret) -> () = whole Caller::grant;
+    DELETE "/sandboxes/{sandbox}/grants" RevokeSecret(OnSecret) -> () = whole Caller::revoke;
+    POST "/sandboxes/{sandbox}/loans" Lend(OnSecret) -> String = whole Caller::lend;
+    DELETE "/sandboxes/{sandbox}/loans/{loan}" EndLoan(OnLoan) -> () = anytime Caller::take_back;
+    GET "/approvals" Approvals(Nothing) -> Vec<Approval> = whole Caller::approvals;
+    POST "/approvals/{approval}" AnswerApproval(Reply) -> () = whole Caller::answer;
+    GET "/audit/{subject}" ReadAudit(Audit) -> Vec<Decision> = whole Caller::audit;
 
     GET "/checkpoints" Checkpoints(Nothing) -> Vec<Checkpoint> = whole Caller::checkpoints;
     GET "/checkpoints/{checkpoint}" GetCheckpoint(OnCheckpoint) -> Checkpoint = whole Caller::checkpoint;

@@ -10,7 +10,10 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use space_core::{CheckpointId, Error, IsolationInfo, Name, Result, StorageInfo};
+use space_core::{
+    Answer, ApprovalId, CheckpointId, Error, ErrorKind, IsolationInfo, Name, Policy, Result,
+    Secret, StorageInfo,
+};
 
 use crate::{
     Bucket, Idle, Timeline,
@@ -63,6 +66,7 @@ requests! {
         pub(crate) ready_timeout: Option<Duration>,
         pub(crate) after_restore: Option<String>,
         pub(crate) sizes: Sizes,
+        pub(crate) access: Access,
     }
 
     #[serde(rename_all = "snake_case")]
@@ -104,6 +108,8 @@ requests! {
         pub(crate) choices: Choices,
         #[serde(default)]
         pub(crate) cold_boot: bool,
+        #[serde(default)]
+        pub(crate) access: Access,
     }
 
     pub(crate) struct Update {
@@ -144,6 +150,8 @@ requests! {
         pub(crate) from: Option<When>,
         #[serde(default)]
         pub(crate) choices: Choices,
+        #[serde(default)]
+        pub(crate) access: Access,
     }
 
     pub(crate) struct Export {
@@ -154,6 +162,88 @@ requests! {
     pub(crate) struct Push {
         pub(crate) sandbox: Name,
         pub(crate) bucket: Bucket,
+    }
+
+    #[derive(Default)]
+    #[serde(default)]
+    pub(crate) struct Access {
+        pub(crate) policy: Option<Policy>,
+        pub(crate) secrets: BTreeMap<String, Value>,
+    }
+
+    pub(crate) struct SetPolicy {
+        pub(crate) sandbox: Name,
+        pub(crate) policy: Policy,
+    }
+
+    #[serde(try_from = "String")]
+    pub(crate) struct SecretName(pub(crate) String);
+
+    pub(crate) struct OnSecret {
+        pub(crate) sandbox: Name,
+        pub(crate) secret: SecretName,
+    }
+
+    pub(crate) struct Bind {
+        pub(crate) sandbox: Name,
+        pub(crate) secret: SecretName,
+        pub(crate) value: Value,
+    }
+
+    pub(crate) struct GrantSecret {
+        pub(crate) sandbox: Name,
+        pub(crate) secret: SecretName,
+        #[serde(default, with = "humantime_serde")]
+        pub(crate) span: Option<Duration>,
+    }
+
+    pub(crate) struct OnLoan {
+        pub(crate) sandbox: Name,
+        pub(crate) loan: String,
+    }
+
+    pub(crate) struct Reply {
+        pub(crate) approval: ApprovalId,
+        pub(crate) answer: Answer,
+    }
+
+    pub(crate) struct Audit {
+        pub(crate) subject: Name,
+        pub(crate) last: Option<usize>,
+    }
+}
+
+impl TryFrom<String> for SecretName {
+    type Error = Error;
+
+    fn try_from(name: String) -> Result<Self> {
+        match Secret::is_name(&name) {
+            true => Ok(Self(name)),
+            false => Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!("{name:?} is not the name of a secret"),
+            )
+            .with_remedy("use letters, digits and _, as for a variable")),
+        }
+    }
+}
+
+/// A secret on its way to the runtime.
+#[derive(Clone, Debug)]
+pub(crate) struct Value(pub(crate) Secret);
+
+impl Serialize for Value {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(
+            str::from_utf8(self.0.expose())
+                .map_err(|_| serde::ser::Error::custom("a secret is not UTF-8"))?,
+        )
+    }
+}
+
+impl<'de> Deserialize<'de> for Value {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        Ok(Self(String::deserialize(from)?.into()))
     }
 }
 

@@ -1,7 +1,8 @@
 //! What every backend must do, as tests to run against one of your own.
 //!
-//! Each of [`ISOLATION`] takes a [`Subject`], each of [`STORAGE`] an empty storage, and each of
-//! [`STATE`] an empty state store. The cases of [`MEMORY`] are for backends with memory checkpoints.
+//! Each of [`ISOLATION`] takes a [`Subject`], each of [`STORAGE`] an empty storage, each of
+//! [`STATE`] an empty state store, and each of [`CREDENTIALS`] a [`Provider`].
+//! The cases of [`MEMORY`] are for backends with memory checkpoints.
 
 mod commands;
 mod files;
@@ -14,6 +15,7 @@ use std::{ffi::OsStr, time::Duration};
 
 pub use space_core::Case;
 use space_core::{Result, cases};
+pub use space_net::conformance::{CREDENTIALS, Provider};
 pub use space_store::conformance::{CASES as STORAGE, STATE};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 

@@ -21,6 +21,7 @@ use crate::{EventKind, SandboxInfo, State, stored};
 pub(crate) struct Cell {
     pub(super) id: SandboxId,
     pub(super) namespace: Name,
+    pub(super) gate: Arc<space_net::Gate>,
     /// Held throughout each lifecycle operation.
     pub(super) turn: Arc<tokio::sync::Mutex<()>>,
     /// Held while the record is stored. A removal takes this and not the turn, which may be long.
@@ -52,6 +53,8 @@ pub(super) struct Live {
     pub(super) admitted: Option<Resources>,
     /// How many handles each session has.
     pub(super) holds: HashMap<u64, usize>,
+    /// The session that holds each loan of a secret, and its id.
+    pub(super) loans: Vec<(u64, u64)>,
     /// Why it could not be brought to its desired state.
     pub(super) failure: Option<Error>,
     pub(super) crashes: Vec<SystemTime>,
@@ -77,6 +80,7 @@ pub(super) struct Pulse {
 impl Cell {
     pub(super) fn new(
         record: Record,
+        gate: Arc<space_net::Gate>,
         generation: u64,
         presence: Presence,
         pin: Option<Pin>,
@@ -103,12 +107,20 @@ impl Cell {
             leaving: false,
             admitted: None,
             holds: HashMap::new(),
+            loans: Vec::new(),
             failure: None,
             crashes: Vec::new(),
             pulse,
             announced: None,
         };
-        Self { id, namespace, turn: Arc::default(), writing: Default::default(), live: live.into() }
+        Self {
+            id,
+            namespace,
+            gate,
+            turn: Arc::default(),
+            writing: Default::default(),
+            live: live.into(),
+        }
     }
 
     pub(super) fn live(&self) -> MutexGuard<'_, Live> {
@@ -198,6 +210,7 @@ impl Engine {
                 .write(Document::new(KIND, cell.id, generation, stored::encode(&record)?))
                 .await?;
         }
+        cell.gate.set_rights(&record.rights);
         let (pin, mut live) =
             (record.head_checkpoint().and_then(|id| self.catalog.hold(id)), cell.live());
         (live.record, live.generation, live.pin) = (record, generation, pin);

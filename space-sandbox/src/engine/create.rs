@@ -14,6 +14,7 @@ use super::{
     plan::Observed,
     record::{Habits, Head, Record, Saved},
     registry::Alias,
+    rights::Endowment,
 };
 use crate::{
     Ancestor, EventKind, SandboxInfo,
@@ -34,6 +35,7 @@ pub(super) struct Seed {
     pub(super) head: Option<Head>,
     pub(super) ancestor: Option<Ancestor>,
     pub(super) habits: Habits,
+    pub(super) endowment: Endowment,
     pub(super) _pin: Option<Pin>,
 }
 
@@ -97,6 +99,7 @@ impl Caller {
             used: now,
             expires,
             habits,
+            rights: seed.endowment.rights.clone(),
             spec: seed.spec.clone(),
             desired: Desired::Running,
             vm: None,
@@ -112,10 +115,11 @@ impl Caller {
     }
 
     /// Starts a sandbox. Its record is stored only once it runs, so a crash leaves all or nothing.
-    pub(super) async fn found(&self, record: Record, origin: Origin) -> Result<SandboxInfo> {
+    pub(super) async fn found(&self, record: Record, seed: &Seed) -> Result<SandboxInfo> {
         let (name, resources, durable) =
             (record.name.clone(), record.spec.resources, record.durable);
-        let cell = Arc::new(Cell::new(record, 0, Presence::None, None));
+        let (gate, origin) = (self.gate_of(&record, &seed.endowment)?, seed.origin.clone());
+        let cell = Arc::new(Cell::new(record, gate, 0, Presence::None, None));
         let _turn = cell.turn.lock().await;
         {
             let mut registry = lock(&self.registry);
@@ -145,6 +149,10 @@ impl Caller {
         request.choices.apply(&mut Habits::default(), &mut None)?;
         Settings::default().apply(request.settings.clone())?;
         let name: Option<Name> = request.name.as_deref().map(str::parse).transpose()?;
+        self.check_access(&request.access).await?;
+        let endowment = Endowment::default().with(&request.access);
+        // The digest of the request is stored, and a secret could be guessed from it.
+        request.access.secrets.clear();
         let key = request
             .key
             .take()
@@ -182,11 +190,12 @@ impl Caller {
         let (id, cache) = (SandboxId::from_bytes(random()), self.cache.read().await);
         let created = async {
             let (mut seed, own_name) = self.seed(id, &request).await?;
+            seed.endowment = endowment;
             seed.spec.settings.apply(request.settings.clone())?;
             let record =
                 self.draft(id, &seed, name.or(own_name), request.durable, &request.choices)?;
             let make_workdir = request.settings.workdir.is_some();
-            self.found(Record { key, make_workdir, ..record }, seed.origin.clone()).await
+            self.found(Record { key, make_workdir, ..record }, &seed).await
         };
         let created = created.await;
         drop(cache);
@@ -213,15 +222,32 @@ impl Caller {
             let (pin, _) = self.checkpoint_in(&self.namespace, checkpoint).await?;
             return Ok((self.seed_of(pin, sizes, memory).await?, None));
         }
-        let prepare =
-            async { template::Record::find(self, text).await?.prepare(self, sizes).await };
+        let prepare = async {
+            let template = template::Record::find(self, text).await?;
+            template.prepare(self, &template.gate(self, &Default::default())?, sizes).await
+        };
         let (spec, key) = self.while_open(prepare).await?;
         let directory = self.storage.path(&template::volume(key)?);
-        let origin = Manifest::read(&directory).await?.origin(self, directory, memory).await?;
+        let manifest = Manifest::read(&directory).await?;
+        let origin = manifest.origin(self, directory, memory).await?;
+        let authority = Some(
+            manifest
+                .authority_for(&self.namespace)
+                .map_or_else(space_net::Authority::generate, Ok)?,
+        );
+        let (spec, endowment) = (Spec { authority, ..spec }, Endowment::default());
         let head =
             Some(Head { saved: Saved::Template(key), memory: matches!(origin, Origin::Whole(..)) });
         Ok((
-            Seed { spec, origin, head, ancestor: None, habits: Habits::default(), _pin: None },
+            Seed {
+                spec,
+                origin,
+                head,
+                ancestor: None,
+                habits: Habits::default(),
+                endowment,
+                _pin: None,
+            },
             None,
         ))
     }
@@ -242,6 +268,7 @@ impl Caller {
             head: Some(Head { saved: Saved::Checkpoint(pin.id), memory }),
             ancestor: Some(pin.ancestor()),
             habits: Habits::default(),
+            endowment: Endowment::default(),
             _pin: Some(pin),
         })
     }
@@ -257,7 +284,7 @@ impl Caller {
             Some(false),
             &Choices::default(),
         )?;
-        self.found(Record { frozen: true, ..record }, seed.origin.clone()).await
+        self.found(Record { frozen: true, ..record }, &seed).await
     }
 
     pub(crate) async fn update(self, request: Update) -> Result<()> {

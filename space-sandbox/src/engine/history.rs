@@ -15,6 +15,7 @@ use super::{
     instance::{Origin, Purpose, Spec},
     plan::Observed,
     record::Record,
+    rights::Endowment,
 };
 use crate::{
     Checkpoint, EventKind, Reason, SandboxInfo,
@@ -158,6 +159,7 @@ impl Caller {
             name => name.as_deref().map(str::parse).transpose(),
         };
         let names: Vec<Option<Name>> = (1..=count).map(name).collect::<Result<_>>()?;
+        self.check_access(&request.access).await?;
         let cell = self.find(&request.sandbox)?;
         let _source =
             futures::future::OptionFuture::from(request.from.map(|when| self.resolve(&cell, when)))
@@ -167,6 +169,8 @@ impl Caller {
         let forks = async {
             let seed = self.in_turn(&cell, self.seed_for(&cell, &request, &mut draft)).await?;
             let fork = async |name| {
+                let endowment = || Endowment::of(&cell).with(&request.access);
+                let seed = Seed { endowment: endowment(), ..seed.clone() };
                 let record = self.draft(
                     SandboxId::from_bytes(random()),
                     &seed,
@@ -174,7 +178,8 @@ impl Caller {
                     request.durable,
                     &request.choices,
                 )?;
-                self.found(record, seed.origin.clone()).await
+                let fork = self.found(record, &seed).await?;
+                self.catch_up(fork.id, &seed.endowment, endowment()).await.map(|()| fork)
             };
             let at_once = 2 * std::thread::available_parallelism().map_or(1, usize::from);
             let forks: Vec<_> = names.into_iter().map(fork).collect();
@@ -218,6 +223,7 @@ impl Caller {
                             head: None,
                             ancestor: latest,
                             habits,
+                            endowment: Endowment::default(),
                             _pin: None,
                         });
                     }

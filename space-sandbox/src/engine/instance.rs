@@ -13,14 +13,15 @@ use std::{
 use futures::FutureExt;
 use serde::{Deserialize, Serialize};
 use space_core::{
-    Context, Digest, Error, ErrorKind, IsolationInfo, Launch, Machine, Resources, Result,
-    SandboxId, Save, Size, Volume, blocking, lock, random,
+    Context, Digest, Error, ErrorKind, IsolationInfo, Launch, Machine, Resources, Result, Save,
+    Size, Volume, blocking, lock, random,
 };
-use space_guest::message::{Activity, Identity, Reply, Request};
+use space_guest::message::{Activity, Identity, Reply, Request, Trust};
+use space_net::{Authority, Gate};
 use space_store::Draft;
 use tokio_util::sync::CancellationToken;
 
-use super::{Backends, service::Service, supervisor};
+use super::{Backends, outbound, service::Service, supervisor};
 use crate::{
     call::{self, Guest},
     settings::Settings,
@@ -35,6 +36,15 @@ pub(crate) struct Spec {
     pub(crate) resources: Resources,
     pub(crate) settings: Settings,
     pub(crate) service: Service,
+    /// What its processes trust. Its key goes wherever their memory does, and never into a guest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) authority: Option<Authority>,
+}
+
+impl Spec {
+    fn authority(&self) -> Result<Authority> {
+        self.authority.clone().map_or_else(Authority::generate, Ok)
+    }
 }
 
 /// The state that a VM starts with. A path is a directory written by [`Instance::capture`].
@@ -67,6 +77,7 @@ pub(crate) struct Instance {
     /// Cancelled once the VM is gone, or is no longer this runtime's.
     pub(crate) ended: CancellationToken,
     backends: Arc<Backends>,
+    gate: Arc<Gate>,
     /// Opened before the VM ran, so nothing that it does can make this another file.
     disk: Arc<File>,
     /// When the disk had last been written, as of the last capture.
@@ -78,7 +89,7 @@ pub(crate) struct Instance {
 impl Instance {
     pub(crate) async fn start(
         backends: &Arc<Backends>,
-        id: SandboxId,
+        gate: &Arc<Gate>,
         spec: &Spec,
         origin: Origin,
         frozen: bool,
@@ -87,6 +98,14 @@ impl Instance {
         let backend = match &origin {
             Origin::Whole(_, restorer) => restorer.clone(),
             _ => backends.isolation.info().clone(),
+        };
+        let (id, authority) = (gate.subject().sandbox, spec.authority()?);
+        let trust = Trust {
+            own: format!("{}{}", authority.certificate(), backends.gateway.extra_roots()),
+            public: match origin {
+                Origin::Whole(..) => String::new(),
+                _ => backends.gateway.public_roots().await,
+            },
         };
         let directory = Draft::create(&backends.storage).await?;
         let (machine, disk) = match launch(backends, &directory.path(), spec, origin).await {
@@ -100,13 +119,15 @@ impl Instance {
                 return directory.discard().map(|()| Err(error)).await;
             }
         };
-        let instance = Self::over(backends, machine, link, directory.keep(), disk, backend);
+        outbound::serve(link.channel().clone(), gate.clone(), authority);
+        let instance = Self::over(backends, gate, machine, link, directory.keep(), disk, backend);
         let identity = Identity {
             time: now(),
             entropy: random::<32>().to_vec().into(),
             hostname: id.to_string()[..15].to_owned(),
             machine_id: id.hex(),
             frozen,
+            trust: (!frozen).then_some(trust),
         };
         match instance.ask(&Request::Awaken(identity)).await {
             Ok(_) => Ok(instance),
@@ -117,6 +138,8 @@ impl Instance {
     /// Takes over a VM that was released, and lets it run. If that fails, it is left alive.
     pub(super) async fn adopt(
         backends: &Arc<Backends>,
+        gate: &Arc<Gate>,
+        spec: &Spec,
         machine: Arc<dyn Machine>,
         volume: Volume,
         backend: IsolationInfo,
@@ -124,7 +147,8 @@ impl Instance {
         let disk = File::open(backends.storage.path(&volume).join(DISK))?;
         machine.resume().await?;
         let link = supervisor::greet(&*machine, backends.guest_timeout).await?;
-        let instance = Self::over(backends, machine, link, volume, disk, backend);
+        outbound::serve(link.channel().clone(), gate.clone(), spec.authority()?);
+        let instance = Self::over(backends, gate, machine, link, volume, disk, backend);
         instance.needs_cleanup.store(false, Ordering::Relaxed);
         instance.catch_up();
         Ok(instance)
@@ -132,6 +156,7 @@ impl Instance {
 
     fn over(
         backends: &Arc<Backends>,
+        gate: &Arc<Gate>,
         machine: Arc<dyn Machine>,
         link: supervisor::Connection,
         volume: Volume,
@@ -154,6 +179,7 @@ impl Instance {
             volume,
             ended,
             backends: backends.clone(),
+            gate: gate.clone(),
             disk: Arc::new(disk),
             captured: Mutex::default(),
             paused,
@@ -163,7 +189,12 @@ impl Instance {
 
     /// The way to the guest, for work that is no sandbox's.
     pub(crate) fn with(&self, settings: &Settings) -> call::Target {
-        call::Target::Vm(Guest { settings: Arc::new(settings.clone()), ..self.guest.clone() })
+        call::Target::Vm(Guest { settings: self.settings(settings), ..self.guest.clone() })
+    }
+
+    /// What its commands start with.
+    pub(super) fn settings(&self, chosen: &Settings) -> Arc<Settings> {
+        Arc::new(outbound::settings(&self.gate, chosen))
     }
 
     /// Lets it outlive this runtime.

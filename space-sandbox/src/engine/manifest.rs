@@ -75,6 +75,12 @@ impl Manifest {
         draft.publish_if(blocking(describe).await, volume).await
     }
 
+    /// The authority for a sandbox of `namespace`, if it can keep this one's. An archive carries its
+    /// key, so tenants who share a booted template must not share that.
+    pub(super) fn authority_for(&self, namespace: &Name) -> Option<space_net::Authority> {
+        self.spec.authority.clone().filter(|_| self.namespace == *namespace)
+    }
+
     /// The names of the files that hold its disk, and its `memory` too.
     pub(super) fn names(&self, memory: bool) -> impl Iterator<Item = &Name> {
         self.files.keys().filter(move |name| memory || name.as_str() == DISK)

@@ -4,9 +4,11 @@
 //! nearer to that, and [`reconcile`] takes it.
 
 mod admission;
+mod approvals;
 pub(crate) mod cache;
 mod catalog;
 mod cell;
+mod config;
 mod create;
 mod history;
 mod home;
@@ -14,11 +16,13 @@ pub(crate) mod instance;
 pub(crate) mod manifest;
 mod moving;
 mod open;
+mod outbound;
 mod plan;
 mod reconcile;
 mod record;
 mod registry;
 mod retention;
+pub(crate) mod rights;
 mod saving;
 pub(crate) mod service;
 mod supervisor;
@@ -32,13 +36,15 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+pub(crate) use config::ConfigFile;
 pub(crate) use home::{Chosen, HomeSettings};
-pub(crate) use open::{HomeLock, Parts};
+pub(crate) use open::{HomeLock, Oversight, Parts};
 pub(crate) use plan::Desired;
 use space_core::{
-    Digest, Error, ErrorKind, Isolation, Machine, Name, Progress, Result, Size, StateStore,
-    Storage, Volume, lock,
+    Approver, Digest, Error, ErrorKind, Isolation, Machine, Name, Progress, Result, Size,
+    StateStore, Storage, Volume, lock,
 };
+use space_net::Gateway;
 use space_store::Images;
 use tokio::sync::broadcast;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -57,6 +63,7 @@ pub(crate) struct Backends {
     pub(crate) isolation: Arc<dyn Isolation>,
     pub(crate) storage: Arc<dyn Storage>,
     pub(crate) images: Images,
+    pub(crate) gateway: Arc<Gateway>,
     pub(crate) guest_timeout: Duration,
     /// The host work that closing waits for.
     pub(crate) tasks: TaskTracker,
@@ -117,6 +124,10 @@ pub(crate) struct Engine {
     catalog: Catalog,
     registry: Mutex<Registry>,
     limits: Limits,
+    /// `None` if the operator's settings were given in Rust.
+    config: tokio::sync::Mutex<Option<ConfigFile>>,
+    approver: Option<Arc<dyn Approver>>,
+    waiting: approvals::Waiting,
     home_lock: Mutex<Option<HomeLock>>,
 }
 

@@ -10,13 +10,14 @@ use std::{
 
 use futures::{StreamExt, stream};
 use space_core::{
-    Adopt, Context, Document, Error, ErrorKind, Isolation, Progress, Result, Shelf, Size,
+    Adopt, Approver, Context, Document, Error, ErrorKind, Isolation, Progress, Result, Shelf, Size,
     StateStore, Storage, lock,
 };
+use space_net::Gateway;
 use space_store::Images;
 
 use super::{
-    Backends, Caller, Desired, Engine,
+    Backends, Caller, ConfigFile, Desired, Engine,
     admission::{self, Limits},
     catalog::{Catalog, REMOVED},
     cell::{Cell, Presence},
@@ -32,12 +33,19 @@ use crate::{
 /// How many events a listener may be behind.
 const EVENTS: usize = 4096;
 
+pub(crate) struct Oversight {
+    pub(crate) gateway: Arc<Gateway>,
+    pub(crate) config: Option<ConfigFile>,
+    pub(crate) approver: Option<Arc<dyn Approver>>,
+}
+
 pub(crate) struct Parts {
     pub(crate) home: PathBuf,
     pub(crate) home_lock: HomeLock,
     pub(crate) isolation: Arc<dyn Isolation>,
     pub(crate) storage: Arc<dyn Storage>,
     pub(crate) state: Arc<dyn StateStore>,
+    pub(crate) oversight: Oversight,
     pub(crate) guest_timeout: Duration,
     pub(crate) cache_limit: Size,
     pub(crate) disk_budget: Option<Size>,
@@ -52,6 +60,7 @@ impl Engine {
             isolation,
             storage,
             state,
+            oversight: Oversight { gateway, config, approver },
             guest_timeout,
             cache_limit,
             disk_budget,
@@ -66,6 +75,7 @@ impl Engine {
                 isolation,
                 storage,
                 images,
+                gateway,
                 guest_timeout,
                 tasks: Default::default(),
                 closing: Default::default(),
@@ -79,6 +89,9 @@ impl Engine {
             making: Mutex::default(),
             state,
             registry: Mutex::default(),
+            config: config.into(),
+            approver,
+            waiting: Default::default(),
             home_lock: Mutex::new(Some(home_lock)),
         });
         for id in removed.into_iter().filter(|id| engine.catalog.hold(*id).is_none()) {
@@ -105,7 +118,7 @@ impl Engine {
     }
 
     /// Every record is read before anything is taken for garbage.
-    async fn load(&self) -> Result<()> {
+    async fn load(self: &Arc<Self>) -> Result<()> {
         let mut garbage: HashSet<_> =
             self.storage.list(Shelf::Scratch).await?.into_iter().collect();
         let adopt =
@@ -120,7 +133,9 @@ impl Engine {
                 presence = machine.map_or(presence, |machine| Presence::Unclaimed(machine.into()));
             }
             let pin = record.head_checkpoint().and_then(|id| self.catalog.hold(id));
-            lock(&self.registry).insert(Arc::new(Cell::new(record, generation, presence, pin)));
+            let gate = self.gate_of(&record, &Default::default())?;
+            lock(&self.registry)
+                .insert(Arc::new(Cell::new(record, gate, generation, presence, pin)));
         }
         for volume in garbage {
             match adopt(volume.clone()).await {

@@ -54,7 +54,10 @@ impl Engine {
                 let origin = manifest
                     .origin(self, directory, record.head.is_some_and(|head| head.memory))
                     .await?;
-                self.start(cell, origin, |_| ()).await
+                // A booted template may have been made anew.
+                let authority = manifest.authority_for(&record.namespace).or(record.spec.authority);
+                let trust = |record: &mut Record| record.spec.authority = authority.clone();
+                self.start(cell, origin, trust).await
             }
             Step::Adopt => self.adopt(cell).await,
             Step::Pause => instance()?.set_paused(true).await,
@@ -85,7 +88,7 @@ impl Engine {
         change(&mut record);
         let is_restore = matches!(origin, Origin::Whole(..));
         let started =
-            Instance::start(&self.backends, cell.id, &record.spec, origin, record.frozen).await;
+            Instance::start(&self.backends, &cell.gate, &record.spec, origin, record.frozen).await;
         let instance = Arc::new(started.map_err(|error| match error.kind() {
             ErrorKind::VmFailed if is_restore => error.with_remedy(BOOT_COLD),
             _ => error,
@@ -191,7 +194,16 @@ impl Engine {
     async fn adopt(self: &Arc<Self>, cell: &Arc<Cell>) -> Result<()> {
         let (record, presence) = (cell.record(), cell.live().presence.clone());
         let (Presence::Unclaimed(machine), Some(vm)) = (presence, record.vm) else { return Ok(()) };
-        match Instance::adopt(&self.backends, machine.clone(), vm.volume()?, vm.backend).await {
+        match Instance::adopt(
+            &self.backends,
+            &cell.gate,
+            &record.spec,
+            machine.clone(),
+            vm.volume()?,
+            vm.backend,
+        )
+        .await
+        {
             Ok(instance) => {
                 self.watch(cell, &instance);
                 cell.live().presence = Presence::Instance(Arc::new(instance));
@@ -410,7 +422,7 @@ impl Caller {
             let instance = live.instance().filter(|_| is_ready && !live.leaving)?.clone();
             let awake = Awake {
                 vm: instance.volume.key().into(),
-                settings: Arc::new(live.record.spec.settings.clone()),
+                settings: instance.settings(&live.record.spec.settings),
             };
             Some((instance, awake))
         };

@@ -32,6 +32,8 @@ pub(super) struct Record {
     #[serde(with = "humantime_serde")]
     pub(super) expires: Option<SystemTime>,
     pub(super) habits: Habits,
+    #[serde(default)]
+    pub(super) rights: space_net::Rights,
     pub(super) spec: Spec,
     pub(super) desired: Desired,
     /// The VM that holds its present. Without one, that is in its head.

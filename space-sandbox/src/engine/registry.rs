@@ -17,7 +17,7 @@ use crate::{
 pub(super) struct Registry {
     pub(super) cells: BTreeMap<SandboxId, Arc<Cell>>,
     aliases: HashMap<(Name, Alias), SandboxId>,
-    sessions: HashSet<u64>,
+    pub(super) sessions: HashSet<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -73,15 +73,16 @@ impl Engine {
     /// Removes the ephemeral sandboxes that only this session had handles to.
     pub(crate) async fn end_session(self: Arc<Self>, session: u64) -> Result<()> {
         lock(&self.registry).sessions.remove(&session);
+        self.end_loans(session);
         let released = self.cells().into_iter().map(|cell| self.let_go(cell, session, usize::MAX));
         futures::future::join_all(released).await.into_iter().collect()
     }
 
-    /// Whether a VM needs this runtime.
+    /// Whether a VM needs this runtime, or a secret would be lost with it.
     pub(crate) fn has_work(&self) -> bool {
         self.cells().iter().any(|cell| {
             let record = &cell.live().record;
-            record.desired.needs_vm() || record.vm.is_some()
+            record.desired.needs_vm() || record.vm.is_some() || !cell.gate.bound().is_empty()
         })
     }
 

@@ -9,6 +9,7 @@ use std::{
 use space_core::{
     CheckpointId, Error, ErrorKind, IsolationInfo, Name, Result, SandboxId, Volume, random,
 };
+use space_net::Subject;
 use space_store::Draft;
 
 use super::{
@@ -72,16 +73,16 @@ impl Instance {
         }
     }
 
-    /// Saves it as a booted template, which belongs to no namespace.
+    /// Saves it as a booted template. Other namespaces may start from that too.
     pub(crate) async fn save_as(
         &self,
         backends: &Backends,
-        id: SandboxId,
+        Subject { namespace, sandbox: id, .. }: Subject,
         spec: &Spec,
         volume: &Volume,
     ) -> Result<()> {
         let (draft, checkpoint) = self.save(backends, id, spec, Reason::Asked, true).await?;
-        Manifest::publish(backends, draft, (checkpoint, Name::default(), spec.clone()), volume)
+        Manifest::publish(backends, draft, (checkpoint, namespace, spec.clone()), volume)
             .await
             .map(drop)
     }

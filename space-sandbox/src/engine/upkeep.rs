@@ -23,9 +23,19 @@ const THINNING: Duration = Duration::from_secs(3600);
 const BUSY: f64 = 0.05;
 
 pub(super) async fn run(engine: Weak<Engine>, closing: CancellationToken) {
+    let mut swept = SystemTime::UNIX_EPOCH;
     while closing.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
         let Some(engine) = engine.upgrade() else { return };
+        // A mistake has been logged, and the next create or build with a policy is told of it.
+        let _ = engine.reload().await;
         engine.cells().into_iter().for_each(|cell| engine.tick(cell));
+        if since(swept) >= THINNING {
+            engine
+                .gateway
+                .sweep(engine.cells().iter().map(|cell| cell.id.to_string()).collect())
+                .await;
+            swept = SystemTime::now();
+        }
     }
 }
 
@@ -98,8 +108,9 @@ impl Engine {
         }
         // The runtime's own calls on the guest are made in a turn, and are no use.
         let turn = cell.turn.clone().try_lock_owned().ok();
-        if turn.is_some()
-            && live.instance().is_some_and(|instance| instance.guest.channel.is_in_use())
+        let is_called = live.instance().is_some_and(|instance| instance.guest.channel.is_in_use());
+        if turn.is_some() && is_called
+            || live.observed() == Observed::Running && cell.gate.is_busy()
         {
             live.touch();
         }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     api::requests::{Build, Instruction},
-    engine::{Caller, cache},
+    engine::{Caller, cache, rights::Endowment},
     settings::Sizes,
     stored,
 };
@@ -39,6 +39,7 @@ impl Caller {
     async fn assemble(&self, request: Build) -> Result<Template> {
         let path = self.template_path(&request.name.parse()?);
         request.sizes.over(Default::default())?;
+        self.check_access(&request.access).await?;
         let read = request
             .dockerfile
             .map(|path| blocking(|| Dockerfile::read(path, request.context, request.arguments)));
@@ -58,13 +59,16 @@ impl Caller {
 
         let _cache = self.cache.read().await;
         let mut record = Record { name: request.name, ..Record::find(self, &source).await? };
+        let reach = (self.namespace.clone(), Endowment::default().with(&request.access).rights);
+        record.reach = request.access.policy.is_some().then(|| reach.clone());
+        let gate = &record.gate(self, &request.access)?;
         record.spec.resources = request.sizes.over(record.spec.resources)?;
         let mut steps = match dockerfile {
             Some(dockerfile) => dockerfile.plan(&record.spec.settings, &mut record.spec.service)?,
             None => Vec::new(),
         };
         steps.extend(request.steps.into_iter().map(Step::from));
-        Builder { caller: self, record: &mut record, vm: None, workdirs: Vec::new() }
+        Builder { caller: self, gate, record: &mut record, vm: None, workdirs: Vec::new() }
             .run(steps)
             .await?;
 
@@ -74,7 +78,10 @@ impl Caller {
         service.ready = argv(request.ready).or(service.ready.take());
         service.after_restore = argv(request.after_restore).or(service.after_restore.take());
         service.ready_timeout = request.ready_timeout.or(service.ready_timeout);
-        record.prepare(self, Sizes::default()).await?;
+        if service.start.is_some() || service.ready.is_some() {
+            record.reach = Some(reach);
+        }
+        record.prepare(self, gate, Sizes::default()).await?;
         blocking(move || stored::replace(&path, &record).map(|()| record.describe())).await
     }
 }

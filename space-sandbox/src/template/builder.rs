@@ -30,6 +30,9 @@ impl BuildTemplate {
     }
 
     size_setters!();
+    crate::access::access_setters!(
+        "What its steps and its start command may reach. Its sandboxes do not inherit this."
+    );
 
     /// The image or the template to start from, written as a [`Source`](crate::Source) is. It takes
     /// the place of a Dockerfile's `FROM`.

@@ -12,14 +12,16 @@ use space_core::{
     Digest, Error, ErrorKind, Name, Resources, Result, SandboxId, Shelf, Size, Volume, blocking,
     random,
 };
+use space_net::{Authority, Gate, Rights, Subject};
 use space_store::Images;
 
 use super::Template;
 use crate::{
-    api::requests::{Nothing, OnTemplate},
+    api::requests::{Access, Nothing, OnTemplate},
     engine::{
         Caller, Engine, cache,
         instance::{Instance, Origin, Spec},
+        rights::{Endowment, template_log},
     },
     settings::{Settings, Sizes},
     stored,
@@ -31,6 +33,10 @@ pub(crate) struct Record {
     pub(super) spec: Spec,
     /// The key of the disk that its last step left.
     pub(super) disk: Option<Digest>,
+    /// What its build may reach, and in which namespace. One that starts a process has this in any
+    /// case, because that process may have read an authority that no other tenant is to trust.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) reach: Option<(Name, Rights)>,
 }
 
 pub(crate) fn volume(key: Digest) -> Result<Volume> {
@@ -60,8 +66,14 @@ impl Record {
         }
         let image = caller.images.reporting_to(caller.progress.clone()).import(source).await?;
         let (settings, resources) = (Settings::of_image(image.config)?, Resources::default());
-        let spec = Spec { image: image.digest, resources, settings, service: Default::default() };
-        Ok(Self { name: source.to_owned(), spec, disk: None })
+        let spec = Spec {
+            image: image.digest,
+            resources,
+            settings,
+            service: Default::default(),
+            authority: None,
+        };
+        Ok(Self { name: source.to_owned(), spec, disk: None, reach: None })
     }
 
     /// The templates of every namespace.
@@ -73,8 +85,33 @@ impl Record {
         Ok(all.await?.concat())
     }
 
+    /// The gate of the VMs that build and boot it. `access` has the values of secrets.
+    pub(crate) fn gate(&self, caller: &Caller, access: &Access) -> Result<Arc<Gate>> {
+        let (namespace, log) =
+            (caller.namespace.clone(), template_log(&self.name.parse().unwrap_or_default()));
+        let mut endowment = Endowment::default();
+        endowment.rights = self.reach.clone().unwrap_or_default().1;
+        caller.gate(
+            Subject { namespace, sandbox: SandboxId::from_bytes(random()), log },
+            &endowment.with(access),
+        )
+    }
+
+    /// A part of each cache key, as what one tenant has fetched is not for another. The rules are
+    /// left out, so that allowing one more host does not begin a build again.
+    pub(super) fn scope(&self) -> Option<(&Name, Vec<&str>)> {
+        self.reach
+            .as_ref()
+            .map(|(namespace, rights)| (namespace, rights.policy.secrets().collect()))
+    }
+
     /// The key of its saved VM for this backend and size, which is booted now if there is none.
-    pub(crate) async fn prepare(&self, caller: &Caller, sizes: Sizes) -> Result<(Spec, Digest)> {
+    pub(crate) async fn prepare(
+        &self,
+        caller: &Caller,
+        gate: &Arc<Gate>,
+        sizes: Sizes,
+    ) -> Result<(Spec, Digest)> {
         let spec = Spec { resources: sizes.over(self.spec.resources)?, ..self.spec.clone() };
         let key = self.key(caller, &spec)?;
         let (volume, _turn) = (volume(key)?, caller.turn_to_make(key).await);
@@ -82,14 +119,21 @@ impl Record {
         cache::mark_used(caller, &Images::volume(spec.image)?);
         if !caller.storage.path(&volume).exists() {
             caller.progress.report(&format!("booting {}", self.name), 0, None);
-            let booted = self.boot(caller, &spec, &volume).await;
+            let booted = self.boot(caller, gate, &spec, &volume).await;
             booted.map_err(|error| error.during(format!("cannot boot {}", self.name)))?;
         }
         Ok((spec, key))
     }
 
-    async fn boot(&self, engine: &Arc<Engine>, spec: &Spec, volume: &Volume) -> Result<()> {
-        let (id, instance) = self.start(engine, spec).await?;
+    async fn boot(
+        &self,
+        engine: &Arc<Engine>,
+        gate: &Arc<Gate>,
+        spec: &Spec,
+        volume: &Volume,
+    ) -> Result<()> {
+        let spec = &Spec { authority: Some(Authority::generate()?), ..spec.clone() };
+        let instance = self.start(engine, gate, spec).await?;
         let save = async {
             let guest = instance.with(&spec.settings);
             guest.make_workdir(&spec.settings).await?;
@@ -99,7 +143,7 @@ impl Record {
                 let _ = guest.shell("exec true").timeout(engine.guest_timeout).status().await;
                 spec.service.start(&guest).await?;
             }
-            instance.save_as(engine, id, spec, volume).await
+            instance.save_as(engine, gate.subject().clone(), spec, volume).await
         };
         let saved = save.await;
         instance.stop(Error::new(ErrorKind::Interrupted, "the template is saved")).await;
@@ -110,18 +154,16 @@ impl Record {
     pub(super) async fn start(
         &self,
         engine: &Engine,
+        gate: &Arc<Gate>,
         spec: &Spec,
-    ) -> Result<(SandboxId, Instance)> {
+    ) -> Result<Instance> {
         let disk = self.disk.map(volume).transpose()?;
-        let (id, origin) = (
-            SandboxId::from_bytes(random()),
-            disk.map_or(Origin::Blank, |disk| Origin::Disk(engine.storage.path(&disk))),
-        );
-        Ok((id, Instance::start(&engine.backends, id, spec, origin, false).await?))
+        let origin = disk.map_or(Origin::Blank, |disk| Origin::Disk(engine.storage.path(&disk)));
+        Instance::start(&engine.backends, gate, spec, origin, false).await
     }
 
     fn key(&self, engine: &Engine, spec: &Spec) -> Result<Digest> {
-        stored::digest(&(spec, self.disk, engine.isolation.info()))
+        stored::digest(&(spec, self.disk, self.scope(), engine.isolation.info()))
     }
 
     /// What must not be evicted while it has its name.
@@ -140,7 +182,7 @@ impl Caller {
         self.home.join("templates").join(self.namespace.as_str())
     }
 
-    pub(super) fn template_path(&self, name: &Name) -> PathBuf {
+    pub(crate) fn template_path(&self, name: &Name) -> PathBuf {
         self.template_directory().join(format!("{name}.json"))
     }
 

@@ -127,6 +127,7 @@ impl Step {
 
 pub(super) struct Builder<'a> {
     pub(super) caller: &'a Caller,
+    pub(super) gate: &'a std::sync::Arc<space_net::Gate>,
     pub(super) record: &'a mut Record,
     /// Booted for a step that is not cached. Its disk is always that of `record`.
     pub(super) vm: Option<Instance>,
@@ -179,6 +180,7 @@ impl Builder<'_> {
             spec.resources.disk(),
             &spec.settings,
             self.record.disk,
+            self.record.scope(),
             step,
             content,
         ))?;
@@ -193,7 +195,7 @@ impl Builder<'_> {
         caller.progress.report(task, 0, None);
         let vm = match self.vm.take() {
             Some(vm) => vm,
-            None => self.record.start(caller, &spec).await?.1,
+            None => self.record.start(caller, self.gate, &spec).await?,
         };
         let vm = &*self.vm.insert(vm);
         let guest = vm.with(&spec.settings);

@@ -8,11 +8,14 @@ mod history;
 mod images;
 mod lifecycle;
 mod moving;
+mod network;
 mod recovery;
 mod s3;
+mod secrets;
 mod served;
 mod services;
 mod templates;
+mod web;
 
 use std::{env, path::PathBuf, sync::Arc, time::Duration};
 
@@ -47,6 +50,8 @@ const BOTH: &[Case<Fixture>] = cases![
     lifecycle::a_sandbox_goes_with_its_last_handle,
     lifecycle::dropped_futures_leave_nothing_half_done,
     recovery::a_sandbox_returns_from_its_latest_checkpoint,
+    network::a_request_waits_for_approval_and_its_sandbox_is_not_idle,
+    secrets::no_rewind_or_fork_brings_a_permission_back,
 ];
 
 const OWN: &[Case<Fixture>] = cases![
@@ -57,6 +62,15 @@ const OWN: &[Case<Fixture>] = cases![
     history::the_budget_takes_automatic_checkpoints_first,
     moving::an_archive_moves_a_process_and_is_verified,
     moving::a_push_through_s3_sends_only_what_changed,
+    network::programs_reach_what_is_allowed_and_are_told_what_is_not,
+    network::a_download_goes_on_through_ten_checkpoints,
+    network::streams_flow_both_ways_as_they_come,
+    network::a_build_has_a_policy_of_its_own,
+    network::a_home_follows_its_configuration_and_keeps_the_last_good_one,
+    network::slow_pip_npm_and_node_trust_the_gateway,
+    secrets::curl_and_git_use_a_secret_that_came_late,
+    secrets::a_warm_process_calls_on_in_another_home,
+    secrets::the_example_leaves_its_secret_nowhere,
     served::plain_http_reaches_the_same_operations,
     served::handles_outlast_a_restart_of_the_server,
     faults::a_checkpoint_on_a_full_disk_fails_and_the_next_is_right,
@@ -86,6 +100,8 @@ struct Fixture {
     template: Template,
     storage: Arc<dyn Storage>,
     url: String,
+    home: PathBuf,
+    routes: Arc<web::Routes>,
 }
 
 impl Fixture {
@@ -95,7 +111,14 @@ impl Fixture {
         let template =
             runtime.templates().build("debian").image(root()).memory(Size::mib(256)).await?;
         println!("on {} and {}", runtime.isolation(), runtime.storage().name);
-        Ok(Self { url: serve(&runtime)?, runtime, template, storage })
+        Ok(Self {
+            url: serve(&runtime)?,
+            runtime,
+            template,
+            storage,
+            home: home.into(),
+            routes: Arc::default(),
+        })
     }
 
     async fn connected(self) -> Result<Self> {

@@ -77,5 +77,11 @@ pub(crate) async fn slow_podman_runs_a_container(fixture: Fixture) -> Result<()>
     let told =
         sh(&sandbox, &format!("podman run --rm --memory 64m small sh -c '{inside}'")).await?;
     assert_eq!(told, "1\n67108864\n1\neth0\nlo");
+    let web = crate::web::Web::start(&fixture).await?;
+    sandbox.set_policy(space_sandbox::Policy::new().allow(web.rule())).await?;
+    assert_eq!(
+        sh(&sandbox, &format!("podman run --rm small wget -qO- http://{}/sink", web.host)).await?,
+        "0"
+    );
     Ok(())
 }

@@ -1,0 +1,277 @@
+//! One sandbox's way out.
+
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use space_core::{
+    Approver, Attempt, Error, ErrorKind, Name, Result, SandboxId, Secret, SecretRequest, Transport,
+    lock, random,
+};
+use tokio::sync::{Semaphore, watch};
+
+use crate::{
+    Authority, Decision, Gateway, Grant, Rights,
+    audit::Log,
+    cache::Cache,
+    connection,
+    http::Mask,
+    refusal::Refusal,
+    rules::{Held, Rules},
+};
+
+/// How many connections a sandbox may have to the gateway, and the gateway to servers on its behalf.
+pub const MAX_CONNECTIONS: usize = 512;
+pub(crate) const MAX_REQUESTS: usize = 1024;
+pub(crate) const MAX_APPROVALS: usize = 32;
+/// How many bodies may be in memory, to be judged.
+const MAX_BODIES: usize = 48;
+const MAX_SECRET: usize = 16 << 10;
+/// How many values that have been sent are still masked.
+const MAX_MASKS: usize = 64;
+/// What passes unopened does not show whether an answer is awaited. A model may think this long.
+const THINKING: Duration = Duration::from_secs(600);
+const LINGER: Duration = Duration::from_secs(2);
+
+/// Whose gate it is.
+#[derive(Clone, Debug)]
+pub struct Subject {
+    /// The tenant.
+    pub namespace: Name,
+    /// The sandbox, or the VM of a build.
+    pub sandbox: SandboxId,
+    /// The name of its audit log, which must be safe as a file name.
+    pub log: String,
+}
+
+/// One sandbox's way out. It outlives that sandbox's VMs, so no rewind takes it back in time.
+///
+/// Each change applies at once, and cuts the connections that it no longer permits.
+#[derive(Debug)]
+pub struct Gate {
+    pub(crate) gateway: Arc<Gateway>,
+    pub(crate) subject: Subject,
+    pub(crate) approver: Arc<dyn Approver>,
+    pub(crate) held: watch::Sender<Arc<Held>>,
+    pub(crate) sockets: Arc<Semaphore>,
+    pub(crate) exchanges: Arc<Semaphore>,
+    pub(crate) approvals: Semaphore,
+    pub(crate) bodies: Arc<Semaphore>,
+    pub(crate) requests: AtomicUsize,
+    pub(crate) tunnels: AtomicUsize,
+    connections: Semaphore,
+    last_traffic: Mutex<Option<Instant>>,
+    cache: Cache,
+    /// With the host that each was sent to.
+    masks: Mutex<Vec<(String, Arc<Mask>)>>,
+    log: Log,
+}
+
+impl Gate {
+    /// A gate that allows nothing yet.
+    pub fn new(gateway: Arc<Gateway>, subject: Subject, approver: Arc<dyn Approver>) -> Arc<Self> {
+        Arc::new(Self {
+            log: Log::new(gateway.log_path(&subject.namespace, &subject.log)),
+            gateway,
+            subject,
+            approver,
+            held: watch::Sender::default(),
+            sockets: Semaphore::new(MAX_CONNECTIONS).into(),
+            exchanges: Semaphore::new(MAX_REQUESTS).into(),
+            approvals: Semaphore::new(MAX_APPROVALS),
+            bodies: Semaphore::new(MAX_BODIES).into(),
+            requests: AtomicUsize::new(0),
+            tunnels: AtomicUsize::new(0),
+            connections: Semaphore::new(MAX_CONNECTIONS),
+            last_traffic: Mutex::default(),
+            cache: Cache::default(),
+            masks: Mutex::default(),
+        })
+    }
+
+    /// Serves one connection of a guest that trusts `authority`. If it ends well, `stream` is shut
+    /// down before it is dropped. Dropping the future ends it.
+    pub async fn carry(
+        self: Arc<Self>,
+        authority: &Authority,
+        host: &str,
+        port: u16,
+        stream: impl Transport + 'static,
+    ) {
+        let mut attempt = Attempt::default();
+        let name = space_core::judge::host(host);
+        attempt.host = name.clone().unwrap_or_else(|| host.escape_default().take(256).collect());
+        attempt.port = port;
+        match (name, self.connections.try_acquire()) {
+            (None, _) => {
+                self.refuse(&attempt, &Refusal::forbidden("that is not the name of a host"))
+            }
+            (_, Err(_)) => {
+                self.refuse(&attempt, &Refusal::over_limit(MAX_CONNECTIONS, "connections"))
+            }
+            (_, Ok(_room)) => {
+                connection::carry(self.clone(), authority, attempt, Box::new(stream)).await
+            }
+        }
+    }
+
+    pub(crate) fn change(&self, change: impl FnOnce(&mut Held)) {
+        self.held.send_modify(|held| change(Arc::make_mut(held)));
+    }
+
+    /// Whose gate it is.
+    pub fn subject(&self) -> &Subject {
+        &self.subject
+    }
+
+    /// Its policy.
+    pub fn policy(&self) -> Arc<space_core::Policy> {
+        self.held.borrow().rights.policy.clone()
+    }
+
+    /// Replaces what it permits.
+    pub fn set_rights(&self, rights: &Rights) {
+        if self.held.borrow().rights != *rights {
+            self.change(|held| held.rights = rights.clone());
+        }
+    }
+
+    /// Refuses a secret from now on, ends its loans, and wipes its value. Its masks stay, as a
+    /// server may still echo it.
+    pub fn revoke(&self, name: &str) {
+        self.change(|held| {
+            held.rights.grants.insert(name.into(), Grant::Revoked);
+            held.loans.retain(|_, lent| lent != name);
+            held.values.remove(name);
+        });
+        self.forget(name);
+    }
+
+    /// Gives it a secret of its own, which is kept in memory alone.
+    pub fn bind(&self, name: &str, value: Secret) -> Result<()> {
+        Self::check(name, &value)?;
+        self.change(|held| {
+            held.rights.own.insert(name.into());
+            held.values.insert(name.into(), value);
+        });
+        Ok(())
+    }
+
+    /// Whether this can be a secret.
+    pub fn check(name: &str, value: &Secret) -> Result<()> {
+        let fault = match value.expose() {
+            _ if !Secret::is_name(name) => "needs a name of letters, digits and _",
+            [] => "is empty",
+            value if value.len() > MAX_SECRET => "is over 16 KiB",
+            value if value.iter().any(u8::is_ascii_control) => {
+                "has a line break or another control character"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::new(
+            ErrorKind::InvalidInput,
+            format!("the secret {} {fault}", name.escape_default()),
+        ))
+    }
+
+    /// The secrets that are its own.
+    pub fn bound(&self) -> Vec<(String, Secret)> {
+        self.held.borrow().values.clone().into_iter().collect()
+    }
+
+    /// Grants a secret until the loan with the returned id is ended.
+    pub fn lend(&self, name: &str) -> u64 {
+        let id = u64::from_ne_bytes(random());
+        self.change(|held| _ = held.loans.insert(id, name.into()));
+        id
+    }
+
+    /// Ends a loan, unless it has ended.
+    pub fn end_loan(&self, id: u64) {
+        self.change(|held| _ = held.loans.remove(&id));
+    }
+
+    /// Whether the sandbox is talking to a server, or may be waiting for one.
+    pub fn is_busy(&self) -> bool {
+        let quiet = if self.tunnels.load(Relaxed) > 0 { THINKING } else { LINGER };
+        self.requests.load(Relaxed) > 0
+            || lock(&self.last_traffic).is_some_and(|last| last.elapsed() < quiet)
+    }
+
+    pub(crate) fn touch(&self) {
+        *lock(&self.last_traffic) = Some(Instant::now());
+    }
+
+    pub(crate) fn rules(&self) -> Rules<'_> {
+        let (settings, held) = (self.gateway.settings.borrow().clone(), self.held.borrow().clone());
+        Rules { gateway: &self.gateway, settings, held }
+    }
+
+    /// Its own value, the operator's, or the embedder's, in that order.
+    pub(crate) async fn secret(&self, name: &str, host: &str) -> Result<Secret, Refusal> {
+        let Rules { settings, held, .. } = self.rules();
+        let request =
+            SecretRequest::new(name, self.subject.namespace.as_str(), self.subject.sandbox, host);
+        let fetched = match (held.values.get(name), &self.gateway.credentials) {
+            (own, _) if own.is_some() || held.rights.own.contains(name) => Ok(own.cloned()),
+            (_, Some(provider)) if !settings.network.secrets.0.contains_key(name) => {
+                self.cache.get(&**provider, &request, host).await
+            }
+            _ => settings.cache.get(&settings.network.secrets, &request, "").await,
+        };
+        let failed = |error| {
+            Refusal::failed(format!("the secret {name} could not be fetched")).because(error)
+        };
+        let secret = fetched.map_err(failed)?.ok_or_else(|| {
+            Refusal::forbidden(format!(
+                "the secret {name} has no value: the sandbox's owner must set one"
+            ))
+        })?;
+        Self::check(name, &secret).inspect_err(|_| self.forget(name)).map_err(failed)?;
+        Ok(secret)
+    }
+
+    /// Makes the next request fetch a secret anew.
+    pub(crate) fn forget(&self, name: &str) {
+        self.cache.forget(name);
+        self.gateway.settings.borrow().cache.forget(name);
+    }
+
+    /// Notes that `sent` is going to `host`. Gives masks for that, and for what it may have kept.
+    pub(crate) fn masks(&self, host: &str, sent: &[(String, Secret)]) -> Vec<Arc<Mask>> {
+        let mut masks = lock(&self.masks);
+        for (_, secret) in sent {
+            let known = masks
+                .iter()
+                .position(|(to, mask)| to == host && mask.is_of(secret))
+                .map(|at| masks.remove(at));
+            masks.push(known.unwrap_or_else(|| (host.into(), Mask::new(secret).into())));
+        }
+        let surplus = masks.len().saturating_sub(MAX_MASKS.max(sent.len()));
+        masks.drain(..surplus);
+        masks.iter().filter(|(to, _)| to == host).map(|(_, mask)| mask.clone()).collect()
+    }
+
+    /// What cannot be logged does not go out.
+    pub(crate) fn record(&self, decision: &Decision) -> Result<(), Refusal> {
+        let (Decision { attempt, outcome, reason, secrets, .. }, sandbox) =
+            (decision, self.subject.sandbox);
+        tracing::debug!(target: "space_net::audit", %sandbox, %attempt, %outcome, reason, ?secrets);
+        self.log.append(decision).map_err(|error| {
+            tracing::warn!(%sandbox, %error, "the audit log cannot be written");
+            Refusal::failed("the audit log cannot be written")
+        })
+    }
+
+    pub(crate) fn refuse(&self, attempt: &Attempt, refusal: &Refusal) {
+        let reason = refusal
+            .detail
+            .iter()
+            .fold(refusal.reason.clone(), |it, detail| format!("{it}: {detail}"));
+        let _ = self.record(&Decision::new(attempt, refusal.outcome(), reason));
+    }
+}

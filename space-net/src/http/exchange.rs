@@ -1,0 +1,279 @@
+//! One request, from its judgement to its masked response.
+
+use std::{io, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::{
+    Method, Request, Response, StatusCode,
+    body::{Body as _, Incoming},
+    ext::ReasonPhrase,
+    header::{self, HeaderValue},
+    http::{request::Parts, uri::Authority},
+    upgrade::OnUpgrade,
+};
+use space_core::{
+    Attempt, Inspection,
+    judge::{self, Call, Effect},
+    lock,
+};
+use tokio::time::timeout;
+
+use super::{Body, Session, body, mask, mcp, swap, upstream::Failure, websocket};
+use crate::{gate::MAX_REQUESTS, permit::Errand, refusal::Refusal};
+
+const INSPECTION: Duration = Duration::from_secs(60);
+/// How long the body of a refused request is read.
+const DRAIN: Duration = Duration::from_secs(2);
+const OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
+
+struct Examined {
+    /// What is to be sent, if it was read.
+    body: Option<Body>,
+    /// The same, decompressed.
+    content: Option<Bytes>,
+    /// As an [`Errand`] has it.
+    inspectors: Option<usize>,
+}
+
+impl Session {
+    /// An error ends the guest's connection, as the server has ended ours.
+    pub(super) async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> io::Result<Response<Body>> {
+        let mut attempt = self.attempt.clone();
+        attempt.method = Some(request.method().to_string());
+        attempt.path = Some(request.uri().path().into());
+        attempt.query = request.uri().query().map(Into::into);
+        let (head, body) = request.into_parts();
+        let (waits, mut unread) = (head.headers.contains_key(header::EXPECT), Some(body));
+        let refusal = match self.fault.clone() {
+            Some(refusal) => refusal,
+            None => match self.forward(head, &mut unread, &mut attempt).await {
+                Ok(response) => return Ok(response),
+                Err(Failure::HungUp) => return Err(io::ErrorKind::ConnectionReset.into()),
+                Err(Failure::Refused(refusal)) => {
+                    self.warden.gate.refuse(&attempt, &refusal);
+                    refusal
+                }
+            },
+        };
+        // A client that is cut off as it sends may never read why.
+        if let Some(mut body) = unread.filter(|_| !waits) {
+            let _ = timeout(DRAIN, async { while let Some(Ok(_)) = body.frame().await {} }).await;
+        }
+        Ok(explain(attempt, &refusal))
+    }
+
+    async fn forward(
+        &self,
+        mut head: Parts,
+        unread: &mut Option<Incoming>,
+        attempt: &mut Attempt,
+    ) -> Result<Response<Body>, Failure> {
+        let (warden, gate) = (&self.warden, &self.warden.gate);
+        let room = gate
+            .exchanges
+            .clone()
+            .try_acquire_owned()
+            .map_err(|_| Refusal::over_limit(MAX_REQUESTS, "open requests"))?;
+        let client = head.extensions.remove::<OnUpgrade>();
+        check_target(&head, &attempt.host)?;
+        let is_websocket = websocket::keep_only(&mut head.headers);
+        let methods = methods(&head, is_websocket);
+        attempt.method = Some(methods.join(" as "));
+        let too_long =
+            || Refusal::new(StatusCode::URI_TOO_LONG, "its path is over 8 KiB or 256 segments");
+        let mut call = Call::new(methods, head.uri.path()).ok_or_else(too_long)?;
+        // An inspector's scope may be a range of addresses.
+        if !gate.gateway.inspectors.is_empty()
+            && gate.rules().verdict(warden.question(Some(&call))).0 == Effect::Allow
+        {
+            warden.way(!attempt.tls).await?;
+        }
+        let Examined { body, content, inspectors } =
+            self.examine(&head, unread, &mut call, attempt, is_websocket).await?;
+
+        let wanted = swap::wanted(
+            &head.headers,
+            &gate.rules().swaps(warden.question(Some(&call)), attempt.tls),
+        );
+        let errand = Errand {
+            attempt: attempt.clone(),
+            call: Some(call),
+            secrets: wanted.names.clone(),
+            inspectors,
+        };
+        let permit = warden.permit(errand, content.as_deref(), is_websocket).await?;
+        let mut secrets = Vec::new();
+        for name in &wanted.names {
+            secrets.push((name.clone(), gate.secret(name, &attempt.host).await?));
+        }
+        wanted.apply(&mut head.headers, &secrets)?;
+        warden.commit(&permit)?;
+        let masks = gate.masks(&attempt.host, &secrets);
+        if !masks.is_empty() {
+            mask::prepare(&mut head.headers);
+        }
+        drop((secrets, content));
+        let body = body
+            .or_else(|| Some(unread.take()?.map_err(io::Error::other).boxed_unsync()))
+            .unwrap_or_default();
+
+        let mut response = self
+            .upstream
+            .send(Request::from_parts(head, body::holding(body, permit.clone())))
+            .await?;
+        match response.status() {
+            StatusCode::UNAUTHORIZED => wanted.names.iter().for_each(|name| gate.forget(name)),
+            StatusCode::SWITCHING_PROTOCOLS
+                if let Some(client) = client.clone().filter(|_| is_websocket) =>
+            {
+                let server = hyper::upgrade::on(&mut response);
+                let bridge =
+                    websocket::bridge(client, server, masks.clone(), gate.clone(), permit.clone());
+                *lock(&self.sequel) = Some(Box::pin(bridge));
+            }
+            StatusCode::SWITCHING_PROTOCOLS => {
+                return Err(Refusal::failed("the server switched protocols unasked").into());
+            }
+            _ => {}
+        }
+        Ok(mask::response(response, masks)?.map(|body| body::holding(body, (permit, room))))
+    }
+
+    /// Reads the body if a rule, an inspector or an approver needs it.
+    async fn examine(
+        &self,
+        head: &Parts,
+        unread: &mut Option<Incoming>,
+        call: &mut Call,
+        attempt: &mut Attempt,
+        is_websocket: bool,
+    ) -> Result<Examined, Refusal> {
+        let (warden, gate) = (&self.warden, &self.warden.gate);
+        let judged = |call: &Call| {
+            let (rules, question) = (gate.rules(), warden.question(Some(call)));
+            (rules.verdict(question).0, rules.inspectors(question))
+        };
+        let (minds_tools, (effect, inspectors)) =
+            (gate.rules().minds_tools(warden.question(Some(call))), judged(call));
+        let is_needed = minds_tools || effect != Effect::Deny && !inspectors.is_empty();
+        let length = unread.as_ref().and_then(|body| body.size_hint().exact());
+        let is_small = length.is_some_and(|length| (1..=body::MAX_JUDGED as u64).contains(&length));
+        if is_needed && is_websocket {
+            return Err(Refusal::forbidden(
+                "its messages would escape a rule on tools, or an inspector",
+            ));
+        }
+        let Some(body) = unread.take_if(|_| is_needed || effect == Effect::Ask && is_small) else {
+            let inspectors = (length == Some(0) && !is_websocket).then_some(0);
+            call.tools = inspectors.map(|_| Vec::new());
+            return Ok(Examined { body: None, content: None, inspectors });
+        };
+        let (sent, content) = body::read(gate, &head.headers, body).await?;
+        let content = match content {
+            Err(_) if !is_needed => {
+                return Ok(Examined { body: Some(sent), content: None, inspectors: None });
+            }
+            content => content?,
+        };
+        let tools = mcp::tools(&content);
+        let is_understood = tools.is_ok();
+        call.tools = match tools {
+            Err(fault) if minds_tools => {
+                return Err(Refusal::forbidden(format!("a rule on tools applies, and {fault}")));
+            }
+            tools => tools.unwrap_or_default(),
+        };
+        attempt.tools = call.tools.clone().unwrap_or_default();
+
+        let (effect, inspectors) = judged(call);
+        let headers: Vec<_> =
+            head.headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes())).collect();
+        let mut inspection = Inspection::new(
+            gate.subject.namespace.as_str(),
+            gate.subject.sandbox,
+            attempt,
+            &content,
+        );
+        inspection.headers = &headers;
+        for inspector in inspectors.iter().filter(|_| effect != Effect::Deny) {
+            let verdict = timeout(INSPECTION, inspector.inspect(&inspection)).await;
+            let verdict = verdict.unwrap_or_else(|_| Err("it gave no answer in time".into()));
+            verdict.map_err(|reason| {
+                Refusal::forbidden(format!("the operator's inspector refused it: {reason}"))
+            })?;
+        }
+        let inspectors = Some(if effect == Effect::Deny { 0 } else { inspectors.len() })
+            .filter(|count| is_understood || *count > 0);
+        Ok(Examined {
+            body: Some(sent),
+            content: Some(content).filter(|content| !content.is_empty()),
+            inspectors,
+        })
+    }
+}
+
+/// Every name in the request must be the one that was asked for.
+fn check_target(head: &Parts, host: &str) -> Result<(), Refusal> {
+    let path = head.uri.path();
+    if head.method == Method::CONNECT || !(path.starts_with('/') || path == "*") {
+        return Err(Refusal::forbidden(
+            "the gateway carries no CONNECT: unset the proxy, and connect directly",
+        ));
+    }
+    let headers = head.headers.get_all(header::HOST).iter().map(HeaderValue::as_bytes);
+    for name in headers.chain(head.uri.authority().map(|it| it.as_str().as_bytes())) {
+        let authority = Authority::try_from(name).ok().filter(|_| !name.contains(&b'@'));
+        if authority.and_then(|it| judge::host(it.host())).is_none_or(|it| it != host) {
+            let reason =
+                format!("it connected to {host} and its request names {}", name.escape_ascii());
+            return Err(Refusal::new(StatusCode::MISDIRECTED_REQUEST, reason));
+        }
+    }
+    Ok(())
+}
+
+/// All that a server may take the method to be.
+fn methods(head: &Parts, is_websocket: bool) -> Vec<String> {
+    let headers = OVERRIDES.iter().flat_map(|name| head.headers.get_all(*name));
+    let fields = head.uri.query().unwrap_or_default().split('&');
+    let fields = fields.filter_map(|field| {
+        Some(
+            percent_encoding::percent_decode_str(field)
+                .collect::<Vec<_>>()
+                .strip_prefix(b"_method=")?
+                .to_vec(),
+        )
+    });
+    let overrides = headers.map(|value| value.as_bytes().to_vec()).chain(fields);
+    let overrides =
+        overrides.map(|method| String::from_utf8_lossy(method.trim_ascii()).to_uppercase());
+    let mut methods = vec![head.method.to_string()];
+    methods.extend(overrides.chain(is_websocket.then(|| "WEBSOCKET".into())));
+    methods.dedup();
+    methods
+}
+
+fn explain(mut attempt: Attempt, refusal: &Refusal) -> Response<Body> {
+    attempt.query = None;
+    let (verb, phrase) = match refusal.status.is_server_error() {
+        true => ("could not deliver", "Not delivered by the sandbox's gateway"),
+        false => ("refused", "Refused by the sandbox's gateway"),
+    };
+    let text = format!("The sandbox's gateway {verb} {attempt}: {}.\n", refusal.reason);
+    let mut response = Response::new(Full::from(text).map_err(io::Error::other).boxed_unsync());
+    *response.status_mut() = refusal.status;
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    response.headers_mut().insert(
+        "space-gateway",
+        HeaderValue::from_static(if verb == "refused" { verb } else { "failed" }),
+    );
+    // Many clients show only the status line.
+    response.extensions_mut().insert(ReasonPhrase::from_static(phrase.as_bytes()));
+    response
+}

@@ -1,0 +1,320 @@
+//! Writes stars over a secret that a server echoes. The length stays, so ranges and framing hold.
+
+use std::{fmt, io, sync::Arc};
+
+use base64::prelude::*;
+use bytes::{Bytes, BytesMut};
+use futures::{StreamExt, TryStreamExt, stream};
+use http_body_util::{BodyExt, BodyStream, StreamBody};
+use hyper::{
+    HeaderMap, Response,
+    body::{Body as _, Frame, Incoming},
+    ext::ReasonPhrase,
+    header::{self, HeaderValue},
+};
+use memchr::memmem;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use space_core::Secret;
+use tokio_util::io::{ReaderStream, StreamReader};
+use zeroize::Zeroizing;
+
+use super::{Body, body};
+use crate::refusal::Refusal;
+
+/// The encodings of a shorter secret would turn up by chance.
+const LEAST_ENCODED: usize = 6;
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+
+/// The forms of one secret: first itself, then as in a URL, in JSON, and at each offset in Base64.
+pub(crate) struct Mask(Vec<Zeroizing<Vec<u8>>>);
+
+impl Mask {
+    pub(crate) fn new(secret: &Secret) -> Self {
+        let (value, mut forms) = (secret.expose(), vec![Zeroizing::new(secret.expose().to_vec())]);
+        let json = |escaped: &[u8]| {
+            let mut text = Vec::with_capacity(2 * value.len());
+            for byte in value {
+                text.extend(escaped.contains(byte).then_some(b'\\').into_iter().chain([*byte]));
+            }
+            text
+        };
+        // Only the characters that the secret alone decides.
+        let base64 = |offset: usize| {
+            let text = Zeroizing::new(
+                BASE64_STANDARD.encode(Zeroizing::new([&[0; 2][..offset], value].concat())),
+            );
+            text.as_bytes()[(offset * 4).div_ceil(3)..(offset + value.len()) * 4 / 3].to_vec()
+        };
+        if value.len() >= LEAST_ENCODED {
+            let url = percent_encode(value, ESCAPED).to_string().into_bytes();
+            for form in [url, json(b"\"\\"), json(b"\"\\/"), base64(0), base64(1), base64(2)]
+                .map(Zeroizing::new)
+            {
+                if !forms.contains(&form) {
+                    forms.push(form);
+                }
+            }
+        }
+        Self(forms)
+    }
+
+    pub(crate) fn is_of(&self, secret: &Secret) -> bool {
+        *self.0[0] == secret.expose()
+    }
+}
+
+impl fmt::Debug for Mask {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Mask(..)")
+    }
+}
+
+/// Masks a stream. It holds back the last word of what has come, so a line or an event is not delayed.
+/// To hold back only what begins a secret would let a guest guess that one byte at a time.
+#[derive(Clone)]
+pub(super) struct Masker {
+    masks: Vec<Arc<Mask>>,
+    held: Bytes,
+    /// How much of `held` is part of a secret that has been found.
+    covered: usize,
+}
+
+impl Masker {
+    pub(super) fn new(masks: Vec<Arc<Mask>>) -> Self {
+        Self { masks, held: Bytes::new(), covered: 0 }
+    }
+
+    /// With `is_last`, nothing is held back.
+    pub(super) fn push(&mut self, data: Bytes, is_last: bool) -> Bytes {
+        let data: Bytes =
+            if self.held.is_empty() { data } else { [&self.held[..], &data].concat().into() };
+        let mut spans = Vec::from_iter(Some((0, self.covered)).filter(|span| span.1 > 0));
+        let forms = || self.masks.iter().flat_map(|mask| &mask.0);
+        let is_in_word = |byte: &&u8| {
+            byte.is_ascii_alphanumeric()
+                || b"-_./+=".contains(byte)
+                || forms().any(|form| form.contains(byte))
+        };
+        let longest = forms().map(|form| form.len() - 1).max().filter(|_| !is_last).unwrap_or(0);
+        let cut = data.len() - data.iter().rev().take(longest).take_while(is_in_word).count();
+        for form in forms() {
+            let (finder, mut from) = (memmem::Finder::new(&form[..]), 0);
+            while let Some(at) = finder.find(&data[from..]) {
+                spans.push((from + at, from + at + form.len()));
+                from += at + 1;
+            }
+        }
+        self.held = Bytes::copy_from_slice(&data[cut..]);
+        self.covered = spans
+            .iter()
+            .filter(|span| span.0 <= cut)
+            .map(|span| span.1.saturating_sub(cut))
+            .max()
+            .unwrap_or(0);
+        if spans.is_empty() {
+            return data.slice(..cut);
+        }
+        let mut masked = BytesMut::from(&data[..cut]);
+        spans.into_iter().for_each(|(start, end)| masked[start.min(cut)..end.min(cut)].fill(b'*'));
+        masked.freeze()
+    }
+
+    pub(super) fn whole(&self, data: &[u8]) -> Bytes {
+        Self::new(self.masks.clone()).push(Bytes::copy_from_slice(data), true)
+    }
+
+    fn headers(&self, headers: &mut HeaderMap) {
+        for value in headers.values_mut() {
+            *value = HeaderValue::from_maybe_shared(self.whole(value.as_bytes()))
+                .unwrap_or(HeaderValue::from_static("*"));
+        }
+    }
+
+    /// `None` is the end of the body.
+    fn frames(
+        &mut self,
+        frame: Option<Frame<Bytes>>,
+        grpc: &mut Option<Messages>,
+    ) -> impl Iterator<Item = Frame<Bytes>> + use<> {
+        let (data, mut trailers) = match frame.map(Frame::into_data) {
+            Some(Ok(data)) => {
+                let is_last = grpc.as_mut().is_some_and(|messages| messages.end_with(&data));
+                (self.push(data, is_last), None)
+            }
+            other => (self.push(Bytes::new(), true), other.and_then(Result::err)),
+        };
+        trailers
+            .iter_mut()
+            .filter_map(Frame::trailers_mut)
+            .for_each(|trailers| self.headers(trailers));
+        Some(data).filter(|data| !data.is_empty()).map(Frame::data).into_iter().chain(trailers)
+    }
+}
+
+/// Follows the messages of gRPC, none of which may be held back in part.
+#[derive(Default)]
+struct Messages {
+    head: Vec<u8>,
+    left: usize,
+}
+
+impl Messages {
+    /// Whether `data` ends where a message does.
+    fn end_with(&mut self, mut data: &[u8]) -> bool {
+        while let Some((byte, rest)) = data.split_first() {
+            if self.left > 0 {
+                let count = self.left.min(data.len());
+                (self.left, data) = (self.left - count, &data[count..]);
+                continue;
+            }
+            self.head.push(*byte);
+            data = rest;
+            if let [_, a, b, c, d] = self.head[..] {
+                (self.left, self.head) = (u32::from_be_bytes([a, b, c, d]) as usize, Vec::new());
+            }
+        }
+        self.left == 0 && self.head.is_empty()
+    }
+}
+
+/// Keeps a server from compressing messages inside a body, where they could not be masked.
+pub(super) fn prepare(request: &mut HeaderMap) {
+    request.remove(header::SEC_WEBSOCKET_EXTENSIONS);
+    if let Some(accepted) = request.get_mut("grpc-accept-encoding") {
+        *accepted = HeaderValue::from_static("identity");
+    }
+}
+
+/// A compressed body goes on decompressed.
+pub(super) fn response(
+    response: Response<Incoming>,
+    masks: Vec<Arc<Mask>>,
+) -> Result<Response<Body>, Refusal> {
+    let (mut head, body) = response.into_parts();
+    let body = body.map_err(io::Error::other).boxed_unsync();
+    if masks.is_empty() {
+        return Ok(Response::from_parts(head, body));
+    }
+    let (mut masker, codings) = (Masker::new(masks), body::codings(&head.headers));
+    masker.headers(&mut head.headers);
+    if let Some(Ok(phrase)) = head
+        .extensions
+        .remove::<ReasonPhrase>()
+        .map(|it| ReasonPhrase::try_from(masker.whole(it.as_bytes())))
+    {
+        head.extensions.insert(phrase);
+    }
+    let is_grpc = head
+        .headers
+        .get(header::CONTENT_TYPE)
+        .is_some_and(|it| it.as_bytes().starts_with(b"application/grpc"));
+    let mut grpc = is_grpc.then(Messages::default);
+    let frames = if body.is_end_stream() {
+        return Ok(Response::from_parts(head, body));
+    } else if head.headers.get("grpc-encoding").is_some_and(|it| it != "identity")
+        || head.status == 206 && !codings.is_empty()
+    {
+        return Err(Refusal::failed(
+            "the response could hold a secret, and is compressed gRPC, or a range of something compressed",
+        ));
+    } else if codings.is_empty() {
+        StreamExt::boxed(BodyStream::new(body))
+    } else {
+        let plain =
+            body::decompress(Box::pin(StreamReader::new(body.into_data_stream())), &codings);
+        let plain = plain.ok_or_else(|| {
+            Refusal::failed(
+                "the response could hold a secret, and is not in gzip, deflate, br or zstd",
+            )
+        })?;
+        let is_outdated = |name: &str| {
+            matches!(
+                name,
+                "content-encoding"
+                    | "content-length"
+                    | "transfer-encoding"
+                    | "content-md5"
+                    | "x-goog-hash"
+            ) || name.ends_with("digest")
+                || name.starts_with("x-amz-checksum-")
+        };
+        for name in head
+            .headers
+            .keys()
+            .filter(|name| is_outdated(name.as_str()))
+            .cloned()
+            .collect::<Vec<_>>()
+        {
+            head.headers.remove(name);
+        }
+        ReaderStream::with_capacity(plain, body::CHUNK).map_ok(Frame::data).boxed()
+    };
+    let frames = frames.map_ok(Some).chain(stream::iter([Ok(None)]));
+    let frames = frames
+        .map_ok(move |frame| stream::iter(masker.frames(frame, &mut grpc).map(Ok)))
+        .try_flatten();
+    Ok(Response::from_parts(head, StreamBody::new(frames).boxed_unsync()))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    fn masker(secrets: &[String]) -> Masker {
+        Masker::new(
+            secrets.iter().map(|secret| Mask::new(&secret.as_str().into()).into()).collect(),
+        )
+    }
+
+    #[test]
+    fn the_usual_encodings_are_masked_and_an_event_is_not_held() {
+        let (secret, mut masker) = ("sk/to\"ken+1234", masker(&["sk/to\"ken+1234".into()]));
+        for form in [secret, "sk%2Fto%22ken%2B1234", r#"sk/to\"ken+1234"#, r#"sk\/to\"ken+1234"#] {
+            assert_eq!(
+                masker.whole(format!("<{form}>").as_bytes()),
+                format!("<{}>", "*".repeat(form.len()))
+            );
+        }
+        for user in ["a:", "ab:", "abc:"] {
+            let masked = masker.whole(BASE64_STANDARD.encode(format!("{user}{secret}")).as_bytes());
+            assert!(masked.iter().filter(|byte| **byte == b'*').count() >= 17, "{masked:?}");
+        }
+        assert_eq!(masker.push("data: task\n\n".into(), false), "data: task\n\n");
+        assert_eq!(
+            [masker.push("a sk".into(), false), masker.push(" zz".into(), false)],
+            ["a ", "sk "]
+        );
+    }
+
+    #[test]
+    fn a_message_of_grpc_is_not_held_back() {
+        let (mut masker, grpc) = (masker(&["secret".into()]), &mut Some(Messages::default()));
+        let mut push = |data: &'static [u8]| -> Vec<u8> {
+            masker
+                .frames(Some(Frame::data(data.into())), grpc)
+                .flat_map(|frame| frame.into_data().unwrap())
+                .collect()
+        };
+        assert_eq!(
+            [push(b"\0\0\0\0\x07sec"), push(b"rets"), push(b"\0\0\0\0\x01s")],
+            [&b"\0\0\0\0\x07"[..], b"******s", b"\0\0\0\0\x01s"]
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, failure_persistence: None, ..Default::default() })]
+        #[test]
+        fn the_cuts_between_chunks_make_no_difference(secrets in vec("[ab]{1,5}", 1..3), chunks in vec("[abc]{0,4}", 0..8)) {
+            let (text, mut masker) = (chunks.concat(), masker(&secrets));
+            let is_covered = |at: usize| secrets.iter().any(|secret| {
+                (at.saturating_sub(secret.len() - 1)..=at).any(|start| text[start..].starts_with(secret))
+            });
+            let expected: Vec<_> = text.bytes().enumerate().map(|(at, byte)| if is_covered(at) { b'*' } else { byte }).collect();
+            let mut masked: Vec<_> = chunks.into_iter().flat_map(|chunk| masker.push(chunk.into(), false)).collect();
+            masked.extend(masker.push(Bytes::new(), true));
+            prop_assert_eq!(masked, expected);
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! What one sandbox has been permitted. It is stored with the sandbox, and never in a checkpoint.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use serde::{Deserialize, Serialize};
+use space_core::{Approval, Attempt, Policy};
+
+const MAX_STANDING: usize = 1024;
+
+/// What one sandbox has been permitted.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rights {
+    /// Its policy.
+    pub policy: Arc<Policy>,
+    /// By the name of the secret. One that has none is granted, unless its rule needs a grant.
+    pub grants: BTreeMap<String, Grant>,
+    /// The secrets that it was given values of. The operator's of the same name never stand in.
+    pub own: BTreeSet<String>,
+    standing: Vec<Standing>,
+}
+
+/// Whether a secret may be sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Grant {
+    /// It may.
+    Granted,
+    /// It may, up to this time.
+    Until(#[serde(with = "humantime_serde")] SystemTime),
+    /// It may not.
+    Revoked,
+}
+
+/// What was approved for good.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Standing {
+    rule: String,
+    attempt: Attempt,
+}
+
+impl Standing {
+    fn new(rule: &str, attempt: &Attempt) -> Self {
+        let mut attempt = attempt.clone();
+        (attempt.path, attempt.query) = (None, None);
+        Self { rule: rule.into(), attempt }
+    }
+}
+
+impl Rights {
+    /// Replaces the policy. Approvals go with the old one, and revocations stay.
+    pub fn set_policy(&mut self, policy: Policy) {
+        (self.policy, self.standing) = (Arc::new(policy), Vec::new());
+    }
+
+    /// Approves the likes of `approval` from now on.
+    pub fn always(&mut self, approval: &Approval) {
+        if !self.is_standing(&approval.rule, &approval.attempt) {
+            self.standing.drain(..self.standing.len().saturating_sub(MAX_STANDING - 1));
+            self.standing.push(Standing::new(&approval.rule, &approval.attempt));
+        }
+    }
+
+    pub(crate) fn is_standing(&self, rule: &str, attempt: &Attempt) -> bool {
+        self.standing.contains(&Standing::new(rule, attempt))
+    }
+}

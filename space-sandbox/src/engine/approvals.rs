@@ -1,0 +1,95 @@
+//! The requests that wait for an answer, from the embedder's approver or from any client.
+
+use std::{
+    sync::{Arc, Mutex, Weak},
+    time::SystemTime,
+};
+
+use async_trait::async_trait;
+use space_core::{Answer, Approval, ApprovalId, Approver, Error, ErrorKind, Result, lock};
+use tokio::sync::oneshot;
+
+use super::{Caller, Engine};
+use crate::{
+    Event, EventKind,
+    api::requests::{Nothing, Reply},
+};
+
+pub(super) type Waiting = Arc<Mutex<Vec<(Approval, oneshot::Sender<Answer>)>>>;
+
+/// What every gate asks.
+#[derive(Debug)]
+pub(super) struct Desk(pub(super) Weak<Engine>);
+
+/// Takes a request off the list, however its wait ends.
+struct Listed(Waiting, ApprovalId);
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        lock(&self.0).retain(|(approval, _)| approval.id != self.1);
+    }
+}
+
+#[async_trait]
+impl Approver for Desk {
+    async fn decide(&self, approval: &Approval) -> Answer {
+        let Some(engine) = self.0.upgrade() else { return Answer::Deny };
+        let ((sender, answered), approver) = (oneshot::channel(), engine.approver.clone());
+        let listed = Listed(engine.waiting.clone(), approval.id);
+        lock(&listed.0).push((approval.clone(), sender));
+        let (namespace, kind) =
+            (approval.namespace.clone(), EventKind::Asked { approval: approval.clone() });
+        let _ = engine.events.send(Event {
+            time: SystemTime::now(),
+            namespace,
+            sandbox: approval.sandbox,
+            kind,
+        });
+        drop(engine);
+        let answer = tokio::select! {
+            answer = answered => answer.unwrap_or(Answer::Deny),
+            Some(answer) = futures::future::OptionFuture::from(approver.as_ref().map(|it| it.decide(approval))) => answer,
+        };
+        drop(listed);
+        if let Some(engine) = self.0.upgrade().filter(|_| answer == Answer::Always) {
+            engine.remember(approval.clone()).await;
+        }
+        answer
+    }
+}
+
+impl Engine {
+    async fn remember(self: Arc<Self>, approval: Approval) {
+        let Some(cell) = lock(&self.registry).cells.get(&approval.sandbox).cloned() else { return };
+        let engine = self.clone();
+        let remember = async move {
+            if let Err(error) =
+                engine.commit(&cell, |record| record.rights.always(&approval), |_| ()).await
+            {
+                engine.emit(&cell, EventKind::Failed { error });
+            }
+        };
+        self.finish(remember).await
+    }
+}
+
+impl Caller {
+    pub(crate) async fn approvals(self, _: Nothing) -> Result<Vec<Approval>> {
+        let waiting = lock(&self.waiting);
+        let all = waiting.iter().map(|(approval, _)| approval);
+        Ok(all.filter(|approval| approval.namespace == self.namespace.as_str()).cloned().collect())
+    }
+
+    pub(crate) async fn answer(self, Reply { approval: id, answer }: Reply) -> Result<()> {
+        let is_meant = |(approval, _): &mut (Approval, _)| {
+            approval.id == id && approval.namespace == self.namespace.as_str()
+        };
+        let found = lock(&self.waiting).extract_if(.., is_meant).next();
+        found.and_then(|(_, sender)| sender.send(answer).ok()).ok_or_else(|| {
+            Error::new(
+                ErrorKind::NotFound,
+                format!("{id} is not waiting: it was answered, given up, or ran out of time"),
+            )
+        })
+    }
+}

@@ -1,0 +1,204 @@
+//! Changes to what a sandbox is permitted. They do not wait for its turn, which may be long.
+
+use std::{sync::Arc, time::SystemTime};
+
+use space_core::{Error, ErrorKind, Name, Policy, Result, SandboxId, Secret, lock};
+use space_net::{Decision, Gate, Grant, Rights, Subject};
+
+use super::{Caller, Engine, approvals::Desk, cell::Cell, record::Record};
+use crate::api::requests::{
+    Access, Audit, Bind, GrantSecret, OnLoan, OnSandbox, OnSecret, SetPolicy,
+};
+
+/// How many secrets a sandbox may have values, grants or loans of, each.
+const MAX_SECRETS: usize = 1024;
+const AUDIT_ENTRIES: usize = 1000;
+
+/// What a new VM's gate is given.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Endowment {
+    pub(crate) rights: Rights,
+    values: Vec<(String, Secret)>,
+}
+
+impl Endowment {
+    pub(super) fn of(cell: &Cell) -> Self {
+        Self { rights: cell.live().record.rights.clone(), values: cell.gate.bound() }
+    }
+
+    pub(crate) fn with(mut self, access: &Access) -> Self {
+        access.policy.iter().for_each(|policy| self.rights.set_policy(policy.clone()));
+        for (name, value) in &access.secrets {
+            make_own(&mut self.rights, name);
+            self.values.push((name.clone(), value.0.clone()));
+        }
+        self
+    }
+}
+
+/// A new value also lifts a revocation.
+fn make_own(rights: &mut Rights, name: &str) {
+    rights.own.insert(name.into());
+    rights.grants.retain(|other, grant| other != name || *grant != Grant::Revoked);
+}
+
+fn check_count(count: usize) -> Result<()> {
+    let message = format!("a sandbox has values, grants or loans of at most {MAX_SECRETS} secrets");
+    if count > MAX_SECRETS { Err(Error::new(ErrorKind::InvalidInput, message)) } else { Ok(()) }
+}
+
+pub(crate) fn template_log(name: &Name) -> String {
+    format!("template.{name}")
+}
+
+impl Engine {
+    pub(crate) fn gate(
+        self: &Arc<Self>,
+        subject: Subject,
+        endowment: &Endowment,
+    ) -> Result<Arc<Gate>> {
+        let gate = Gate::new(self.gateway.clone(), subject, Arc::new(Desk(Arc::downgrade(self))));
+        gate.set_rights(&endowment.rights);
+        endowment
+            .values
+            .iter()
+            .try_for_each(|(name, value)| gate.bind(name, value.clone()))
+            .map(|()| gate)
+    }
+
+    pub(super) fn gate_of(
+        self: &Arc<Self>,
+        record: &Record,
+        endowment: &Endowment,
+    ) -> Result<Arc<Gate>> {
+        let subject = Subject {
+            namespace: record.namespace.clone(),
+            sandbox: record.id,
+            log: record.id.to_string(),
+        };
+        self.gate(subject, &Endowment { rights: record.rights.clone(), ..endowment.clone() })
+    }
+
+    /// Reports a mistake in a request, or in the operator's file that it will be judged under.
+    pub(crate) async fn check_access(&self, access: &Access) -> Result<()> {
+        check_count(access.secrets.len())?;
+        access.secrets.iter().try_for_each(|(name, value)| Gate::check(name, &value.0))?;
+        match &access.policy {
+            Some(policy) => {
+                policy.check().map_err(|error| error.during("the policy")).and(self.reload().await)
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Takes from a new fork what its original lost while that fork was starting, unseen.
+    pub(super) async fn catch_up(
+        &self,
+        fork: SandboxId,
+        then: &Endowment,
+        now: Endowment,
+    ) -> Result<()> {
+        let Some(cell) =
+            lock(&self.registry).cells.get(&fork).cloned().filter(|_| then.rights != now.rights)
+        else {
+            return Ok(());
+        };
+        let revoked = now.rights.grants.iter().filter(|(_, grant)| **grant == Grant::Revoked);
+        revoked.for_each(|(name, _)| cell.gate.revoke(name));
+        self.commit(&cell, |record| record.rights = now.rights, |_| ()).await
+    }
+
+    pub(super) fn end_loans(&self, session: u64) {
+        for cell in self.cells() {
+            let ended: Vec<_> =
+                cell.live().loans.extract_if(.., |(holder, _)| *holder == session).collect();
+            ended.into_iter().for_each(|(_, loan)| cell.gate.end_loan(loan));
+        }
+    }
+}
+
+impl Caller {
+    pub(crate) async fn policy(self, request: OnSandbox) -> Result<Policy> {
+        Ok(Policy::clone(&self.find(&request.sandbox)?.live().record.rights.policy))
+    }
+
+    pub(crate) async fn set_policy(self, request: SetPolicy) -> Result<()> {
+        let cell = self.find(&request.sandbox)?;
+        request.policy.check().map_err(|error| error.during("the policy"))?;
+        // A mistake in the operator's file must not keep anyone from closing a door.
+        let _ = self.reload().await;
+        self.commit(&cell, |record| record.rights.set_policy(request.policy), |_| ()).await
+    }
+
+    pub(crate) async fn bind(self, Bind { sandbox, secret, value }: Bind) -> Result<()> {
+        let cell = self.find(&sandbox)?;
+        check_count(cell.gate.bound().len() + 1)?;
+        Gate::check(&secret.0, &value.0)?;
+        let bind = |_: &mut _| cell.gate.bind(&secret.0, value.0);
+        self.commit(&cell, |record| make_own(&mut record.rights, &secret.0), bind).await?
+    }
+
+    pub(crate) async fn grant(
+        self,
+        GrantSecret { sandbox, secret, span }: GrantSecret,
+    ) -> Result<()> {
+        let cell = self.find(&sandbox)?;
+        check_count(cell.live().record.rights.grants.len() + 1)?;
+        // A century is as good as for ever, and much more cannot be written as a date.
+        let span = span.filter(|span| span.as_secs() < 100 * 365 * 86_400);
+        let grant = span.map_or(Grant::Granted, |span| Grant::Until(SystemTime::now() + span));
+        self.commit(&cell, |record| _ = record.rights.grants.insert(secret.0, grant), |_| ()).await
+    }
+
+    /// It takes effect before it is stored, and even if it cannot be.
+    pub(crate) async fn revoke(self, OnSecret { sandbox, secret }: OnSecret) -> Result<()> {
+        let cell = self.find(&sandbox)?;
+        let revoke = |record: &mut Record| {
+            cell.gate.revoke(&secret.0);
+            record.rights.grants.insert(secret.0, Grant::Revoked);
+            cell.live().record.rights = record.rights.clone();
+        };
+        self.commit(&cell, revoke, |_| ()).await
+    }
+
+    pub(crate) async fn lend(self, request: OnSecret) -> Result<String> {
+        let (cell, registry) = (self.find(&request.sandbox)?, lock(&self.registry));
+        let session = self.session.filter(|session| registry.sessions.contains(session));
+        let session = session.ok_or_else(|| {
+            Error::new(ErrorKind::InvalidInput, "a loan needs a session that is open")
+        })?;
+        let loans = &mut cell.live().loans;
+        check_count(loans.len() + 1)?;
+        let loan = cell.gate.lend(&request.secret.0);
+        loans.push((session, loan));
+        Ok(loan.to_string())
+    }
+
+    pub(crate) fn end_loan(&self, request: &OnLoan) {
+        if let Some((cell, loan)) = self.look_up(&request.sandbox).zip(request.loan.parse().ok()) {
+            cell.gate.end_loan(loan);
+            cell.live().loans.retain(|(_, other)| *other != loan);
+        }
+    }
+
+    pub(crate) async fn take_back(self, request: OnLoan) -> Result<()> {
+        self.end_loan(&request);
+        Ok(())
+    }
+
+    pub(crate) async fn audit(self, Audit { subject, last }: Audit) -> Result<Vec<Decision>> {
+        let cell = self.look_up(&subject);
+        let id = cell.as_ref().map(|cell| cell.id).or(subject.as_str().parse::<SandboxId>().ok());
+        let log = id.map_or_else(|| template_log(&subject), |id| id.to_string());
+        let entries =
+            self.gateway.audit(&self.namespace, &log, last.unwrap_or(AUDIT_ENTRIES)).await?;
+        let is_known = cell.is_some() || self.template_path(&subject).exists();
+        entries.or(is_known.then(Vec::new)).ok_or_else(|| {
+            Error::new(
+                ErrorKind::NotFound,
+                format!("there is no sandbox, template or audit log {subject}"),
+            )
+            .with_remedy("name a sandbox that was removed by its id")
+        })
+    }
+}
