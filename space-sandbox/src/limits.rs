@@ -28,8 +28,8 @@ options! {
     /// What happens to a sandbox that is idle. By default nothing does.
     ///
     /// It is not idle while a call or a stream on it is open, a
-    /// [keep-awake](crate::Command::keep_awake) process runs, or its processes use over 5% of a
-    /// processor. Each time counts from its last use.
+    /// [keep-awake](crate::Command::keep_awake) process runs, it waits for a server, or its processes
+    /// use over 5% of a processor. Each time counts from its last use.
     Idle {
         /// Pauses it after this long.
         #[serde(with = "humantime_serde")]

@@ -41,6 +41,7 @@ pub(crate) enum Slot {
     Control,
     Channel,
     Lifeline,
+    Output,
 }
 
 impl Slot {
@@ -84,6 +85,8 @@ impl Launcher {
 
     pub(crate) async fn spawn(mut self, arguments: &[impl AsRef<OsStr>]) -> Result<Process> {
         let ((output, printed), (tether, lifeline)) = (io::pipe()?, io::pipe()?);
+        // While no runtime reads, a line on its console would be a SIGPIPE, which ends Firecracker.
+        self.give(Slot::Output, output.try_clone()?);
         let output = pipe::Receiver::from_owned_fd(output.into())?;
         let tether_fd = tether.as_raw_fd();
         self.give(Slot::Lifeline, tether.try_clone()?);
@@ -172,7 +175,7 @@ impl Process {
         process
     }
 
-    /// Watches a process that is not a child. What it printed while nobody read is lost.
+    /// Watches a process that is not a child.
     pub(crate) fn adopt(name: &'static str, note: &Note, handle: OwnedFd) -> io::Result<Self> {
         let output = pipe::Receiver::from_file(note.open(1)?)?;
         // SAFETY: an `OwnedFd` keeps its descriptor open, and the same, until it is dropped.

@@ -72,9 +72,11 @@ fn chaos(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Result<()> {
 /// The lab is slow and uses one processor, so half of it runs beside everything else.
 fn test(sh: &Shell, programs: &Programs) -> Result<()> {
     // Each half is told what to skip, because the harness takes only one filter.
-    let first = ["conformance::", "faults::"].map(|name| ["--skip", name]);
-    let second = ["durable::", "history::", "lifecycle::", "moving::", "network::", "recovery::"]
-        .map(|name| ["--skip", name]);
+    let first = ["conformance::", "faults::", "network::"].map(|name| ["--skip", name]);
+    let second = ["durable::", "history::", "lifecycle::", "moving::", "recovery::"];
+    // These test the daemon, which is the same on QEMU. `cargo xtask lab` runs them too.
+    let daemon = ["::files::", "::processes::a_", "::processes::signals_", "::stress::"];
+    let second: Vec<_> = second.into_iter().chain(daemon).map(|name| ["--skip", name]).collect();
     if lab::firecracker(sh).is_none() {
         println!("The lab will not run: there is no Firecracker in SPACE_FIRECRACKER or on PATH.");
         return test_on_qemu(sh, programs);

@@ -92,6 +92,22 @@ pub(crate) async fn the_next_runtime_adopts_what_was_detached(_: Fixture) -> Res
         [State::Suspended; 2]
     );
     let running = runtime.sandboxes().get("running").await?;
+    running
+        .shell("while echo on the console; do :; done > /dev/console")
+        .detached(true)
+        .spawn()
+        .await?;
+    let vmm = process_of(&running).await?;
+    runtime.detach().await?;
+    let writes = || -> u64 {
+        let counts = fs::read_to_string(vmm.join("io")).unwrap();
+        counts.lines().find_map(|line| line.strip_prefix("syscw: ")?.parse().ok()).unwrap()
+    };
+    let before = writes();
+    until(|| writes() > before + 1000 || fs::read_link(vmm.join("cwd")).is_err()).await;
+
+    let runtime = builder(home.path()).open().await?;
+    let running = runtime.sandboxes().get("running").await?;
     assert_eq!((adder.add(&running, 4).await?, running.inspect().await?.recovery), (7, None));
     running.remove().await?;
     runtime.close().await
