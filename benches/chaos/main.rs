@@ -258,7 +258,7 @@ impl Run<'_> {
             );
             self.runtime.checkpoints().remove(checkpoint.id()).await?;
         }
-        self.runtime.clone().shutdown().await?;
+        self.runtime.clone().shutdown().await.context("the shutdown")?;
         eventually(async || {
             let census: Census = self.host.perform(Errand::Census).await?;
             ensure!(

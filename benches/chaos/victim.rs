@@ -3,7 +3,7 @@
 //! Its processes are told from all others by a `mark`, which they inherit as their limit on file
 //! locks. Linux does not enforce that limit.
 
-use std::{fs, net::Ipv4Addr, path::PathBuf};
+use std::{fs, net::Ipv4Addr, path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
@@ -11,7 +11,10 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use space_sandbox::{Backend, Runtime, backend::Shelf};
-use tokio::net::{TcpListener, UnixStream};
+use tokio::{
+    net::{TcpListener, UnixStream},
+    task::JoinSet,
+};
 
 #[derive(Clone, Debug, Args)]
 #[group(skip)]
@@ -93,15 +96,22 @@ impl Victim {
         let (server, socket) = (space_server::Server::bind(&runtime)?, self.home.join("socket"));
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         println!("{}", listener.local_addr()?.port());
-        tokio::spawn(async move {
+        let mut relays = JoinSet::new();
+        let accept = async {
             while let Ok((mut client, _)) = listener.accept().await {
                 let (_, server) = (client.set_nodelay(true), UnixStream::connect(&socket).await);
-                tokio::spawn(async move {
+                relays.spawn(async move {
                     tokio::io::copy_bidirectional(&mut client, &mut server?).await
                 });
             }
-        });
-        Ok(server.run().await?)
+        };
+        tokio::select! {
+            served = server.run() => served?,
+            () = accept => {}
+        }
+        // The reply to a shutdown is still in one of them.
+        let _ = tokio::time::timeout(Duration::from_secs(10), relays.join_all()).await;
+        Ok(())
     }
 
     /// The runtimes and the VMMs that are alive, each with the oldest first.

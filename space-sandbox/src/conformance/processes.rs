@@ -158,7 +158,9 @@ pub(super) async fn a_command_starts_clean(subject: Subject) -> Result<()> {
     assert_eq!(run(&["ls", "/proc/self/fd"]).await?, "0\n1\n2\n3\n");
     let variables = run(&["env"]).await?;
     let names: Vec<_> = variables.lines().filter_map(|line| line.split('=').next()).collect();
-    assert_eq!(names, ["HOME", "HOSTNAME", "PATH"]);
+    let expected = "DENO_CERT GRPC_DEFAULT_SSL_ROOTS_FILE_PATH HOME HOSTNAME NODE_EXTRA_CA_CERTS PATH \
+                    REQUESTS_CA_BUNDLE SSL_CERT_FILE";
+    assert_eq!(names.join(" "), expected);
     assert_eq!(
         sh(&sandbox, "[ $(cut -d ' ' -f 6 /proc/$$/stat) = $$ ] && echo leader > /dev/stdout")
             .await?,
