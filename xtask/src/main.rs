@@ -72,8 +72,8 @@ fn chaos(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Result<()> {
 /// The lab is slow and uses one processor, so half of it runs beside everything else.
 fn test(sh: &Shell, programs: &Programs) -> Result<()> {
     // Each half is told what to skip, because the harness takes only one filter.
-    let first = ["conformance::", "faults::", "network::"].map(|name| ["--skip", name]);
-    let second = ["durable::", "history::", "lifecycle::", "moving::", "recovery::"];
+    let first = ["conformance::", "faults::", "moving::", "network::"].map(|name| ["--skip", name]);
+    let second = ["durable::", "history::", "lifecycle::", "recovery::"];
     // These test the daemon, which is the same on QEMU. `cargo xtask lab` runs them too.
     let daemon = ["::files::", "::processes::a_", "::processes::signals_", "::stress::"];
     let second: Vec<_> = second.into_iter().chain(daemon).map(|name| ["--skip", name]).collect();
