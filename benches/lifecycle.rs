@@ -1,75 +1,110 @@
-//! Create, command, checkpoint, fork and rewind, each up to the result of `true`.
+//! Create, command, checkpoint, fork, rewind and wake, each in turn with its floor.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::{Result, ensure};
-use space_sandbox::Sandbox;
+use anyhow::{Context, Result};
+use space_sandbox::backend::Shelf;
 
 use crate::{
-    Bench,
-    samples::{heading, row},
+    Bench, TRUE,
+    bare::Bare,
+    result,
+    table::{self, Row},
 };
 
 pub(crate) async fn run(bench: &Bench) -> Result<()> {
-    let create = async || Ok(bench.runtime.sandboxes().create(&bench.template).await?);
-    let sandbox = create().await?;
-    first_result(&sandbox).await?;
-    heading();
-    row("Create", repeat(bench, &sandbox, create).await?);
-    row("Command, warm", repeat(bench, &sandbox, async || Ok(sandbox.clone())).await?);
+    create(bench).await?;
+    checkpoint(bench).await?;
+    restore(bench).await
+}
 
-    let before = bench.disk_used()?;
-    let (mut pauses, mut totals) = (Vec::new(), Vec::new());
-    let checkpoint = async || {
-        let start = Instant::now();
-        pauses.push(sandbox.checkpoint().await?.pause());
-        totals.push(start.elapsed());
-        Ok(sandbox.clone())
-    };
-    let answered = repeat(bench, &sandbox, checkpoint).await?;
-    let added = bench.disk_used()?.saturating_sub(before) / u64::from(bench.samples);
-    row("Checkpoint, idle: the pause", pauses);
-    row("Checkpoint, idle: until it is on disk", totals);
-    row("Checkpoint, idle", answered);
+async fn create(bench: &Bench) -> Result<()> {
+    let (bare, size) = (Bare::new(bench)?, bench.template.resources().memory().as_bytes());
+    let volumes = bench.storage.list(Shelf::Templates).await?;
+    let booted = volumes.iter().map(|volume| bench.storage.path(volume));
+    let mut booted =
+        booted.filter(|it| it.join("memory").metadata().is_ok_and(|it| it.len() == size));
+    let booted = booted.next().context("the template is not booted")?;
+    let [mut floor, mut create, mut command] = Default::default();
+    for argv in bench.commands() {
+        let (vm, time) = bare.restore(&booted, argv).await?;
+        Row::add(&mut floor, argv, time);
+        vm.end().await;
 
-    row("Fork", repeat(bench, &sandbox, async || Ok(sandbox.fork().await?)).await?);
-    let saved = sandbox.checkpoint().await?;
-    let rewind = async || Ok(sandbox.rewind(&saved).await.map(|_| sandbox.clone())?);
-    row("Rewind", repeat(bench, &sandbox, rewind).await?);
-    let rewind = async || Ok(sandbox.rewind(&saved).discard().await.map(|_| sandbox.clone())?);
-    row("Rewind, discarding the present", repeat(bench, &sandbox, rewind).await?);
-    let mut wakes = Vec::new();
-    for _ in 0..bench.samples {
-        sandbox.suspend().await?;
         let start = Instant::now();
-        first_result(&sandbox).await?;
-        wakes.push(start.elapsed());
+        let sandbox = bench.create().await?;
+        Row::add(&mut create, argv, result(&sandbox, argv, start).await?);
+        result(&sandbox, argv, start).await?;
+        Row::add(&mut command, argv, result(&sandbox, argv, Instant::now()).await?);
+        sandbox.remove().await?;
     }
-    row("Wake from suspension", wakes);
-    println!("\nAn idle checkpoint adds {} KiB of disk.", added >> 10);
+    floor.print("Bare VMM: restore the template");
+    create.print_over("Create, with no pool", &floor, "bare restore");
+    command.print("Command, warm");
+    Ok(())
+}
+
+async fn checkpoint(bench: &Bench) -> Result<()> {
+    let sandbox = bench.create().await?;
+    result(&sandbox, TRUE, Instant::now()).await?;
+    let before = bench.disk_used()?;
+    let [mut pause, mut stored, mut answered]: [Row; 3] = Default::default();
+    for _ in 0..bench.samples {
+        let start = Instant::now();
+        pause.add(TRUE, sandbox.checkpoint().await?.pause());
+        stored.add(TRUE, start.elapsed());
+        answered.add(TRUE, result(&sandbox, TRUE, start).await?);
+    }
+    let added = bench.disk_used()?.saturating_sub(before) / u64::from(bench.samples);
+    answered.print("Checkpoint, idle");
+    pause.print("Checkpoint, idle: the pause");
+    stored.print("Checkpoint, idle: until it is on disk");
+    table::value("Checkpoint, idle: KiB of disk", (added >> 10) as f64);
     Ok(sandbox.remove().await?)
 }
 
-/// Times `operation` and a command in the sandbox that it gives, which goes unless it is `kept`.
-async fn repeat(
-    bench: &Bench,
-    kept: &Sandbox,
-    mut operation: impl AsyncFnMut() -> Result<Sandbox>,
-) -> Result<Vec<Duration>> {
-    let mut times = Vec::new();
-    for _ in 0..bench.samples {
-        let start = Instant::now();
-        let sandbox = operation().await?;
-        first_result(&sandbox).await?;
-        times.push(start.elapsed());
-        if sandbox.id() != kept.id() {
-            sandbox.remove().await?;
-        }
-    }
-    Ok(times)
-}
+async fn restore(bench: &Bench) -> Result<()> {
+    let (bare, sandbox) = (Bare::new(bench)?, bench.create().await?);
+    result(&sandbox, TRUE, Instant::now()).await?;
+    let checkpoint = sandbox.checkpoint().await?;
+    let volumes = bench.storage.list(Shelf::Checkpoints).await?;
+    let saved = volumes.iter().find(|it| it.key().starts_with(&checkpoint.id().to_string()));
+    let saved = bench.storage.path(saved.context("the checkpoint is gone")?);
+    // This also warms the page cache.
+    bare.restore(&saved, crate::PYTHON).await?.0.end().await;
 
-async fn first_result(sandbox: &Sandbox) -> Result<()> {
-    ensure!(sandbox.command("true").output().await?.status.success());
-    Ok(())
+    let [mut floor, mut bare_fork, mut fork, mut rewind, mut discard, mut wake]: [Row; 6] =
+        Default::default();
+    for argv in bench.commands() {
+        let (vm, time) = bare.restore(&saved, argv).await?;
+        floor.add(argv, time);
+        vm.end().await;
+        let (vm, _) = bare.restore(&saved, TRUE).await?;
+        bare_fork.add(argv, bare.fork(&vm, argv).await?);
+        vm.end().await;
+
+        let start = Instant::now();
+        sandbox.rewind(&checkpoint).await?;
+        rewind.add(argv, result(&sandbox, argv, start).await?);
+        let start = Instant::now();
+        sandbox.rewind(&checkpoint).discard().await?;
+        discard.add(argv, result(&sandbox, argv, start).await?);
+
+        sandbox.rewind(&checkpoint).discard().await?;
+        result(&sandbox, TRUE, start).await?;
+        let start = Instant::now();
+        let child = sandbox.fork().await?;
+        fork.add(argv, result(&child, argv, start).await?);
+        child.remove().await?;
+
+        sandbox.suspend().await?;
+        wake.add(argv, result(&sandbox, argv, Instant::now()).await?);
+    }
+    floor.print("Bare VMM: restore a checkpoint");
+    discard.print_over("Rewind, discarding the present", &floor, "bare restore");
+    wake.print_over("Wake from suspension", &floor, "bare restore");
+    bare_fork.print_over("Bare VMM: save, and restore that", &floor, "bare restore");
+    fork.print_over("Fork", &bare_fork, "bare save and restore");
+    rewind.print_over("Rewind, saving the present", &bare_fork, "bare save and restore");
+    Ok(sandbox.remove().await?)
 }

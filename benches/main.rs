@@ -1,40 +1,78 @@
 //! Measures SPACE on real, confined VMs, in a new home. docs/performance.md has the method.
 
 mod ageing;
+mod bare;
+mod density;
+mod fleet;
 mod gateway;
 mod images;
 mod lifecycle;
+mod pause;
+mod peer;
+mod pool;
 mod raw;
 mod samples;
+mod table;
 mod transfer;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use anyhow::Result;
-use clap::Parser;
+use anyhow::{Result, ensure};
+use clap::{Parser, ValueEnum};
 use space_sandbox::{
-    Backend, Runtime, Size, Template,
+    Backend, IsolationLevel, Runtime, Sandbox, Size, Template,
     backend::{Shelf, Storage, Volume},
 };
 
+const TRUE: &[&str] = &["true"];
+const PYTHON: &[&str] = &["python3", "-c", "1"];
+
 #[derive(Parser)]
 struct Arguments {
-    /// A root filesystem, as a tar archive
+    /// A root filesystem with Python, as a tar archive
     #[arg(long, env = "SPACE_TEST_ROOT")]
     root: PathBuf,
+    /// An OCI layout that has the same under the tag `python`
+    #[arg(long, env = "SPACE_TEST_OCI")]
+    layout: PathBuf,
+    /// microsandbox's program
+    #[arg(long)]
+    msb: Option<PathBuf>,
     #[arg(long, env = "SPACE_TEST_BACKEND", default_value_t)]
     backend: Backend,
     #[arg(long, default_value = "512M")]
     memory: Size,
-    /// How many times each operation is timed
+    /// How many times each operation is timed. Claims are twice as many
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
     samples: u32,
+    /// The seconds from one claim to the next
+    #[arg(long, default_value_t = 1)]
+    interval: u16,
     /// The size of the file that is moved
     #[arg(long, default_value = "2G")]
     file: Size,
     /// Which benchmarks to run
-    #[arg(value_parser = ["lifecycle", "ageing", "transfer", "gateway", "images"], default_values = ["lifecycle", "ageing", "transfer", "gateway", "images"])]
-    parts: Vec<String>,
+    #[arg(default_values = ["pool", "lifecycle", "pause", "density", "fleet", "peer"])]
+    parts: Vec<Part>,
+}
+
+/// Those up to `Peer` share one table.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+enum Part {
+    Pool,
+    Lifecycle,
+    Pause,
+    Density,
+    Fleet,
+    Peer,
+    Ageing,
+    Transfer,
+    Gateway,
+    Images,
 }
 
 struct Bench {
@@ -54,29 +92,65 @@ impl Bench {
         let stat = rustix::fs::statvfs(&path)?;
         Ok((stat.f_blocks - stat.f_bfree) * stat.f_frsize)
     }
+
+    async fn create(&self) -> Result<Sandbox> {
+        Ok(self.runtime.sandboxes().create(&self.template).await?)
+    }
+
+    /// The command of each sample. Python gets a tenth as many.
+    fn commands(&self) -> impl Iterator<Item = &'static [&'static str]> {
+        let times = |argv, count: u32| std::iter::repeat_n(argv, count as usize);
+        times(TRUE, self.samples).chain(times(PYTHON, self.samples.div_ceil(10)))
+    }
+}
+
+/// Runs `argv`, and says how long it is from `start` to its result.
+async fn result(sandbox: &Sandbox, argv: &[&str], start: Instant) -> Result<Duration> {
+    ensure!(sandbox.command(argv[0]).args(&argv[1..]).output().await?.status.success());
+    Ok(start.elapsed())
 }
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let Arguments { root, backend, memory, samples, file, parts } = Arguments::parse();
+    let Arguments { root, layout, msb, backend, memory, samples, interval, file, mut parts } =
+        Arguments::parse();
     let home = tempfile::tempdir()?;
     let storage = space_store::open(home.path())?;
     let builder = Runtime::builder().home(home.path()).backend(backend).storage(storage.clone());
-    let runtime = builder.setup().await?.open().await?;
+    let runtime = builder.pool_budget(Size::gib(1024)).setup().await?.open().await?;
     let image = format!("tar:{}", root.display());
-    let template = runtime.templates().build("bench").image(image).memory(memory).await?;
+    let template = runtime.templates().build("bench").image(&image).memory(memory).await?;
     println!("{}, {}, {memory}, {samples} samples\n", runtime.isolation(), runtime.storage().name);
 
+    let msb = msb.filter(|_| runtime.isolation().level == IsolationLevel::Hardware);
     let bench = Bench { home: home.path().into(), backend, runtime, storage, template, samples };
+    parts.sort();
+    if parts.first().is_some_and(|part| *part <= Part::Peer) {
+        table::heading();
+    }
     for part in parts {
-        match &*part {
-            "lifecycle" => lifecycle::run(&bench).await?,
-            "ageing" => ageing::run(&bench).await?,
-            "transfer" => transfer::run(&bench, file).await?,
-            "gateway" => gateway::run(&bench, file).await?,
-            _ => images::run(&bench, &root).await?,
+        if part > Part::Peer {
+            println!();
         }
-        println!();
+        match (part, msb.clone()) {
+            (Part::Pool, _) => pool::run(&bench, Duration::from_secs(interval.into())).await?,
+            (Part::Lifecycle, _) => lifecycle::run(&bench).await?,
+            (Part::Pause, _) => pause::run(&bench).await?,
+            (Part::Density, _) => density::run(&bench).await?,
+            (Part::Fleet, _) => fleet::run(&bench, &image).await?,
+            (Part::Peer, None) => println!("\nmicrosandbox was not run: it needs KVM, and --lab."),
+            (Part::Peer, Some(msb)) => {
+                let (layout, rounds) = (layout.canonicalize()?, samples.div_ceil(5));
+                let (contest, scratch) =
+                    (peer::Contest { msb, layout, memory, rounds }, tempfile::tempdir()?);
+                let run = || contest.run(scratch.path());
+                std::thread::scope(|scope| scope.spawn(run).join()).expect("no panic")?;
+            }
+            (Part::Ageing, _) => ageing::run(&bench).await?,
+            (Part::Transfer, _) => transfer::run(&bench, file).await?,
+            (Part::Gateway, _) => gateway::run(&bench, file).await?,
+            (Part::Images, _) => images::run(&bench, &root).await?,
+        }
     }
     Ok(bench.runtime.close().await?)
 }

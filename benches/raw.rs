@@ -4,17 +4,17 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use space_guest::{
     channel::Link,
     message::{Reply, Request, Spawn},
     packet,
 };
-use space_sandbox::backend::{Launch, Transport};
-use space_store::{Draft, Images};
+use space_sandbox::backend::Transport;
+use space_store::Draft;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::Bench;
+use crate::{Bench, bare::Bare};
 
 const BLOCK: usize = 256 << 10;
 const SCRIPT: &str = r#"
@@ -44,15 +44,10 @@ os.read(channel, 1 << 16)
 
 /// How long `bytes` take into the guest, and out of it.
 pub(crate) async fn measure(bench: &Bench, bytes: u64) -> Result<[Duration; 2]> {
-    let tools = std::env::var_os("SPACE_TOOLS").map_or(bench.home.join("tools"), Into::into);
-    let isolation =
-        space_vmm::Host::new(tools, bench.backend).open(&bench.home.join("programs"))?;
-    let images = Images::new(bench.storage.clone(), bench.home.clone(), Default::default());
-    let base = images.path(bench.template.image()).context("the image is gone")?;
-    let (directory, resources) = (Draft::create(&bench.storage).await?, bench.template.resources());
-    let disk = directory.path().join("disk");
-    space_store::make_disk(&disk, resources.disk())?;
-    let machine = isolation.start(Launch::new(directory.path(), base, disk, resources)).await?;
+    let (bare, directory) = (Bare::new(bench)?, Draft::create(&bench.storage).await?);
+    let launch = bare.launch(&directory);
+    space_store::make_disk(&launch.disk, launch.resources.disk())?;
+    let machine = bare.isolation.start(launch).await?;
     let mut transport = machine.connect().await?;
     take_over(&mut transport, bytes).await?;
 

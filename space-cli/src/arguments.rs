@@ -10,6 +10,7 @@ use tracing_subscriber::filter::LevelFilter;
 use crate::{
     access::{Access, PolicyAction, SecretAction},
     approvals::ApprovalAction,
+    pool::PoolAction,
 };
 
 /// MicroVM sandboxes that can be checkpointed, forked and rewound
@@ -81,6 +82,12 @@ pub(crate) struct Serve {
     /// The most that the home may hold from now on, such as 200G, or none
     #[arg(long, value_name = "SIZE", value_parser = or_none)]
     pub(crate) disk_budget: Option<Size>,
+    /// The most memory that its running and paused sandboxes may be given from now on, or none
+    #[arg(long, value_name = "SIZE", value_parser = or_none)]
+    pub(crate) memory_budget: Option<Size>,
+    /// The same for the members of its pools, where none is half of the host's memory
+    #[arg(long, value_name = "SIZE", value_parser = or_none)]
+    pub(crate) pool_budget: Option<Size>,
     /// Leave the terminal, and end when idle
     #[arg(long, hide = true)]
     pub(crate) background: bool,
@@ -103,6 +110,9 @@ pub(crate) enum Request {
     /// Build and manage templates
     #[command(subcommand)]
     Template(TemplateAction),
+    /// Keep VMs ready, so that sandboxes start at once
+    #[command(subcommand)]
+    Pool(PoolAction),
     /// Start a sandbox that stays until it is removed
     Create {
         #[arg(help = SOURCE)]
@@ -318,6 +328,9 @@ pub(crate) struct Create {
     /// Give the same sandbox if this command is repeated with this key
     #[arg(long, value_name = "KEY")]
     pub(crate) idempotency_key: Option<String>,
+    /// How long to wait for room in the host's memory budget
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub(crate) wait: Option<Duration>,
 }
 
 #[derive(Debug, Args)]
@@ -336,6 +349,9 @@ pub(crate) struct Fork {
     /// How many
     #[arg(long, value_name = "N")]
     pub(crate) count: Option<usize>,
+    /// How long to wait for room in the host's memory budget
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub(crate) wait: Option<Duration>,
     #[command(flatten)]
     pub(crate) access: Access,
     #[command(flatten)]

@@ -80,6 +80,7 @@ impl Create {
         );
         create = self.name.into_iter().fold(create, CreateSandbox::name);
         create = self.idempotency_key.into_iter().fold(create, CreateSandbox::idempotency_key);
+        create = self.wait.into_iter().fold(create, CreateSandbox::wait);
         create = self.settings.user.into_iter().fold(create, CreateSandbox::user);
         create = self.settings.cwd.into_iter().fold(create, CreateSandbox::workdir);
         create = self
@@ -125,6 +126,7 @@ pub(crate) async fn fork(sandbox: &Sandbox, options: Fork, output: &Output) -> R
     let mut fork = choose!(sandbox.fork().durable(true), options.choices, timeline, idle);
     fork = options.name.into_iter().fold(fork, space_sandbox::Fork::name);
     fork = moment(options.from, options.ago).into_iter().fold(fork, space_sandbox::Fork::from);
+    fork = options.wait.into_iter().fold(fork, space_sandbox::Fork::wait);
     fork = permit!(fork, options.access);
     let forks = match options.count {
         Some(count) => fork.many(count).await?,

@@ -7,6 +7,7 @@ mod copy;
 mod create;
 mod host;
 mod output;
+mod pool;
 mod process;
 mod progress;
 mod requests;

@@ -12,7 +12,7 @@ use crate::{
     copy,
     create::{self, moment, size},
     output::{self, Output, date, plain, print, table},
-    process, template, tree,
+    pool, process, template, tree,
 };
 
 pub(crate) async fn perform(runtime: &Runtime, request: Request, output: &Output) -> Result<u8> {
@@ -54,6 +54,7 @@ pub(crate) async fn perform(runtime: &Runtime, request: Request, output: &Output
         Request::Template(action) => {
             template::perform(&runtime.templates(), action, output).await?
         }
+        Request::Pool(action) => pool::perform(&runtime.pools(), action, output).await?,
         Request::Create { source, create } => {
             create.durable(runtime, sandboxes.create(source), output).await?
         }

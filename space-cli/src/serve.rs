@@ -9,7 +9,7 @@ use std::{
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Deserialize;
 use serde_json::json;
-use space_sandbox::{Backend, Error, ErrorKind, Result, Runtime, RuntimeBuilder};
+use space_sandbox::{Backend, Error, ErrorKind, Result, Runtime, RuntimeBuilder, Size};
 use space_server::Server;
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
@@ -29,11 +29,13 @@ pub(crate) async fn serve(builder: RuntimeBuilder, options: Serve, output: &Outp
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })
         .map_err(std::io::Error::from)?;
-    let budget = options
-        .disk_budget
-        .map(|budget| Some(budget).filter(|budget| budget.as_bytes() < u64::MAX));
-    let builder = budget.into_iter().fold(builder.wait(options.wait), RuntimeBuilder::disk_budget);
-    let runtime = builder.setup().await?.open().await?;
+    let given = |budget: Option<Size>| {
+        budget.into_iter().map(|budget| Some(budget).filter(|budget| budget.as_bytes() < u64::MAX))
+    };
+    let builder = given(options.disk_budget).fold(builder, RuntimeBuilder::disk_budget);
+    let builder = given(options.memory_budget).fold(builder, RuntimeBuilder::memory_budget);
+    let builder = given(options.pool_budget).fold(builder, RuntimeBuilder::pool_budget);
+    let runtime = builder.wait(options.wait).setup().await?.open().await?;
     // Until here a signal ends the process, which leaves the sandboxes as they are.
     let (mut interrupt, mut terminate, mut hangup) = (
         signal(SignalKind::interrupt())?,

@@ -26,6 +26,8 @@ pub enum ErrorKind {
     Conflict,
     /// A namespace would go over its quota.
     QuotaExceeded,
+    /// The host would go over its memory budget. Trying later may work.
+    HostFull,
     /// The host lacks something, such as a kernel or a VMM. The remedy says how to get it.
     HostSetup,
     /// The backend or the guest cannot do this.

@@ -9,6 +9,7 @@ mod id;
 mod isolation;
 mod oversight;
 mod policy;
+mod pool;
 mod progress;
 mod secret;
 mod size;
@@ -27,6 +28,7 @@ pub use oversight::{Answer, Approval, Approver, Attempt, Inspection, Inspector};
 #[doc(hidden)]
 pub use policy::judge;
 pub use policy::{Policy, Rule};
+pub use pool::{Pool, Stock, Survey};
 pub use progress::{Progress, Step};
 pub use secret::{Credentials, Secret, SecretRequest};
 pub use size::{Resources, Size};

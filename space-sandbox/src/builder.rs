@@ -8,7 +8,7 @@ use std::{
 
 use space_core::{
     Approver, Context, Credentials, Error, ErrorKind, Inspector, Isolation, IsolationInfo,
-    IsolationLevel, Progress, Result, Rule, Size, StateStore, Step, Storage, blocking,
+    IsolationLevel, Pool, Progress, Result, Rule, Size, StateStore, Step, Storage, blocking,
 };
 use space_net::{Gateway, Hooks, Network};
 use space_store::Sqlite;
@@ -16,7 +16,10 @@ use space_vmm::{Backend, Host};
 
 use crate::{
     Finding, Runtime, doctor,
-    engine::{Chosen, ConfigFile, Engine, HomeLock, HomeSettings, Oversight, PROGRAMS, Parts},
+    engine::{
+        Budgets, Chosen, ConfigFile, Engine, HomeLock, HomeSettings, Oversight, PROGRAMS, Parts,
+    },
+    pool::ByDemand,
 };
 
 /// The settings of a [`Runtime`].
@@ -31,7 +34,10 @@ pub struct RuntimeBuilder {
     storage: Option<Arc<dyn Storage>>,
     state: Option<Arc<dyn StateStore>>,
     patience: Duration,
+    pool: Option<Arc<dyn Pool>>,
     disk_budget: Option<Option<Size>>,
+    memory_budget: Option<Option<Size>>,
+    pool_budget: Option<Option<Size>>,
     least_isolation: Option<IsolationLevel>,
     guest_timeout: Option<Duration>,
     cache_limit: Option<Size>,
@@ -86,6 +92,12 @@ impl RuntimeBuilder {
         self
     }
 
+    /// Your own way to size the warm pools. By default it is [`ByDemand`].
+    pub fn pool(mut self, pool: Arc<dyn Pool>) -> Self {
+        self.pool = Some(pool);
+        self
+    }
+
     /// How long [`open`](Self::open) waits for another runtime to let go of the home, as in a redeploy,
     /// before it fails with [`ErrorKind::Busy`]. By default it does not wait.
     pub fn wait(mut self, patience: Duration) -> Self {
@@ -99,6 +111,24 @@ impl RuntimeBuilder {
     /// The home keeps its budget until another is given, or `None`.
     pub fn disk_budget(mut self, budget: impl Into<Option<Size>>) -> Self {
         self.disk_budget = Some(budget.into());
+        self
+    }
+
+    /// The most that the memory sizes of the running and paused sandboxes may add up to. Past that,
+    /// creating, forking and waking fail with [`ErrorKind::HostFull`], unless they are told to
+    /// [wait](crate::CreateSandbox::wait). Pools get only what the sandboxes leave of it.
+    ///
+    /// The home keeps its budget until another is given, or `None`.
+    pub fn memory_budget(mut self, budget: impl Into<Option<Size>>) -> Self {
+        self.memory_budget = Some(budget.into());
+        self
+    }
+
+    /// The most that the memory sizes of the members of all pools may add up to.
+    ///
+    /// The home keeps its budget until another is given, or `None` for half of the host's memory.
+    pub fn pool_budget(mut self, budget: impl Into<Option<Size>>) -> Self {
+        self.pool_budget = Some(budget.into());
         self
     }
 
@@ -181,22 +211,26 @@ impl RuntimeBuilder {
             Some(state) => state,
             None => Arc::new(blocking(move || Sqlite::open(&path)).await?),
         };
-        let (chosen, mut builder) = (Chosen::read(&*state).await?, self);
-        if builder.backend == Backend::Auto && chosen.has_sandboxes {
+        let (mut chosen, mut builder) = (Chosen::read(&*state).await?, self);
+        if builder.backend == Backend::Auto && !chosen.records.is_empty() {
             builder.backend = chosen.settings.backend.parse().unwrap_or_default();
         }
-        builder.disk_budget.get_or_insert(chosen.settings.disk_budget);
+        let budgets = Budgets {
+            disk: builder.disk_budget.unwrap_or(chosen.settings.budgets.disk),
+            memory: builder.memory_budget.unwrap_or(chosen.settings.budgets.memory),
+            pools: builder.pool_budget.unwrap_or(chosen.settings.budgets.pools),
+        };
         let (config, network) = match builder.network.take() {
             Some(network) => (None, network),
             None => ConfigFile::open(&home).await.map(|(file, network)| (Some(file), network))?,
         };
         let gateway = Gateway::new(network, builder.hooks.clone(), home.join("audit")).await?;
         let oversight = Oversight { gateway, config, approver: builder.approver.take() };
-        let parts = blocking(move || builder.assemble(home, home_lock, state, oversight)).await?;
-        let (state, backend, disk_budget) =
-            (parts.state.clone(), parts.isolation.info().name.clone(), parts.disk_budget);
-        let engine = Engine::open(parts).await?;
-        chosen.keep(&*state, HomeSettings { backend, disk_budget }).await?;
+        let parts =
+            blocking(move || builder.assemble(home, home_lock, state, oversight, budgets)).await?;
+        let (state, backend) = (parts.state.clone(), parts.isolation.info().name.clone());
+        let engine = Engine::open(parts, std::mem::take(&mut chosen.records)).await?;
+        chosen.keep(&*state, HomeSettings { backend, budgets }).await?;
         Ok(Runtime::embedded(engine, progress))
     }
 
@@ -206,6 +240,7 @@ impl RuntimeBuilder {
         home_lock: HomeLock,
         state: Arc<dyn StateStore>,
         oversight: Oversight,
+        budgets: Budgets,
     ) -> Result<Parts> {
         let isolation =
             self.isolation.clone().map_or_else(|| self.host()?.open(&home.join(PROGRAMS)), Ok)?;
@@ -220,7 +255,8 @@ impl RuntimeBuilder {
             oversight,
             guest_timeout: self.guest_timeout.unwrap_or(Duration::from_secs(120)),
             cache_limit: self.cache_limit.unwrap_or(Size::gib(20)),
-            disk_budget: self.disk_budget.flatten(),
+            budgets,
+            pool: self.pool.unwrap_or_else(|| Arc::new(ByDemand)),
         })
     }
 

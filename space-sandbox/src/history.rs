@@ -55,6 +55,7 @@ impl Sandbox {
                 name,
                 durable,
                 from,
+                wait: None,
                 choices,
                 access,
             },
@@ -171,6 +172,13 @@ impl Fork {
     /// Whether the fork outlives its handles and its runtime.
     pub fn durable(mut self, durable: bool) -> Self {
         self.request.durable = Some(durable);
+        self
+    }
+
+    /// How long to wait for room in the host's [memory budget](crate::RuntimeBuilder::memory_budget),
+    /// before it fails with [`HostFull`](crate::ErrorKind::HostFull). By default it does not wait.
+    pub fn wait(mut self, patience: Duration) -> Self {
+        self.request.wait = Some(patience);
         self
     }
 

@@ -23,7 +23,7 @@
 //! # The model
 //!
 //! - A [`Runtime`] owns a home directory and the VMs started from it.
-//! - A [`Template`] is a root filesystem, booted once and saved.
+//! - A [`Template`] is a root filesystem, booted once and saved. [`Pools`] keep VMs of one ready.
 //! - A [`Sandbox`] is one VM. It runs [`Command`]s and has [`Files`]. One with a name is durable: it
 //!   outlives its runtime, comes back after a crash, and keeps a [`Timeline`].
 //! - A [`Checkpoint`] is a sandbox's disk, memory and processes at one instant. It never changes
@@ -53,6 +53,7 @@ mod history;
 mod info;
 mod limits;
 mod moving;
+mod pool;
 mod port;
 mod process;
 mod runtime;
@@ -78,6 +79,7 @@ pub use history::{Fork, Moment, Rewind, TakeCheckpoint};
 pub use info::{Recovery, SandboxInfo, State};
 pub use limits::{Idle, Quota, Timeline};
 pub use moving::{Bucket, Sent};
+pub use pool::{PoolInfo, Pools, SetPool};
 pub use port::{Forward, PortStream};
 pub use process::{
     Child, ChildInput, ChildOutput, Command, ExitStatus, Output, ProcessId, ProcessInfo, Signal,
@@ -96,15 +98,17 @@ pub use space_vmm::Backend;
 pub use template::{BuildTemplate, Template, Templates};
 pub use usage::Usage;
 
-/// The traits to implement for another VMM, storage or state store, and those built in.
+/// The traits to implement for another VMM, storage, state store or pool, and those built in.
 pub mod backend {
     pub use space_core::{
-        Adopt, Document, Isolation, Launch, Machine, Save, Shelf, StateStore, Storage, Transport,
-        Volume,
+        Adopt, Document, Isolation, Launch, Machine, Pool, Save, Shelf, StateStore, Stock, Storage,
+        Survey, Transport, Volume,
     };
     #[cfg(feature = "btrfs")]
     pub use space_store::Btrfs;
     pub use space_store::{Directory, Sqlite};
+
+    pub use crate::pool::ByDemand;
 }
 
 /// What a builder becomes when it is awaited.

@@ -6,7 +6,7 @@ use space_guest::channel::Channel;
 #[cfg(feature = "client")]
 use crate::api::client::Client;
 use crate::{
-    Checkpoints, Events, Pending, Quota, RuntimeBuilder, Sandbox, SandboxInfo, Sandboxes,
+    Checkpoints, Events, Pending, Pools, Quota, RuntimeBuilder, Sandbox, SandboxInfo, Sandboxes,
     Templates,
     api::{
         Listener, Operation, op,
@@ -106,6 +106,11 @@ impl Runtime {
     /// The sandboxes of the namespace.
     pub fn sandboxes(&self) -> Sandboxes {
         Sandboxes(self.clone())
+    }
+
+    /// The warm pools of the namespace.
+    pub fn pools(&self) -> Pools {
+        Pools(self.clone())
     }
 
     /// The checkpoints of the namespace.

@@ -1,4 +1,4 @@
-use std::fmt::Display;
+use std::{fmt::Display, time::Duration};
 
 use space_core::{CheckpointId, Result};
 
@@ -35,6 +35,7 @@ impl Sandboxes {
                 settings,
                 choices,
                 cold_boot,
+                wait: None,
                 access,
             },
         }
@@ -63,7 +64,7 @@ impl Sandboxes {
 ///
 /// Such text can name files of the host, so check any that comes from someone else.
 #[derive(Clone, Debug)]
-pub struct Source(String);
+pub struct Source(pub(crate) String);
 
 impl From<&Template> for Source {
     fn from(template: &Template) -> Self {
@@ -158,6 +159,13 @@ impl CreateSandbox {
     /// with other CPUs and memory or a larger disk.
     pub fn cold_boot(mut self) -> Self {
         self.request.cold_boot = true;
+        self
+    }
+
+    /// How long to wait for room in the host's [memory budget](crate::RuntimeBuilder::memory_budget),
+    /// before it fails with [`HostFull`](crate::ErrorKind::HostFull). By default it does not wait.
+    pub fn wait(mut self, patience: Duration) -> Self {
+        self.request.wait = Some(patience);
         self
     }
 }

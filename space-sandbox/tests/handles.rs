@@ -11,6 +11,7 @@ fn handles() {
     shareable::<(Command, Child, ChildInput, ChildOutput, Files, FileReader, FileWriter)>();
     shareable::<(Watcher, PortStream, Forward, BuildTemplate, Events, Bucket, SandboxInfo)>();
     shareable::<(Policy, Network, Secret, SandboxSecret, Loan, Approvals, Audit, Decision)>();
+    shareable::<(Pools, SetPool, PoolInfo)>();
 }
 
 #[allow(dead_code)]

@@ -13,6 +13,7 @@ use crate::{
 const DEBIAN_PACKAGES: &str = "python3,git,curl,ca-certificates";
 const SERVER_PACKAGES: &str =
     "python3,postgresql,sudo,openssh-client,podman,crun,netavark,iptables";
+const MICROSANDBOX: &str = "microsandbox==0.7.11";
 const TOOLING_PACKAGES: &str = "ca-certificates,python3-pip,nodejs,npm";
 
 pub(crate) fn make(sh: &Shell, programs: &Programs) -> Result<()> {
@@ -57,6 +58,20 @@ pub(crate) fn find_s3(sh: &Shell) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Names microsandbox, which the benchmark compares with. Its makers' wheel has its program and kernel.
+pub(crate) fn make_peer(sh: &Shell) -> Result<()> {
+    let path = sh.current_dir().join("target/fixtures/microsandbox");
+    once(sh, "SPACE_BENCH_PEER", &path, |path| {
+        let scratch = tempfile::tempdir()?;
+        let _directory = sh.push_dir(scratch.path());
+        cmd!(sh, "python3 -m pip install --quiet --no-deps --target . {MICROSANDBOX}").run()?;
+        cmd!(sh, "chmod +x microsandbox/_bundled/bin/msb").quiet().run()?;
+        Ok(cmd!(sh, "cp --recursive --no-target-directory microsandbox/_bundled {path}")
+            .quiet()
+            .run()?)
+    })
 }
 
 /// The larger roots that only the tests need.

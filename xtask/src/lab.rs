@@ -12,6 +12,7 @@ use crate::{build::Programs, fixtures, system::find};
 /// The variables that name files which the programs need.
 const FIXTURES: [&str; 4] =
     ["SPACE_TOOLS", "SPACE_TEST_ROOT", "SPACE_TEST_SMALL_ROOT", "SPACE_TEST_WEED"];
+const BENCH_FIXTURES: [&str; 2] = ["SPACE_BENCH_PEER", "SPACE_TEST_OCI"];
 
 /// The tests that do not depend on the backend.
 const SKIPPED: &str = "connected:: images:: served:: services:: templates:: a_home_ a_hook_ a_name_ \
@@ -64,7 +65,9 @@ impl<'a> Lab<'a> {
     }
 
     pub(crate) fn bench(&self, arguments: &[&str]) -> Result<()> {
-        self.run(&["space-bench"], r#"checked space-bench "$@""#, arguments)
+        fixtures::make_peer(self.sh)?;
+        let script = r#"checked space-bench --msb "$SPACE_BENCH_PEER/bin/msb" "$@""#;
+        self.run(&["space-bench", "space"], script, arguments)
     }
 
     /// Runs a shell script that finds the programs `names` on its `PATH`.
@@ -107,7 +110,10 @@ impl<'a> Lab<'a> {
     }
 
     fn fixtures(&self) -> impl Iterator<Item = (&str, String)> {
-        FIXTURES.into_iter().filter_map(|name| Some((name, self.sh.var(name).ok()?)))
+        let is_bench = self.sh.var_os(BENCH_FIXTURES[0]).is_some();
+        let names =
+            FIXTURES.into_iter().chain(BENCH_FIXTURES.into_iter().filter(move |_| is_bench));
+        names.filter_map(|name| Some((name, self.sh.var(name).ok()?)))
     }
 
     /// Copies Firecracker and the programs `names` into one directory below `scratch`.
@@ -127,7 +133,8 @@ impl<'a> Lab<'a> {
         for tool in ["mke2fs", "mkfs.btrfs"] {
             sh.copy_file(find(sh, tool).with_context(|| format!("{tool} is not installed"))?, bin)?;
         }
-        let programs = sh.read_dir(bin)?;
+        let mut programs = sh.read_dir(bin)?;
+        programs.extend(sh.var_os(BENCH_FIXTURES[0]).map(|peer| Path::new(&peer).join("bin/msb")));
         let libraries = cmd!(sh, "ldd {programs...}").ignore_status().ignore_stderr().read()?;
         let libraries = libraries
             .split_whitespace()

@@ -17,7 +17,7 @@ use space_net::Decision;
 
 use self::requests::*;
 use crate::{
-    Checkpoint, Pending, Quota, SandboxInfo, Sent, Template, Usage,
+    Checkpoint, Pending, PoolInfo, Quota, SandboxInfo, Sent, Template, Usage,
     engine::{Caller, Desired},
 };
 
@@ -144,6 +144,10 @@ operations! {
     PUT "/templates/{name}" BuildTemplate(Build) -> Template = abortable Caller::build;
     DELETE "/templates/{name}" RemoveTemplate(OnTemplate) -> () = whole Caller::delete_template;
     DELETE "/cache" Prune(Nothing) -> usize = abortable Caller::prune;
+
+    GET "/pools" Pools(Nothing) -> Vec<PoolInfo> = whole Caller::list_pools;
+    PUT "/pools/{name}" SetPool(SetPool) -> PoolInfo = whole Caller::set_pool;
+    DELETE "/pools/{name}" RemovePools(OnTemplate) -> () = whole Caller::remove_pools;
 
     GET "/sandboxes" Sandboxes(Nothing) -> Vec<SandboxInfo> = whole Caller::list;
     POST "/sandboxes" CreateSandbox(Create) -> SandboxInfo = whole Caller::create;

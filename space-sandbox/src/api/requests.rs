@@ -76,6 +76,15 @@ requests! {
         Set(Settings),
     }
 
+    pub(crate) struct SetPool {
+        pub(crate) name: String,
+        pub(crate) size: u32,
+        pub(crate) max: Option<u32>,
+        pub(crate) warm: Option<String>,
+        #[serde(default)]
+        pub(crate) sizes: Sizes,
+    }
+
     /// What can be chosen for a new sandbox, and changed later.
     #[derive(Default)]
     #[serde(default)]
@@ -108,6 +117,8 @@ requests! {
         pub(crate) choices: Choices,
         #[serde(default)]
         pub(crate) cold_boot: bool,
+        #[serde(default, with = "humantime_serde")]
+        pub(crate) wait: Option<Duration>,
         #[serde(default)]
         pub(crate) access: Access,
     }
@@ -148,6 +159,8 @@ requests! {
         pub(crate) name: Option<String>,
         pub(crate) durable: Option<bool>,
         pub(crate) from: Option<When>,
+        #[serde(default, with = "humantime_serde")]
+        pub(crate) wait: Option<Duration>,
         #[serde(default)]
         pub(crate) choices: Choices,
         #[serde(default)]

@@ -1,20 +1,21 @@
 //! What every backend must do, as tests to run against one of your own.
 //!
 //! Each of [`ISOLATION`] takes a [`Subject`], each of [`STORAGE`] an empty storage, each of
-//! [`STATE`] an empty state store, and each of [`CREDENTIALS`] a [`Provider`].
+//! [`STATE`] an empty state store, each of [`CREDENTIALS`] a [`Provider`], and each of [`POOL`] a pool.
 //! The cases of [`MEMORY`] are for backends with memory checkpoints.
 
 mod commands;
 mod files;
+mod pool;
 mod ports;
 mod processes;
 mod snapshots;
 mod stress;
 
-use std::{ffi::OsStr, time::Duration};
+use std::{ffi::OsStr, sync::Arc, time::Duration};
 
 pub use space_core::Case;
-use space_core::{Result, cases};
+use space_core::{Pool, Result, cases};
 pub use space_net::conformance::{CREDENTIALS, Provider};
 pub use space_store::conformance::{CASES as STORAGE, STATE};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -49,6 +50,13 @@ pub const ISOLATION: &[Case<Subject>] = cases![
     snapshots::an_old_checkpoint_wakes_at_the_right_time,
     snapshots::a_checkpoint_needs_nothing_else,
     snapshots::a_checkpoint_boots_cold_at_another_size,
+];
+
+/// The cases for every [`Pool`].
+pub const POOL: &[Case<Arc<dyn Pool>>] = cases![
+    pool::with_room_each_count_is_within_its_bounds,
+    pool::the_plan_is_within_the_budget,
+    pool::no_pool_grows_at_the_cost_of_another,
 ];
 
 /// The further cases for a backend with memory checkpoints.

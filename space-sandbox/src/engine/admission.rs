@@ -43,11 +43,12 @@ impl Limits {
 }
 
 /// A share of a quota, held until the record shows it.
-pub(super) struct Admitted(Arc<Cell>);
+pub(super) struct Admitted<'a>(&'a Engine, Arc<Cell>);
 
-impl Drop for Admitted {
+impl Drop for Admitted<'_> {
     fn drop(&mut self) {
-        self.0.live().admitted = None;
+        self.1.live().admitted = None;
+        self.0.recount();
     }
 }
 
@@ -65,11 +66,12 @@ fn within<T: Ord + std::fmt::Display>(
 
 impl Engine {
     /// Grants a sandbox a VM of this size, in place of what it has.
-    pub(super) fn admit(&self, cell: &Arc<Cell>, resources: Resources) -> Result<Admitted> {
+    pub(super) fn admit(&self, cell: &Arc<Cell>, resources: Resources) -> Result<Admitted<'_>> {
         let registry = lock(&self.registry);
         self.check_quota(&registry, cell, resources, true)?;
+        self.check_budget(&registry, cell, resources)?;
         cell.live().admitted = Some(resources);
-        Ok(Admitted(cell.clone()))
+        Ok(Admitted(self, cell.clone()))
     }
 
     /// Only what grows is checked, so that a quota that was lowered strands nothing.

@@ -108,6 +108,7 @@ async fn needed(engine: &Arc<Engine>) -> Result<(HashSet<Volume>, HashSet<Digest
             volumes.insert(template::volume(key)?);
         }
     }
+    volumes.extend(engine.pools.volumes()?);
     for template in template::Record::all(engine).await? {
         volumes.extend(template.volumes(engine)?);
     }

@@ -219,6 +219,7 @@ impl Engine {
 
     /// Tells listeners its state, if that has changed.
     pub(super) fn announce(&self, cell: &Cell) {
+        self.recount();
         let (state, before) = {
             let mut live = cell.live();
             // On its way out it is in no state worth telling.

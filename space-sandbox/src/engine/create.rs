@@ -6,12 +6,15 @@ use space_core::{CheckpointId, Error, ErrorKind, Name, Result, SandboxId, lock, 
 use tracing::Instrument;
 
 use super::{
-    Caller, Desired, cache,
+    Caller, Desired,
+    budget::Deadline,
+    cache,
     catalog::Pin,
     cell::{Cell, Presence},
     instance::{Origin, Spec},
     manifest::Manifest,
     plan::Observed,
+    pools::Claim,
     record::{Habits, Head, Record, Saved},
     registry::Alias,
     rights::Endowment,
@@ -28,7 +31,7 @@ const MAX_LABELS: usize = 128;
 const MAX_LABEL: usize = 4096;
 
 /// What new sandboxes are started from.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(super) struct Seed {
     pub(super) spec: Spec,
     pub(super) origin: Origin,
@@ -37,6 +40,14 @@ pub(super) struct Seed {
     pub(super) habits: Habits,
     pub(super) endowment: Endowment,
     pub(super) _pin: Option<Pin>,
+}
+
+/// What the source of a request comes to.
+struct Resolved {
+    seed: Seed,
+    /// The name that comes with it.
+    name: Option<Name>,
+    claim: Option<Claim>,
 }
 
 impl Choices {
@@ -115,17 +126,27 @@ impl Caller {
     }
 
     /// Starts a sandbox. Its record is stored only once it runs, so a crash leaves all or nothing.
-    pub(super) async fn found(&self, record: Record, seed: &Seed) -> Result<SandboxInfo> {
+    pub(super) async fn found(
+        &self,
+        record: Record,
+        seed: &Seed,
+        claim: Option<Claim>,
+        deadline: Deadline,
+    ) -> Result<SandboxInfo> {
         let (name, resources, durable) =
             (record.name.clone(), record.spec.resources, record.durable);
-        let (gate, origin) = (self.gate_of(&record, &seed.endowment)?, seed.origin.clone());
+        let gate = match claim.as_ref().and_then(Claim::member) {
+            Some(member) => member.instance.gate.clone(),
+            None => self.gate_of(&record, &Endowment::default())?,
+        };
         let cell = Arc::new(Cell::new(record, gate, 0, Presence::None, None));
         let _turn = cell.turn.lock().await;
-        {
+        let enrol = || {
             let mut registry = lock(&self.registry);
             self.check_open()?;
             registry.check_name(&self.namespace, name.as_ref())?;
             self.check_quota(&registry, &cell, resources, true)?;
+            self.check_budget(&registry, &cell, resources)?;
             if !durable && !self.hold(&registry, &cell) {
                 return Err(Error::new(
                     ErrorKind::InvalidInput,
@@ -133,9 +154,17 @@ impl Caller {
                 ));
             }
             registry.insert(cell.clone());
-        }
+            Ok(())
+        };
+        self.with_room(deadline, enrol).await?;
+        self.recount();
+        let waiting = claim.and_then(Claim::take).map(|member| member.instance);
+        let start = async {
+            seed.endowment.give(&cell.gate)?;
+            self.start(&cell, seed.origin.clone(), waiting, |_| ()).await
+        };
         let span = tracing::info_span!("create", sandbox = %cell.id);
-        if let Err(error) = self.start(&cell, origin, |_| ()).instrument(span).await {
+        if let Err(error) = start.instrument(span).await {
             return self.destroy(&cell).await.and(Err(error));
         }
         self.emit(&cell, EventKind::Created);
@@ -151,6 +180,7 @@ impl Caller {
         let name: Option<Name> = request.name.as_deref().map(str::parse).transpose()?;
         self.check_access(&request.access).await?;
         let endowment = Endowment::default().with(&request.access);
+        let deadline = Deadline::after(request.wait.take());
         // The digest of the request is stored, and a secret could be guessed from it.
         request.access.secrets.clear();
         let key = request
@@ -189,13 +219,15 @@ impl Caller {
 
         let (id, cache) = (SandboxId::from_bytes(random()), self.cache.read().await);
         let created = async {
-            let (mut seed, own_name) = self.seed(id, &request).await?;
+            let Resolved { mut seed, name: own_name, claim } = self.source(id, &request).await?;
+            let member = claim.as_ref().and_then(Claim::member);
+            let id = member.map_or(id, |member| member.instance.gate.subject().sandbox);
             seed.endowment = endowment;
             seed.spec.settings.apply(request.settings.clone())?;
             let record =
                 self.draft(id, &seed, name.or(own_name), request.durable, &request.choices)?;
             let make_workdir = request.settings.workdir.is_some();
-            self.found(Record { key, make_workdir, ..record }, &seed).await
+            self.found(Record { key, make_workdir, ..record }, &seed, claim, deadline).await
         };
         let created = created.await;
         drop(cache);
@@ -208,25 +240,36 @@ impl Caller {
         created
     }
 
-    /// Also gives the name that comes with the source.
-    async fn seed(&self, id: SandboxId, request: &Create) -> Result<(Seed, Option<Name>)> {
+    async fn source(&self, id: SandboxId, request: &Create) -> Result<Resolved> {
         let (sizes, memory) = (request.sizes, !request.cold_boot);
         let Source::Text(text) = &request.source else {
             let (pin, name, habits) = self.receive(id, request).await?;
-            return Ok((
-                Seed { habits, ancestor: None, ..self.seed_of(pin, sizes, memory).await? },
-                name,
-            ));
+            let seed = Seed { habits, ancestor: None, ..self.seed_of(pin, sizes, memory).await? };
+            return Ok(Resolved { seed, name, claim: None });
         };
         if let Ok(checkpoint) = text.parse::<CheckpointId>() {
             let (pin, _) = self.checkpoint_in(&self.namespace, checkpoint).await?;
-            return Ok((self.seed_of(pin, sizes, memory).await?, None));
+            let seed = self.seed_of(pin, sizes, memory).await?;
+            return Ok(Resolved { seed, name: None, claim: None });
         }
-        let prepare = async {
-            let template = template::Record::find(self, text).await?;
-            template.prepare(self, &template.gate(self, &Default::default())?, sizes).await
+        let template = self.while_open(template::Record::find(self, text)).await?;
+        let claim = if memory { self.claim(&template, sizes)? } else { None };
+        let seed = match claim.as_ref().and_then(Claim::member) {
+            Some(member) => member.seed.clone(),
+            None => self.seed_of_template(&template, sizes, memory).await?,
         };
-        let (spec, key) = self.while_open(prepare).await?;
+        Ok(Resolved { seed, name: None, claim })
+    }
+
+    /// The caller holds the cache.
+    pub(super) async fn seed_of_template(
+        &self,
+        template: &template::Record,
+        sizes: Sizes,
+        memory: bool,
+    ) -> Result<Seed> {
+        let gate = template.gate(self, &Default::default())?;
+        let (spec, key) = self.while_open(template.prepare(self, &gate, sizes)).await?;
         let directory = self.storage.path(&template::volume(key)?);
         let manifest = Manifest::read(&directory).await?;
         let origin = manifest.origin(self, directory, memory).await?;
@@ -238,18 +281,8 @@ impl Caller {
         let (spec, endowment) = (Spec { authority, ..spec }, Endowment::default());
         let head =
             Some(Head { saved: Saved::Template(key), memory: matches!(origin, Origin::Whole(..)) });
-        Ok((
-            Seed {
-                spec,
-                origin,
-                head,
-                ancestor: None,
-                habits: Habits::default(),
-                endowment,
-                _pin: None,
-            },
-            None,
-        ))
+        let habits = Habits::default();
+        Ok(Seed { spec, origin, head, ancestor: None, habits, endowment, _pin: None })
     }
 
     pub(super) async fn seed_of(&self, pin: Pin, sizes: Sizes, memory: bool) -> Result<Seed> {
@@ -284,7 +317,7 @@ impl Caller {
             Some(false),
             &Choices::default(),
         )?;
-        self.found(Record { frozen: true, ..record }, &seed).await
+        self.found(Record { frozen: true, ..record }, &seed, None, Deadline::after(None)).await
     }
 
     pub(crate) async fn update(self, request: Update) -> Result<()> {

@@ -9,6 +9,7 @@ use tracing::Instrument;
 
 use super::{
     Caller, Desired,
+    budget::Deadline,
     catalog::{Entry, Pin},
     cell::Cell,
     create::Seed,
@@ -109,7 +110,7 @@ impl Caller {
                 record.spec = Spec { settings: record.spec.settings.clone(), ..seed.spec.clone() };
                 record.desired = Desired::Running;
             };
-            self.start(&cell, seed.origin.clone(), rewind).await?;
+            self.start(&cell, seed.origin.clone(), None, rewind).await?;
             let (to, undo) = (pin.id, undo.map(|(_, checkpoint)| checkpoint));
             self.emit(&cell, EventKind::Rewound { to, undo: undo.as_ref().map(Checkpoint::id) });
             self.thin(&cell).await;
@@ -149,7 +150,7 @@ impl Caller {
     }
 
     pub(crate) async fn fork(self, request: Fork) -> Result<Vec<Outcome<SandboxInfo>>> {
-        let count = request.count.unwrap_or(1);
+        let (count, deadline) = (request.count.unwrap_or(1), Deadline::after(request.wait));
         if count > MAX_FORKS {
             let message = format!("{count} forks are over the limit of {MAX_FORKS} at once");
             return Err(Error::new(ErrorKind::InvalidInput, message));
@@ -178,7 +179,7 @@ impl Caller {
                     request.durable,
                     &request.choices,
                 )?;
-                let fork = self.found(record, &seed).await?;
+                let fork = self.found(record, &seed, None, deadline).await?;
                 self.catch_up(fork.id, &seed.endowment, endowment()).await.map(|()| fork)
             };
             let at_once = 2 * std::thread::available_parallelism().map_or(1, usize::from);

@@ -11,13 +11,21 @@ const KIND: &str = "home";
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct HomeSettings {
     pub(crate) backend: String,
-    pub(crate) disk_budget: Option<Size>,
+    pub(crate) budgets: Budgets,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Budgets {
+    pub(crate) disk: Option<Size>,
+    pub(crate) memory: Option<Size>,
+    pub(crate) pools: Option<Size>,
 }
 
 /// What the runtime before had.
 pub(crate) struct Chosen {
     pub(crate) settings: HomeSettings,
-    pub(crate) has_sandboxes: bool,
+    /// The records of its sandboxes.
+    pub(crate) records: Vec<Document>,
     generation: u64,
 }
 
@@ -30,7 +38,7 @@ impl Chosen {
             .transpose()?;
         Ok(Self {
             settings: settings.unwrap_or_default(),
-            has_sandboxes: !state.list(record::KIND).await?.is_empty(),
+            records: state.list(record::KIND).await?,
             generation: document.map_or(0, |document| document.generation),
         })
     }

@@ -77,7 +77,7 @@ pub(crate) struct Instance {
     /// Cancelled once the VM is gone, or is no longer this runtime's.
     pub(crate) ended: CancellationToken,
     backends: Arc<Backends>,
-    gate: Arc<Gate>,
+    pub(super) gate: Arc<Gate>,
     /// Opened before the VM ran, so nothing that it does can make this another file.
     disk: Arc<File>,
     /// When the disk had last been written, as of the last capture.

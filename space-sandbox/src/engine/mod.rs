@@ -5,6 +5,7 @@
 
 mod admission;
 mod approvals;
+mod budget;
 pub(crate) mod cache;
 mod catalog;
 mod cell;
@@ -18,6 +19,7 @@ mod moving;
 mod open;
 mod outbound;
 mod plan;
+mod pools;
 mod reconcile;
 mod record;
 mod registry;
@@ -37,7 +39,7 @@ use std::{
 };
 
 pub(crate) use config::ConfigFile;
-pub(crate) use home::{Chosen, HomeSettings};
+pub(crate) use home::{Budgets, Chosen, HomeSettings};
 pub(crate) use open::{HomeLock, Oversight, Parts};
 pub(crate) use plan::Desired;
 use space_core::{
@@ -124,6 +126,8 @@ pub(crate) struct Engine {
     catalog: Catalog,
     registry: Mutex<Registry>,
     limits: Limits,
+    budget: budget::Budget,
+    pools: pools::Pools,
     /// `None` if the operator's settings were given in Rust.
     config: tokio::sync::Mutex<Option<ConfigFile>>,
     approver: Option<Arc<dyn Approver>>,

@@ -10,19 +10,21 @@ use std::{
 
 use futures::{StreamExt, stream};
 use space_core::{
-    Adopt, Approver, Context, Document, Error, ErrorKind, Isolation, Progress, Result, Shelf, Size,
-    StateStore, Storage, lock,
+    Adopt, Approver, Context, Document, Error, ErrorKind, Isolation, Pool, Progress, Result, Shelf,
+    Size, StateStore, Storage, lock,
 };
 use space_net::Gateway;
 use space_store::Images;
 
 use super::{
-    Backends, Caller, ConfigFile, Desired, Engine,
+    Backends, Budgets, Caller, ConfigFile, Desired, Engine,
     admission::{self, Limits},
+    budget::Budget,
     catalog::{Catalog, REMOVED},
     cell::{Cell, Presence},
     closed,
-    record::{KIND, Record},
+    pools::{self, Pools},
+    record::Record,
     upkeep,
 };
 use crate::{
@@ -48,12 +50,13 @@ pub(crate) struct Parts {
     pub(crate) oversight: Oversight,
     pub(crate) guest_timeout: Duration,
     pub(crate) cache_limit: Size,
-    pub(crate) disk_budget: Option<Size>,
+    pub(crate) budgets: Budgets,
+    pub(crate) pool: Arc<dyn Pool>,
 }
 
 impl Engine {
     /// Returns once it knows what there is. Sandboxes are adopted and recovered in the background.
-    pub(crate) async fn open(parts: Parts) -> Result<Arc<Self>> {
+    pub(crate) async fn open(parts: Parts, records: Vec<Document>) -> Result<Arc<Self>> {
         let Parts {
             home,
             home_lock,
@@ -63,14 +66,17 @@ impl Engine {
             oversight: Oversight { gateway, config, approver },
             guest_timeout,
             cache_limit,
-            disk_budget,
+            budgets,
+            pool,
         } = parts;
         let removed: HashSet<_> =
             state.list(REMOVED).await?.iter().map(|it| it.id.parse()).collect::<Result<_>>()?;
         let images = Images::new(storage.clone(), home.join("cache/digests"), Progress::default());
         let engine = Arc::new(Self {
             catalog: Catalog::new(&storage.list(Shelf::Checkpoints).await?, &removed),
-            limits: Limits::new(state.list(admission::KIND).await?, disk_budget)?,
+            limits: Limits::new(state.list(admission::KIND).await?, budgets.disk)?,
+            budget: Budget::new(budgets),
+            pools: Pools::new(state.list(pools::KIND).await?, pool)?,
             backends: Arc::new(Backends {
                 isolation,
                 storage,
@@ -97,7 +103,7 @@ impl Engine {
         for id in removed.into_iter().filter(|id| engine.catalog.hold(*id).is_none()) {
             engine.state.remove(Document::new(REMOVED, id, 1, "")).await?;
         }
-        engine.load().await?;
+        engine.load(records).await?;
         for cell in engine.cells() {
             let (is_over, is_settled) = {
                 let live = cell.live();
@@ -114,16 +120,17 @@ impl Engine {
             }
         }
         tokio::spawn(upkeep::run(Arc::downgrade(&engine), engine.closing.clone()));
+        pools::keeper::start(&engine);
         Ok(engine)
     }
 
     /// Every record is read before anything is taken for garbage.
-    async fn load(self: &Arc<Self>) -> Result<()> {
+    async fn load(self: &Arc<Self>, records: Vec<Document>) -> Result<()> {
         let mut garbage: HashSet<_> =
             self.storage.list(Shelf::Scratch).await?.into_iter().collect();
         let adopt =
             async |volume| self.isolation.adopt(Adopt::new(self.storage.path(&volume))).await;
-        for Document { id, generation, body, .. } in self.state.list(KIND).await? {
+        for Document { id, generation, body, .. } in records {
             let record: Record =
                 stored::decode(body.as_bytes(), format_args!("the record of {id}"))?;
             let mut presence = Presence::None;
@@ -187,6 +194,7 @@ impl Engine {
         let outcomes: Vec<_> = stream::iter(leaving).buffer_unordered(at_once).collect().await;
         self.tasks.close();
         self.tasks.wait().await;
+        self.pools.empty().await;
         for cell in cells {
             if let Presence::Instance(instance) = std::mem::take(&mut cell.live().presence) {
                 instance.hang_up(closed());

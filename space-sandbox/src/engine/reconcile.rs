@@ -57,7 +57,7 @@ impl Engine {
                 // A booted template may have been made anew.
                 let authority = manifest.authority_for(&record.namespace).or(record.spec.authority);
                 let trust = |record: &mut Record| record.spec.authority = authority.clone();
-                self.start(cell, origin, trust).await
+                self.start(cell, origin, None, trust).await
             }
             Step::Adopt => self.adopt(cell).await,
             Step::Pause => instance()?.set_paused(true).await,
@@ -78,17 +78,25 @@ impl Engine {
 
     /// Starts a VM, and puts it in place of any other as it stores `change`. Until then the new one
     /// dies with this process, and afterwards the old one is garbage.
+    ///
+    /// One that was started from `origin` ahead of time and is `waiting` serves, unless it has died.
     pub(super) async fn start(
         self: &Arc<Self>,
         cell: &Arc<Cell>,
         origin: Origin,
+        waiting: Option<Instance>,
         change: impl Fn(&mut Record),
     ) -> Result<()> {
         let (mut record, is_new) = (cell.record(), cell.live().generation == 0);
         change(&mut record);
         let is_restore = matches!(origin, Origin::Whole(..));
-        let started =
-            Instance::start(&self.backends, &cell.gate, &record.spec, origin, record.frozen).await;
+        let started = match resume(waiting).await {
+            Some(instance) => Ok(instance),
+            None => {
+                Instance::start(&self.backends, &cell.gate, &record.spec, origin, record.frozen)
+                    .await
+            }
+        };
         let instance = Arc::new(started.map_err(|error| match error.kind() {
             ErrorKind::VmFailed if is_restore => error.with_remedy(BOOT_COLD),
             _ => error,
@@ -386,6 +394,14 @@ impl Engine {
         let _turn = cell.turn.lock().await;
         self.settle(cell).await
     }
+}
+
+async fn resume(waiting: Option<Instance>) -> Option<Instance> {
+    let instance = waiting?;
+    let Err(error) = instance.set_paused(false).await else { return Some(instance) };
+    tracing::warn!(%error, "a member of a pool does not run");
+    instance.stop(error).await;
+    None
 }
 
 impl Caller {

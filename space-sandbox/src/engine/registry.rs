@@ -78,12 +78,13 @@ impl Engine {
         futures::future::join_all(released).await.into_iter().collect()
     }
 
-    /// Whether a VM needs this runtime, or a secret would be lost with it.
+    /// Whether a VM or a pool needs this runtime, or a secret would be lost with it.
     pub(crate) fn has_work(&self) -> bool {
-        self.cells().iter().any(|cell| {
-            let record = &cell.live().record;
-            record.desired.needs_vm() || record.vm.is_some() || !cell.gate.bound().is_empty()
-        })
+        !self.pools.is_empty()
+            || self.cells().iter().any(|cell| {
+                let record = &cell.live().record;
+                record.desired.needs_vm() || record.vm.is_some() || !cell.gate.bound().is_empty()
+            })
     }
 
     async fn let_go(self: &Arc<Self>, cell: Arc<Cell>, session: u64, handles: usize) -> Result<()> {

@@ -26,6 +26,11 @@ impl Endowment {
         Self { rights: cell.live().record.rights.clone(), values: cell.gate.bound() }
     }
 
+    pub(super) fn give(&self, gate: &Gate) -> Result<()> {
+        gate.set_rights(&self.rights);
+        self.values.iter().try_for_each(|(name, value)| gate.bind(name, value.clone()))
+    }
+
     pub(crate) fn with(mut self, access: &Access) -> Self {
         access.policy.iter().for_each(|policy| self.rights.set_policy(policy.clone()));
         for (name, value) in &access.secrets {
@@ -58,12 +63,7 @@ impl Engine {
         endowment: &Endowment,
     ) -> Result<Arc<Gate>> {
         let gate = Gate::new(self.gateway.clone(), subject, Arc::new(Desk(Arc::downgrade(self))));
-        gate.set_rights(&endowment.rights);
-        endowment
-            .values
-            .iter()
-            .try_for_each(|(name, value)| gate.bind(name, value.clone()))
-            .map(|()| gate)
+        endowment.give(&gate).map(|()| gate)
     }
 
     pub(super) fn gate_of(

@@ -82,6 +82,9 @@ impl Caller {
             record.reach = Some(reach);
         }
         record.prepare(self, gate, Sizes::default()).await?;
-        blocking(move || stored::replace(&path, &record).map(|()| record.describe())).await
+        let template =
+            blocking(move || stored::replace(&path, &record).map(|()| record.describe())).await?;
+        self.renew_pools(template.name()).await;
+        Ok(template)
     }
 }

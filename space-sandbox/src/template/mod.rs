@@ -70,8 +70,8 @@ impl Templates {
         self.0.call::<op::Templates>(Nothing {}).await
     }
 
-    /// Removes a template. Its sandboxes and their checkpoints are not affected, and what it was
-    /// made of stays in the cache.
+    /// Removes a template and its pools. Its sandboxes and their checkpoints are not affected, and
+    /// what it was made of stays in the cache.
     pub async fn remove(&self, name: &str) -> Result<()> {
         self.0.call::<op::RemoveTemplate>(OnTemplate { name: name.parse()? }).await
     }

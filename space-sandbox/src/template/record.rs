@@ -105,15 +105,29 @@ impl Record {
             .map(|(namespace, rights)| (namespace, rights.policy.secrets().collect()))
     }
 
-    /// The key of its saved VM for this backend and size, which is booted now if there is none.
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn resources(&self, sizes: Sizes) -> Result<Resources> {
+        sizes.over(self.spec.resources)
+    }
+
+    /// What it is at this size, and the key of its saved VM for that and this backend.
+    pub(crate) fn at(&self, engine: &Engine, sizes: Sizes) -> Result<(Spec, Digest)> {
+        let spec = Spec { resources: self.resources(sizes)?, ..self.spec.clone() };
+        let key = stored::digest(&(&spec, self.disk, self.scope(), engine.isolation.info()))?;
+        Ok((spec, key))
+    }
+
+    /// As [`at`](Self::at), and boots that VM if there is none.
     pub(crate) async fn prepare(
         &self,
         caller: &Caller,
         gate: &Arc<Gate>,
         sizes: Sizes,
     ) -> Result<(Spec, Digest)> {
-        let spec = Spec { resources: sizes.over(self.spec.resources)?, ..self.spec.clone() };
-        let key = self.key(caller, &spec)?;
+        let (spec, key) = self.at(caller, sizes)?;
         let (volume, _turn) = (volume(key)?, caller.turn_to_make(key).await);
         cache::mark_used(caller, &volume);
         cache::mark_used(caller, &Images::volume(spec.image)?);
@@ -162,13 +176,9 @@ impl Record {
         Instance::start(&engine.backends, gate, spec, origin, false).await
     }
 
-    fn key(&self, engine: &Engine, spec: &Spec) -> Result<Digest> {
-        stored::digest(&(spec, self.disk, self.scope(), engine.isolation.info()))
-    }
-
     /// What must not be evicted while it has its name.
     pub(crate) fn volumes(&self, engine: &Engine) -> Result<Vec<Volume>> {
-        let keys = self.disk.into_iter().chain([self.key(engine, &self.spec)?]);
+        let keys = self.disk.into_iter().chain([self.at(engine, Sizes::default())?.1]);
         keys.map(volume).chain([Images::volume(self.spec.image)]).collect()
     }
 
@@ -186,7 +196,7 @@ impl Caller {
         self.template_directory().join(format!("{name}.json"))
     }
 
-    async fn template_record(&self, name: &Name) -> Result<Record> {
+    pub(crate) async fn template_record(&self, name: &Name) -> Result<Record> {
         let path = self.template_path(name);
         blocking(move || stored::read(&path)).await.map_err(|error| missing(error, name))
     }
@@ -203,9 +213,11 @@ impl Caller {
 
     pub(crate) async fn delete_template(self, request: OnTemplate) -> Result<()> {
         let path = self.template_path(&request.name);
-        blocking(|| fs::remove_file(path))
-            .await
-            .map_err(|error| missing(error.into(), &request.name))
+        let remove = async {
+            let removed = blocking(|| fs::remove_file(path)).await;
+            removed.map_err(|error| missing(error.into(), &request.name))
+        };
+        self.remove_pools_and(&request.name, remove).await
     }
 
     pub(crate) async fn prune(self, _: Nothing) -> Result<usize> {

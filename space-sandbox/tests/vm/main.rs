@@ -9,6 +9,7 @@ mod images;
 mod lifecycle;
 mod moving;
 mod network;
+mod pools;
 mod recovery;
 mod s3;
 mod secrets;
@@ -52,6 +53,7 @@ const BOTH: &[Case<Fixture>] = cases![
     recovery::a_sandbox_returns_from_its_latest_checkpoint,
     network::a_request_waits_for_approval_and_its_sandbox_is_not_idle,
     secrets::no_rewind_or_fork_brings_a_permission_back,
+    pools::a_member_gets_its_name_settings_and_rights_at_the_claim,
 ];
 
 const OWN: &[Case<Fixture>] = cases![
@@ -71,6 +73,8 @@ const OWN: &[Case<Fixture>] = cases![
     secrets::curl_and_git_use_a_secret_that_came_late,
     secrets::a_warm_process_calls_on_in_another_home,
     secrets::the_example_leaves_its_secret_nowhere,
+    pools::a_home_fills_its_pools_from_the_latest_build,
+    pools::a_home_keeps_to_its_memory_budget,
     served::plain_http_reaches_the_same_operations,
     served::handles_outlast_a_restart_of_the_server,
     faults::a_checkpoint_on_a_full_disk_fails_and_the_next_is_right,

@@ -1,0 +1,109 @@
+//! The floor: a confined VMM that is driven directly, with no runtime, database, `fsync` or
+//! after-restore step.
+
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use space_guest::{
+    channel::Link,
+    message::{Reply, Request, Spawn},
+    packet::{self, Packet},
+};
+use space_sandbox::backend::{Isolation, Launch, Machine, Save};
+use space_store::{Draft, Images};
+
+use crate::Bench;
+
+pub(crate) struct Bare<'a> {
+    bench: &'a Bench,
+    pub(crate) isolation: Arc<dyn Isolation>,
+    base: PathBuf,
+}
+
+pub(crate) struct Vm {
+    machine: Box<dyn Machine>,
+    directory: Draft,
+}
+
+impl Vm {
+    pub(crate) async fn end(self) {
+        self.machine.kill().await;
+        self.directory.discard().await;
+    }
+}
+
+impl<'a> Bare<'a> {
+    pub(crate) fn new(bench: &'a Bench) -> Result<Self> {
+        let tools = std::env::var_os("SPACE_TOOLS").map_or(bench.home.join("tools"), Into::into);
+        let isolation =
+            space_vmm::Host::new(tools, bench.backend).open(&bench.home.join("programs"))?;
+        let images = Images::new(bench.storage.clone(), bench.home.clone(), Default::default());
+        let base = images.path(bench.template.image()).context("the image is gone")?;
+        Ok(Self { bench, isolation, base })
+    }
+
+    /// A cold boot in `directory`.
+    pub(crate) fn launch(&self, directory: &Draft) -> Launch {
+        let (directory, resources) = (directory.path(), self.bench.template.resources());
+        Launch::new(directory.clone(), self.base.clone(), directory.join("disk"), resources)
+    }
+
+    /// Times a VM from its spawn to the result of `argv`. Its copy of the disk is made beforehand.
+    pub(crate) async fn restore(&self, saved: &Path, argv: &[&str]) -> Result<(Vm, Duration)> {
+        let directory = Draft::create(&self.bench.storage).await?;
+        let mut launch = self.launch(&directory);
+        launch.restore = Some(saved.into());
+        self.bench.storage.clone_file(&File::open(saved.join("disk"))?, &launch.disk).await?;
+        let start = Instant::now();
+        let machine = self.isolation.start(launch).await?;
+        run(&*machine, argv).await?;
+        Ok((Vm { machine, directory }, start.elapsed()))
+    }
+
+    /// Times the saving of `source`, and a [`restore`](Self::restore) from that.
+    pub(crate) async fn fork(&self, source: &Vm, argv: &[&str]) -> Result<Duration> {
+        let (storage, machine) = (&self.bench.storage, &source.machine);
+        let (saved, disk) =
+            (Draft::create(storage).await?, File::open(source.directory.path().join("disk"))?);
+        run(&**machine, crate::TRUE).await?;
+        let start = Instant::now();
+        machine.pause().await?;
+        machine.capture().await?;
+        storage.clone_file(&disk, &saved.path().join("disk")).await?;
+        machine.resume().await?;
+        machine.save(Save::new(&saved.path(), &**storage)).await?;
+        let saving = start.elapsed();
+        let (fork, restoring) = self.restore(&saved.path(), argv).await?;
+        fork.end().await;
+        saved.discard().await;
+        Ok(saving + restoring)
+    }
+}
+
+async fn run(machine: &dyn Machine, argv: &[&str]) -> Result<()> {
+    let link = Link::start(machine.connect().await?).await?;
+    let mut call = link.channel().open()?;
+    let argv = argv.iter().map(|word| word.to_string().into()).collect();
+    let spawn = Spawn { argv, collect: true, stdout: true, stderr: true, ..Spawn::default() };
+    packet::send(&mut call, &Request::Spawn(spawn)).await?;
+    let result = async {
+        loop {
+            match packet::receive(&mut call).await? {
+                Packet::Message(Reply::Exited(exit)) => break Ok(exit.status),
+                Packet::Message(Reply::Failed(failure)) => bail!(failure),
+                _ => {}
+            }
+        }
+    };
+    let status = tokio::select! {
+        error = link.run() => bail!(error),
+        status = result => status?,
+    };
+    ensure!(status == 0, "the command failed in the bare VM");
+    Ok(())
+}

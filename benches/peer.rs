@@ -1,0 +1,113 @@
+//! `space` against microsandbox's `msb`, in turns: the same image and memory, and homes on one Btrfs.
+
+use std::{
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    time::Instant,
+};
+
+use anyhow::{Context, Result, ensure};
+use rustix::{
+    mount::{MountPropagationFlags, mount_change},
+    thread::UnshareFlags,
+};
+use space_sandbox::Size;
+
+use crate::{PYTHON, TRUE, table::Row};
+
+const OPERATIONS: [&str; 4] = ["create", "checkpoint", "fork", "restore"];
+
+pub(crate) struct Contest {
+    pub(crate) msb: PathBuf,
+    /// An OCI layout with the tag `python`.
+    pub(crate) layout: PathBuf,
+    pub(crate) memory: Size,
+    pub(crate) rounds: u32,
+}
+
+struct Cli {
+    program: PathBuf,
+    home: (&'static str, PathBuf),
+}
+
+impl Cli {
+    fn run(&self, line: &str) -> Result<String> {
+        let mut command = Command::new(&self.program);
+        output(command.env(self.home.0, &self.home.1).args(line.split(' ')))
+    }
+
+    /// Times `line`, and `argv` in the sandbox `name`. Returns what `line` printed.
+    fn time(&self, row: &mut Row, line: &str, name: &str, argv: &[&str]) -> Result<String> {
+        let start = Instant::now();
+        let printed = self.run(line)?;
+        self.run(&format!("exec {name} -- {}", argv.join(" ")))?;
+        row.add(argv, start.elapsed());
+        Ok(printed)
+    }
+}
+
+fn output(command: &mut Command) -> Result<String> {
+    let output = command.stdin(Stdio::null()).output().with_context(|| format!("{command:?}"))?;
+    ensure!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8(output.stdout)?.trim().into())
+}
+
+impl Contest {
+    /// The calling thread must be its own. It gets a mount namespace, so that the mount goes with it.
+    pub(crate) fn run(&self, scratch: &Path) -> Result<()> {
+        // SAFETY: the threads go on sharing their descriptors.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
+        mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+        let prepare = r#"truncate -s 24G btrfs.img; mkfs.btrfs -q btrfs.img; mkdir m
+            mount -t btrfs -o loop,noatime btrfs.img m; tar -C "$0" -cf m/image.tar ."#;
+        output(Command::new("sh").args(["-ec", prepare]).arg(&self.layout).current_dir(scratch))?;
+        std::env::set_current_dir(scratch.join("m"))?;
+        let space = std::env::current_exe()?.with_file_name("space");
+        let space = Cli { program: space, home: ("SPACE_HOME", scratch.join("m/space")) };
+        let msb = Cli { program: self.msb.clone(), home: ("MSB_HOME", scratch.join("m/msb")) };
+        let outcome = self.compare(&space, &msb);
+        let _ = msb.run("rm --force first fork restored");
+        space.run("shutdown").and(outcome)
+    }
+
+    fn compare(&self, space: &Cli, msb: &Cli) -> Result<()> {
+        let memory = format!("--memory {}M", self.memory.as_mib());
+        std::os::unix::fs::symlink(&self.layout, "layout")?;
+        space.run(&format!("template build python --from oci:layout:python {memory}"))?;
+        msb.run("load --input image.tar")?;
+        let [mut ours, mut theirs]: [[Row; 4]; 2] = Default::default();
+        let mut pooled = Row::default();
+        let commands = std::iter::repeat_n(TRUE, self.rounds as usize).chain([PYTHON]);
+        for (round, argv) in commands.enumerate() {
+            let [create, checkpoint, fork, restore] = &mut ours;
+            space.time(create, "create python --name first", "first", argv)?;
+            let id = space.time(checkpoint, "checkpoint first", "first", argv)?;
+            space.time(fork, "fork first --name fork", "fork", argv)?;
+            space.time(restore, &format!("create {id} --name restored"), "restored", argv)?;
+            space.run(&format!("rm first fork restored {id}"))?;
+            space.run("pool set python --size 1")?;
+            space.time(&mut pooled, "create python --name first", "first", argv)?;
+            space.run("pool rm python")?;
+            space.run("rm first")?;
+
+            let [create, checkpoint, fork, restore] = &mut theirs;
+            let line =
+                format!("create python --name first --cpus 1 {memory} --no-net --pull never");
+            msb.time(create, &line, "first", argv)?;
+            let line = format!("snapshot create s{round} --sandbox first --full");
+            msb.time(checkpoint, &line, "first", argv)?;
+            msb.time(fork, "fork first --name fork", "fork", argv)?;
+            let line = format!("restore first:s{round} --name restored --cow-mem");
+            msb.time(restore, &line, "restored", argv)?;
+            msb.run("rm --force first fork restored")?;
+        }
+        let version = msb.run("--version")?;
+        for ((operation, ours), theirs) in OPERATIONS.iter().zip(&ours).zip(&theirs) {
+            ours.print(&format!("space: {operation}"));
+            theirs.print_over(&format!("{version}: {operation}"), ours, "space");
+        }
+        pooled.print("space: create, from a pool");
+        theirs[0].print_over(&format!("{version}: create"), &pooled, "space, from a pool");
+        Ok(())
+    }
+}

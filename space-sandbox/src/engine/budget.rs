@@ -1,0 +1,132 @@
+//! The host's memory budget. A VM counts at its size, as that is what its guest may come to use.
+
+use std::time::{Duration, Instant};
+
+use space_core::{Error, ErrorKind, Resources, Result, Size, lock};
+use tokio::sync::Notify;
+
+use super::{
+    Budgets, Engine,
+    cell::{Cell, Live},
+    registry::Registry,
+};
+
+#[derive(Debug)]
+pub(super) struct Budget {
+    memory: Option<Size>,
+    pools: Size,
+    /// Those who wait do so in order.
+    line: tokio::sync::Mutex<()>,
+    changed: Notify,
+}
+
+impl Budget {
+    pub(super) fn new(budgets: Budgets) -> Self {
+        let host = rustix::system::sysinfo();
+        let half = Size::mib((host.totalram * u64::from(host.mem_unit) / 2) >> 20);
+        let (pools, line, changed) = (budgets.pools.unwrap_or(half), ().into(), Notify::new());
+        Self { memory: budgets.memory, pools, line, changed }
+    }
+}
+
+/// Until when a request waits for room.
+#[derive(Clone, Copy)]
+pub(super) struct Deadline {
+    began: Instant,
+    patience: Duration,
+}
+
+impl Deadline {
+    pub(super) fn after(patience: Option<Duration>) -> Self {
+        Self { began: Instant::now(), patience: patience.unwrap_or_default() }
+    }
+}
+
+impl Live {
+    /// The memory of the VM that it has, or is about to have.
+    fn memory(&self) -> u64 {
+        let has_vm = self.record.desired.needs_vm() || self.record.vm.is_some();
+        let resources = self.admitted.or(has_vm.then_some(self.record.spec.resources));
+        resources.map_or(0, |resources| resources.memory().as_bytes())
+    }
+}
+
+impl Registry {
+    fn memory(&self) -> u64 {
+        self.cells.values().map(|cell| cell.live().memory()).sum()
+    }
+}
+
+impl Engine {
+    /// Only what grows is checked, so that a budget that was lowered strands nothing.
+    pub(super) fn check_budget(
+        &self,
+        registry: &Registry,
+        cell: &Cell,
+        wanted: Resources,
+    ) -> Result<()> {
+        let Some(budget) = self.budget.memory else { return Ok(()) };
+        let has = registry.cells.get(&cell.id).map_or(0, |cell| cell.live().memory());
+        let (wanted, others) = (wanted.memory(), registry.memory().saturating_sub(has));
+        if wanted.as_bytes() <= has || others + wanted.as_bytes() <= budget.as_bytes() {
+            return Ok(());
+        } else if wanted > budget {
+            let message = format!("{wanted} is more than the host's memory budget of {budget}");
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let message = format!(
+            "the host has no room for {wanted}: sandboxes have {} of its memory budget of {budget}",
+            Size::bytes(others)
+        );
+        Err(Error::new(ErrorKind::HostFull, message)
+            .with_remedy("suspend or remove a sandbox, or create with `wait`"))
+    }
+
+    /// Tries `enrol` until the host has room for it, or the deadline passes.
+    pub(super) async fn with_room(
+        &self,
+        deadline: Deadline,
+        enrol: impl Fn() -> Result<()>,
+    ) -> Result<()> {
+        let left = deadline.patience.saturating_sub(deadline.began.elapsed());
+        if left.is_zero() {
+            return enrol();
+        }
+        let wait = async {
+            let _place = self.budget.line.lock().await;
+            loop {
+                let changed = self.budget.changed.notified();
+                match enrol() {
+                    Err(error) if error.kind() == ErrorKind::HostFull => changed.await,
+                    outcome => return outcome,
+                }
+            }
+        };
+        tokio::time::timeout(left, self.while_open(wait)).await.unwrap_or_else(|_| enrol())
+    }
+
+    /// Called when a sandbox may have taken or freed some of the budget.
+    pub(super) fn recount(&self) {
+        if self.budget.memory.is_some() {
+            self.budget.changed.notify_waiters();
+            self.pools.nudge();
+        }
+    }
+
+    pub(super) fn room_for_pools(&self) -> Size {
+        let left = |budget: Size| budget.as_bytes().saturating_sub(lock(&self.registry).memory());
+        self.budget.memory.map(left).map(Size::bytes).into_iter().fold(self.budget.pools, Size::min)
+    }
+
+    /// Refuses a pool that could never have `count` members.
+    pub(super) fn check_pool_budget(&self, count: u32, resources: Resources) -> Result<()> {
+        let budget = self.budget.memory.into_iter().fold(self.budget.pools, Size::min);
+        let each = resources.memory();
+        if u64::from(count) * each.as_bytes() <= budget.as_bytes() {
+            return Ok(());
+        }
+        let message = format!("{count} members of {each} are over the pools' budget of {budget}");
+        Err(Error::new(ErrorKind::InvalidInput, message)
+            .with_remedy("ask for fewer, or raise it with `pool_budget`"))
+    }
+}

@@ -1,0 +1,147 @@
+//! The operations on pools.
+
+use space_core::{Document, Error, ErrorKind, Name, Resources, Result, lock, random};
+
+use super::{KIND, Member, Order, Rack};
+use crate::{
+    PoolInfo,
+    api::requests::{Nothing, OnTemplate, SetPool},
+    engine::Caller,
+    stored,
+};
+
+const MAX_MEMBERS: u32 = 1024;
+const MAX_POOLS: usize = 256;
+
+impl Caller {
+    pub(crate) async fn set_pool(self, request: SetPool) -> Result<PoolInfo> {
+        let SetPool { name, size, max, warm, sizes } = request;
+        let (namespace, template, max) =
+            (self.namespace.clone(), name.parse()?, max.unwrap_or(size));
+        let order = Order { namespace, template, sizes, size, max, warm };
+        let template = self.template_record(&order.template).await?;
+        let resources = template.resources(sizes)?;
+        self.check_order(&order, resources)?;
+        let is_replaced = |rack: &Rack| {
+            rack.is_of(&self.namespace, &name)
+                && template.resources(rack.order.sizes).is_ok_and(|it| it == resources)
+        };
+        if max == 0 {
+            let _turn = self.pools.turn.lock().await;
+            self.remove_racks(is_replaced).await?;
+            return Ok(Rack { resources, ..Rack::new(order, 0) }.describe());
+        }
+        // A first member shows that the order can be met, before it replaces one that could.
+        let is_proven = |rack: &Rack| is_replaced(rack) && rack.order.warm == order.warm;
+        let is_proven = lock(&self.pools.racks).values().any(is_proven);
+        let first = if is_proven { None } else { Some(Member::make(&self, &order).await?) };
+        let (id, made) = self.store(order, first, is_replaced).await?;
+        self.while_open(self.filled(&id, made)).await
+    }
+
+    fn check_order(&self, order: &Order, resources: Resources) -> Result<()> {
+        let Order { size, max, .. } = *order;
+        if size > max || max > MAX_MEMBERS {
+            let message = format!(
+                "a pool of {size} that grows to {max}: the size cannot be over the maximum, \
+                 nor that over {MAX_MEMBERS}"
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        self.check_pool_budget(size.max(max.min(1)), resources)
+    }
+
+    /// Returns the pool's id, and how many members it has had.
+    async fn store(
+        &self,
+        order: Order,
+        first: Option<Member>,
+        is_replaced: impl Fn(&Rack) -> bool,
+    ) -> Result<(String, u64)> {
+        let _turn = self.pools.turn.lock().await;
+        self.template_record(&order.template).await?;
+        let (id, generation) = {
+            let racks = lock(&self.pools.racks);
+            let own = racks.values().filter(|rack| rack.order.namespace == self.namespace);
+            match racks.iter().find(|(_, rack)| is_replaced(rack)) {
+                Some((id, rack)) => (id.clone(), rack.generation + 1),
+                None if own.count() < MAX_POOLS => {
+                    (format!("{:x}", u128::from_ne_bytes(random())), 1)
+                }
+                None => {
+                    let message = format!("a namespace has at most {MAX_POOLS} pools");
+                    return Err(Error::new(ErrorKind::InvalidInput, message));
+                }
+            }
+        };
+        self.state.write(Document::new(KIND, &id, generation, stored::encode(&order)?)).await?;
+        let mut racks = lock(&self.pools.racks);
+        let rack = racks.entry(id.clone()).or_insert_with(|| Rack::new(order.clone(), generation));
+        (rack.order, rack.generation, rack.recipe, rack.failure) = (order, generation, None, None);
+        rack.is_planned = false;
+        let made = rack.made;
+        first.into_iter().for_each(|member| rack.add(member));
+        self.pools.nudge();
+        Ok((id, made))
+    }
+
+    /// Waits until the pool is full, or would be but for claims.
+    async fn filled(&self, id: &str, made: u64) -> Result<PoolInfo> {
+        loop {
+            let looked = self.pools.looked.notified();
+            {
+                let racks = lock(&self.pools.racks);
+                let removed = || Error::new(ErrorKind::Interrupted, "the pool was removed");
+                let rack = racks.get(id).ok_or_else(removed)?;
+                let pool = rack.describe();
+                if let Some(error) = pool.failure {
+                    return Err(error.during("the pool is set, and cannot be filled"));
+                } else if rack.is_planned
+                    && (pool.ready >= pool.target || rack.made - made >= pool.target.into())
+                {
+                    return Ok(pool);
+                }
+            }
+            looked.await;
+        }
+    }
+
+    pub(crate) async fn list_pools(self, _: Nothing) -> Result<Vec<PoolInfo>> {
+        self.read_recipes().await;
+        let racks = lock(&self.pools.racks);
+        let own = racks.values().filter(|rack| rack.order.namespace == self.namespace);
+        let mut pools: Vec<_> = own.map(Rack::describe).collect();
+        pools.sort_by_key(|pool| (pool.template.clone(), pool.resources.memory()));
+        Ok(pools)
+    }
+
+    pub(crate) async fn remove_pools(self, request: OnTemplate) -> Result<()> {
+        self.remove_pools_and(&request.name, async { Ok(()) }).await
+    }
+
+    /// Removes the pools of a template, and lets none be set until `then` is done.
+    pub(crate) async fn remove_pools_and(
+        &self,
+        template: &Name,
+        then: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
+        let _turn = self.pools.turn.lock().await;
+        self.remove_racks(|rack| rack.is_of(&self.namespace, template.as_str())).await?;
+        then.await
+    }
+
+    /// The caller has the turn.
+    async fn remove_racks(&self, is_removed: impl Fn(&Rack) -> bool) -> Result<()> {
+        let document = |(id, rack): (&String, &Rack)| {
+            is_removed(rack).then(|| Document::new(KIND, id, rack.generation, ""))
+        };
+        let documents: Vec<_> = lock(&self.pools.racks).iter().filter_map(document).collect();
+        for document in documents {
+            self.state.remove(document.clone()).await?;
+            let rack = lock(&self.pools.racks).remove(&document.id);
+            Member::dismiss(rack.into_iter().flat_map(|rack| rack.members).collect()).await;
+        }
+        self.pools.nudge();
+        Ok(())
+    }
+}
