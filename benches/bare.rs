@@ -65,8 +65,9 @@ impl<'a> Bare<'a> {
         Ok((Vm { machine, directory }, start.elapsed()))
     }
 
-    /// Times the saving of `source`, and a [`restore`](Self::restore) from that.
-    pub(crate) async fn fork(&self, source: &Vm, argv: &[&str]) -> Result<Duration> {
+    /// Times the saving of `source`, and then a [`restore`](Self::restore) from that new file, which
+    /// is not in the page cache.
+    pub(crate) async fn fork(&self, source: &Vm, argv: &[&str]) -> Result<(Duration, Duration)> {
         let (storage, machine) = (&self.bench.storage, &source.machine);
         let (saved, disk) =
             (Draft::create(storage).await?, File::open(source.directory.path().join("disk"))?);
@@ -81,7 +82,7 @@ impl<'a> Bare<'a> {
         let (fork, restoring) = self.restore(&saved.path(), argv).await?;
         fork.end().await;
         saved.discard().await;
-        Ok(saving + restoring)
+        Ok((saving, restoring))
     }
 }
 

@@ -38,6 +38,8 @@ async fn create(bench: &Bench) -> Result<()> {
         Row::add(&mut command, argv, result(&sandbox, argv, Instant::now()).await?);
         sandbox.remove().await?;
     }
+    bench.plot.add("Bare VMM", &floor);
+    bench.plot.add("Create, with no pool", &create);
     floor.print("Bare VMM: restore the template");
     create.print_over("Create, with no pool", &floor, "bare restore");
     command.print("Command, warm");
@@ -47,7 +49,7 @@ async fn create(bench: &Bench) -> Result<()> {
 async fn checkpoint(bench: &Bench) -> Result<()> {
     let sandbox = bench.create().await?;
     result(&sandbox, TRUE, Instant::now()).await?;
-    let before = bench.disk_used()?;
+    let before = bench.storage.used().await?.as_bytes();
     let [mut pause, mut stored, mut answered]: [Row; 3] = Default::default();
     for _ in 0..bench.samples {
         let start = Instant::now();
@@ -55,7 +57,8 @@ async fn checkpoint(bench: &Bench) -> Result<()> {
         stored.add(TRUE, start.elapsed());
         answered.add(TRUE, result(&sandbox, TRUE, start).await?);
     }
-    let added = bench.disk_used()?.saturating_sub(before) / u64::from(bench.samples);
+    let added =
+        bench.storage.used().await?.as_bytes().saturating_sub(before) / u64::from(bench.samples);
     answered.print("Checkpoint, idle");
     pause.print("Checkpoint, idle: the pause");
     stored.print("Checkpoint, idle: until it is on disk");
@@ -73,14 +76,17 @@ async fn restore(bench: &Bench) -> Result<()> {
     // This also warms the page cache.
     bare.restore(&saved, crate::PYTHON).await?.0.end().await;
 
-    let [mut floor, mut bare_fork, mut fork, mut rewind, mut discard, mut wake]: [Row; 6] =
-        Default::default();
+    let [mut floor, mut with_save, mut cold, mut cold_with_save]: [Row; 4] = Default::default();
+    let [mut fork, mut rewind, mut discard, mut wake]: [Row; 4] = Default::default();
     for argv in bench.commands() {
         let (vm, time) = bare.restore(&saved, argv).await?;
         floor.add(argv, time);
         vm.end().await;
         let (vm, _) = bare.restore(&saved, TRUE).await?;
-        bare_fork.add(argv, bare.fork(&vm, argv).await?);
+        let (saving, restoring) = bare.fork(&vm, argv).await?;
+        with_save.add(argv, saving + time);
+        cold.add(argv, restoring);
+        cold_with_save.add(argv, saving + restoring);
         vm.end().await;
 
         let start = Instant::now();
@@ -100,11 +106,18 @@ async fn restore(bench: &Bench) -> Result<()> {
         sandbox.suspend().await?;
         wake.add(argv, result(&sandbox, argv, Instant::now()).await?);
     }
+    bench.plot.add("Fork", &fork);
     floor.print("Bare VMM: restore a checkpoint");
     discard.print_over("Rewind, discarding the present", &floor, "bare restore");
+    cold.print_over("Bare VMM: restore a new, uncached checkpoint", &floor, "bare restore");
     wake.print_over("Wake from suspension", &floor, "bare restore");
-    bare_fork.print_over("Bare VMM: save, and restore that", &floor, "bare restore");
-    fork.print_over("Fork", &bare_fork, "bare save and restore");
-    rewind.print_over("Rewind, saving the present", &bare_fork, "bare save and restore");
+    with_save.print("Bare VMM: save, and restore a checkpoint");
+    rewind.print_over("Rewind, saving the present", &with_save, "bare save and restore");
+    cold_with_save.print_over(
+        "Bare VMM: save, and restore that",
+        &with_save,
+        "bare save and restore",
+    );
+    fork.print_over("Fork", &with_save, "bare save and restore");
     Ok(sandbox.remove().await?)
 }

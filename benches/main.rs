@@ -9,6 +9,7 @@ mod images;
 mod lifecycle;
 mod pause;
 mod peer;
+mod plot;
 mod pool;
 mod raw;
 mod samples;
@@ -55,18 +56,22 @@ struct Arguments {
     /// The size of the file that is moved
     #[arg(long, default_value = "2G")]
     file: Size,
+    /// Where to draw the times of `pool` and `lifecycle`, as SVG
+    #[arg(long)]
+    plot: Option<PathBuf>,
     /// Which benchmarks to run
-    #[arg(default_values = ["pool", "lifecycle", "pause", "density", "fleet", "peer"])]
+    #[arg(default_values = ["density", "pool", "lifecycle", "pause", "fleet", "peer"])]
     parts: Vec<Part>,
 }
 
 /// Those up to `Peer` share one table.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 enum Part {
+    // The first, because Btrfs frees what others have removed only later.
+    Density,
     Pool,
     Lifecycle,
     Pause,
-    Density,
     Fleet,
     Peer,
     Ageing,
@@ -82,6 +87,7 @@ struct Bench {
     storage: Arc<dyn Storage>,
     template: Template,
     samples: u32,
+    plot: plot::Plot,
 }
 
 impl Bench {
@@ -112,8 +118,18 @@ async fn result(sandbox: &Sandbox, argv: &[&str], start: Instant) -> Result<Dura
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let Arguments { root, layout, msb, backend, memory, samples, interval, file, mut parts } =
-        Arguments::parse();
+    let Arguments {
+        root,
+        layout,
+        msb,
+        backend,
+        memory,
+        samples,
+        interval,
+        file,
+        plot: drawing,
+        mut parts,
+    } = Arguments::parse();
     let home = tempfile::tempdir()?;
     let storage = space_store::open(home.path())?;
     let builder = Runtime::builder().home(home.path()).backend(backend).storage(storage.clone());
@@ -123,7 +139,8 @@ async fn main() -> Result<()> {
     println!("{}, {}, {memory}, {samples} samples\n", runtime.isolation(), runtime.storage().name);
 
     let msb = msb.filter(|_| runtime.isolation().level == IsolationLevel::Hardware);
-    let bench = Bench { home: home.path().into(), backend, runtime, storage, template, samples };
+    let (home, plot) = (home.path().into(), Default::default());
+    let bench = Bench { home, backend, runtime, storage, template, samples, plot };
     parts.sort();
     if parts.first().is_some_and(|part| *part <= Part::Peer) {
         table::heading();
@@ -151,6 +168,9 @@ async fn main() -> Result<()> {
             (Part::Gateway, _) => gateway::run(&bench, file).await?,
             (Part::Images, _) => images::run(&bench, &root).await?,
         }
+    }
+    if let Some(path) = drawing {
+        bench.plot.draw(&format!("{}, {memory}", bench.runtime.isolation()), &path)?;
     }
     Ok(bench.runtime.close().await?)
 }

@@ -91,8 +91,7 @@ impl Contest {
             space.run("rm first")?;
 
             let [create, checkpoint, fork, restore] = &mut theirs;
-            let line =
-                format!("create python --name first --cpus 1 {memory} --no-net --pull never");
+            let line = format!("create python --name first --cpus 1 {memory} --pull never");
             msb.time(create, &line, "first", argv)?;
             let line = format!("snapshot create s{round} --sandbox first --full");
             msb.time(checkpoint, &line, "first", argv)?;

@@ -24,6 +24,7 @@ pub(crate) async fn run(bench: &Bench, interval: Duration) -> Result<()> {
     (warmed.plain, _) = claims(bench, few, 3 * interval, TRUE, false).await?;
     (warmed.python, _) = claims(bench, few, 3 * interval, PYTHON, false).await?;
 
+    bench.plot.add("Create, from a pool", &whole);
     whole.print("Create, from a pool");
     alone.print("Create, from a pool: the claim alone");
     table::value("Create, from a pool: misses", misses as f64);

@@ -63,10 +63,22 @@ fn attach(context: OwnedFd, image: &File) -> io::Result<OwnedFd> {
     // Gives freed space back to the host's filesystem.
     mount::fsconfig_set_string(&context, "discard", "async")?;
     mount::fsconfig_create(&context)?;
+    if let Err(error) = limit_read_ahead(&device) {
+        tracing::debug!(%error, "restores will read more than they need");
+    }
     let attributes = MountAttrFlags::MOUNT_ATTR_NOATIME
         | MountAttrFlags::MOUNT_ATTR_NODEV
         | MountAttrFlags::MOUNT_ATTR_NOSUID;
     Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
+}
+
+/// Btrfs reads 4 MiB around each page that a guest touches, which soon adds up to all its memory.
+fn limit_read_ahead(device: &LoopDevice) -> io::Result<()> {
+    let path = device.path().unwrap_or_default();
+    let member = Path::new("devices").join(path.file_name().unwrap_or_default());
+    let mut filesystems = fs::read_dir("/sys/fs/btrfs")?.flatten().map(|entry| entry.path());
+    let own = filesystems.find(|it| it.join(&member).exists()).ok_or(io::ErrorKind::NotFound)?;
+    fs::write(own.join("bdi/read_ahead_kb"), "128")
 }
 
 /// Two loop devices on one image would destroy it, while two mounts of one device are one

@@ -12,7 +12,8 @@ use space_guest::{DAEMON, modules};
 use crate::memory::file_in_ram;
 
 /// What the daemon needs. A module that has no file is taken to be built in.
-const AT_BOOT: &str = "virtio_mmio virtio_blk virtio_console virtio_rng vmw_vsock_virtio_transport erofs ext4 overlay";
+const AT_BOOT: &str = "virtio_mmio virtio_balloon virtio_blk virtio_console virtio_rng \
+    vmw_vsock_virtio_transport erofs ext4 overlay";
 
 /// What the kernel loads when a program asks for it: mostly a container runtime. They stay
 /// compressed until then, and take about 3 MiB of memory that forks share.

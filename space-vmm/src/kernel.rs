@@ -47,9 +47,10 @@ impl Kernel {
 
     pub(crate) fn command_line(channel: &str, extra: &str) -> String {
         // A paused or starved VM is not a hung one, so the kernel's watchdogs are off.
+        // A security module that is given no policy still costs every `open` and `exec`.
         format!(
             "console=ttyS0 quiet panic=-1 pci=off nowatchdog rcupdate.rcu_cpu_stall_suppress=1 \
-             audit=0 cryptomgr.notests {CHANNEL_VARIABLE}={channel} {extra}"
+             audit=0 cryptomgr.notests lsm=landlock,yama {CHANNEL_VARIABLE}={channel} {extra}"
         )
     }
 

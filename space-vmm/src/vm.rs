@@ -21,6 +21,7 @@ use crate::{
     confine::{READ, WRITE},
     kernel::Kernel,
     memory::{Memory, file_in_ram},
+    prefetch,
     process::{Launcher, Process, Slot},
 };
 
@@ -108,6 +109,8 @@ impl Files {
             }
             launcher.share(Slot::Memory, file.try_clone()?, READ)?;
             launcher.share(Slot::SavedState, open(&checkpoint.join(STATE), false)?, READ)?;
+            let (checkpoint, memory) = (checkpoint.clone(), file.try_clone()?);
+            tokio::task::spawn_blocking(move || prefetch::start(&checkpoint, &memory));
             baseline = Some(file);
         } else {
             let zeros = File::create_new(launch.dir.join(MEMORY))?;
@@ -217,7 +220,10 @@ impl<D: Driver> Machine for Vm<D> {
             state.rewind()?;
             io::copy(&mut state.take(MAX_STATE), &mut File::create_new(path)?).map(drop)
         };
-        blocking(copy).await.context(|| "cannot save the VM's devices")
+        blocking(copy).await.context(|| "cannot save the VM's devices")?;
+        let (pid, size, directory) = (self.process.pid, self.memory, request.dir.to_owned());
+        let record = blocking(move || prefetch::record(pid, size, &directory));
+        record.await.context(|| "cannot note which memory the VM has touched")
     }
 
     fn release(&self) -> Result<()> {

@@ -73,7 +73,7 @@ fn chaos(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Result<()> {
 fn test(sh: &Shell, programs: &Programs) -> Result<()> {
     // Each half is told what to skip, because the harness takes only one filter.
     let first = ["conformance::", "faults::", "moving::", "network::"].map(|name| ["--skip", name]);
-    let second = ["durable::", "history::", "lifecycle::", "pools::", "recovery::"];
+    let second = ["durable::", "history::", "lifecycle::", "memory::", "pools::", "recovery::"];
     // These test the daemon, which is the same on QEMU. `cargo xtask lab` runs them too.
     let daemon = ["::files::", "::processes::a_", "::processes::signals_", "::stress::"];
     let second: Vec<_> = second.into_iter().chain(daemon).map(|name| ["--skip", name]).collect();

@@ -154,3 +154,22 @@ pub(crate) fn a_killed_runtime_leaves_its_sandboxes_to_the_next(home: &Path) {
     attached.stdin.take().unwrap().write_all(b"still here\n").unwrap();
     assert_eq!(attached.wait_with_output().unwrap().stdout, b"still here\n");
 }
+
+pub(crate) fn a_pool_serves_a_create_within_the_budget(home: &Path) {
+    let (server, _) = start(home, "serve --memory-budget 256M");
+    ok(home, &format!("template build t --memory 128M --from {}", small_root()));
+    assert_eq!(ok(home, "pool set t --size 1 --max 2 --warm :>/dev/shm/warm"), "t: 1 ready");
+    ok(home, "create t --name one");
+    assert_eq!(sh(home, "one", "ls /dev/shm"), "warm");
+    let pool = json(&mut space(home, "pool ls --json"), 0)[0].clone();
+    assert_eq!((&pool["hits"], &pool["misses"], &pool["max"]), (&json!(1), &json!(0), &json!(2)));
+    assert!(ok(home, "pool ls").contains("128 MiB"));
+
+    ok(home, "create t --name two");
+    let refused = json(&mut space(home, "create t --wait 100ms --json"), 125);
+    assert_eq!(refused["error"]["kind"], "host_full");
+    ok(home, "pool rm t");
+    assert_eq!(json(&mut space(home, "pool ls --json"), 0), json!([]));
+    ok(home, "rm one two");
+    assert_eq!(end(server, Signal::TERM), Some(0));
+}

@@ -258,7 +258,8 @@ fn main() {
         a_killed_run_leaves_no_vm_and_a_sound_home,
         network::a_policy_a_secret_and_approvals_work_from_a_shell,
         lifecycle::a_sandbox_is_used_saved_rewound_forked_and_moved,
-        lifecycle::a_killed_runtime_leaves_its_sandboxes_to_the_next
+        lifecycle::a_killed_runtime_leaves_its_sandboxes_to_the_next,
+        lifecycle::a_pool_serves_a_create_within_the_budget
     ];
     let unprepared = env::var_os("SPACE_TEST_ROOT").is_none();
     let trials = tests.map(|(name, test)| {

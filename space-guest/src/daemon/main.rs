@@ -8,6 +8,7 @@ mod blocking;
 mod boot;
 mod call;
 mod cgroup;
+mod exec;
 mod fd;
 mod files;
 mod identity;

@@ -1,20 +1,17 @@
 //! Starts a program in the state that a container runtime would give it.
 
 use std::{
-    ffi::OsStr,
+    collections::BTreeMap,
+    ffi::{CString, OsStr},
     fs::File,
     io,
-    os::{
-        fd::OwnedFd,
-        unix::{ffi::OsStrExt, process::CommandExt},
-    },
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
     path::Path,
-    process::{Command, Stdio},
 };
 
 use space_guest::message::{Failure, Spawn};
 
-use crate::{Result, fd::Fd, terminal, user::User};
+use crate::{Result, exec::Program, fd::Fd, terminal, user::User};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -36,55 +33,62 @@ pub(crate) fn spawn(spec: &Spawn, cgroup: File) -> Result<Spawned> {
         Failure::from(errno).about(format!("the working directory {}", cwd.display()))
     })?;
 
-    let mut argv = spec.argv.iter().map(|argument| OsStr::from_bytes(argument));
-    let mut command = Command::new(argv.next().unwrap_or_default());
-    command.args(argv).current_dir(cwd).env_clear().env("PATH", PATH).env("HOME", &user.home);
-    command.env("HOSTNAME", OsStr::from_bytes(rustix::system::uname().nodename().to_bytes()));
-    command.envs(spec.terminal.map(|_| ("TERM", "xterm")));
-    command.envs(spec.env.iter().map(|(k, v)| (OsStr::from_bytes(k), OsStr::from_bytes(v))));
+    let (directory, host) = (CString::new(cwd.as_os_str().as_bytes()), rustix::system::uname());
+    let directory = directory.map_err(io::Error::from)?;
+    let mut env = BTreeMap::<&[u8], &[u8]>::new();
+    env.extend([(&b"PATH"[..], PATH.as_bytes()), (b"HOME", user.home.as_bytes())]);
+    env.insert(b"HOSTNAME", host.nodename().to_bytes());
+    env.extend(spec.terminal.map(|_| (&b"TERM"[..], &b"xterm"[..])));
+    env.extend(spec.env.iter().map(|(name, value)| (&name[..], &value[..])));
+    let path = env[&b"PATH"[..]];
+    let program = Program::new(&spec.argv, env, path)?;
 
     let terminal = spec.terminal.map(|window| terminal::open(window, &user)).transpose()?;
-    let (stdin, stdout, stderr) = match &terminal {
+    let [(stdin, input), (stdout, output), (stderr, errors)] = match &terminal {
         Some((master, theirs)) => {
-            command
-                .stdin(theirs.try_clone()?)
-                .stdout(theirs.try_clone()?)
-                .stderr(theirs.try_clone()?);
-            (Some(Fd::new(master.try_clone()?)?), Some(Fd::new(master.try_clone()?)?), None)
+            let ours = || Fd::new(master.try_clone()?).map(Some);
+            [
+                (ours()?, theirs.try_clone()?),
+                (ours()?, theirs.try_clone()?),
+                (None, theirs.try_clone()?),
+            ]
         }
-        None => (
-            pipe(spec.stdin, true, &user, |end| _ = command.stdin(end))?,
-            pipe(spec.stdout, false, &user, |end| _ = command.stdout(end))?,
-            pipe(spec.stderr, false, &user, |end| _ = command.stderr(end))?,
-        ),
+        None => [
+            pipe(spec.stdin, true, &user)?,
+            pipe(spec.stdout, false, &user)?,
+            pipe(spec.stderr, false, &user)?,
+        ],
     };
     let (terminal, theirs) = terminal.unzip();
-    let prepare = move || {
+    let prepare = || {
+        rustix::stdio::dup2_stdin(&input)?;
+        rustix::stdio::dup2_stdout(&output)?;
+        rustix::stdio::dup2_stderr(&errors)?;
+        rustix::process::chdir(directory.as_c_str())?;
         rustix::io::write(&cgroup, b"0")?;
         rustix::process::setsid()?;
         theirs.as_ref().map_or(Ok(()), rustix::process::ioctl_tiocsctty)?;
         user.assume()
     };
-    // SAFETY: `prepare` makes system calls and nothing else, which is safe after a fork.
-    unsafe { command.pre_exec(prepare) };
-    Ok(Spawned { pid: command.spawn()?.id(), stdin, stdout, stderr, terminal })
+    // SAFETY: `prepare` makes system calls and nothing else.
+    let pid = unsafe { program.start(prepare) }?;
+    Ok(Spawned { pid, stdin, stdout, stderr, terminal })
 }
 
-fn pipe(
-    wanted: bool,
-    is_input: bool,
-    user: &User,
-    give: impl FnOnce(Stdio),
-) -> io::Result<Option<Fd>> {
+/// The daemon's end, and the program's.
+fn pipe(wanted: bool, is_input: bool, user: &User) -> io::Result<(Option<Fd>, OwnedFd)> {
     if !wanted {
-        give(Stdio::null());
-        return Ok(None);
+        return Ok((
+            None,
+            File::options().read(is_input).write(!is_input).open("/dev/null")?.into(),
+        ));
     }
     let (reader, writer) = io::pipe()?;
     // Opening `/dev/stdout` checks the pipe's owner.
-    rustix::fs::fchown(&reader, Some(user.uid), Some(user.gid))?;
+    if user.ids() != (0, 0) {
+        rustix::fs::fchown(&reader, Some(user.uid), Some(user.gid))?;
+    }
     let (reader, writer) = (OwnedFd::from(reader), OwnedFd::from(writer));
     let (theirs, ours) = if is_input { (reader, writer) } else { (writer, reader) };
-    give(theirs.into());
-    Fd::new(ours).map(Some)
+    Ok((Some(Fd::new(ours)?), theirs))
 }

@@ -17,6 +17,12 @@ pub(super) async fn a_command_gets_its_arguments_and_gives_its_bytes(
 
     let status = sandbox.shell("kill -TERM $$").status().await?;
     assert_eq!((status.code(), status.signal(), status.timed_out()), (None, Some(15), false));
+    // The search passes over what cannot be run, and a script needs no `#!`.
+    sh(&sandbox, "cd /tmp; mkdir a b; : > a/tool; echo 'echo $0 $1' > b/tool; chmod +x b/tool")
+        .await?;
+    let mut tool = sandbox.command("tool");
+    let output = tool.arg("x").env("PATH", "/none:/tmp/a:/tmp/b").output().await?;
+    assert_eq!(output.stdout, b"/tmp/b/tool x\n");
     let data = noise(3 << 20);
     assert!(sandbox.command("cat").input(&data[..]).output().await?.stdout == data);
     assert!(sandbox.command("true").input(data).status().await?.success());

@@ -69,7 +69,7 @@ impl Engine {
     pub(super) fn admit(&self, cell: &Arc<Cell>, resources: Resources) -> Result<Admitted<'_>> {
         let registry = lock(&self.registry);
         self.check_quota(&registry, cell, resources, true)?;
-        self.check_budget(&registry, cell, resources)?;
+        self.check_budget(&registry, Some(cell), resources)?;
         cell.live().admitted = Some(resources);
         Ok(Admitted(self, cell.clone()))
     }
@@ -149,6 +149,15 @@ impl Engine {
 }
 
 impl Caller {
+    /// The pools of a namespace may together have as much `memory` as its sandboxes may, in members
+    /// that could become sandboxes.
+    pub(super) fn check_pool_quota(&self, member: Resources, memory: Size) -> Result<()> {
+        let (namespace, (_, quota)) = (&self.namespace, self.limits.of(&self.namespace));
+        within(namespace, "disk", member.disk(), quota.disk)?;
+        within(namespace, "CPUs", member.cpus(), quota.cpus)?;
+        within(namespace, "memory in pools", memory, quota.memory)
+    }
+
     /// Checks that the namespace may keep one more checkpoint. Others wait until the result is dropped.
     pub(super) async fn admit_checkpoint(
         &self,

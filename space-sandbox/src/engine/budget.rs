@@ -1,6 +1,9 @@
 //! The host's memory budget. A VM counts at its size, as that is what its guest may come to use.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use space_core::{Error, ErrorKind, Resources, Result, Size, lock};
 use tokio::sync::Notify;
@@ -42,12 +45,33 @@ impl Deadline {
     }
 }
 
+/// A share of the budget, held for a sandbox until that is enrolled.
+pub(super) struct Room {
+    engine: Arc<Engine>,
+    bytes: u64,
+}
+
+impl Room {
+    pub(super) fn give_up(&mut self, registry: &mut Registry) {
+        registry.reserved -= std::mem::take(&mut self.bytes);
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        if self.bytes > 0 {
+            lock(&self.engine.registry).reserved -= self.bytes;
+            self.engine.recount();
+        }
+    }
+}
+
 impl Live {
     /// The memory of the VM that it has, or is about to have.
     fn memory(&self) -> u64 {
         let has_vm = self.record.desired.needs_vm() || self.record.vm.is_some();
-        let resources = self.admitted.or(has_vm.then_some(self.record.spec.resources));
-        resources.map_or(0, |resources| resources.memory().as_bytes())
+        let sizes = self.admitted.into_iter().chain(has_vm.then_some(self.record.spec.resources));
+        sizes.map(|resources| resources.memory().as_bytes()).max().unwrap_or(0)
     }
 }
 
@@ -62,12 +86,13 @@ impl Engine {
     pub(super) fn check_budget(
         &self,
         registry: &Registry,
-        cell: &Cell,
+        cell: Option<&Cell>,
         wanted: Resources,
     ) -> Result<()> {
         let Some(budget) = self.budget.memory else { return Ok(()) };
-        let has = registry.cells.get(&cell.id).map_or(0, |cell| cell.live().memory());
-        let (wanted, others) = (wanted.memory(), registry.memory().saturating_sub(has));
+        let has = cell.map_or(0, |cell| cell.live().memory());
+        let others = (registry.memory() + registry.reserved).saturating_sub(has);
+        let wanted = wanted.memory();
         if wanted.as_bytes() <= has || others + wanted.as_bytes() <= budget.as_bytes() {
             return Ok(());
         } else if wanted > budget {
@@ -82,27 +107,34 @@ impl Engine {
             .with_remedy("suspend or remove a sandbox, or create with `wait`"))
     }
 
-    /// Tries `enrol` until the host has room for it, or the deadline passes.
-    pub(super) async fn with_room(
-        &self,
+    /// Waits until the host has room for a new sandbox, or the deadline passes.
+    pub(super) async fn room(
+        self: &Arc<Self>,
+        wanted: Resources,
         deadline: Deadline,
-        enrol: impl Fn() -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<Room> {
+        let reserve = || {
+            let mut registry = lock(&self.registry);
+            self.check_budget(&registry, None, wanted)?;
+            let bytes = self.budget.memory.map_or(0, |_| wanted.memory().as_bytes());
+            registry.reserved += bytes;
+            Ok(Room { engine: self.clone(), bytes })
+        };
         let left = deadline.patience.saturating_sub(deadline.began.elapsed());
         if left.is_zero() {
-            return enrol();
+            return reserve();
         }
         let wait = async {
             let _place = self.budget.line.lock().await;
             loop {
                 let changed = self.budget.changed.notified();
-                match enrol() {
+                match reserve() {
                     Err(error) if error.kind() == ErrorKind::HostFull => changed.await,
                     outcome => return outcome,
                 }
             }
         };
-        tokio::time::timeout(left, self.while_open(wait)).await.unwrap_or_else(|_| enrol())
+        tokio::time::timeout(left, self.while_open(wait)).await.unwrap_or_else(|_| reserve())
     }
 
     /// Called when a sandbox may have taken or freed some of the budget.
@@ -113,6 +145,7 @@ impl Engine {
         }
     }
 
+    /// Room that is only reserved still counts: its sandbox is about to claim a member.
     pub(super) fn room_for_pools(&self) -> Size {
         let left = |budget: Size| budget.as_bytes().saturating_sub(lock(&self.registry).memory());
         self.budget.memory.map(left).map(Size::bytes).into_iter().fold(self.budget.pools, Size::min)

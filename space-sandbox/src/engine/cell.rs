@@ -2,7 +2,10 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, SystemTime},
 };
 
@@ -27,6 +30,8 @@ pub(crate) struct Cell {
     /// Held while the record is stored. A removal takes this and not the turn, which may be long.
     writing: tokio::sync::Mutex<()>,
     live: Mutex<Live>,
+    /// Whether the upkeep has found nothing due for minutes. Any change to the record ends that.
+    pub(super) dormant: AtomicBool,
 }
 
 /// What stands for the VM that a record names.
@@ -120,6 +125,7 @@ impl Cell {
             turn: Arc::default(),
             writing: Default::default(),
             live: live.into(),
+            dormant: false.into(),
         }
     }
 
@@ -214,6 +220,7 @@ impl Engine {
         let (pin, mut live) =
             (record.head_checkpoint().and_then(|id| self.catalog.hold(id)), cell.live());
         (live.record, live.generation, live.pin) = (record, generation, pin);
+        cell.dormant.store(false, Ordering::Relaxed);
         Ok(then(&mut live))
     }
 

@@ -2,12 +2,14 @@
 
 use std::{sync::Arc, time::SystemTime};
 
-use space_core::{CheckpointId, Error, ErrorKind, Name, Result, SandboxId, lock, random};
+use space_core::{
+    CheckpointId, Error, ErrorKind, Name, Resources, Result, SandboxId, lock, random,
+};
 use tracing::Instrument;
 
 use super::{
     Caller, Desired,
-    budget::Deadline,
+    budget::{Deadline, Room},
     cache,
     catalog::Pin,
     cell::{Cell, Presence},
@@ -131,7 +133,7 @@ impl Caller {
         record: Record,
         seed: &Seed,
         claim: Option<Claim>,
-        deadline: Deadline,
+        mut room: Room,
     ) -> Result<SandboxInfo> {
         let (name, resources, durable) =
             (record.name.clone(), record.spec.resources, record.durable);
@@ -141,12 +143,13 @@ impl Caller {
         };
         let cell = Arc::new(Cell::new(record, gate, 0, Presence::None, None));
         let _turn = cell.turn.lock().await;
-        let enrol = || {
+        {
             let mut registry = lock(&self.registry);
             self.check_open()?;
             registry.check_name(&self.namespace, name.as_ref())?;
             self.check_quota(&registry, &cell, resources, true)?;
-            self.check_budget(&registry, &cell, resources)?;
+            room.give_up(&mut registry);
+            self.check_budget(&registry, None, resources)?;
             if !durable && !self.hold(&registry, &cell) {
                 return Err(Error::new(
                     ErrorKind::InvalidInput,
@@ -154,9 +157,7 @@ impl Caller {
                 ));
             }
             registry.insert(cell.clone());
-            Ok(())
-        };
-        self.with_room(deadline, enrol).await?;
+        }
         self.recount();
         let waiting = claim.and_then(Claim::take).map(|member| member.instance);
         let start = async {
@@ -180,7 +181,8 @@ impl Caller {
         let name: Option<Name> = request.name.as_deref().map(str::parse).transpose()?;
         self.check_access(&request.access).await?;
         let endowment = Endowment::default().with(&request.access);
-        let deadline = Deadline::after(request.wait.take());
+        let wait = request.wait.take();
+        let deadline = Deadline::after(wait);
         // The digest of the request is stored, and a secret could be guessed from it.
         request.access.secrets.clear();
         let key = request
@@ -215,6 +217,13 @@ impl Caller {
             Source::Text(text) => text.parse().ok().and_then(|id| self.catalog.hold(id)),
             _ => None,
         };
+        // One that waits holds neither the cache nor a member meanwhile.
+        let room = match &request.source {
+            Source::Text(text) if wait.is_some() => {
+                Some(self.room(self.size_of(text, request.sizes).await?, deadline).await?)
+            }
+            _ => None,
+        };
         self.make_room().await?;
 
         let (id, cache) = (SandboxId::from_bytes(random()), self.cache.read().await);
@@ -227,7 +236,11 @@ impl Caller {
             let record =
                 self.draft(id, &seed, name.or(own_name), request.durable, &request.choices)?;
             let make_workdir = request.settings.workdir.is_some();
-            self.found(Record { key, make_workdir, ..record }, &seed, claim, deadline).await
+            let room = match room {
+                Some(room) => room,
+                None => self.room(seed.spec.resources, deadline).await?,
+            };
+            self.found(Record { key, make_workdir, ..record }, &seed, claim, room).await
         };
         let created = created.await;
         drop(cache);
@@ -238,6 +251,16 @@ impl Caller {
         }
         cache::trim_if_grown(&self).await;
         created
+    }
+
+    async fn size_of(&self, source: &str, sizes: Sizes) -> Result<Resources> {
+        match source.parse() {
+            Ok(id) => sizes.over(self.checkpoint_in(&self.namespace, id).await?.1.spec.resources),
+            Err(_) => {
+                let _cache = self.cache.read().await;
+                self.while_open(template::Record::find(self, source)).await?.resources(sizes)
+            }
+        }
     }
 
     async fn source(&self, id: SandboxId, request: &Create) -> Result<Resolved> {
@@ -317,7 +340,8 @@ impl Caller {
             Some(false),
             &Choices::default(),
         )?;
-        self.found(Record { frozen: true, ..record }, &seed, None, Deadline::after(None)).await
+        let room = self.room(seed.spec.resources, Deadline::after(None)).await?;
+        self.found(Record { frozen: true, ..record }, &seed, None, room).await
     }
 
     pub(crate) async fn update(self, request: Update) -> Result<()> {

@@ -170,6 +170,8 @@ impl Caller {
         let forks = async {
             let seed = self.in_turn(&cell, self.seed_for(&cell, &request, &mut draft)).await?;
             let fork = async |name| {
+                // Rights that are withdrawn during the wait stay withdrawn.
+                let room = self.room(seed.spec.resources, deadline).await?;
                 let endowment = || Endowment::of(&cell).with(&request.access);
                 let seed = Seed { endowment: endowment(), ..seed.clone() };
                 let record = self.draft(
@@ -179,7 +181,7 @@ impl Caller {
                     request.durable,
                     &request.choices,
                 )?;
-                let fork = self.found(record, &seed, None, deadline).await?;
+                let fork = self.found(record, &seed, None, room).await?;
                 self.catch_up(fork.id, &seed.endowment, endowment()).await.map(|()| fork)
             };
             let at_once = 2 * std::thread::available_parallelism().map_or(1, usize::from);

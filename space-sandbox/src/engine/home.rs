@@ -11,13 +11,17 @@ const KIND: &str = "home";
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct HomeSettings {
     pub(crate) backend: String,
+    #[serde(flatten)]
     pub(crate) budgets: Budgets,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Budgets {
+    #[serde(rename = "disk_budget")]
     pub(crate) disk: Option<Size>,
+    #[serde(rename = "memory_budget")]
     pub(crate) memory: Option<Size>,
+    #[serde(rename = "pool_budget")]
     pub(crate) pools: Option<Size>,
 }
 

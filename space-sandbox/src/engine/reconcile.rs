@@ -332,6 +332,7 @@ impl Engine {
             self.state.remove(Document::new(KIND, cell.id, generation, "")).await?;
         }
         space_core::lock(&self.registry).remove(cell);
+        self.recount();
         let mut live = cell.live();
         (live.gone, live.record.desired) = (true, Desired::Removed);
         collected

@@ -18,6 +18,8 @@ pub(super) struct Registry {
     pub(super) cells: BTreeMap<SandboxId, Arc<Cell>>,
     aliases: HashMap<(Name, Alias), SandboxId>,
     pub(super) sessions: HashSet<u64>,
+    /// Bytes of the memory budget that are held for sandboxes to come.
+    pub(super) reserved: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

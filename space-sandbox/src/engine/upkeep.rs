@@ -1,11 +1,11 @@
 //! What happens by the clock: automatic checkpoints, idle policies and lifetimes.
 
 use std::{
-    sync::{Arc, Weak},
+    sync::{Arc, Weak, atomic::Ordering::Relaxed},
     time::{Duration, SystemTime},
 };
 
-use space_core::Result;
+use space_core::{Result, lock};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -19,16 +19,22 @@ use crate::{EventKind, Idle, Reason};
 const TICK: Duration = Duration::from_secs(1);
 /// How often the timeline of a sandbox that takes no checkpoints is thinned.
 const THINNING: Duration = Duration::from_secs(3600);
+/// How often a dormant sandbox is looked at.
+const ROUND: Duration = Duration::from_secs(60);
 /// A workload that uses more than this share of one processor is not idle.
 const BUSY: f64 = 0.05;
 
 pub(super) async fn run(engine: Weak<Engine>, closing: CancellationToken) {
-    let mut swept = SystemTime::UNIX_EPOCH;
+    let (mut swept, mut visited) = (SystemTime::UNIX_EPOCH, SystemTime::UNIX_EPOCH);
     while closing.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
         let Some(engine) = engine.upgrade() else { return };
         // A mistake has been logged, and the next create or build with a policy is told of it.
         let _ = engine.reload().await;
-        engine.cells().into_iter().for_each(|cell| engine.tick(cell));
+        let is_round = !visited.elapsed().is_ok_and(|time| time < ROUND);
+        let due = |cell: &&Arc<Cell>| is_round || !cell.dormant.load(Relaxed);
+        let cells: Vec<_> = lock(&engine.registry).cells.values().filter(due).cloned().collect();
+        cells.into_iter().for_each(|cell| engine.tick(cell));
+        visited = if is_round { SystemTime::now() } else { visited };
         if since(swept) >= THINNING {
             engine
                 .gateway
@@ -81,6 +87,15 @@ impl Live {
         self.has_expired() || self.rest() == Some(Desired::Removed)
     }
 
+    /// Whether it is at rest, with nothing due before the next round.
+    fn is_dormant(&self) -> bool {
+        let (record, ahead) = (&self.record, 2 * ROUND);
+        record.vm.is_none()
+            && self.is_settled()
+            && record.expires.is_none_or(|expires| expires > SystemTime::now() + ahead)
+            && record.habits.idle.due(since(self.pulse.used) + ahead) <= record.desired
+    }
+
     fn needs_a_look(&self, reflinks: bool) -> bool {
         let (timeline, looked) = (self.record.timeline(reflinks), since(self.pulse.looked));
         let intervals = [
@@ -106,6 +121,7 @@ impl Engine {
         if !live.is_visible() {
             return;
         }
+        cell.dormant.store(live.is_dormant(), Relaxed);
         // The runtime's own calls on the guest are made in a turn, and are no use.
         let turn = cell.turn.clone().try_lock_owned().ok();
         let is_called = live.instance().is_some_and(|instance| instance.guest.channel.is_in_use());

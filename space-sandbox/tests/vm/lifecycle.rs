@@ -1,6 +1,6 @@
 //! What runtimes and sandboxes leave on the host.
 
-use std::{fs, os::unix::fs::MetadataExt};
+use std::fs;
 
 use futures::FutureExt;
 use space_sandbox::{
@@ -9,7 +9,7 @@ use space_sandbox::{
     backend::{Shelf, Volume},
 };
 
-use crate::{Fixture, assert_fails, builder, files_of, process_of, sh, small_root, until};
+use crate::{Fixture, assert_fails, builder, process_of, sh, small_root, until};
 
 pub(crate) async fn the_vmm_is_confined(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
@@ -91,14 +91,4 @@ pub(crate) async fn a_home_keeps_templates_and_checkpoints_for_one_runtime_at_a_
         "kept"
     );
     runtime.close().await
-}
-
-pub(crate) async fn a_checkpoint_stores_no_untouched_memory(fixture: Fixture) -> Result<()> {
-    let checkpoint = fixture.sandbox().await?.checkpoint().await?;
-    let directory = files_of(&*fixture.storage, checkpoint.id()).await?;
-    for name in ["memory", "disk"] {
-        let file = fs::metadata(directory.join(name))?;
-        assert!(file.blocks() * 512 < file.len() / 2, "{name} is not sparse: {file:?}");
-    }
-    fixture.runtime.checkpoints().remove(checkpoint.id()).await
 }

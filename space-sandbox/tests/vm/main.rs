@@ -7,6 +7,7 @@ mod faults;
 mod history;
 mod images;
 mod lifecycle;
+mod memory;
 mod moving;
 mod network;
 mod pools;
@@ -94,7 +95,9 @@ const OWN: &[Case<Fixture>] = cases![
     templates::a_backend_with_no_memory_checkpoints_conforms,
     lifecycle::the_vmm_is_confined,
     lifecycle::a_home_keeps_templates_and_checkpoints_for_one_runtime_at_a_time,
-    lifecycle::a_checkpoint_stores_no_untouched_memory,
+    memory::a_checkpoint_stores_no_untouched_memory,
+    memory::forks_share_the_pages_of_one_capture,
+    memory::firecracker_returns_freed_memory_to_the_host,
 ];
 
 /// One runtime and one booted template, for every test that does not need its own.
@@ -252,6 +255,11 @@ fn main() -> std::process::ExitCode {
             }
             () if name.contains("slow_") && env::var_os("SPACE_TEST_SLOW").is_none() => {
                 "needs --slow"
+            }
+            () if name.contains("::firecracker_")
+                && env::var_os("SPACE_TEST_BACKEND").is_none_or(|name| name != "firecracker") =>
+            {
+                "needs the lab"
             }
             () => "",
         };

@@ -10,7 +10,7 @@ use futures::future::try_join_all;
 use space_sandbox::{
     CreateSandbox,
     ErrorKind::*,
-    Policy, PoolInfo, Result, Runtime, Sandbox, Size,
+    Policy, PoolInfo, Quota, Result, Runtime, Sandbox, Size,
     backend::{Pool, Shelf, Storage, Survey},
 };
 
@@ -93,6 +93,9 @@ pub(crate) async fn a_home_fills_its_pools_from_the_latest_build(_: Fixture) -> 
     assert_fails(pools.set("nope", 1).await, NotFound, "no template");
     assert_fails(pools.set("t", 2).max(1).await, InvalidInput, "over the maximum");
     assert_fails(pools.set("t", 5).await, InvalidInput, "5 members of 128 MiB are over");
+    runtime.set_quota(Quota::default().memory(Size::gib(1))).await?;
+    assert_fails(pools.set("t", 1).max(9).await, QuotaExceeded, "memory in pools: 1152 MiB");
+    runtime.set_quota(Quota::default()).await?;
     assert_eq!(pools.set("t", 1).max(9).warm(WARM).await?.ready, 1);
     assert_fails(pools.set("t", 2).warm("echo no; exit 3").await, CommandFailed, "no");
     assert_fails(create().name("sb-".to_owned() + &"0".repeat(32)).await, InvalidInput, "an id");
@@ -160,7 +163,10 @@ pub(crate) async fn a_home_keeps_to_its_memory_budget(_: Fixture) -> Result<()> 
 
     let full = "no room for 128 MiB: sandboxes have 256 MiB of its memory budget of 256 MiB";
     assert_fails(create().await, HostFull, full);
+    let misses = runtime.pools().list().await?[0].misses;
     assert_fails(create().wait(Duration::from_millis(50)).await, HostFull, full);
+    assert_eq!(runtime.pools().list().await?[0].misses, misses, "one that waits claims nothing");
+    assert_fails(runtime.pools().set("t", 1).warm("true").await, HostFull, full);
     assert_fails(first.fork().await, HostFull, full);
     let checkpoint = first.checkpoint().await?;
     first.rewind(&checkpoint).discard().await?;
@@ -176,17 +182,20 @@ pub(crate) async fn a_home_keeps_to_its_memory_budget(_: Fixture) -> Result<()> 
     let third = third.await.unwrap()?;
     until(|| !process.exists()).await;
     assert_fails(first.resume().await, HostFull, full);
+    third.set_policy(Policy::new().allow("example.com")).await?;
     let fork = tokio::spawn(third.fork().wait(Duration::MAX).into_future());
+    sh(&third, "true").await?;
+    third.set_policy(Policy::new()).await?;
     second.remove().await?;
     let fork = fork.await.unwrap()?;
     assert_eq!(sh(&fork, "echo in").await?, "in");
+    assert_eq!(fork.policy().await?, Policy::new());
     fork.remove().await?;
     pool_with(&runtime, |pool| (pool.target, pool.ready) == (1, 1)).await?;
 
     first.resume().await?;
-    let misses = runtime.pools().list().await?[0].misses;
     let never = waiting(create());
-    pool_with(&runtime, |pool| pool.misses > misses || pool.ready == 0).await?;
+    pool_with(&runtime, |pool| pool.ready == 0).await?;
     runtime.close().await?;
     assert_fails(never.await.unwrap(), Interrupted, "closed");
     Ok(())

@@ -97,7 +97,7 @@ pub(crate) fn version(program: &Path) -> Result<Version> {
     let version = version_of(program, "Firecracker v")?;
     let fault = match (version.major, version.minor, version.patch) {
         (1, 16, 0 | 1) => "its vsock hangs after a pause",
-        (0, ..) | (1, ..13, _) => "it is older than 1.13",
+        (0, ..) | (1, ..14, _) => "it is older than 1.14",
         _ => return Ok(version),
     };
     let message = format!("{} is Firecracker {version}, and {fault}", program.display());
@@ -200,6 +200,10 @@ impl Driver for Control {
             self.put(&format!("/drives/{id}"), drive).await?;
         }
         self.put("/vsock", json!({ "guest_cid": 3, "uds_path": VSOCK })).await?;
+        // The balloon stays empty. It is there for the guest to report the memory that it has freed.
+        let balloon =
+            json!({ "amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true });
+        self.put("/balloon", balloon).await?;
         self.put("/entropy", json!({})).await?;
         self.put("/actions", json!({ "action_type": "InstanceStart" })).await
     }

@@ -97,8 +97,11 @@ impl Qemu {
         let mut extra = "reboot=t".to_owned();
         if emulated {
             // An emulated processor does not speculate, and is too unsteady to time its own clock.
+            // Clearing each allocation is hardening too, and emulation is no boundary to harden.
             let khz = blocking(counter_khz).await;
-            extra += &format!(" mitigations=off tsc=reliable tsc_early_khz={khz} no_timer_check");
+            extra += &format!(
+                " mitigations=off init_on_alloc=0 tsc=reliable tsc_early_khz={khz} no_timer_check"
+            );
         }
         let (kernel, initramfs) = (Slot::Kernel.path(), Slot::Initramfs.path());
         let line = Kernel::command_line("serial", &extra);

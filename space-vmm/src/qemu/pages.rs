@@ -2,24 +2,17 @@
 //!
 //! Guest memory is a private mapping of the checkpoint's file, so the pages written since the
 //! restore are those that have become anonymous. A hash of each tells which of them have changed
-//! again since the last capture.
+//! again since the last capture. Hashing after the pause would mean copying all of them during it,
+//! which takes longer.
 
-use std::{
-    collections::HashMap,
-    fs::{self, File},
-    io,
-    os::unix::fs::FileExt,
-};
+use std::{collections::HashMap, fs::File, io};
 
 use twox_hash::XxHash3_128;
 
-use crate::memory::{BATCH, PAGE, write_pages};
-
-const PRESENT: u64 = 1 << 63;
-const SWAPPED: u64 = 1 << 62;
-const FROM_FILE: u64 = 1 << 61;
-/// How many pages are looked up at once.
-const STRIDE: usize = 1 << 15;
+use crate::{
+    mapping,
+    memory::{BATCH, PAGE, write_pages},
+};
 
 #[derive(Debug)]
 pub(super) struct Pages {
@@ -36,42 +29,51 @@ impl Pages {
 
     /// Copies the changed pages of the stopped VM, or all if `whole`, to their places in `changes`.
     pub(super) fn capture(&mut self, changes: &File, whole: bool) -> io::Result<()> {
-        let open = |name| File::open(format!("/proc/{}/{name}", self.pid));
-        let (table, memory, address) = (open("pagemap")?, open("mem")?, self.address()?);
-        let (mut entries, mut buffer) = (vec![0; STRIDE * 8], vec![0; BATCH]);
-        for mut offset in (0..self.size).step_by(STRIDE * PAGE) {
-            let left = usize::try_from((self.size - offset) / PAGE as u64).unwrap_or(STRIDE);
-            let entries = &mut entries[..left.min(STRIDE) * 8];
-            table.read_exact_at(entries, (address + offset) / PAGE as u64 * 8)?;
-            let written = |entry: &[u8; 8]| {
-                let entry = u64::from_ne_bytes(*entry);
-                whole || entry & (PRESENT | SWAPPED) != 0 && entry & FROM_FILE == 0
-            };
-            let runs = entries.as_chunks().0.chunk_by(|a, b| written(a) == written(b));
-            for run in runs.flat_map(|run| run.chunks(BATCH / PAGE)) {
-                let data = &mut buffer[..run.len() * PAGE];
-                if written(&run[0]) {
-                    memory.read_exact_at(data, address + offset)?;
-                    write_pages(changes, offset, data, |offset, page| {
-                        let hash = XxHash3_128::oneshot(page);
-                        self.captured.insert(offset, hash) != Some(hash) || whole
-                    })?;
-                }
-                offset += data.len() as u64;
+        let memory = mapping::list(self.pid)?
+            .into_iter()
+            .find(|it| (it.offset, it.length) == (0, self.size));
+        let memory =
+            memory.ok_or_else(|| io::Error::other("QEMU has not mapped the guest's memory"))?;
+        let mut offsets = Vec::new();
+        if whole {
+            offsets.extend((0..self.size).step_by(PAGE));
+        } else {
+            memory.scan(self.pid, |page| offsets.extend(page.is_written.then_some(page.offset)))?;
+        }
+        let mut buffer = vec![0; BATCH];
+        for batch in offsets.chunks(BATCH / PAGE) {
+            let runs: Vec<_> = batch.chunk_by(|a, b| a + PAGE as u64 == *b).collect();
+            let mut data = &mut buffer[..batch.len() * PAGE];
+            read(
+                self.pid,
+                runs.iter().map(|run| (memory.address + run[0], run.len() * PAGE)),
+                data,
+            )?;
+            for run in runs {
+                let (pages, rest) = data.split_at_mut(run.len() * PAGE);
+                write_pages(changes, run[0], pages, |offset, page| {
+                    let hash = XxHash3_128::oneshot(page);
+                    self.captured.insert(offset, hash) != Some(hash) || whole
+                })?;
+                data = rest;
             }
         }
         Ok(())
     }
+}
 
-    /// Where QEMU has mapped the memory file.
-    fn address(&self) -> io::Result<u64> {
-        let maps = fs::read(format!("/proc/{}/maps", self.pid))?;
-        let mapping = String::from_utf8_lossy(&maps).lines().find_map(|line| {
-            let (start, end) = line.split_once(" rw-p 00000000 ")?.0.split_once('-')?;
-            let [start, end] = [start, end].map(|hex| u64::from_str_radix(hex, 16).ok());
-            let is_memory = line.trim_end_matches(" (deleted)").ends_with("/memory");
-            start.filter(|start| is_memory && end == Some(start + self.size))
-        });
-        mapping.ok_or_else(|| io::Error::other("QEMU has not mapped the guest's memory"))
+/// Fills `buffer` from these addresses and lengths in a process. `/proc/PID/mem` would copy twice.
+fn read(pid: u32, ranges: impl Iterator<Item = (u64, usize)>, buffer: &mut [u8]) -> io::Result<()> {
+    let range = |(address, iov_len)| libc::iovec { iov_base: address as *mut _, iov_len };
+    let theirs: Vec<_> = ranges.map(range).collect();
+    let ours = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    // SAFETY: the call writes only to `buffer`, and the other addresses are not this process's.
+    let count = unsafe {
+        libc::process_vm_readv(pid.cast_signed(), &ours, 1, theirs.as_ptr(), theirs.len() as u64, 0)
+    };
+    match usize::try_from(count) {
+        Ok(count) if count == buffer.len() => Ok(()),
+        Ok(_) => Err(io::ErrorKind::UnexpectedEof.into()),
+        Err(_) => Err(io::Error::last_os_error()),
     }
 }

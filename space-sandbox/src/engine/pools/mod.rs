@@ -192,7 +192,9 @@ impl Caller {
             rack.is_of(&self.namespace, template.name())
                 && template.resources(rack.order.sizes).is_ok_and(|it| it == wanted)
         };
-        let Some((id, rack)) = racks.iter_mut().find(|(_, rack)| is_wanted(rack)) else {
+        // A rebuild at another size can leave two pools alike.
+        let alike = racks.iter_mut().filter(|(_, rack)| is_wanted(rack));
+        let Some((id, rack)) = alike.max_by_key(|(_, rack)| rack.ready()) else {
             return Ok(None);
         };
         let recipe = Recipe::of(self, template, sizes)?;

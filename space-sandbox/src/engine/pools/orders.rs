@@ -1,12 +1,12 @@
 //! The operations on pools.
 
-use space_core::{Document, Error, ErrorKind, Name, Resources, Result, lock, random};
+use space_core::{Document, Error, ErrorKind, Name, Resources, Result, Size, lock, random};
 
 use super::{KIND, Member, Order, Rack};
 use crate::{
     PoolInfo,
     api::requests::{Nothing, OnTemplate, SetPool},
-    engine::Caller,
+    engine::{Caller, budget::Deadline},
     stored,
 };
 
@@ -31,11 +31,18 @@ impl Caller {
             self.remove_racks(is_replaced).await?;
             return Ok(Rack { resources, ..Rack::new(order, 0) }.describe());
         }
+        let turn = self.turn_to_make(stored::digest(&(KIND, &self.namespace))?).await;
+        self.check_pool_quota(resources, self.memory_in_pools(max, resources, is_replaced).await)?;
         // A first member shows that the order can be met, before it replaces one that could.
         let is_proven = |rack: &Rack| is_replaced(rack) && rack.order.warm == order.warm;
         let is_proven = lock(&self.pools.racks).values().any(is_proven);
-        let first = if is_proven { None } else { Some(Member::make(&self, &order).await?) };
+        let mut first = None;
+        if !is_proven {
+            let _room = self.room(resources, Deadline::after(None)).await?;
+            first = Some(Member::make(&self, &order).await?);
+        }
         let (id, made) = self.store(order, first, is_replaced).await?;
+        drop(turn);
         self.while_open(self.filled(&id, made)).await
     }
 
@@ -49,6 +56,21 @@ impl Caller {
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         self.check_pool_budget(size.max(max.min(1)), resources)
+    }
+
+    /// The most that the namespace's pools could come to, with a new one of `max` members.
+    async fn memory_in_pools(
+        &self,
+        max: u32,
+        resources: Resources,
+        is_replaced: impl Fn(&Rack) -> bool,
+    ) -> Size {
+        self.read_recipes().await;
+        let racks = lock(&self.pools.racks);
+        let own = racks.values().filter(|rack| rack.order.namespace == self.namespace);
+        let kept = own.filter(|rack| !is_replaced(rack)).map(|it| (it.order.max, it.resources));
+        let bytes = |(max, each): (u32, Resources)| u64::from(max) * each.memory().as_bytes();
+        Size::bytes(kept.chain([(max, resources)]).map(bytes).sum())
     }
 
     /// Returns the pool's id, and how many members it has had.
