@@ -1,0 +1,28 @@
+//! The workspaces of SPACE.
+//!
+//! A [`Repository`] is an ordinary bare Git repository. It [serves](Repository::serve) Git's own
+//! protocol on byte streams, and knows nothing of VMs. What is pushed waits in its branch's queue, is
+//! merged onto the head, and lands by compare-and-swap. All merging is done by the `git` program,
+//! which runs no hook and reads no configuration that a visitor could have written.
+//!
+//! The Rust interface serves the other SPACE crates and changes with them. `space-sandbox`
+//! re-exports what programs need.
+
+mod directory;
+mod git;
+mod merge;
+mod names;
+mod packet;
+mod queue;
+mod receive;
+mod repository;
+mod serve;
+mod upstream;
+
+pub use directory::Directory;
+pub use merge::{Conflict, Hunk};
+pub use names::{Branch, Commit};
+pub use queue::Submission;
+pub use repository::Repository;
+pub use serve::Visitor;
+pub use upstream::Upstream;

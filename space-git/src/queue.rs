@@ -1,0 +1,196 @@
+//! Lands work on a branch, one submission at a time.
+
+use std::{fmt, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use space_core::{Error, ErrorKind, Result, lock};
+
+use crate::{Branch, Commit, Conflict, Repository, Visitor, git::fields, repository::unrelated};
+
+/// How many paths a refusal names.
+const NAMED: usize = 20;
+
+/// What became of work that was submitted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "outcome", rename_all = "snake_case")]
+#[non_exhaustive]
+#[must_use = "the work may have been rejected"]
+pub enum Submission {
+    /// It is on the branch now.
+    #[non_exhaustive]
+    Landed {
+        /// The branch's new head.
+        head: Commit,
+        /// Whether the branch had moved on, so that the head is a merge.
+        merged: bool,
+    },
+    /// The branch had it already, and has not changed.
+    #[non_exhaustive]
+    AlreadyThere {
+        /// The commit on the branch that has the same files.
+        commit: Commit,
+    },
+    /// It conflicts with the branch, which has not changed.
+    #[non_exhaustive]
+    Rejected {
+        /// The files.
+        conflicts: Vec<Conflict>,
+        /// The ref that keeps the work.
+        kept: String,
+    },
+}
+
+impl fmt::Display for Submission {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Landed { head, merged: false } => write!(f, "landed as {head:.12}"),
+            Self::Landed { head, .. } => {
+                write!(f, "merged with newer work, and landed as {head:.12}")
+            }
+            Self::AlreadyThere { commit } => write!(f, "already there, as {commit:.12}"),
+            Self::Rejected { conflicts, kept } => {
+                conflicts.iter().try_for_each(|conflict| conflict.fmt(f))?;
+                write!(
+                    f,
+                    "rejected, and kept on {kept}: sync, resolve the conflicts and submit again"
+                )
+            }
+        }
+    }
+}
+
+/// How work stands to a branch.
+enum Standing {
+    Within(Commit),
+    Ahead,
+    Diverged,
+}
+
+impl Repository {
+    /// Puts `work` on `branch`, which is made if need be. Work that does not land is kept on a ref.
+    ///
+    /// Run this to its end: a Git that is killed leaves the branch locked.
+    pub(crate) async fn land(
+        &self,
+        branch: &Branch,
+        work: &Commit,
+        visitor: &dyn Visitor,
+    ) -> Result<Submission> {
+        let outcome = {
+            let queue = self.queue(branch);
+            let _turn = queue.lock().await;
+            self.advance(branch, work, visitor).await
+        };
+        let kept = format!("refs/space/{}/kept/{work}", visitor.sandbox());
+        match outcome {
+            Ok(Ok(landed)) => Ok(landed),
+            Ok(Err(conflicts)) => {
+                self.set(&kept, work).await.map(|()| Submission::Rejected { conflicts, kept })
+            }
+            Err(error) if self.set(&kept, work).await.is_ok() => {
+                Err(error.with_remedy(format!("the work is kept on {kept}")))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn queue(&self, branch: &Branch) -> Arc<tokio::sync::Mutex<()>> {
+        let mut queues = lock(&self.0.queues);
+        queues.retain(|_, queue| queue.strong_count() > 0);
+        let queue = queues.get(branch).and_then(|queue| queue.upgrade()).unwrap_or_default();
+        queues.insert(branch.clone(), Arc::downgrade(&queue));
+        queue
+    }
+
+    async fn advance(
+        &self,
+        branch: &Branch,
+        work: &Commit,
+        visitor: &dyn Visitor,
+    ) -> Result<Result<Submission, Vec<Conflict>>> {
+        let mut old = self.head(branch).await?;
+        loop {
+            check_branch(branch, visitor)?;
+            let (from, head) = match &old {
+                None => {
+                    let trunk = self.resolve("HEAD").await?.ok_or_else(unrelated)?;
+                    (self.base(&trunk, work).await?, work.clone())
+                }
+                Some(old) => match self.standing(old, work).await? {
+                    Standing::Within(commit) => return Ok(Ok(Submission::AlreadyThere { commit })),
+                    Standing::Ahead => (old.clone(), work.clone()),
+                    Standing::Diverged => match self.merge(old, work).await? {
+                        Ok(tree) => {
+                            let author = visitor.name();
+                            let message = format!("Merge the work of {author} into {branch}");
+                            (
+                                old.clone(),
+                                self.commit(&tree, &[old, work], &author, &message).await?,
+                            )
+                        }
+                        Err(conflicts) => return Ok(Err(conflicts)),
+                    },
+                },
+            };
+            self.check_paths(&from, &head, visitor).await?;
+            check_branch(branch, visitor)?;
+            let swap = self.git().verb("update-ref").arg(branch.reference()).arg(&head);
+            let Err(error) = swap.arg(old.as_ref().map_or("", Commit::as_str)).run().await else {
+                return Ok(Ok(Submission::Landed { merged: head != *work, head }));
+            };
+            // The repository is an ordinary one, so someone may have pushed past the queue.
+            let now = self.head(branch).await?;
+            if std::mem::replace(&mut old, now) == old {
+                return Err(error);
+            }
+        }
+    }
+
+    /// A submission that is made again after a rewind has new commits. It is known by its files: the
+    /// branch has a commit with the same tree, made from all that the two sides have in common.
+    async fn standing(&self, head: &Commit, work: &Commit) -> Result<Standing> {
+        let list = self.git().verb("rev-list --boundary --no-commit-header --format=%m:%H:%T");
+        let list = list.arg("--left-right").arg(format!("{head}...{work}")).text().await?;
+        let side = |mark: &'static str| {
+            list.lines().filter_map(move |line| line.strip_prefix(mark)?.split_once(':'))
+        };
+        let Some((_, tree)) = side(">:").find(|(id, _)| *id == work.as_str()) else {
+            return Ok(Standing::Within(work.clone()));
+        };
+        if side("-:").next().is_none() {
+            return Err(unrelated());
+        }
+        for (twin, _) in side("<:").filter(|(_, other)| *other == tree) {
+            let twin: Commit = twin.parse()?;
+            let common = self.git().verb("merge-base --all").args([head, work]).text().await?;
+            let unknown = self.git().verb("rev-list --max-count=1").args(common.lines());
+            if unknown.arg("--not").arg(&twin).run().await?.is_empty() {
+                return Ok(Standing::Within(twin));
+            }
+        }
+        Ok(if side("<:").next().is_none() { Standing::Ahead } else { Standing::Diverged })
+    }
+
+    /// It is the change to the branch that is judged, however the history came to it.
+    async fn check_paths(&self, from: &Commit, to: &Commit, visitor: &dyn Visitor) -> Result<()> {
+        let diff = self.git().verb("diff-tree -r --name-only --no-renames -z");
+        let changed = diff.args([from, to]).run().await?;
+        let refused: Vec<_> = fields(&changed).filter(|path| !visitor.may_change(path)).collect();
+        let more = match refused.len() {
+            0 => return Ok(()),
+            1..=NAMED => String::new(),
+            count => format!(" and {} more", count - NAMED),
+        };
+        let named = &refused[..refused.len().min(NAMED)];
+        let message = format!("{} may not change {named:?}{more}", visitor.name());
+        Err(Error::new(ErrorKind::PermissionDenied, message))
+    }
+}
+
+fn check_branch(branch: &Branch, visitor: &dyn Visitor) -> Result<()> {
+    let refused = || format!("{} has no grant for the branch {branch}", visitor.name());
+    visitor
+        .may_use(branch)
+        .then_some(())
+        .ok_or_else(|| Error::new(ErrorKind::PermissionDenied, refused()))
+}
