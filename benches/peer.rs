@@ -38,6 +38,8 @@ impl Cli {
 
     /// Times `line`, and `argv` in the sandbox `name`. Returns what `line` printed.
     fn time(&self, row: &mut Row, line: &str, name: &str, argv: &[&str]) -> Result<String> {
+        // Neither pays for what the other has left unwritten.
+        rustix::fs::syncfs(std::fs::File::open(".")?)?;
         let start = Instant::now();
         let printed = self.run(line)?;
         self.run(&format!("exec {name} -- {}", argv.join(" ")))?;

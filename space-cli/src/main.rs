@@ -41,7 +41,12 @@ fn main() -> ExitCode {
     };
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(arguments.log).init();
     let output = Output { json: arguments.json, reporter: Default::default() };
-    let outcome = tokio::runtime::Runtime::new().map_err(Error::from).and_then(|tokio| {
+    // A client is over in milliseconds, of which threads and their hand-overs would be a good part.
+    let mut tokio = match arguments.action {
+        Action::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let outcome = tokio.enable_all().build().map_err(Error::from).and_then(|tokio| {
         let outcome = tokio.block_on(perform(arguments, &output));
         // A read of standard input cannot be cancelled.
         tokio.shutdown_background();

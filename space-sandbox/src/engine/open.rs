@@ -130,13 +130,11 @@ impl Engine {
             self.storage.list(Shelf::Scratch).await?.into_iter().collect();
         let adopt =
             async |volume| self.isolation.adopt(Adopt::new(self.storage.path(&volume))).await;
-        for Document { id, generation, body, .. } in records {
-            let record: Record =
-                stored::decode(body.as_bytes(), format_args!("the record of {id}"))?;
+        for (record, generation) in decode(records).await? {
             let mut presence = Presence::None;
             if let Some(volume) = record.vm.as_ref().map(|vm| vm.volume()).transpose()? {
                 garbage.remove(&volume);
-                let machine = adopt(volume).await.map_err(|error| error.during(&id))?;
+                let machine = adopt(volume).await.map_err(|error| error.during(record.id))?;
                 presence = machine.map_or(presence, |machine| Presence::Unclaimed(machine.into()));
             }
             let pin = record.head_checkpoint().and_then(|id| self.catalog.hold(id));
@@ -253,4 +251,18 @@ impl Drop for HomeLock {
         // Closing is not enough while another thread is between `fork` and `exec`.
         let _ = self.0.unlock();
     }
+}
+
+/// Each record with its generation. This is most of the work of opening a large home, so every
+/// processor takes a share.
+async fn decode(mut documents: Vec<Document>) -> Result<Vec<(Record, u64)>> {
+    let decode = |Document { id, generation, body, .. }| {
+        Ok((stored::decode(body.as_bytes(), format_args!("the record of {id}"))?, generation))
+    };
+    let shares =
+        (1..=std::thread::available_parallelism().map_or(1, usize::from)).rev().map(|left| {
+            let share: Vec<_> = documents.drain(..documents.len() / left).collect();
+            space_core::blocking(move || share.into_iter().map(decode).collect::<Vec<_>>())
+        });
+    futures::future::join_all(shares).await.into_iter().flatten().collect()
 }
