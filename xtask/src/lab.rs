@@ -19,6 +19,11 @@ const SKIPPED: &str = "connected:: images:: served:: services:: templates:: a_ho
                        a_namespace_ an_archive_ an_idle_ checkpoints_are_read_ the_budget_ \
                        vms_outlive_ secrets:: a_build_ a_request_ programs_reach_ slow_ streams_flow_";
 
+/// What the short form leaves out as well: all but checkpoints, memory and confinement.
+const LONG: &str = "::commands:: ::files:: ::processes:: ::stress:: durable:: faults:: history:: \
+                    moving:: network:: pools:: recovery:: a_sandbox_goes_ dropped_ _ten_checkpoints \
+                    a_large_write_ a_template_holds_";
+
 /// The S3 client does not start without these, even for plain HTTP.
 const AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";
 
@@ -53,6 +58,10 @@ impl<'a> Lab<'a> {
         let demo = if with_demo { r#"checked quickstart "tar:$SPACE_TEST_ROOT""# } else { "" };
         let script = format!(r#"checked vm{skips} "$@"; {demo}"#);
         self.run(&["vm", "quickstart"], &script, filter)
+    }
+
+    pub(crate) fn short_test(&self) -> Result<()> {
+        self.test(&LONG.split(' ').flat_map(|name| ["--skip", name]).collect::<Vec<_>>(), true)
     }
 
     /// This is always inside a sandbox, as only that has a power switch.

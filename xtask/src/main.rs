@@ -15,8 +15,8 @@ use crate::{build::Programs, lab::Lab};
 
 const USAGE: &str = "usage: cargo xtask TASK
   demo                    run examples/quickstart.rs
-  test [--slow]           run the tests, and the lab if there is a Firecracker
-  lab [FILTER]            run the conformance suite and the demo on Firecracker and Btrfs
+  test [--slow]           run the tests, and the short lab if there is a Firecracker
+  lab [--short | FILTER]  run the conformance suite and the demo on Firecracker and Btrfs
   bench [--lab] [ARGS]    run the benchmarks, with --lab on Firecracker
   chaos [--lab] [ARGS]    kill runtimes and VMMs, with --lab on Firecracker and with power cuts
   package                 check that the crates package, and that `space` installs and runs";
@@ -38,6 +38,7 @@ fn main() -> Result<()> {
         }
         ["chaos", "--lab", ref rest @ ..] => Lab::new(&sh, &prepare(&sh, "dev")?)?.chaos(rest),
         ["chaos", ref rest @ ..] => chaos(&sh, &prepare(&sh, "dev")?, rest),
+        ["lab", "--short"] => Lab::new(&sh, &prepare(&sh, "dev")?)?.short_test(),
         ["lab", ref filter @ ..] => {
             Lab::new(&sh, &prepare(&sh, "dev")?)?.test(filter, filter.is_empty())
         }
@@ -69,26 +70,18 @@ fn chaos(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Result<()> {
     Ok(sh.cmd(programs.path("space-chaos")?).args(arguments).run()?)
 }
 
-/// The lab is slow and uses one processor, so half of it runs beside everything else.
+/// The lab is slow and uses one processor, so its short form runs beside everything else.
 fn test(sh: &Shell, programs: &Programs) -> Result<()> {
-    // Each half is told what to skip, because the harness takes only one filter.
-    let first = ["conformance::", "faults::", "moving::", "network::"].map(|name| ["--skip", name]);
-    let second = ["durable::", "history::", "lifecycle::", "memory::", "pools::", "recovery::"];
-    // These test the daemon, which is the same on QEMU. `cargo xtask lab` runs them too.
-    let daemon = ["::files::", "::processes::a_", "::processes::signals_", "::stress::"];
-    let second: Vec<_> = second.into_iter().chain(daemon).map(|name| ["--skip", name]).collect();
     if lab::firecracker(sh).is_none() {
         println!("The lab will not run: there is no Firecracker in SPACE_FIRECRACKER or on PATH.");
         return test_on_qemu(sh, programs);
     }
     let log = tempfile::NamedTempFile::new()?;
-    let mut lab =
-        Command::from(sh.cmd(programs.path("xtask")?).arg("lab").args(second.as_flattened()));
+    let mut lab = Command::from(sh.cmd(programs.path("xtask")?).args(["lab", "--short"]));
     lab.stdout(log.as_file().try_clone()?).stderr(log.as_file().try_clone()?);
     let mut lab = lab.spawn()?;
-    let rest = test_on_qemu(sh, programs)
-        .and_then(|()| Lab::new(sh, programs)?.test(first.as_flattened(), true));
-    println!("Waiting for the other half of the lab, which writes to {}", log.path().display());
+    let rest = test_on_qemu(sh, programs);
+    println!("Waiting for the lab, which writes to {}", log.path().display());
     let status = lab.wait()?;
     std::io::copy(&mut log.reopen()?, &mut std::io::stdout())?;
     rest?;
