@@ -22,7 +22,7 @@ const SKIPPED: &str = "connected:: images:: served:: services:: templates:: a_ho
 /// What the short form leaves out as well: all but checkpoints, memory and confinement.
 const LONG: &str = "::commands:: ::files:: ::processes:: ::stress:: durable:: faults:: history:: \
                     moving:: network:: pools:: recovery:: a_sandbox_goes_ dropped_ _ten_checkpoints \
-                    a_large_write_ a_template_holds_";
+                    a_large_write_ a_template_holds_ _boots_cold_";
 
 /// The S3 client does not start without these, even for plain HTTP.
 const AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";
