@@ -12,7 +12,9 @@ mod peer;
 mod plot;
 mod pool;
 mod raw;
+mod replay;
 mod samples;
+mod submit;
 mod table;
 mod transfer;
 
@@ -56,6 +58,9 @@ struct Arguments {
     /// The size of the file that is moved
     #[arg(long, default_value = "2G")]
     file: Size,
+    /// The repository whose last commits are replayed, four for each sample
+    #[arg(long, default_value = ".")]
+    history: PathBuf,
     /// Where to draw the times of `pool` and `lifecycle`, as SVG
     #[arg(long)]
     plot: Option<PathBuf>,
@@ -78,6 +83,8 @@ enum Part {
     Transfer,
     Gateway,
     Images,
+    Replay,
+    Submit,
 }
 
 struct Bench {
@@ -127,6 +134,7 @@ async fn main() -> Result<()> {
         samples,
         interval,
         file,
+        history,
         plot: drawing,
         mut parts,
     } = Arguments::parse();
@@ -166,6 +174,8 @@ async fn main() -> Result<()> {
             (Part::Ageing, _) => ageing::run(&bench).await?,
             (Part::Transfer, _) => transfer::run(&bench, file).await?,
             (Part::Gateway, _) => gateway::run(&bench, file).await?,
+            (Part::Replay, _) => replay::run(&history, 4 * samples).await?,
+            (Part::Submit, _) => submit::run(&bench).await?,
             (Part::Images, _) => images::run(&bench, &root).await?,
         }
     }

@@ -76,7 +76,7 @@ fn rule(text: &str) -> Rule {
 }
 
 /// The name is not repeated in an error, as it may be the value by mistake.
-fn from_shell(name: &str) -> Result<Secret> {
+pub(crate) fn from_shell(name: &str) -> Result<Secret> {
     let value = Some(name).filter(|name| Secret::is_name(name)).and_then(std::env::var_os);
     value.map(|value| Secret::new(value.into_vec())).ok_or_else(|| {
         invalid("this shell exports no variable with the secret's name")
@@ -130,6 +130,7 @@ impl Request {
             | Self::Create { create, .. }
             | Self::Import { create, .. }
             | Self::Pull { create, .. } => &create.access,
+            Self::Workspace(action) => return Vec::from_iter(action.token()),
             Self::Fork(fork) => &fork.access,
             Self::Template(TemplateAction::Build(build)) => &build.access,
             _ => return Vec::new(),

@@ -9,8 +9,11 @@ use tracing_subscriber::filter::LevelFilter;
 
 use crate::{
     access::{Access, PolicyAction, SecretAction},
+    agent::{AgentAction, Handoff},
     approvals::ApprovalAction,
+    note::NoteAction,
     pool::PoolAction,
+    workspace::{Checkout, WorkAction, WorkspaceAction},
 };
 
 /// MicroVM sandboxes that can be checkpointed, forked and rewound
@@ -32,6 +35,9 @@ pub(crate) struct Arguments {
         value_name = "NAME"
     )]
     pub(crate) namespace: String,
+    /// Act as this agent, and not as the operator
+    #[arg(long, global = true, env = "SPACE_AGENT", value_name = "NAME")]
+    pub(crate) agent: Option<String>,
     /// Print results and errors as JSON, on standard output
     #[arg(long, global = true)]
     pub(crate) json: bool,
@@ -250,6 +256,19 @@ pub(crate) enum Request {
         #[command(subcommand)]
         action: Option<ApprovalAction>,
     },
+    /// Manage the Git repositories that sandboxes work on
+    #[command(subcommand)]
+    Workspace(WorkspaceAction),
+    #[command(flatten)]
+    Work(WorkAction),
+    /// Write, read and search notes
+    #[command(subcommand)]
+    Note(NoteAction),
+    /// Manage agents and their permissions
+    #[command(subcommand)]
+    Agent(AgentAction),
+    /// Pass a sandbox to an agent, and print the grant and what was dropped
+    Handoff(Handoff),
     /// Print what happens to sandboxes, as lines of JSON, until interrupted
     Events,
     /// Show the namespace's quota, or change it
@@ -302,6 +321,9 @@ pub(crate) struct Build {
     /// A shell line that runs whenever a sandbox starts from saved memory
     #[arg(long, value_name = "CMD")]
     pub(crate) after_restore: Option<String>,
+    /// Have headless Chromium running, with its DevTools on port 9222
+    #[arg(long, conflicts_with_all = ["start", "ready"])]
+    pub(crate) browser: bool,
     #[command(flatten)]
     pub(crate) access: Access,
     #[command(flatten)]
@@ -322,6 +344,11 @@ pub(crate) struct Create {
     pub(crate) choices: Choices,
     #[command(flatten)]
     pub(crate) access: Access,
+    /// The most that it may ever do, as a TOML file
+    #[arg(long, value_name = "FILE")]
+    pub(crate) permissions: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) checkout: Checkout,
     /// Boot the saved disk, without memory and processes
     #[arg(long)]
     pub(crate) cold_boot: bool,

@@ -61,12 +61,12 @@ macro_rules! size {
 pub(crate) use size;
 
 impl Create {
-    pub(crate) fn apply(
+    pub(crate) async fn apply(
         self,
         runtime: &Runtime,
         create: CreateSandbox,
         durable: bool,
-    ) -> Result<CreateSandbox> {
+    ) -> Result<Sandbox> {
         let timeline = if durable && runtime.storage().reflinks {
             Timeline::default()
         } else {
@@ -88,7 +88,10 @@ impl Create {
             .env
             .into_iter()
             .fold(create, |create, (name, value)| create.env(name, value));
-        Ok(permit!(if self.cold_boot { create.cold_boot() } else { create }, self.access))
+        let permissions = self.permissions.as_deref().map(crate::agent::read).transpose()?;
+        create = permissions.into_iter().fold(create, CreateSandbox::permissions);
+        create = permit!(if self.cold_boot { create.cold_boot() } else { create }, self.access);
+        self.checkout.create(runtime, create).await
     }
 
     pub(crate) async fn durable(
@@ -97,7 +100,7 @@ impl Create {
         create: CreateSandbox,
         output: &Output,
     ) -> Result<()> {
-        let info = self.apply(runtime, create, true)?.await?.inspect().await?;
+        let info = self.apply(runtime, create, true).await?.inspect().await?;
         output.show(&info, name(&info));
         Ok(())
     }

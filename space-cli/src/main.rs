@@ -1,11 +1,13 @@
 //! The `space` command.
 
 mod access;
+mod agent;
 mod approvals;
 mod arguments;
 mod copy;
 mod create;
 mod host;
+mod note;
 mod output;
 mod pool;
 mod process;
@@ -15,6 +17,7 @@ mod serve;
 mod template;
 mod terminal;
 mod tree;
+mod workspace;
 
 use std::{process::ExitCode, time::Duration};
 
@@ -81,6 +84,7 @@ async fn perform(arguments: Arguments, output: &Output) -> Result<u8> {
             let runtime = serve::connect(builder, arguments.backend, &request.secret_variables())
                 .await?
                 .namespace(&arguments.namespace)?;
+            let runtime = arguments.agent.iter().try_fold(runtime, |it, agent| it.agent(agent))?;
             return interruptible(runtime.clone(), requests::perform(&runtime, *request, output))
                 .await;
         }

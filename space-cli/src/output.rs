@@ -68,6 +68,12 @@ pub(crate) fn plain(text: &str) -> String {
         .collect()
 }
 
+/// The same for text of many lines, which keeps its tabs.
+pub(crate) fn plain_lines(text: impl Display) -> String {
+    let line = |line: &str| Vec::from_iter(line.split('\t').map(plain)).join("\t");
+    Vec::from_iter(text.to_string().lines().map(line)).join("\n")
+}
+
 pub(crate) fn date(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }

@@ -7,12 +7,13 @@ use serde_json::json;
 use space_sandbox::{Bucket, ChangeKind, Quota, Result, Runtime, Sandbox, SandboxInfo, Sent};
 
 use crate::{
-    access, approvals,
+    access, agent, approvals,
     arguments::{self, Request},
     copy,
     create::{self, moment, size},
+    note,
     output::{self, Output, date, plain, print, table},
-    pool, process, template, tree,
+    pool, process, template, tree, workspace,
 };
 
 pub(crate) async fn perform(runtime: &Runtime, request: Request, output: &Output) -> Result<u8> {
@@ -35,12 +36,15 @@ pub(crate) async fn perform(runtime: &Runtime, request: Request, output: &Output
     match request {
         Request::Run { source, create, exec } => {
             let (is_named, detach) = (create.name.is_some(), exec.detach);
+            let checkout = create.checkout.clone();
             let sandbox =
-                create.apply(runtime, sandboxes.create(source), is_named || detach)?.await?;
+                create.apply(runtime, sandboxes.create(source), is_named || detach).await?;
             let code = process::execute(&sandbox, Default::default(), exec, output, true).await;
             // Nobody has been told its id.
             if code.is_err() && detach && !is_named {
                 sandbox.remove().await?;
+            } else if !detach && !is_named {
+                checkout.finish(runtime, &sandbox).await?;
             }
             return code;
         }
@@ -161,6 +165,13 @@ pub(crate) async fn perform(runtime: &Runtime, request: Request, output: &Output
         Request::Secret(action) => access::secret(runtime, action, output).await?,
         Request::Audit { name, last } => access::audit(runtime, name, last, output).await?,
         Request::Approvals { action } => approvals::perform(runtime, action, output).await?,
+        Request::Workspace(action) => {
+            return workspace::manage(&runtime.workspaces(), action, output).await;
+        }
+        Request::Work(action) => return workspace::work(runtime, action, output).await,
+        Request::Note(action) => note::perform(&runtime.notes(), action, output).await?,
+        Request::Agent(action) => agent::manage(&runtime.agents(), action, output).await?,
+        Request::Handoff(options) => agent::hand_off(runtime, options, output).await?,
         Request::Events => {
             let mut events = runtime.events().await?;
             while let Some(event) = events.next().await {

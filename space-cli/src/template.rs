@@ -56,6 +56,7 @@ fn build(templates: &Templates, options: Build, reporter: Reporter) -> Result<Bu
         .into_iter()
         .fold(build, |build, (name, value)| build.build_arg(name, value));
     build = options.run.into_iter().fold(build, BuildTemplate::run);
+    build = if options.browser { build.browser() } else { build };
     build = options.start.into_iter().fold(build, BuildTemplate::start);
     build = options.ready.into_iter().fold(build, BuildTemplate::ready);
     build = options.ready_timeout.into_iter().fold(build, BuildTemplate::ready_timeout);

@@ -83,6 +83,10 @@ hex_id!(
     ApprovalId, "ap-", 6, "an approval id"
 );
 hex_id!(
+    /// Identifies an agent's hold on a sandbox: `gr-` and 32 hexadecimal digits.
+    GrantId, "gr-", 16, "a grant id"
+);
+hex_id!(
     /// A SHA-256 digest: `sha256:` and 64 hexadecimal digits.
     Digest, "sha256:", 32, "a digest"
 );

@@ -7,6 +7,7 @@ mod case;
 mod error;
 mod id;
 mod isolation;
+mod memory;
 mod oversight;
 mod policy;
 mod pool;
@@ -20,14 +21,15 @@ mod text;
 
 pub use case::Case;
 pub use error::{Context, Error, ErrorKind, Result};
-pub use id::{ApprovalId, CheckpointId, Digest, Name, SandboxId};
+pub use id::{ApprovalId, CheckpointId, Digest, GrantId, Name, SandboxId};
 pub use isolation::{
     Adopt, Isolation, IsolationInfo, IsolationLevel, Launch, Machine, Save, Transport,
 };
+pub use memory::{Memory, Note, Query};
 pub use oversight::{Answer, Approval, Approver, Attempt, Inspection, Inspector};
 #[doc(hidden)]
 pub use policy::judge;
-pub use policy::{Policy, Rule};
+pub use policy::{Aspect, Dropped, Permissions, Policy, Rule};
 pub use pool::{Pool, Stock, Survey};
 pub use progress::{Progress, Step};
 pub use secret::{Credentials, Secret, SecretRequest};

@@ -31,10 +31,16 @@ pub struct Attempt {
     /// The MCP tools that it calls, if its body was read.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tools: Vec<String>,
+    /// In words, if it is no traffic but a submission, a use of a note, or a change of hands.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub action: Option<String>,
 }
 
 impl fmt::Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(action) = &self.action {
+            return f.write_str(action);
+        }
         let Self { host, port, .. } = self;
         let Some(method) = &self.method else { return write!(f, "a connection to {host}:{port}") };
         let (scheme, usual) = if self.tls { ("https", 443) } else { ("http", 80) };

@@ -116,6 +116,32 @@ impl Repository {
         self.resolve(&saved_reference(sandbox)).await
     }
 
+    /// The last of a sandbox's work that was applied to a directory.
+    pub async fn applied(&self, sandbox: SandboxId) -> Result<Option<Commit>> {
+        self.resolve(&format!("refs/space/{sandbox}/applied")).await
+    }
+
+    /// Notes what [`applied`](Self::applied) gives.
+    pub async fn set_applied(&self, sandbox: SandboxId, work: &Commit) -> Result<()> {
+        self.set(&format!("refs/space/{sandbox}/applied"), work).await
+    }
+
+    /// Makes a new branch.
+    pub async fn add_branch(&self, branch: &Branch, head: &Commit) -> Result<()> {
+        if self.head(branch).await?.is_some() {
+            let message = format!("the workspace has a branch {branch} already");
+            return Err(Error::new(ErrorKind::AlreadyExists, message));
+        }
+        self.git()
+            .verb("update-ref")
+            .arg(branch.reference())
+            .arg(head)
+            .arg("")
+            .run()
+            .await
+            .map(drop)
+    }
+
     /// The commit that a ref or an id stands for.
     pub async fn resolve(&self, name: &str) -> Result<Option<Commit>> {
         let parse = self.git().verb("rev-parse --quiet --verify --end-of-options");
@@ -148,9 +174,10 @@ impl Repository {
         commit.input(format!("{message}\n")).text().await?.parse()
     }
 
+    /// The ref's log keeps what it had before, such as work that a rewind has undone.
     pub(crate) async fn set(&self, reference: &str, commit: &Commit) -> Result<()> {
-        let set = self.git().setting("core.filesRefLockTimeout=10000").verb("update-ref");
-        set.arg(reference).arg(commit).run().await.map(drop)
+        let set = self.git().setting("core.filesRefLockTimeout=10000").signed("SPACE");
+        set.verb("update-ref --create-reflog").arg(reference).arg(commit).run().await.map(drop)
     }
 }
 

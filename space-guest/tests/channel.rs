@@ -118,6 +118,23 @@ fn a_stream_that_is_not_read_holds_up_no_other() {
 }
 
 #[test]
+fn a_recall_ends_only_what_was_lent() {
+    run(async {
+        let link = Link::start(brittle(&echoing_guest(), u64::MAX, u64::MAX)).await.unwrap();
+        let (own, lent) = (link.channel().clone(), link.channel().lend());
+        tokio::spawn(link.run());
+        let (mut kept, mut lost) = (own.open().unwrap(), lent.open().unwrap());
+        own.recall(Arc::new(io::Error::other("recalled")));
+        assert_eq!(lost.read_u8().await.unwrap_err().to_string(), "recalled");
+        assert_eq!(lent.open().unwrap_err().to_string(), "recalled");
+        drop(lost);
+        kept.write_u8(7).await.unwrap();
+        assert_eq!(kept.read_u8().await.unwrap(), 7);
+        assert_eq!(echo(&own.lend(), b"anew").await.unwrap(), b"anew");
+    });
+}
+
+#[test]
 fn a_new_session_ends_the_old_one() {
     run(async {
         let guest = echoing_guest();

@@ -83,7 +83,7 @@ impl Decision {
             attempt.tools.splice(MAX_TOOLS.., ["…".into()]);
         }
         attempt.method.iter_mut().chain(&mut attempt.tools).for_each(|text| shorten(text, 128));
-        attempt.path.iter_mut().for_each(|path| shorten(path, 8192));
+        attempt.path.iter_mut().chain(&mut attempt.action).for_each(|path| shorten(path, 8192));
         shorten(&mut reason, 1024);
         Self { time: SystemTime::now(), attempt, outcome, reason, secrets: Vec::new() }
     }

@@ -9,13 +9,13 @@ use std::{
 };
 
 use space_core::{
-    Approver, Attempt, Error, ErrorKind, Name, Result, SandboxId, Secret, SecretRequest, Transport,
-    lock, random,
+    Approver, Aspect, Attempt, Error, ErrorKind, Name, Result, SandboxId, Secret, SecretRequest,
+    Transport, lock, random,
 };
 use tokio::sync::{Semaphore, watch};
 
 use crate::{
-    Authority, Decision, Gateway, Grant, Rights,
+    Authority, Decision, Gateway, Grant, Outcome, Rights,
     audit::Log,
     cache::Cache,
     connection,
@@ -138,6 +138,38 @@ impl Gate {
         if self.held.borrow().rights != *rights {
             self.change(|held| held.rights = rights.clone());
         }
+    }
+
+    /// What it permits now.
+    pub fn rights(&self) -> Rights {
+        self.held.borrow().rights.clone()
+    }
+
+    /// See [`Rights::check`].
+    pub fn permits(&self, aspect: Aspect, name: &str) -> Result<(), String> {
+        self.held.borrow().rights.check(aspect, name)
+    }
+
+    /// Waits until it has other bounds than now.
+    pub fn rebound(&self) -> impl Future<Output = ()> + use<> {
+        let (mut held, bounds) = (self.held.subscribe(), self.held.borrow().rights.bounds.clone());
+        async move { drop(held.wait_for(|held| held.rights.bounds != bounds).await) }
+    }
+
+    /// Ends its loans, cuts what was approved, and wipes the values of the secrets that are revoked.
+    pub fn change_hands(&self) {
+        self.change(|Held { rights, loans, values, term }| {
+            values.retain(|name, _| rights.grants.get(name) != Some(&Grant::Revoked));
+            (*loans, *term) = (Default::default(), *term + 1);
+        });
+    }
+
+    /// Logs something that is no traffic.
+    pub fn log(&self, action: String, outcome: Outcome, reason: impl ToString) -> Result<()> {
+        let mut attempt = Attempt::default();
+        attempt.action = Some(action);
+        let logged = self.record(&Decision::new(&attempt, outcome, reason.to_string()));
+        logged.map_err(|refusal| Error::new(ErrorKind::Io, refusal.reason))
     }
 
     /// Refuses a secret from now on, ends its loans, and wipes its value. Its masks stay, as a

@@ -33,5 +33,5 @@ pub use config::Network;
 pub use dial::Dialer;
 pub use gate::{Gate, MAX_CONNECTIONS, Subject};
 pub use gateway::{Gateway, Hooks};
-pub use rights::{Grant, Rights};
+pub use rights::{Bound, Grant, Rights};
 pub use source::SecretSource;

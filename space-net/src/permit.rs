@@ -53,7 +53,8 @@ pub(crate) struct Errand {
 pub(crate) struct Permit {
     pub(crate) errand: Errand,
     reason: String,
-    is_approved: bool,
+    /// The term in which it was approved, if it was.
+    approved: Option<u64>,
     _busy: Busy,
 }
 
@@ -99,6 +100,7 @@ impl Warden {
         is_tunnel: bool,
     ) -> Result<Arc<Permit>, Refusal> {
         let (mut approved, mut reason) = (None, String::new());
+        let term = self.gate.held.borrow().term;
         for is_looked_up in [false, true] {
             if is_looked_up {
                 self.way(errand.call.is_some() && !errand.attempt.tls).await?;
@@ -122,7 +124,7 @@ impl Warden {
         );
         let permit = Arc::new(Permit {
             errand,
-            is_approved: approved.is_some(),
+            approved: approved.as_ref().map(|_| term),
             reason: approved.unwrap_or(reason),
             _busy,
         });
@@ -135,7 +137,7 @@ impl Warden {
     /// The last step before anything is sent: a last look at the rules, and the audit log.
     pub(crate) fn commit(&self, permit: &Permit) -> Result<(), Refusal> {
         self.check(permit)?;
-        let outcome = if permit.is_approved { Outcome::Approved } else { Outcome::Allowed };
+        let outcome = if permit.approved.is_some() { Outcome::Approved } else { Outcome::Allowed };
         let decision = Decision::new(&permit.errand.attempt, outcome, permit.reason.clone());
         self.gate.record(&Decision { secrets: permit.errand.secrets.clone(), ..decision })
     }
@@ -149,11 +151,13 @@ impl Warden {
             .map_err(Refusal::forbidden)
     }
 
-    fn check(&self, Permit { errand, is_approved, .. }: &Permit) -> Result<(), Refusal> {
+    fn check(&self, Permit { errand, approved, .. }: &Permit) -> Result<(), Refusal> {
         let (rules, question) = (self.gate.rules(), self.question(errand.call.as_ref()));
         match rules.verdict(question) {
             (Effect::Deny, rule) => return Err(Refusal::forbidden(rule)),
-            (Effect::Ask, rule) if !is_approved => return Err(Refusal::forbidden(rule)),
+            (Effect::Ask, rule) if *approved != Some(rules.held.term) => {
+                return Err(Refusal::forbidden(rule));
+            }
             // The client connects again, and then its placeholder is swapped.
             (Effect::Allow, _)
                 if errand.call.is_none()

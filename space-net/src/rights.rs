@@ -3,11 +3,11 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use serde::{Deserialize, Serialize};
-use space_core::{Approval, Attempt, Policy};
+use space_core::{Approval, Aspect, Attempt, Permissions, Policy};
 
 const MAX_STANDING: usize = 1024;
 
@@ -20,7 +20,27 @@ pub struct Rights {
     pub grants: BTreeMap<String, Grant>,
     /// The secrets that it was given values of. The operator's of the same name never stand in.
     pub own: BTreeSet<String>,
+    /// Limits that no change of its policy lifts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bounds: Vec<Bound>,
     standing: Vec<Standing>,
+}
+
+/// A limit on a sandbox.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Bound {
+    /// What a refusal calls it.
+    pub name: String,
+    /// The most that it lets the sandbox do.
+    pub permissions: Arc<Permissions>,
+}
+
+impl Bound {
+    /// Says so, if it has expired.
+    pub(crate) fn expiry(&self) -> Option<String> {
+        let left = self.permissions.time_left();
+        left.filter(Duration::is_zero).map(|_| format!("{} has expired", self.name))
+    }
 }
 
 /// Whether a secret may be sent.
@@ -54,6 +74,27 @@ impl Rights {
     /// Replaces the policy. Approvals go with the old one, and revocations stay.
     pub fn set_policy(&mut self, policy: Policy) {
         (self.policy, self.standing) = (Arc::new(policy), Vec::new());
+    }
+
+    /// Adds a limit, unless it has the same already.
+    pub fn bind(&mut self, name: impl Into<String>, permissions: Arc<Permissions>) {
+        if self.bounds.iter().all(|bound| bound.permissions != permissions) {
+            self.bounds.push(Bound { name: name.into(), permissions });
+        }
+    }
+
+    /// Says why not, if it may not use a workspace, a branch, a path or a notebook. A workspace that
+    /// it was given is its to use until a bound says otherwise, while notebooks need a bound.
+    pub fn check(&self, aspect: Aspect, name: &str) -> Result<(), String> {
+        if self.bounds.is_empty() && matches!(aspect, Aspect::ReadNotes | Aspect::WriteNotes) {
+            return Err("the sandbox was given no permissions".into());
+        }
+        match self.bounds.iter().find(|bound| !bound.permissions.permits(aspect, name)) {
+            Some(bound) => {
+                Err(bound.expiry().unwrap_or(format!("{} does not permit it", bound.name)))
+            }
+            None => Ok(()),
+        }
     }
 
     /// Approves the likes of `approval` from now on.

@@ -4,10 +4,13 @@ use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 
 use space_core::{
     Inspector, Policy, Secret,
-    judge::{self, Effect, Question, Swap},
+    judge::{self, Effect, Question, Swap, Verdict},
 };
 
-use crate::{Gateway, Grant, Rights, gateway::Settings};
+use crate::{Bound, Gateway, Grant, Rights, gateway::Settings};
+
+const OWN: &str = "the sandbox's policy";
+const CEILING: &str = "the operator's ceiling";
 
 /// What a gate has been given.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +20,8 @@ pub(crate) struct Held {
     pub(crate) loans: BTreeMap<u64, String>,
     /// The sandbox's own secrets.
     pub(crate) values: BTreeMap<String, Secret>,
+    /// How often the sandbox has changed hands. An approval counts in its own term alone.
+    pub(crate) term: u64,
 }
 
 pub(crate) struct Rules<'a> {
@@ -26,33 +31,41 @@ pub(crate) struct Rules<'a> {
 }
 
 impl Rules<'_> {
+    /// The policies of the sandbox's bounds, each with its name.
+    fn bounds(&self) -> impl Iterator<Item = (&Policy, &str)> {
+        let bounds = self.held.rights.bounds.iter();
+        bounds.filter_map(|bound| Some((bound.permissions.policy()?, &*bound.name)))
+    }
+
+    /// Each policy that has a say, with its name. The sandbox's own is the first.
+    fn layers(&self) -> impl Iterator<Item = (&Policy, &str)> {
+        let ceiling = self.settings.network.ceiling.iter().map(|it| (it, CEILING));
+        [(&*self.held.rights.policy, OWN)].into_iter().chain(ceiling).chain(self.bounds())
+    }
+
     fn policies(&self) -> impl Iterator<Item = &Policy> {
-        self.settings.network.ceiling.iter().chain([&*self.held.rights.policy])
+        self.layers().map(|(policy, _)| policy)
     }
 
     /// With the reason, in words.
     pub(crate) fn verdict(&self, question: Question<'_>) -> (Effect, String) {
-        let of = |policy, whose| {
-            let verdict = judge::verdict(policy, question);
-            (
-                verdict.effect,
-                match verdict.rule {
-                    Some(rule) => format!("{rule} of {whose} matches it"),
-                    None => format!("no rule of {whose} allows it"),
-                },
-            )
-        };
-        let own = of(&self.held.rights.policy, "the sandbox's policy");
-        let ceiling =
-            self.settings.network.ceiling.as_ref().map(|it| of(it, "the operator's ceiling"));
-        let stricter = match (own, ceiling) {
-            ((Effect::Ask, own), Some((Effect::Ask, ceiling))) => {
-                (Effect::Ask, format!("{own}, and {ceiling}"))
+        if let Some(expiry) = self.held.rights.bounds.iter().find_map(Bound::expiry) {
+            return (Effect::Deny, expiry);
+        }
+        let mut stricter = (Effect::Allow, String::new());
+        for (policy, whose) in self.layers() {
+            let Verdict { effect, rule } = judge::verdict(policy, question);
+            let reason = || match &rule {
+                Some(rule) => format!("{rule} of {whose} matches it"),
+                None => format!("no rule of {whose} allows it"),
+            };
+            // The operator's refusal is the one to tell, as no other change would help.
+            if whose == OWN || effect > stricter.0 || effect == Effect::Deny && whose == CEILING {
+                stricter = (effect, reason());
+            } else if (effect, stricter.0) == (Effect::Ask, Effect::Ask) {
+                stricter.1 += &format!(", and {}", reason());
             }
-            (own, ceiling) => {
-                ceiling.filter(|ceiling| ceiling.0 >= own.0.max(Effect::Ask)).unwrap_or(own)
-            }
-        };
+        }
         match stricter {
             (Effect::Allow | Effect::Ask, _)
                 if question.call.is_none() && !self.inspectors(question).is_empty() =>
@@ -108,15 +121,15 @@ impl Rules<'_> {
                 .filter(|swap| swap.secret == name)
                 .collect()
         };
-        let ceiling =
-            self.settings.network.ceiling.as_ref().filter(|_| !self.held.rights.own.contains(name));
-        let (own, above) = (naming(&self.held.rights.policy), ceiling.map(naming));
-        let needs_grant = own.iter().chain(above.iter().flatten()).any(|swap| swap.needs_grant);
-        let fault = match self.held.rights.grants.get(name) {
-            _ if own.is_empty() => "is not for this request, by the sandbox's policy",
-            _ if above.is_some_and(|above| above.is_empty()) => {
-                "is not for this request, by the operator's ceiling"
+        let (is_own, mut needs_grant) = (self.held.rights.own.contains(name), false);
+        for (policy, whose) in self.layers().filter(|(_, whose)| !is_own || *whose != CEILING) {
+            let swaps = naming(policy);
+            if swaps.is_empty() {
+                return Err(format!("the secret {name} is not for this request, by {whose}"));
             }
+            needs_grant |= swaps.iter().any(|swap| swap.needs_grant);
+        }
+        let fault = match self.held.rights.grants.get(name) {
             _ if self.held.loans.values().any(|lent| lent == name) => return Ok(()),
             Some(Grant::Revoked) => "has been revoked",
             Some(Grant::Until(end)) if *end <= SystemTime::now() => {
@@ -128,12 +141,14 @@ impl Rules<'_> {
         Err(format!("the secret {name} {fault}"))
     }
 
-    /// When a grant next runs out.
+    /// When a grant or a bound next runs out.
     pub(crate) fn next_expiry(&self) -> Option<std::time::Duration> {
         let left = |grant: &Grant| match grant {
             Grant::Until(end) => end.duration_since(SystemTime::now()).ok(),
             _ => None,
         };
-        self.held.rights.grants.values().filter_map(left).min()
+        let bounds = self.held.rights.bounds.iter().filter_map(|it| it.permissions.time_left());
+        let bounds = bounds.filter(|left| !left.is_zero());
+        self.held.rights.grants.values().filter_map(left).chain(bounds).min()
     }
 }

@@ -95,7 +95,7 @@ impl SandboxSecret {
     }
 
     /// Refuses it from now on, ends its loans, and wipes the value that was set or cached. A fork
-    /// that exists already has its own grant.
+    /// that exists already has its own grant, unless it was [delegated](Sandbox::delegate).
     pub async fn revoke(&self) -> Result<()> {
         self.sandbox.runtime().call::<op::RevokeSecret>(self.request()?).await
     }
@@ -153,7 +153,9 @@ impl Runtime {
             Error::new(ErrorKind::Unsupported, "only an embedded runtime can be configured")
                 .with_remedy("edit config.toml in its home")
         };
-        self.caller().ok_or_else(remote)?.configure(network).await
+        let caller = self.caller().ok_or_else(remote)?;
+        caller.operator()?;
+        caller.configure(network).await
     }
 }
 

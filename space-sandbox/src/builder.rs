@@ -8,7 +8,8 @@ use std::{
 
 use space_core::{
     Approver, Context, Credentials, Error, ErrorKind, Inspector, Isolation, IsolationInfo,
-    IsolationLevel, Pool, Progress, Result, Rule, Size, StateStore, Step, Storage, blocking,
+    IsolationLevel, Memory, Pool, Progress, Result, Rule, Size, StateStore, Step, Storage,
+    blocking,
 };
 use space_net::{Gateway, Hooks, Network};
 use space_store::Sqlite;
@@ -22,6 +23,8 @@ use crate::{
     pool::ByDemand,
 };
 
+const DATABASE: &str = "state.sqlite";
+
 /// The settings of a [`Runtime`].
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -33,6 +36,7 @@ pub struct RuntimeBuilder {
     isolation: Option<Arc<dyn Isolation>>,
     storage: Option<Arc<dyn Storage>>,
     state: Option<Arc<dyn StateStore>>,
+    memory: Option<Arc<dyn Memory>>,
     patience: Duration,
     pool: Option<Arc<dyn Pool>>,
     disk_budget: Option<Option<Size>>,
@@ -89,6 +93,12 @@ impl RuntimeBuilder {
     /// A store of your own for desired state, for this home alone. By default it is SQLite in the home.
     pub fn state(mut self, state: Arc<dyn StateStore>) -> Self {
         self.state = Some(state);
+        self
+    }
+
+    /// A place of your own for [`Notes`](crate::Notes). By default it is SQLite in the home.
+    pub fn notes(mut self, memory: Arc<dyn Memory>) -> Self {
+        self.memory = Some(memory);
         self
     }
 
@@ -206,7 +216,7 @@ impl RuntimeBuilder {
         create_home(&home)?;
         let (home_lock, progress) =
             (HomeLock::take(&home, self.patience).await?, self.progress.clone());
-        let path = home.join("state.sqlite");
+        let path = home.join(DATABASE);
         let state = match self.state.clone() {
             Some(state) => state,
             None => Arc::new(blocking(move || Sqlite::open(&path)).await?),
@@ -246,7 +256,10 @@ impl RuntimeBuilder {
             self.isolation.clone().map_or_else(|| self.host()?.open(&home.join(PROGRAMS)), Ok)?;
         self.check(isolation.info())?;
         let storage = self.storage.map_or_else(|| space_store::open(&home), Ok)?;
+        // On a connection of its own, no search holds up a change of state.
+        let default = || Sqlite::open(&home.join(DATABASE)).map(|it| Arc::new(it) as _);
         Ok(Parts {
+            memory: self.memory.map_or_else(default, Ok)?,
             home,
             home_lock,
             isolation,

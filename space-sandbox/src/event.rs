@@ -8,7 +8,7 @@ use std::{
 
 use futures::{Stream, StreamExt, stream};
 use serde::{Deserialize, Serialize};
-use space_core::{CheckpointId, Error, ErrorKind, Result, SandboxId, lock};
+use space_core::{CheckpointId, Error, ErrorKind, Name, Result, SandboxId, lock};
 use tokio::sync::broadcast::error::RecvError;
 
 use crate::{Checkpoint, Recovery, State, engine::Caller};
@@ -24,6 +24,8 @@ pub struct Event {
     pub namespace: String,
     /// The sandbox.
     pub sandbox: SandboxId,
+    /// The agent that holds it.
+    pub agent: Option<String>,
     /// What.
     #[serde(flatten)]
     pub kind: EventKind,
@@ -70,6 +72,23 @@ pub enum EventKind {
         /// That request.
         approval: space_core::Approval,
     },
+    /// It has submitted work, by a call or by `git push`.
+    #[non_exhaustive]
+    Submitted {
+        /// To which branch.
+        branch: String,
+        /// What came of that.
+        submission: crate::Submission,
+        /// How long the host took, from the start of the push.
+        #[serde(with = "humantime_serde")]
+        took: std::time::Duration,
+    },
+    /// It has passed to an agent.
+    #[non_exhaustive]
+    HandedOff {
+        /// How.
+        grant: crate::Grant,
+    },
     /// Work that no call was waiting for has failed, such as an automatic checkpoint.
     #[non_exhaustive]
     Failed {
@@ -89,8 +108,9 @@ impl Events {
     }
 
     pub(crate) fn of(caller: &Caller) -> Self {
-        let state = (caller.events.subscribe(), caller.left.clone(), caller.namespace.clone());
-        Self::new(stream::unfold(state, async |(mut events, left, namespace)| {
+        let party = (caller.namespace.to_string(), caller.agent.as_ref().map(Name::to_string));
+        let state = (caller.events.subscribe(), caller.left.clone(), party);
+        Self::new(stream::unfold(state, async |(mut events, left, party)| {
             loop {
                 let event = tokio::select! {
                     biased;
@@ -98,7 +118,8 @@ impl Events {
                     () = left.cancelled() => return None,
                 };
                 let item = match event {
-                    Ok(event) if event.namespace != namespace.as_str() => continue,
+                    Ok(event) if event.namespace != party.0 => continue,
+                    Ok(event) if party.1.is_some() && event.agent != party.1 => continue,
                     Ok(event) => Ok(event),
                     Err(RecvError::Lagged(count)) => Err(Error::new(
                         ErrorKind::Lagged,
@@ -106,7 +127,7 @@ impl Events {
                     )),
                     Err(RecvError::Closed) => return None,
                 };
-                return Some((item, (events, left, namespace)));
+                return Some((item, (events, left, party)));
             }
         }))
     }

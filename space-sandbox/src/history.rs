@@ -46,20 +46,7 @@ impl Sandbox {
     /// The kernel's random generator is reseeded in the fork. One inside a running program, such as
     /// Python's `random`, needs an [after-restore hook](crate::BuildTemplate::after_restore).
     pub fn fork(&self) -> Fork {
-        let (count, name, durable, from, choices, access) = Default::default();
-        Fork {
-            sandbox: self.clone(),
-            request: requests::Fork {
-                sandbox: self.key(),
-                count,
-                name,
-                durable,
-                from,
-                wait: None,
-                choices,
-                access,
-            },
-        }
+        Fork { sandbox: self.clone(), request: requests::Fork::of(self.key()) }
     }
 }
 

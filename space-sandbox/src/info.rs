@@ -9,7 +9,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use space_core::{CheckpointId, Digest, Error, Resources, SandboxId};
 
-use crate::{Ancestor, Idle, Timeline};
+use crate::{Ancestor, Grant, Idle, Timeline};
 
 /// What a sandbox is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,6 +75,12 @@ pub struct SandboxInfo {
     pub latest: Option<Ancestor>,
     /// The last time that it came back after its VM had died.
     pub recovery: Option<Recovery>,
+    /// The workspace that it has a checkout of.
+    pub workspace: Option<String>,
+    /// The branch that it submits to.
+    pub branch: Option<String>,
+    /// The agents that it has passed through. The last one holds it.
+    pub grants: Vec<Grant>,
     /// The process that runs its VM, on the runtime's host, for monitoring.
     pub vmm_pid: Option<u32>,
     /// Why it has [failed](State::Failed).

@@ -30,6 +30,8 @@
 //!   and needs no other checkpoint.
 //! - A [`Policy`] says what a sandbox may reach, which is nothing at first. The sandbox uses a
 //!   [`Secret`] through a placeholder, and never holds it.
+//! - A [`Workspace`] is a Git repository that sandboxes submit to, and [`Notes`] are what they learn.
+//! - [`Agents`] each have a ceiling of [`Permissions`], and [hand](Sandbox::hand_off) sandboxes on.
 //!
 //! Creating, forking, rewinding and waking are one operation: a VM starts from saved state, and gets its
 //! own clock, entropy and identity before the first command.
@@ -38,10 +40,13 @@
 //! enabled. A lifecycle call that has begun runs to its end even if its future is dropped.
 
 mod access;
+mod agents;
 #[doc(hidden)]
 pub mod api;
+mod browser;
 mod builder;
 mod call;
+mod checkout;
 mod checkpoint;
 #[cfg(feature = "conformance")]
 pub mod conformance;
@@ -53,6 +58,7 @@ mod history;
 mod info;
 mod limits;
 mod moving;
+mod notes;
 mod pool;
 mod port;
 mod process;
@@ -63,11 +69,14 @@ mod settings;
 mod stored;
 mod template;
 mod usage;
+mod workspaces;
 
 pub use access::{Approvals, Audit, Loan, SandboxSecret};
+pub use agents::{Agents, Grant, HandOff};
 /// Implement this crate's traits with it.
 pub use async_trait::async_trait;
 pub use builder::RuntimeBuilder;
+pub use checkout::{Applied, Synced};
 pub use checkpoint::{Ancestor, Checkpoint, Checkpoints, Reason};
 pub use doctor::{Finding, Severity};
 pub use event::{Event, EventKind, Events};
@@ -79,6 +88,7 @@ pub use history::{Fork, Moment, Rewind, TakeCheckpoint};
 pub use info::{Recovery, SandboxInfo, State};
 pub use limits::{Idle, Quota, Timeline};
 pub use moving::{Bucket, Sent};
+pub use notes::{Notes, PutNote, SearchNotes};
 pub use pool::{PoolInfo, Pools, SetPool};
 pub use port::{Forward, PortStream};
 pub use process::{
@@ -89,20 +99,23 @@ pub use runtime::{Runtime, Shutdown};
 pub use sandbox::{Sandbox, Update};
 pub use sandboxes::{CreateSandbox, Sandboxes, Source};
 pub use space_core::{
-    Answer, Approval, ApprovalId, Approver, Attempt, CheckpointId, Credentials, Digest, Error,
-    ErrorKind, Inspection, Inspector, IsolationInfo, IsolationLevel, Policy, Resources, Result,
-    Rule, SandboxId, Secret, SecretRequest, Size, Step, StorageInfo,
+    Answer, Approval, ApprovalId, Approver, Aspect, Attempt, CheckpointId, Credentials, Digest,
+    Dropped, Error, ErrorKind, GrantId, Inspection, Inspector, IsolationInfo, IsolationLevel, Note,
+    Permissions, Policy, Resources, Result, Rule, SandboxId, Secret, SecretRequest, Size, Step,
+    StorageInfo,
 };
+pub use space_git::{Commit, Conflict, Hunk, Submission};
 pub use space_net::{Decision, Network, Outcome, SecretSource};
 pub use space_vmm::Backend;
 pub use template::{BuildTemplate, Template, Templates};
 pub use usage::Usage;
+pub use workspaces::{CreateWorkspace, Workspace, Workspaces};
 
-/// The traits to implement for another VMM, storage, state store or pool, and those built in.
+/// The traits to implement for another VMM, storage, state store, memory or pool, and those built in.
 pub mod backend {
     pub use space_core::{
-        Adopt, Document, Isolation, Launch, Machine, Pool, Save, Shelf, StateStore, Stock, Storage,
-        Survey, Transport, Volume,
+        Adopt, Document, Isolation, Launch, Machine, Memory, Pool, Query, Save, Shelf, StateStore,
+        Stock, Storage, Survey, Transport, Volume,
     };
     #[cfg(feature = "btrfs")]
     pub use space_store::Btrfs;

@@ -1,6 +1,8 @@
 use std::{path::PathBuf, sync::Arc};
 
-use space_core::{IsolationInfo, Name, Progress, Result, StorageInfo, uninterrupted};
+use space_core::{
+    Error, ErrorKind, IsolationInfo, Name, Progress, Result, StorageInfo, uninterrupted,
+};
 use space_guest::channel::Channel;
 
 #[cfg(feature = "client")]
@@ -30,7 +32,15 @@ pub(crate) type Lines = std::marker::PhantomData<()>;
 pub struct Runtime {
     link: Link,
     about: Arc<About>,
-    namespace: Name,
+    party: Party,
+}
+
+/// Whom a handle acts for.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Party {
+    pub(crate) namespace: Name,
+    /// `None` is the operator.
+    pub(crate) agent: Option<Name>,
 }
 
 #[derive(Clone, Debug)]
@@ -56,11 +66,8 @@ impl Runtime {
     #[cfg(feature = "client")]
     pub async fn connect(url: &str) -> Result<Self> {
         let invalid = || {
-            space_core::Error::new(
-                space_core::ErrorKind::InvalidInput,
-                format!("{url:?} is not the URL of a runtime"),
-            )
-            .with_remedy("write unix:PATH")
+            Error::new(ErrorKind::InvalidInput, format!("{url:?} is not the URL of a runtime"))
+                .with_remedy("write unix:PATH")
         };
         Self::remote(
             std::path::absolute(url.strip_prefix("unix:").ok_or_else(invalid)?)?,
@@ -71,31 +78,50 @@ impl Runtime {
 
     #[cfg(feature = "client")]
     pub(crate) async fn remote(socket: PathBuf, progress: Progress) -> Result<Self> {
-        let (client, namespace) = (Client::new(socket, progress), Name::default());
-        let about = client.perform::<op::Describe>(&namespace, Nothing {}, None).await?.into();
-        Ok(Self { link: Link::Remote(client.into()), about, namespace })
+        let (client, party) = (Client::new(socket, progress), Party::default());
+        let about = client.perform::<op::Describe>(&party, Nothing {}, None).await?.into();
+        Ok(Self { link: Link::Remote(client.into()), about, party })
     }
 
     pub(crate) fn embedded(engine: Arc<Engine>, progress: Progress) -> Self {
-        let (about, session, namespace) =
-            (engine.description().into(), Some(engine.open_session()), Name::default());
+        let (about, session) = (engine.description().into(), Some(engine.open_session()));
         Self {
             link: Link::Embedded(Caller {
                 engine,
-                namespace: namespace.clone(),
+                namespace: Name::default(),
+                agent: None,
                 session,
                 progress,
                 output: None,
             }),
             about,
-            namespace,
+            party: Party::default(),
         }
     }
 
     /// The same runtime, for another tenant, who sees only their own templates, sandboxes, checkpoints
     /// and events. A namespace exists once it is used, and the first is `default`.
     pub fn namespace(&self, name: &str) -> Result<Self> {
-        Ok(Self { namespace: name.parse()?, ..self.clone() })
+        self.acting_for(Party { namespace: name.parse()?, agent: None })
+    }
+
+    /// The same runtime, for one of the namespace's [`agents`](Self::agents).
+    ///
+    /// The agent holds the sandboxes that it creates, and sees no others. It cannot do the operator's
+    /// work: to set agents, quotas, templates, pools or workspaces, to grant a secret, to answer an
+    /// approval, to reach the host's files, or to act as anyone else.
+    pub fn agent(&self, name: &str) -> Result<Self> {
+        self.acting_for(Party { agent: Some(name.parse()?), ..self.party.clone() })
+    }
+
+    fn acting_for(&self, party: Party) -> Result<Self> {
+        match &self.party.agent {
+            Some(agent) => Err(Error::new(
+                ErrorKind::PermissionDenied,
+                format!("{agent} cannot act as anyone else"),
+            )),
+            None => Ok(Self { party, ..self.clone() }),
+        }
     }
 
     /// The templates of the namespace.
@@ -133,7 +159,7 @@ impl Runtime {
         match &self.link {
             Link::Embedded(caller) => Ok(Events::of(&self.in_namespace(caller))),
             #[cfg(feature = "client")]
-            Link::Remote(client) => client.events(&self.namespace).await,
+            Link::Remote(client) => client.events(&self.party).await,
         }
     }
 
@@ -174,7 +200,8 @@ impl Runtime {
     }
 
     fn in_namespace(&self, caller: &Caller) -> Caller {
-        Caller { namespace: self.namespace.clone(), ..caller.clone() }
+        let Party { namespace, agent } = self.party.clone();
+        Caller { namespace, agent, ..caller.clone() }
     }
 
     /// The engine, unless that is in another process.
@@ -215,8 +242,8 @@ impl Runtime {
             }
             #[cfg(feature = "client")]
             Link::Remote(client) => {
-                let (client, namespace) = (client.clone(), self.namespace.clone());
-                let call = async move { client.perform::<O>(&namespace, request, output).await };
+                let (client, party) = (client.clone(), self.party.clone());
+                let call = async move { client.perform::<O>(&party, request, output).await };
                 if O::IS_ABORTABLE { call.await } else { uninterrupted(call).await }
             }
         }
@@ -240,15 +267,15 @@ impl Runtime {
     ) -> Result<(Channel, Arc<Settings>)> {
         match &self.link {
             Link::Embedded(caller) => {
-                let (instance, awake) =
+                let (_, guest, awake) =
                     self.in_namespace(caller).running(OnSandbox { sandbox }).await?;
-                Ok((instance.guest.channel.clone(), awake.settings))
+                Ok((guest.channel, awake.settings))
             }
             #[cfg(feature = "client")]
             Link::Remote(client) => {
                 let awake = self.call::<op::Wake>(OnSandbox { sandbox: sandbox.clone() }).await?;
                 Ok((
-                    client.channel(&self.namespace, &sandbox, &awake.vm, _lines).await?,
+                    client.channel(&self.party, &sandbox, &awake.vm, _lines).await?,
                     awake.settings,
                 ))
             }

@@ -1,6 +1,6 @@
 use std::{fmt::Display, time::Duration};
 
-use space_core::{CheckpointId, Result};
+use space_core::{CheckpointId, Permissions, Result};
 
 use crate::{
     Checkpoint, Pending, Runtime, Sandbox, SandboxInfo, Template,
@@ -37,6 +37,8 @@ impl Sandboxes {
                 cold_boot,
                 wait: None,
                 access,
+                permissions: None,
+                checkout: Default::default(),
             },
         }
     }
@@ -115,7 +117,9 @@ pub struct CreateSandbox {
 impl CreateSandbox {
     size_setters!();
     choice_setters!();
-    crate::access::access_setters!("What it may reach. By default nothing.");
+    crate::access::access_setters!(
+        "What it may reach. By default nothing, or all that its permissions or its agent's ceiling name."
+    );
 
     /// A name that no other sandbox of the namespace has, which makes it durable by default. It has 1
     /// to 63 letters, digits, `-`, `_` and `.`.
@@ -152,6 +156,32 @@ impl CreateSandbox {
     /// Where its commands and relative paths start. It is made if it is missing.
     pub fn workdir(mut self, workdir: impl Into<String>) -> Self {
         self.request.settings.workdir = Some(workdir.into());
+        self
+    }
+
+    /// Gives it a checkout of a [`Workspace`](crate::Workspace) in `/workspace`, which becomes its
+    /// default working directory. The image needs `git`. A checkout that its source has is kept.
+    pub fn workspace(mut self, name: impl Into<String>) -> Self {
+        self.request.checkout.workspace = Some(name.into());
+        self
+    }
+
+    /// The branch that it works on. A new one begins from the workspace's default.
+    pub fn branch(mut self, branch: impl Into<String>) -> Self {
+        self.request.checkout.branch = Some(branch.into());
+        self
+    }
+
+    /// How often its work in progress is [saved](Sandbox::save_work). By default every minute.
+    pub fn save_work_every(mut self, interval: Duration) -> Self {
+        self.request.checkout.save_every = Some(interval);
+        self
+    }
+
+    /// The most that it and its forks may ever do. Without this or an agent, it has all branches and
+    /// paths of its workspace, and no notebook.
+    pub fn permissions(mut self, permissions: Permissions) -> Self {
+        self.request.permissions = Some(permissions);
         self
     }
 

@@ -67,9 +67,9 @@ impl FromRequestParts<Served> for Client {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, served: &Served) -> Result<Self, Refusal> {
-        let (namespace, session) =
-            (text(&parts.headers, api::NAMESPACE), text(&parts.headers, api::SESSION));
-        Ok(Self(served.on_behalf(namespace.as_deref(), session.as_deref())?))
+        let [namespace, agent, session] =
+            [api::NAMESPACE, api::AGENT, api::SESSION].map(|name| text(&parts.headers, name));
+        Ok(Self(served.on_behalf(namespace.as_deref(), agent.as_deref(), session.as_deref())?))
     }
 }
 

@@ -17,7 +17,7 @@ use rustix::{
 use space_core::{Shelf, Size, Storage, Volume};
 use space_store::{
     Btrfs, Directory, Draft, Sqlite,
-    conformance::{CASES, STATE},
+    conformance::{CASES, NOTES, STATE},
 };
 
 const NOBODY: u32 = 65534;
@@ -62,6 +62,11 @@ fn main() {
         trial("scattered_writes_leave_a_bounded_number_of_extents".into(), true, stays_compact),
     ];
     for case in STATE {
+        trials.push(trial(format!("sqlite::{}", case.name()), false, move |home| {
+            block_on(case.run(Arc::new(Sqlite::open(&home.join("state")).unwrap()))).unwrap();
+        }));
+    }
+    for case in NOTES {
         trials.push(trial(format!("sqlite::{}", case.name()), false, move |home| {
             block_on(case.run(Arc::new(Sqlite::open(&home.join("state")).unwrap()))).unwrap();
         }));

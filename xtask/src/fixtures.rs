@@ -14,6 +14,8 @@ const DEBIAN_PACKAGES: &str = "python3,git,curl,ca-certificates";
 const SERVER_PACKAGES: &str =
     "python3,postgresql,sudo,openssh-client,podman,crun,netavark,iptables";
 const MICROSANDBOX: &str = "microsandbox==0.7.11";
+const PLAYWRIGHT: &str = "playwright==1.55.0";
+const BROWSER_PACKAGES: &str = "chromium,libnss3-tools,curl,fonts-liberation";
 const TOOLING_PACKAGES: &str = "ca-certificates,python3-pip,nodejs,npm";
 
 pub(crate) fn make(sh: &Shell, programs: &Programs) -> Result<()> {
@@ -80,6 +82,12 @@ pub(crate) fn make_large(sh: &Shell) -> Result<()> {
     if sh.var_os("SPACE_TEST_SLOW").is_some() {
         once(sh, "SPACE_TEST_TOOLING_ROOT", &path("tooling.tar"), |path| {
             bootstrap(sh, TOOLING_PACKAGES, path)
+        })?;
+        once(sh, "SPACE_TEST_BROWSER_ROOT", &path("browser.tar"), |path| {
+            bootstrap(sh, BROWSER_PACKAGES, path)
+        })?;
+        once(sh, "SPACE_TEST_PLAYWRIGHT", &path("playwright"), |path| {
+            Ok(cmd!(sh, "python3 -m pip install --quiet --target {path} {PLAYWRIGHT}").run()?)
         })?;
     }
     once(sh, "SPACE_TEST_SERVER_ROOT", &path("server.tar"), |path| {

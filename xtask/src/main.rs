@@ -27,7 +27,7 @@ fn main() -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
     match arguments[..] {
-        ["demo"] => demo(&sh, &prepare(&sh, "dev")?),
+        ["demo"] => example(&sh, &prepare(&sh, "dev")?, "quickstart"),
         ["test"] => test(&sh, &prepare(&sh, "dev")?),
         ["test", "--slow"] => {
             sh.set_var("SPACE_TEST_SLOW", "1");
@@ -60,10 +60,10 @@ fn prepare(sh: &Shell, profile: &str) -> Result<Programs> {
     Ok(programs)
 }
 
-fn demo(sh: &Shell, programs: &Programs) -> Result<()> {
-    let (quickstart, home) = (programs.path("quickstart")?, tempfile::tempdir()?);
+fn example(sh: &Shell, programs: &Programs, name: &str) -> Result<()> {
+    let (example, home) = (programs.path(name)?, tempfile::tempdir()?);
     let root = sh.var("SPACE_TEST_ROOT")?;
-    Ok(cmd!(sh, "{quickstart} tar:{root}").env("SPACE_HOME", home.path()).run()?)
+    Ok(cmd!(sh, "{example} tar:{root}").env("SPACE_HOME", home.path()).run()?)
 }
 
 fn chaos(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Result<()> {
@@ -97,8 +97,17 @@ fn test_on_qemu(sh: &Shell, programs: &Programs) -> Result<()> {
     let runner = (!system::is_root(sh))
         .then_some(("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo -E"));
     tests.envs(runner).env("SPACE_TEST_BACKEND", "qemu").run()?;
-    chaos(sh, programs, &["--kills=30"])?;
-    demo(sh, programs)?;
+    // Each of these keeps one processor busy.
+    let mut chaos =
+        Command::from(sh.cmd(programs.path("space-chaos")?).arg("--kills=30")).spawn()?;
+    let examples = examples(sh, programs);
+    ensure!(chaos.wait()?.success(), "the chaos run failed");
+    examples
+}
+
+fn examples(sh: &Shell, programs: &Programs) -> Result<()> {
+    example(sh, programs, "quickstart")?;
+    example(sh, programs, "teammates")?;
     let (interpreter, home, layout) =
         (programs.path("code_interpreter")?, tempfile::tempdir()?, sh.var("SPACE_TEST_OCI")?);
     let run = cmd!(sh, "{interpreter} oci:{layout}:python").arg(home.path().join("squares.csv"));

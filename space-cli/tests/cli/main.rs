@@ -3,6 +3,7 @@
 
 mod lifecycle;
 mod network;
+mod teams;
 
 use std::{
     env, fs,
@@ -256,6 +257,7 @@ fn main() {
         run_drives_a_real_terminal,
         an_interrupted_run_leaves_no_file,
         a_killed_run_leaves_no_vm_and_a_sound_home,
+        teams::a_directory_goes_in_and_the_work_comes_back,
         network::a_policy_a_secret_and_approvals_work_from_a_shell,
         lifecycle::a_sandbox_is_used_saved_rewound_forked_and_moved,
         lifecycle::a_killed_runtime_leaves_its_sandboxes_to_the_next,

@@ -5,6 +5,7 @@
 
 use std::net::IpAddr;
 
+pub use super::dropped::dropped;
 use super::{
     Policy, Rule, Unmatched,
     path::Path,
@@ -156,7 +157,7 @@ impl Rule {
     }
 }
 
-fn allowing(policy: &Policy) -> impl Iterator<Item = &Rule> {
+pub(super) fn allowing(policy: &Policy) -> impl Iterator<Item = &Rule> {
     policy.allow.iter().chain(policy.presets.iter().flat_map(|preset| preset.rules()))
 }
 

@@ -1,14 +1,19 @@
 //! What a sandbox may reach.
 
+mod dropped;
 #[doc(hidden)]
 pub mod judge;
 mod path;
 mod pattern;
+mod permissions;
 mod preset;
 mod rule;
+mod scope;
 
 use std::{fmt, str::FromStr};
 
+pub use dropped::Dropped;
+pub use permissions::{Aspect, Permissions};
 pub use rule::Rule;
 use serde::{Deserialize, Deserializer, Serialize, de};
 

@@ -228,7 +228,7 @@ checked!(Header, "a header such as \"Authorization: Bearer {secret}\"", |text| {
 #[serde(try_from = "String", into = "String")]
 pub(super) struct PathGlob {
     text: String,
-    segments: Segments,
+    pub(super) segments: Segments,
 }
 
 impl PathGlob {

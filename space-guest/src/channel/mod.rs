@@ -31,21 +31,42 @@ pub type Reason = Arc<dyn std::error::Error + Send + Sync>;
 
 /// One end of a session. Clones share it.
 #[derive(Clone, Debug)]
-pub struct Channel(Arc<Mutex<Session>>);
+pub struct Channel {
+    session: Arc<Mutex<Session>>,
+    /// The term that it was lent in, if it was.
+    lease: Option<u64>,
+}
 
 impl Channel {
     fn new(session: Session) -> Self {
-        Self(Arc::new(Mutex::new(session)))
+        Self { session: Arc::new(Mutex::new(session)), lease: None }
     }
 
     fn lock(&self) -> MutexGuard<'_, Session> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.session.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Opens a stream. This takes no round trip: writing can start at once.
     pub fn open(&self) -> std::io::Result<Stream> {
-        let id = self.lock().open()?;
+        let id = self.lock().open(self.lease)?;
         Ok(Stream::new(self.clone(), id))
+    }
+
+    /// A handle that works until the next [`recall`](Self::recall).
+    #[must_use]
+    pub fn lend(&self) -> Self {
+        Self { lease: Some(self.term()), ..self.clone() }
+    }
+
+    /// How many recalls there have been.
+    pub fn term(&self) -> u64 {
+        self.lock().term
+    }
+
+    /// To the handles that have been lent, the session ends with `reason`. To the peer, their streams
+    /// are dropped. All other streams go on.
+    pub fn recall(&self, reason: Reason) {
+        self.lock().recall(reason);
     }
 
     /// Lets the guest have this many streams of its own open. At first it may have none.
@@ -66,7 +87,7 @@ impl Channel {
 
     /// Whether the session has ended.
     pub fn is_closed(&self) -> bool {
-        self.lock().closed.is_some()
+        self.lock().end(self.lease).is_some()
     }
 
     /// Whether this end holds a stream that it opened, and that the peer has not dropped.

@@ -41,6 +41,7 @@ struct StreamState {
     peer_finished: bool,
     peer_closed: bool,
     aborted: Option<Reason>,
+    is_lent: bool,
     reader: Option<Waker>,
     writer: Option<Waker>,
     watcher: Option<Waker>,
@@ -112,6 +113,9 @@ pub(super) struct Session {
     pub(super) room: usize,
     acceptor: Option<Waker>,
     pub(super) closed: Option<Reason>,
+    pub(super) term: u64,
+    /// Why the last term ended.
+    recalled: Option<Reason>,
 }
 
 impl Session {
@@ -129,6 +133,8 @@ impl Session {
             room: if terms.is_host { 0 } else { usize::MAX },
             acceptor: None,
             closed: None,
+            term: 0,
+            recalled: None,
         }
     }
 
@@ -247,8 +253,26 @@ impl Session {
         Ok(())
     }
 
-    pub(super) fn open(&mut self) -> io::Result<u32> {
-        if let Some(reason) = &self.closed {
+    /// Why it is over for a handle with this lease, if it is.
+    pub(super) fn end(&self, lease: Option<u64>) -> Option<&Reason> {
+        let is_recalled = lease.is_some_and(|term| term != self.term);
+        self.recalled.as_ref().filter(|_| is_recalled).or(self.closed.as_ref())
+    }
+
+    pub(super) fn recall(&mut self, reason: Reason) {
+        let mut lent = Vec::new();
+        for (id, stream) in self.streams.iter_mut().filter(|(_, stream)| stream.is_lent) {
+            stream.is_lent = false;
+            stream.aborted.get_or_insert_with(|| reason.clone());
+            stream.wake();
+            lent.push(*id);
+        }
+        lent.into_iter().for_each(|id| self.send(Frame::Close(id)));
+        (self.term, self.recalled) = (self.term + 1, Some(reason));
+    }
+
+    pub(super) fn open(&mut self, lease: Option<u64>) -> io::Result<u32> {
+        if let Some(reason) = self.end(lease) {
             return Err(aborted(reason));
         }
         if self.streams.len() >= MAX_STREAMS {
@@ -259,7 +283,7 @@ impl Session {
             let id = self.next_stream;
             self.next_stream = id.wrapping_add(2);
             if let std::collections::hash_map::Entry::Vacant(entry) = self.streams.entry(id) {
-                entry.insert(StreamState::new());
+                entry.insert(StreamState { is_lent: lease.is_some(), ..StreamState::new() });
                 self.send(Frame::Open(id));
                 return Ok(id);
             }
@@ -410,7 +434,7 @@ mod tests {
     #[test]
     fn a_guest_cannot_overrun_a_window() {
         let mut session = host();
-        let id = session.open().unwrap();
+        let id = session.open(None).unwrap();
         let flood = std::iter::repeat_n(Frame::Data(id, &[0; 1024]), 10_000);
         assert_eq!(feed(&mut session, flood), 512);
     }
@@ -442,9 +466,9 @@ mod tests {
     #[test]
     fn open_streams_are_limited() {
         let mut session = host();
-        let ids: Vec<_> = (0..MAX_STREAMS).map(|_| session.open().unwrap()).collect();
-        assert_eq!(session.open().unwrap_err().kind(), io::ErrorKind::ResourceBusy);
+        let ids: Vec<_> = (0..MAX_STREAMS).map(|_| session.open(None).unwrap()).collect();
+        assert_eq!(session.open(None).unwrap_err().kind(), io::ErrorKind::ResourceBusy);
         session.forget(ids[0]);
-        session.open().unwrap();
+        session.open(None).unwrap();
     }
 }

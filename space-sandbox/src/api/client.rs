@@ -25,7 +25,7 @@ use tokio_util::{
 };
 
 use super::{Listener, Notice, Operation, op, relay, requests::Nothing, socket_address};
-use crate::{Events, engine::closed};
+use crate::{Events, engine::closed, runtime::Party};
 
 #[derive(Debug)]
 pub(crate) struct Client {
@@ -73,7 +73,7 @@ impl Client {
     async fn send(
         &self,
         request: request::Builder,
-        namespace: &Name,
+        party: &Party,
         body: Bytes,
     ) -> Result<Response<Incoming>> {
         let connect = async {
@@ -95,7 +95,9 @@ impl Client {
         let request = request
             .header(header::HOST, "localhost")
             .header(header::ACCEPT, super::NOTICES)
-            .header(super::NAMESPACE, namespace.as_str());
+            .header(super::NAMESPACE, party.namespace.as_str());
+        let request =
+            party.agent.iter().fold(request, |it, agent| it.header(super::AGENT, agent.as_str()));
         let response = sender
             .send_request(request.body(Full::new(body)).map_err(io::Error::other)?)
             .await
@@ -119,7 +121,7 @@ impl Client {
             return Ok(id.clone());
         }
         let mut notices = notices(
-            self.send(Request::post(super::SESSIONS), &Name::default(), Bytes::new()).await?,
+            self.send(Request::post(super::SESSIONS), &Party::default(), Bytes::new()).await?,
         );
         let id: String = self.reply(&mut notices, None).await?;
         *session = Some((
@@ -152,17 +154,17 @@ impl Client {
 
     pub(crate) async fn perform<O: Operation>(
         &self,
-        namespace: &Name,
+        party: &Party,
         request: O::Request,
         output: Option<Listener>,
     ) -> Result<O::Reply> {
-        self.perform_in::<O>(self.session().await?, namespace, request, output).await
+        self.perform_in::<O>(self.session().await?, party, request, output).await
     }
 
     async fn perform_in<O: Operation>(
         &self,
         session: String,
-        namespace: &Name,
+        party: &Party,
         request: O::Request,
         output: Option<Listener>,
     ) -> Result<O::Reply> {
@@ -185,7 +187,7 @@ impl Client {
         let request =
             Request::builder().method(O::ROUTE.method).uri(path).header(super::SESSION, session);
         self.reply(
-            &mut notices(self.send(request, namespace, fields.to_string().into()).await?),
+            &mut notices(self.send(request, party, fields.to_string().into()).await?),
             output,
         )
         .await
@@ -196,15 +198,14 @@ impl Client {
         self.closed.cancel();
         match self.session.lock().await.take().filter(|(_, task)| !task.is_finished()) {
             Some((id, _task)) => {
-                self.perform_in::<op::EndSession>(id, &Name::default(), Nothing {}, None).await
+                self.perform_in::<op::EndSession>(id, &Party::default(), Nothing {}, None).await
             }
             None => Ok(()),
         }
     }
 
-    pub(crate) async fn events(self: &Arc<Self>, namespace: &Name) -> Result<Events> {
-        let notices =
-            notices(self.send(Request::get(super::EVENTS), namespace, Bytes::new()).await?);
+    pub(crate) async fn events(self: &Arc<Self>, party: &Party) -> Result<Events> {
+        let notices = notices(self.send(Request::get(super::EVENTS), party, Bytes::new()).await?);
         let events = notices.try_filter_map(async |notice| match notice {
             // An event of a kind that a later release added is passed over.
             Notice::Result(event) => Ok(decode(event).ok()),
@@ -217,7 +218,7 @@ impl Client {
     /// The channel to `vm`, or to the VM that has taken its place.
     pub(crate) async fn channel(
         &self,
-        namespace: &Name,
+        party: &Party,
         sandbox: &Name,
         vm: &str,
         lines: &Lines,
@@ -233,7 +234,7 @@ impl Client {
         let request = Request::get(super::CHANNEL.replace("{sandbox}", sandbox.as_str()));
         let request =
             request.header(header::CONNECTION, "upgrade").header(header::UPGRADE, super::PROTOCOL);
-        let response = self.send(request, namespace, Bytes::new()).await?;
+        let response = self.send(request, party, Bytes::new()).await?;
         let vm = response
             .headers()
             .get(super::VM)

@@ -7,22 +7,26 @@ pub(crate) mod relay;
 pub(crate) mod requests;
 mod served;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 pub use served::{Served, socket_address};
-use space_core::{Approval, Error, ErrorKind, Policy, Result};
+use space_core::{Approval, Error, ErrorKind, Note, Permissions, Policy, Result};
+use space_git::{Commit, Submission};
 use space_net::Decision;
 
 use self::requests::*;
 use crate::{
-    Checkpoint, Pending, PoolInfo, Quota, SandboxInfo, Sent, Template, Usage,
+    Applied, Checkpoint, Grant, Pending, PoolInfo, Quota, SandboxInfo, Sent, Synced, Template,
+    Usage, Workspace,
     engine::{Caller, Desired},
 };
 
 /// The header that names the namespace of a request.
 pub const NAMESPACE: &str = "space-namespace";
+/// The header that names the agent that a request acts as.
+pub const AGENT: &str = "space-agent";
 /// The header that names the session that a request belongs to.
 pub const SESSION: &str = "space-session";
 /// The media type of a response that is one [`Notice`] on each line.
@@ -109,7 +113,7 @@ async fn anytime<T: Send + 'static>(_: Caller, work: Pending<T>) -> Result<T> {
 }
 
 macro_rules! operations {
-    ($($method:ident $path:literal $name:ident($request:ty) -> $reply:ty = $how:ident $perform:expr;)*) => {
+    ($($(#[$who:ident])? $method:ident $path:literal $name:ident($request:ty) -> $reply:ty = $how:ident $perform:expr;)*) => {
         pub(crate) mod op {
             $(pub(crate) struct $name;)*
         }
@@ -123,6 +127,9 @@ macro_rules! operations {
             const IS_ABORTABLE: bool = matches!(stringify!($how).as_bytes(), b"abortable");
 
             fn perform(caller: Caller, request: $request) -> Pending<$reply> {
+                $(if let Err(error) = caller.$who() {
+                    return Box::pin(async { Err(error) });
+                })?
                 Box::pin($how(caller.clone(), Box::pin($perform(caller, request))))
             }
         })*
@@ -134,20 +141,20 @@ macro_rules! operations {
 
 operations! {
     GET "/runtime" Describe(Nothing) -> About = anytime Caller::about;
-    POST "/shutdown" Shutdown(Leave) -> () = anytime Caller::shut_down;
+    #[operator] POST "/shutdown" Shutdown(Leave) -> () = anytime Caller::shut_down;
     DELETE "/sessions" EndSession(Nothing) -> () = anytime Caller::leave_session;
     GET "/quota" GetQuota(Nothing) -> Quota = whole Caller::quota;
-    PUT "/quota" SetQuota(Quota) -> () = whole Caller::set_quota;
+    #[operator] PUT "/quota" SetQuota(Quota) -> () = whole Caller::set_quota;
 
     GET "/templates" Templates(Nothing) -> Vec<Template> = whole Caller::templates;
     GET "/templates/{name}" GetTemplate(OnTemplate) -> Template = whole Caller::template;
-    PUT "/templates/{name}" BuildTemplate(Build) -> Template = abortable Caller::build;
-    DELETE "/templates/{name}" RemoveTemplate(OnTemplate) -> () = whole Caller::delete_template;
-    DELETE "/cache" Prune(Nothing) -> usize = abortable Caller::prune;
+    #[operator] PUT "/templates/{name}" BuildTemplate(Build) -> Template = abortable Caller::build;
+    #[operator] DELETE "/templates/{name}" RemoveTemplate(OnTemplate) -> () = whole Caller::delete_template;
+    #[operator] DELETE "/cache" Prune(Nothing) -> usize = abortable Caller::prune;
 
     GET "/pools" Pools(Nothing) -> Vec<PoolInfo> = whole Caller::list_pools;
-    PUT "/pools/{name}" SetPool(SetPool) -> PoolInfo = whole Caller::set_pool;
-    DELETE "/pools/{name}" RemovePools(OnTemplate) -> () = whole Caller::remove_pools;
+    #[operator] PUT "/pools/{name}" SetPool(SetPool) -> PoolInfo = whole Caller::set_pool;
+    #[operator] DELETE "/pools/{name}" RemovePools(OnTemplate) -> () = whole Caller::remove_pools;
 
     GET "/sandboxes" Sandboxes(Nothing) -> Vec<SandboxInfo> = whole Caller::list;
     POST "/sandboxes" CreateSandbox(Create) -> SandboxInfo = whole Caller::create;
@@ -166,22 +173,49 @@ operations! {
     POST "/sandboxes/{sandbox}/checkpoints" TakeCheckpoint(Save) -> Checkpoint = whole Caller::take_checkpoint;
     POST "/sandboxes/{sandbox}/rewind" RewindSandbox(Rewind) -> Option<Checkpoint> = whole Caller::rewind;
     POST "/sandboxes/{sandbox}/forks" ForkSandbox(Fork) -> Vec<Outcome<SandboxInfo>> = whole Caller::fork;
-    POST "/sandboxes/{sandbox}/export" ExportSandbox(Export) -> Sent = abortable Caller::export;
-    POST "/sandboxes/{sandbox}/push" PushSandbox(Push) -> Sent = abortable Caller::push;
+    #[operator] POST "/sandboxes/{sandbox}/export" ExportSandbox(Export) -> Sent = abortable Caller::export;
+    #[operator] POST "/sandboxes/{sandbox}/push" PushSandbox(Push) -> Sent = abortable Caller::push;
 
     GET "/sandboxes/{sandbox}/policy" GetPolicy(OnSandbox) -> Policy = whole Caller::policy;
     PUT "/sandboxes/{sandbox}/policy" SetPolicy(SetPolicy) -> () = whole Caller::set_policy;
     PUT "/sandboxes/{sandbox}/secrets" BindSecret(Bind) -> () = whole Caller::bind;
-    PUT "/sandboxes/{sandbox}/grants" GrantSecret(GrantSecret) -> () = whole Caller::grant;
+    #[operator] PUT "/sandboxes/{sandbox}/grants" GrantSecret(GrantSecret) -> () = whole Caller::grant;
     DELETE "/sandboxes/{sandbox}/grants" RevokeSecret(OnSecret) -> () = whole Caller::revoke;
-    POST "/sandboxes/{sandbox}/loans" Lend(OnSecret) -> String = whole Caller::lend;
-    DELETE "/sandboxes/{sandbox}/loans/{loan}" EndLoan(OnLoan) -> () = anytime Caller::take_back;
+    #[operator] POST "/sandboxes/{sandbox}/loans" Lend(OnSecret) -> String = whole Caller::lend;
+    #[operator] DELETE "/sandboxes/{sandbox}/loans/{loan}" EndLoan(OnLoan) -> () = anytime Caller::take_back;
     GET "/approvals" Approvals(Nothing) -> Vec<Approval> = whole Caller::approvals;
-    POST "/approvals/{approval}" AnswerApproval(Reply) -> () = whole Caller::answer;
+    #[operator] POST "/approvals/{approval}" AnswerApproval(Reply) -> () = whole Caller::answer;
     GET "/audit/{subject}" ReadAudit(Audit) -> Vec<Decision> = whole Caller::audit;
 
     GET "/checkpoints" Checkpoints(Nothing) -> Vec<Checkpoint> = whole Caller::checkpoints;
     GET "/checkpoints/{checkpoint}" GetCheckpoint(OnCheckpoint) -> Checkpoint = whole Caller::checkpoint;
     DELETE "/checkpoints/{checkpoint}" RemoveCheckpoint(OnCheckpoint) -> () = whole Caller::delete_checkpoint;
     POST "/checkpoints/{checkpoint}/browse" Browse(OnCheckpoint) -> SandboxInfo = whole Caller::browse;
+
+    GET "/agents" Agents(Nothing) -> BTreeMap<String, Permissions> = whole Caller::agents;
+    #[operator] PUT "/agents/{agent}" SetAgent(SetAgent) -> () = whole Caller::set_agent;
+    #[operator] DELETE "/agents/{agent}" RemoveAgent(OnAgent) -> () = whole Caller::remove_agent;
+    DELETE "/grants/{grant}" RevokeGrant(OnGrant) -> () = whole Caller::revoke_grant;
+    POST "/sandboxes/{sandbox}/handoff" HandOver(HandOff) -> Grant = whole Caller::hand_off;
+
+    GET "/workspaces" Workspaces(Nothing) -> Vec<Workspace> = whole Caller::workspaces;
+    GET "/workspaces/{workspace}" GetWorkspace(OnWorkspace) -> Workspace = whole Caller::workspace;
+    #[operator] PUT "/workspaces/{workspace}" MakeWorkspace(CreateWorkspace) -> Workspace = whole Caller::create_workspace;
+    #[operator] DELETE "/workspaces/{workspace}" RemoveWorkspace(OnWorkspace) -> () = whole Caller::remove_workspace;
+    #[operator] GET "/workspaces/{workspace}/saved/{sandbox}" SavedWork(OnWork) -> Option<Commit> = whole Caller::saved_work;
+    #[operator] POST "/workspaces/{workspace}/pull" PullWorkspace(Exchange) -> Submission = abortable Caller::pull_workspace;
+    #[operator] POST "/workspaces/{workspace}/push" PushWorkspace(Exchange) -> Commit = abortable Caller::push_workspace;
+    POST "/sandboxes/{sandbox}/work/submit" SubmitWork(Submit) -> Submission = abortable Caller::submit;
+    POST "/sandboxes/{sandbox}/work/sync" SyncWork(OnSandbox) -> Synced = abortable Caller::sync;
+    POST "/sandboxes/{sandbox}/work/save" SaveWork(OnSandbox) -> Commit = abortable Caller::save_work;
+    POST "/sandboxes/{sandbox}/work/diff" DiffWork(OnSandbox) -> String = abortable Caller::diff;
+    #[operator] POST "/sandboxes/{sandbox}/work/apply" ApplyWork(OnSandbox) -> Applied = whole Caller::apply;
+    #[operator] POST "/sandboxes/{sandbox}/work/keep" BranchWork(KeepWork) -> Option<PathBuf> = whole Caller::keep_work;
+
+    GET "/notebooks" Notebooks(Nothing) -> Vec<String> = whole Caller::notebooks;
+    GET "/notebooks/{notebook}/note" GetNote(OnNote) -> Note = whole Caller::note;
+    PUT "/notebooks/{notebook}/note" WriteNote(PutNote) -> u64 = whole Caller::put_note;
+    DELETE "/notebooks/{notebook}/note" RemoveNote(OnNote) -> () = whole Caller::remove_note;
+    GET "/notebooks/{notebook}/versions" NoteVersions(OnNote) -> Vec<Note> = whole Caller::note_versions;
+    GET "/notes" FindNotes(SearchNotes) -> Vec<Note> = whole Caller::search_notes;
 }

@@ -11,9 +11,10 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use space_core::{
-    Answer, ApprovalId, CheckpointId, Error, ErrorKind, IsolationInfo, Name, Policy, Result,
-    Secret, StorageInfo,
+    Answer, ApprovalId, CheckpointId, Error, ErrorKind, GrantId, IsolationInfo, Name, Permissions,
+    Policy, Result, Secret, StorageInfo,
 };
+use space_git::Branch;
 
 use crate::{
     Bucket, Idle, Timeline,
@@ -121,6 +122,18 @@ requests! {
         pub(crate) wait: Option<Duration>,
         #[serde(default)]
         pub(crate) access: Access,
+        pub(crate) permissions: Option<Permissions>,
+        #[serde(default)]
+        pub(crate) checkout: Enlist,
+    }
+
+    #[derive(Default)]
+    #[serde(default)]
+    pub(crate) struct Enlist {
+        pub(crate) workspace: Option<String>,
+        pub(crate) branch: Option<String>,
+        #[serde(with = "humantime_serde")]
+        pub(crate) save_every: Option<Duration>,
     }
 
     pub(crate) struct Update {
@@ -223,6 +236,92 @@ requests! {
     pub(crate) struct Audit {
         pub(crate) subject: Name,
         pub(crate) last: Option<usize>,
+    }
+
+    pub(crate) struct OnAgent {
+        pub(crate) agent: Name,
+    }
+
+    pub(crate) struct SetAgent {
+        pub(crate) agent: Name,
+        pub(crate) ceiling: Permissions,
+    }
+
+    pub(crate) struct OnGrant {
+        pub(crate) grant: GrantId,
+    }
+
+    pub(crate) struct HandOff {
+        pub(crate) sandbox: Name,
+        pub(crate) to: String,
+        pub(crate) only: Option<Permissions>,
+        pub(crate) note: Option<String>,
+        /// The name of a fork that passes in its place.
+        pub(crate) fork: Option<String>,
+    }
+
+    pub(crate) struct OnWorkspace {
+        pub(crate) workspace: Name,
+    }
+
+    #[derive(Default)]
+    #[serde(default)]
+    pub(crate) struct CreateWorkspace {
+        pub(crate) workspace: String,
+        pub(crate) upstream: Option<String>,
+        pub(crate) token: Option<Value>,
+        pub(crate) directory: Option<PathBuf>,
+    }
+
+    pub(crate) struct OnWork {
+        pub(crate) workspace: Name,
+        pub(crate) sandbox: space_core::SandboxId,
+    }
+
+    pub(crate) struct Exchange {
+        pub(crate) workspace: Name,
+        pub(crate) branch: Branch,
+        pub(crate) token: Option<Value>,
+    }
+
+    pub(crate) struct Submit {
+        pub(crate) sandbox: Name,
+        pub(crate) message: String,
+    }
+
+    pub(crate) struct KeepWork {
+        pub(crate) sandbox: Name,
+        pub(crate) branch: Branch,
+    }
+
+    pub(crate) struct OnNote {
+        pub(crate) notebook: Name,
+        pub(crate) key: String,
+    }
+
+    pub(crate) struct PutNote {
+        pub(crate) notebook: String,
+        pub(crate) key: String,
+        pub(crate) text: String,
+        #[serde(default)]
+        pub(crate) tags: Vec<String>,
+        pub(crate) if_version: Option<u64>,
+    }
+
+    #[derive(Default)]
+    #[serde(default)]
+    pub(crate) struct SearchNotes {
+        pub(crate) text: String,
+        pub(crate) notebooks: Vec<String>,
+        pub(crate) tags: Vec<String>,
+        pub(crate) limit: Option<u32>,
+    }
+}
+
+impl Fork {
+    pub(crate) fn of(sandbox: Name) -> Self {
+        let (count, name, durable, from, wait, choices, access) = Default::default();
+        Self { sandbox, count, name, durable, from, wait, choices, access }
     }
 }
 

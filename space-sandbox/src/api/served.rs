@@ -27,10 +27,12 @@ impl Served {
     pub fn new(runtime: &Runtime) -> Result<Self> {
         let remote =
             || Error::new(ErrorKind::Unsupported, "only an embedded runtime can be served");
-        let engine = runtime.caller().ok_or_else(remote)?.engine;
+        let caller = runtime.caller().ok_or_else(remote)?;
+        let engine = caller.operator().map(|()| caller.engine)?;
         Ok(Self(Caller {
             engine,
             namespace: Default::default(),
+            agent: None,
             session: None,
             progress: Progress::default(),
             output: None,
@@ -38,11 +40,17 @@ impl Served {
     }
 
     /// For the client that sent these headers.
-    pub fn on_behalf(&self, namespace: Option<&str>, session: Option<&str>) -> Result<Self> {
+    pub fn on_behalf(
+        &self,
+        namespace: Option<&str>,
+        agent: Option<&str>,
+        session: Option<&str>,
+    ) -> Result<Self> {
         let invalid = |_| Error::new(ErrorKind::InvalidInput, "that is not the id of a session");
         let namespace = namespace.map(str::parse).transpose()?.unwrap_or_default();
         let session = session.map(str::parse).transpose().map_err(invalid)?;
-        Ok(Self(Caller { namespace, session, ..self.0.clone() }))
+        let agent = agent.map(str::parse).transpose()?;
+        Ok(Self(Caller { namespace, agent, session, ..self.0.clone() }))
     }
 
     /// Tells `listener` of progress and output.
@@ -85,8 +93,9 @@ impl Served {
         &self,
         sandbox: &str,
     ) -> Result<(String, impl FnOnce(T) -> Pending<()> + use<T>)> {
-        let (instance, awake) = self.0.running(OnSandbox { sandbox: sandbox.parse()? }).await?;
-        let (guest, ended) = (instance.guest.clone(), instance.ended.clone());
+        let (instance, guest, awake) =
+            self.0.running(OnSandbox { sandbox: sandbox.parse()? }).await?;
+        let ended = instance.ended.clone();
         Ok((awake.vm, |client| Box::pin(relay::serve(client, guest, ended)) as _))
     }
 

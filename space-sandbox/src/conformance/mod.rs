@@ -1,7 +1,8 @@
 //! What every backend must do, as tests to run against one of your own.
 //!
 //! Each of [`ISOLATION`] takes a [`Subject`], each of [`STORAGE`] an empty storage, each of
-//! [`STATE`] an empty state store, each of [`CREDENTIALS`] a [`Provider`], and each of [`POOL`] a pool.
+//! [`STATE`] an empty state store, each of [`NOTES`] an empty memory,
+//! each of [`CREDENTIALS`] a [`Provider`], and each of [`POOL`] a pool.
 //! The cases of [`MEMORY`] are for backends with memory checkpoints.
 
 mod commands;
@@ -17,7 +18,7 @@ use std::{ffi::OsStr, sync::Arc, time::Duration};
 pub use space_core::Case;
 use space_core::{Pool, Result, cases};
 pub use space_net::conformance::{CREDENTIALS, Provider};
-pub use space_store::conformance::{CASES as STORAGE, STATE};
+pub use space_store::conformance::{CASES as STORAGE, NOTES, STATE};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use crate::{Child, ChildInput, ChildOutput, ErrorKind, Runtime, Sandbox, Stdio, Template};

@@ -39,7 +39,10 @@ impl Approver for Desk {
         lock(&listed.0).push((approval.clone(), sender));
         let (namespace, kind) =
             (approval.namespace.clone(), EventKind::Asked { approval: approval.clone() });
+        let cell = engine.cell(approval.sandbox);
+        let agent = cell.and_then(|cell| cell.live().record.holder().map(String::from));
         let _ = engine.events.send(Event {
+            agent,
             time: SystemTime::now(),
             namespace,
             sandbox: approval.sandbox,
@@ -60,7 +63,7 @@ impl Approver for Desk {
 
 impl Engine {
     async fn remember(self: Arc<Self>, approval: Approval) {
-        let Some(cell) = lock(&self.registry).cells.get(&approval.sandbox).cloned() else { return };
+        let Some(cell) = self.cell(approval.sandbox) else { return };
         let engine = self.clone();
         let remember = async move {
             if let Err(error) =
@@ -75,9 +78,9 @@ impl Engine {
 
 impl Caller {
     pub(crate) async fn approvals(self, _: Nothing) -> Result<Vec<Approval>> {
-        let waiting = lock(&self.waiting);
-        let all = waiting.iter().map(|(approval, _)| approval);
-        Ok(all.filter(|approval| approval.namespace == self.namespace.as_str()).cloned().collect())
+        let mut all: Vec<_> = lock(&self.waiting).iter().map(|(it, _)| it.clone()).collect();
+        all.retain(|it| it.namespace == self.namespace.as_str() && self.holds(it.sandbox));
+        Ok(all)
     }
 
     pub(crate) async fn answer(self, Reply { approval: id, answer }: Reply) -> Result<()> {

@@ -174,7 +174,7 @@ impl Catalog {
     }
 }
 
-fn missing(id: CheckpointId) -> Error {
+pub(super) fn missing(id: CheckpointId) -> Error {
     Error::new(ErrorKind::NotFound, format!("there is no checkpoint {id}"))
 }
 

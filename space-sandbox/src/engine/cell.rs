@@ -17,8 +17,9 @@ use super::{
     instance::Instance,
     plan::Observed,
     record::{KIND, Record},
+    workspaces::checkout::Work,
 };
-use crate::{EventKind, SandboxInfo, State, stored};
+use crate::{EventKind, Grant, SandboxInfo, State, stored};
 
 #[derive(Debug)]
 pub(crate) struct Cell {
@@ -30,6 +31,8 @@ pub(crate) struct Cell {
     /// Held while the record is stored. A removal takes this and not the turn, which may be long.
     writing: tokio::sync::Mutex<()>,
     live: Mutex<Live>,
+    /// Room for its connections to its workspace and its notes.
+    pub(super) visits: tokio::sync::Semaphore,
     /// Whether the upkeep has found nothing due for minutes. Any change to the record ends that.
     pub(super) dormant: AtomicBool,
 }
@@ -64,6 +67,7 @@ pub(super) struct Live {
     pub(super) failure: Option<Error>,
     pub(super) crashes: Vec<SystemTime>,
     pub(super) pulse: Pulse,
+    pub(super) work: Work,
     announced: Option<State>,
 }
 
@@ -116,6 +120,7 @@ impl Cell {
             failure: None,
             crashes: Vec::new(),
             pulse,
+            work: Work::default(),
             announced: None,
         };
         Self {
@@ -125,6 +130,7 @@ impl Cell {
             turn: Arc::default(),
             writing: Default::default(),
             live: live.into(),
+            visits: tokio::sync::Semaphore::new(super::outbound::MAX_VISITS),
             dormant: false.into(),
         }
     }
@@ -202,6 +208,20 @@ impl Engine {
         change: impl FnOnce(&mut Record),
         then: impl FnOnce(&mut Live) -> T,
     ) -> Result<T> {
+        let change = |record: &mut Record| {
+            change(record);
+            Ok(())
+        };
+        self.try_commit(cell, change, then).await
+    }
+
+    /// A [`commit`](Self::commit) of a change that may refuse to be made.
+    pub(super) async fn try_commit<T>(
+        &self,
+        cell: &Cell,
+        change: impl FnOnce(&mut Record) -> Result<()>,
+        then: impl FnOnce(&mut Live) -> T,
+    ) -> Result<T> {
         let _writing = cell.writing.lock().await;
         let (mut record, generation) = {
             let live = cell.live();
@@ -210,16 +230,16 @@ impl Engine {
         if record.desired == Desired::Removed {
             return Err(cell.interrupted("removed"));
         }
-        change(&mut record);
+        change(&mut record)?;
         if record.durable {
             self.state
                 .write(Document::new(KIND, cell.id, generation, stored::encode(&record)?))
                 .await?;
         }
-        cell.gate.set_rights(&record.rights);
         let (pin, mut live) =
             (record.head_checkpoint().and_then(|id| self.catalog.hold(id)), cell.live());
         (live.record, live.generation, live.pin) = (record, generation, pin);
+        self.enforce(cell, &live);
         cell.dormant.store(false, Ordering::Relaxed);
         Ok(then(&mut live))
     }
@@ -245,6 +265,8 @@ impl Engine {
         let live = cell.live();
         let (record, instance) = (&live.record, live.instance());
         let fate = instance.and_then(|instance| instance.fate());
+        let as_it_stands =
+            |it: &Grant| Grant { revoked: lock(&self.roster).is_revoked(it), ..it.clone() };
         SandboxInfo {
             id: record.id,
             name: record.name.as_ref().map(Name::to_string),
@@ -261,6 +283,9 @@ impl Engine {
             origin: record.origin,
             latest: record.latest,
             recovery: record.recovery.clone(),
+            workspace: record.checkout.as_ref().map(|it| it.workspace.to_string()),
+            branch: record.checkout.as_ref().map(|it| it.branch.to_string()),
+            grants: record.grants.iter().map(as_it_stands).collect(),
             vmm_pid: instance
                 .filter(|_| fate.is_none())
                 .and_then(|instance| instance.machine.pid()),

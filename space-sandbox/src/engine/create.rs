@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::SystemTime};
 
 use space_core::{
-    CheckpointId, Error, ErrorKind, Name, Resources, Result, SandboxId, lock, random,
+    CheckpointId, Error, ErrorKind, Name, Permissions, Resources, Result, SandboxId, lock, random,
 };
 use tracing::Instrument;
 
@@ -20,9 +20,10 @@ use super::{
     record::{Habits, Head, Record, Saved},
     registry::Alias,
     rights::Endowment,
+    workspaces::checkout::DIRECTORY,
 };
 use crate::{
-    Ancestor, EventKind, SandboxInfo,
+    Ancestor, EventKind, Grant, SandboxInfo,
     api::requests::{Choices, Create, OnCheckpoint, Source, Update},
     settings::{Settings, Sizes},
     stored, template,
@@ -100,6 +101,10 @@ impl Caller {
         }
         let (now, mut habits, mut expires) = (SystemTime::now(), seed.habits.clone(), None);
         choices.apply(&mut habits, &mut expires)?;
+        let mut grants = seed.endowment.grants.clone();
+        if grants.is_empty() {
+            grants.extend(self.agent.iter().map(|agent| Grant::new(agent.as_str(), id)));
+        }
         Ok(Record {
             id,
             namespace: self.namespace.clone(),
@@ -108,11 +113,14 @@ impl Caller {
             name,
             frozen: false,
             make_workdir: false,
+            make_checkout: false,
             created: now,
             used: now,
             expires,
             habits,
             rights: seed.endowment.rights.clone(),
+            grants,
+            checkout: seed.endowment.checkout.clone(),
             spec: seed.spec.clone(),
             desired: Desired::Running,
             vm: None,
@@ -139,7 +147,7 @@ impl Caller {
             (record.name.clone(), record.spec.resources, record.durable);
         let gate = match claim.as_ref().and_then(Claim::member) {
             Some(member) => member.instance.gate.clone(),
-            None => self.gate_of(&record, &Endowment::default())?,
+            None => self.gate_of(&record)?,
         };
         let cell = Arc::new(Cell::new(record, gate, 0, Presence::None, None));
         let _turn = cell.turn.lock().await;
@@ -161,6 +169,7 @@ impl Caller {
         self.recount();
         let waiting = claim.and_then(Claim::take).map(|member| member.instance);
         let start = async {
+            self.enforce(&cell, &cell.live());
             seed.endowment.give(&cell.gate)?;
             self.start(&cell, seed.origin.clone(), waiting, |_| ()).await
         };
@@ -180,7 +189,10 @@ impl Caller {
         Settings::default().apply(request.settings.clone())?;
         let name: Option<Name> = request.name.as_deref().map(str::parse).transpose()?;
         self.check_access(&request.access).await?;
-        let endowment = Endowment::default().with(&request.access);
+        let endowment = self.endow(&request).await?;
+        if endowment.checkout.is_some() {
+            request.settings.workdir.get_or_insert(DIRECTORY.into());
+        }
         let wait = request.wait.take();
         let deadline = Deadline::after(wait);
         // The digest of the request is stored, and a secret could be guessed from it.
@@ -201,7 +213,10 @@ impl Caller {
             _turn = Some(self.turn_to_make(stored::digest(&("key", &self.namespace, key))?).await);
             let earlier = lock(&self.registry).by_alias(&self.namespace, Alias::Key(key.clone()));
             match earlier {
-                Some(cell) if cell.record().key.is_some_and(|(_, then)| then != *digest) => {
+                Some(cell)
+                    if cell.record().key.is_some_and(|(_, then)| then != *digest)
+                        || !self.holds(cell.id) =>
+                {
                     return Err(Error::new(
                         ErrorKind::Conflict,
                         format!("the idempotency key {key:?} was used for another request"),
@@ -235,12 +250,14 @@ impl Caller {
             seed.spec.settings.apply(request.settings.clone())?;
             let record =
                 self.draft(id, &seed, name.or(own_name), request.durable, &request.choices)?;
-            let make_workdir = request.settings.workdir.is_some();
+            let (make_workdir, make_checkout) =
+                (request.settings.workdir.is_some(), record.checkout.is_some());
             let room = match room {
                 Some(room) => room,
                 None => self.room(seed.spec.resources, deadline).await?,
             };
-            self.found(Record { key, make_workdir, ..record }, &seed, claim, room).await
+            self.found(Record { key, make_workdir, make_checkout, ..record }, &seed, claim, room)
+                .await
         };
         let created = created.await;
         drop(cache);
@@ -253,9 +270,32 @@ impl Caller {
         created
     }
 
+    /// What a sandbox that is created or imported may do. None of it comes from its source.
+    async fn endow(&self, request: &Create) -> Result<Endowment> {
+        let is_of_home = |text: &str| text.parse::<Name>().is_ok();
+        if !matches!(&request.source, Source::Text(text) if is_of_home(text)) {
+            self.operator()
+                .map_err(|error| error.with_remedy("start from a template or a checkpoint"))?;
+        }
+        let (mut endowment, ceiling) = (Endowment::default(), self.ceiling()?);
+        let mut within = self.own_rights()?.unwrap_or_default();
+        let limits = request.permissions.iter().chain(ceiling.as_deref());
+        if let Some(policy) = { limits }.find_map(Permissions::policy) {
+            endowment.rights.set_policy(policy.clone());
+        }
+        if let Some(permissions) = &request.permissions {
+            permissions.check().map_err(|error| error.during("the permissions"))?;
+            for rights in [&mut endowment.rights, &mut within] {
+                rights.bind("what the sandbox was created with", permissions.clone().into());
+            }
+        }
+        endowment.checkout = self.enlist(&request.checkout, &within).await?;
+        Ok(endowment.with(&request.access))
+    }
+
     async fn size_of(&self, source: &str, sizes: Sizes) -> Result<Resources> {
         match source.parse() {
-            Ok(id) => sizes.over(self.checkpoint_in(&self.namespace, id).await?.1.spec.resources),
+            Ok(id) => sizes.over(self.visible(id).await?.1.spec.resources),
             Err(_) => {
                 let _cache = self.cache.read().await;
                 self.while_open(template::Record::find(self, source)).await?.resources(sizes)
@@ -271,7 +311,7 @@ impl Caller {
             return Ok(Resolved { seed, name, claim: None });
         };
         if let Ok(checkpoint) = text.parse::<CheckpointId>() {
-            let (pin, _) = self.checkpoint_in(&self.namespace, checkpoint).await?;
+            let (pin, _) = self.visible(checkpoint).await?;
             let seed = self.seed_of(pin, sizes, memory).await?;
             return Ok(Resolved { seed, name: None, claim: None });
         }
@@ -330,7 +370,7 @@ impl Caller {
     }
 
     pub(crate) async fn browse(self, request: OnCheckpoint) -> Result<SandboxInfo> {
-        let (pin, manifest) = self.checkpoint_in(&self.namespace, request.checkpoint).await?;
+        let (pin, manifest) = self.visible(request.checkpoint).await?;
         let memory = self.isolation.restorer(&manifest.checkpoint.isolation).is_some();
         let seed = self.seed_of(pin, Sizes::default(), memory).await?;
         let record = self.draft(

@@ -9,6 +9,7 @@ use tracing::Instrument;
 
 use super::{
     Caller, Desired,
+    agents::Passing,
     budget::Deadline,
     catalog::{Entry, Pin},
     cell::Cell,
@@ -44,7 +45,7 @@ impl Caller {
     }
 
     pub(crate) async fn checkpoint(self, request: OnCheckpoint) -> Result<Checkpoint> {
-        Ok(self.checkpoint_in(&self.namespace, request.checkpoint).await?.1.checkpoint.clone())
+        Ok(self.visible(request.checkpoint).await?.1.checkpoint.clone())
     }
 
     pub(crate) async fn checkpoints(self, _: Nothing) -> Result<Vec<Checkpoint>> {
@@ -58,7 +59,7 @@ impl Caller {
     async fn readable(&self, entries: Vec<Entry>) -> Vec<Checkpoint> {
         let mut checkpoints = Vec::new();
         for entry in entries {
-            match self.checkpoint_in(&self.namespace, entry.id).await {
+            match self.visible(entry.id).await {
                 Ok((_, manifest)) => checkpoints.push(manifest.checkpoint.clone()),
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 Err(error) => tracing::warn!(%error, "a checkpoint cannot be read"),
@@ -69,8 +70,9 @@ impl Caller {
 
     /// One that is too damaged to tell its namespace can be removed by anyone who knows its id.
     pub(crate) async fn delete_checkpoint(self, request: OnCheckpoint) -> Result<()> {
-        match self.checkpoint_in(&self.namespace, request.checkpoint).await.map(drop) {
+        match self.visible(request.checkpoint).await.map(drop) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            Err(error) if self.agent.is_some() => Err(error),
             _ => self.remove_checkpoint(request.checkpoint).await,
         }
     }
@@ -95,7 +97,7 @@ impl Caller {
                 })?
             }
         };
-        Ok(self.checkpoint_in(&self.namespace, id).await?.0)
+        Ok(self.visible(id).await?.0)
     }
 
     pub(crate) async fn rewind(self, request: Rewind) -> Result<Option<Checkpoint>> {
@@ -150,6 +152,15 @@ impl Caller {
     }
 
     pub(crate) async fn fork(self, request: Fork) -> Result<Vec<Outcome<SandboxInfo>>> {
+        self.fork_for(request, None).await
+    }
+
+    /// The forks are never anyone's but the receiver's, if they are `passing`.
+    pub(super) async fn fork_for(
+        &self,
+        request: Fork,
+        passing: Option<&Passing>,
+    ) -> Result<Vec<Outcome<SandboxInfo>>> {
         let (count, deadline) = (request.count.unwrap_or(1), Deadline::after(request.wait));
         if count > MAX_FORKS {
             let message = format!("{count} forks are over the limit of {MAX_FORKS} at once");
@@ -174,13 +185,15 @@ impl Caller {
                 let room = self.room(seed.spec.resources, deadline).await?;
                 let endowment = || Endowment::of(&cell).with(&request.access);
                 let seed = Seed { endowment: endowment(), ..seed.clone() };
-                let record = self.draft(
+                let mut record = self.draft(
                     SandboxId::from_bytes(random()),
                     &seed,
                     name,
                     request.durable,
                     &request.choices,
                 )?;
+                self.check_holder(&record)?;
+                passing.iter().try_for_each(|it| self.pass(&mut record, it, Some(cell.id)))?;
                 let fork = self.found(record, &seed, None, room).await?;
                 self.catch_up(fork.id, &seed.endowment, endowment()).await.map(|()| fork)
             };

@@ -119,7 +119,7 @@ impl Instance {
                 return directory.discard().map(|()| Err(error)).await;
             }
         };
-        outbound::serve(link.channel().clone(), gate.clone(), authority);
+        outbound::serve(backends, link.channel().clone(), gate.clone(), authority);
         let instance = Self::over(backends, gate, machine, link, directory.keep(), disk, backend);
         let identity = Identity {
             time: now(),
@@ -147,7 +147,7 @@ impl Instance {
         let disk = File::open(backends.storage.path(&volume).join(DISK))?;
         machine.resume().await?;
         let link = supervisor::greet(&*machine, backends.guest_timeout).await?;
-        outbound::serve(link.channel().clone(), gate.clone(), spec.authority()?);
+        outbound::serve(backends, link.channel().clone(), gate.clone(), spec.authority()?);
         let instance = Self::over(backends, gate, machine, link, volume, disk, backend);
         instance.needs_cleanup.store(false, Ordering::Relaxed);
         instance.catch_up();

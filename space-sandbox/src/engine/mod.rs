@@ -4,6 +4,7 @@
 //! nearer to that, and [`reconcile`] takes it.
 
 mod admission;
+mod agents;
 mod approvals;
 mod budget;
 pub(crate) mod cache;
@@ -16,6 +17,7 @@ mod home;
 pub(crate) mod instance;
 pub(crate) mod manifest;
 mod moving;
+mod notes;
 mod open;
 mod outbound;
 mod plan;
@@ -29,6 +31,7 @@ mod saving;
 pub(crate) mod service;
 mod supervisor;
 mod upkeep;
+mod workspaces;
 
 use std::{
     collections::HashMap,
@@ -43,8 +46,8 @@ pub(crate) use home::{Budgets, Chosen, HomeSettings};
 pub(crate) use open::{HomeLock, Oversight, Parts};
 pub(crate) use plan::Desired;
 use space_core::{
-    Approver, Digest, Error, ErrorKind, Isolation, Machine, Name, Progress, Result, Size,
-    StateStore, Storage, Volume, lock,
+    Approver, Digest, Error, ErrorKind, Isolation, Machine, Memory, Name, Progress, Result,
+    SandboxId, Size, StateStore, Storage, Volume, lock,
 };
 use space_net::Gateway;
 use space_store::Images;
@@ -66,6 +69,8 @@ pub(crate) struct Backends {
     pub(crate) storage: Arc<dyn Storage>,
     pub(crate) images: Images,
     pub(crate) gateway: Arc<Gateway>,
+    /// What serves a guest its workspace and its notes.
+    engine: Weak<Engine>,
     pub(crate) guest_timeout: Duration,
     /// The host work that closing waits for.
     pub(crate) tasks: TaskTracker,
@@ -123,6 +128,10 @@ pub(crate) struct Engine {
     cache_count: Mutex<usize>,
     making: Mutex<HashMap<Digest, Weak<tokio::sync::Mutex<()>>>>,
     state: Arc<dyn StateStore>,
+    memory: Arc<dyn Memory>,
+    /// Nothing else is locked while this is.
+    roster: Mutex<agents::Roster>,
+    workspaces: workspaces::Workspaces,
     catalog: Catalog,
     registry: Mutex<Registry>,
     limits: Limits,
@@ -156,6 +165,10 @@ impl Engine {
         turn.lock_owned().await
     }
 
+    fn cell(&self, id: SandboxId) -> Option<Arc<Cell>> {
+        lock(&self.registry).cells.get(&id).cloned()
+    }
+
     fn emit(&self, cell: &Cell, kind: EventKind) {
         let (sandbox, namespace) = (cell.id, cell.namespace.to_string());
         match &kind {
@@ -164,7 +177,8 @@ impl Engine {
             }
             event => tracing::info!(%sandbox, ?event),
         }
-        let _ = self.events.send(Event { time: SystemTime::now(), namespace, sandbox, kind });
+        let (time, agent) = (SystemTime::now(), cell.live().record.holder().map(String::from));
+        let _ = self.events.send(Event { time, namespace, sandbox, agent, kind });
     }
 }
 
@@ -173,6 +187,8 @@ impl Engine {
 pub(crate) struct Caller {
     pub(crate) engine: Arc<Engine>,
     pub(crate) namespace: Name,
+    /// `None` is the operator.
+    pub(crate) agent: Option<Name>,
     /// Whose handles keep ephemeral sandboxes alive. A plain HTTP client has none.
     pub(crate) session: Option<u64>,
     pub(crate) progress: Progress,

@@ -10,8 +10,8 @@ use std::{
 
 use futures::{StreamExt, stream};
 use space_core::{
-    Adopt, Approver, Context, Document, Error, ErrorKind, Isolation, Pool, Progress, Result, Shelf,
-    Size, StateStore, Storage, lock,
+    Adopt, Approver, Context, Document, Error, ErrorKind, Isolation, Memory, Pool, Progress,
+    Result, Shelf, Size, StateStore, Storage, lock,
 };
 use space_net::Gateway;
 use space_store::Images;
@@ -19,6 +19,7 @@ use space_store::Images;
 use super::{
     Backends, Budgets, Caller, ConfigFile, Desired, Engine,
     admission::{self, Limits},
+    agents::Roster,
     budget::Budget,
     catalog::{Catalog, REMOVED},
     cell::{Cell, Presence},
@@ -26,6 +27,7 @@ use super::{
     pools::{self, Pools},
     record::Record,
     upkeep,
+    workspaces::Workspaces,
 };
 use crate::{
     api::requests::{About, Leave, Nothing},
@@ -47,6 +49,7 @@ pub(crate) struct Parts {
     pub(crate) isolation: Arc<dyn Isolation>,
     pub(crate) storage: Arc<dyn Storage>,
     pub(crate) state: Arc<dyn StateStore>,
+    pub(crate) memory: Arc<dyn Memory>,
     pub(crate) oversight: Oversight,
     pub(crate) guest_timeout: Duration,
     pub(crate) cache_limit: Size,
@@ -63,6 +66,7 @@ impl Engine {
             isolation,
             storage,
             state,
+            memory,
             oversight: Oversight { gateway, config, approver },
             guest_timeout,
             cache_limit,
@@ -72,12 +76,20 @@ impl Engine {
         let removed: HashSet<_> =
             state.list(REMOVED).await?.iter().map(|it| it.id.parse()).collect::<Result<_>>()?;
         let images = Images::new(storage.clone(), home.join("cache/digests"), Progress::default());
-        let engine = Arc::new(Self {
-            catalog: Catalog::new(&storage.list(Shelf::Checkpoints).await?, &removed),
-            limits: Limits::new(state.list(admission::KIND).await?, budgets.disk)?,
+        let catalog = Catalog::new(&storage.list(Shelf::Checkpoints).await?, &removed);
+        let limits = Limits::new(state.list(admission::KIND).await?, budgets.disk)?;
+        let pools = Pools::new(state.list(pools::KIND).await?, pool)?;
+        let (roster, workspaces) = (Roster::read(&*state).await?, Workspaces::read(&*state).await?);
+        let engine = Arc::new_cyclic(|engine| Self {
+            catalog,
+            limits,
             budget: Budget::new(budgets),
-            pools: Pools::new(state.list(pools::KIND).await?, pool)?,
+            pools,
+            memory,
+            roster: roster.into(),
+            workspaces,
             backends: Arc::new(Backends {
+                engine: engine.clone(),
                 isolation,
                 storage,
                 images,
@@ -138,7 +150,7 @@ impl Engine {
                 presence = machine.map_or(presence, |machine| Presence::Unclaimed(machine.into()));
             }
             let pin = record.head_checkpoint().and_then(|id| self.catalog.hold(id));
-            let gate = self.gate_of(&record, &Default::default())?;
+            let gate = self.gate_of(&record)?;
             lock(&self.registry)
                 .insert(Arc::new(Cell::new(record, gate, generation, presence, pin)));
         }

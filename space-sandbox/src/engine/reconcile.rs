@@ -20,6 +20,7 @@ use super::{
 use crate::{
     Checkpoint, EventKind, Reason, Recovery, Usage,
     api::requests::{Awake, OnSandbox},
+    call::Guest,
 };
 
 /// A sandbox whose VM dies this often within this time is not started again until it is used.
@@ -60,7 +61,10 @@ impl Engine {
                 self.start(cell, origin, None, trust).await
             }
             Step::Adopt => self.adopt(cell).await,
-            Step::Pause => instance()?.set_paused(true).await,
+            Step::Pause => {
+                self.keep_work_safe(cell).await;
+                instance()?.set_paused(true).await
+            }
             Step::Resume => instance()?.set_paused(false).await,
             Step::Save { memory } => self.put_to_rest(cell, &*instance()?, memory).await,
             Step::ForgetMemory => {
@@ -72,7 +76,10 @@ impl Engine {
                 .await
             }
             Step::Salvage => self.salvage(cell).await,
-            Step::Destroy => self.destroy(cell).await,
+            Step::Destroy => {
+                self.keep_work_safe(cell).await;
+                self.destroy(cell).await
+            }
         }
     }
 
@@ -102,7 +109,7 @@ impl Engine {
             _ => error,
         })?);
         let install = async {
-            match self.prepare(&instance, &record, is_restore, is_new).await {
+            match self.prepare(cell, &instance, &record, is_restore, is_new).await {
                 // A sandbox that exists must be able to wake, so that its owner can repair it.
                 Err(error) if !is_new && instance.fate().is_none() => {
                     self.emit(cell, EventKind::Failed { error })
@@ -141,6 +148,7 @@ impl Engine {
 
     async fn prepare(
         &self,
+        cell: &Cell,
         instance: &Instance,
         record: &Record,
         is_restore: bool,
@@ -149,7 +157,10 @@ impl Engine {
         let (guest, service) = (instance.with(&record.spec.settings), &record.spec.service);
         if record.frozen {
             return Ok(());
-        } else if is_new && record.make_workdir {
+        } else if is_new && record.make_checkout {
+            self.make_checkout(cell, &guest).await?;
+        }
+        if is_new && record.make_workdir {
             guest.make_workdir(&record.spec.settings).await?;
         }
         if is_restore {
@@ -230,6 +241,7 @@ impl Engine {
     async fn put_to_rest(&self, cell: &Cell, instance: &Instance, memory: bool) -> Result<()> {
         let (reason, how) =
             if memory { (Reason::Suspend, "suspended") } else { (Reason::Stop, "stopped") };
+        self.keep_work_safe(cell).await;
         if !memory && !instance.is_paused() {
             instance.sync(true).await?;
         }
@@ -385,6 +397,7 @@ impl Engine {
             // Its files make the room that the state store needs.
             cell.live().record.desired = Desired::Removed;
         }
+        self.keep_work_safe(cell).await;
         // The VM goes first, because the operation whose turn it is may be waiting for it.
         let presence = cell.live().presence.clone();
         match presence {
@@ -424,43 +437,51 @@ impl Caller {
     pub(crate) async fn delete(self, request: OnSandbox) -> Result<()> {
         let cell =
             self.look_up(&request.sandbox).map_or_else(|| self.find(&request.sandbox), Ok)?;
+        if self.agent.is_some() {
+            self.commit(&cell, |record| record.desired = Desired::Removed, |_| ()).await?;
+        }
         self.remove(&cell).await
     }
 
-    /// The running VM of a sandbox, which is resumed, woken or booted if need be.
-    pub(crate) async fn running(&self, request: OnSandbox) -> Result<(Arc<Instance>, Awake)> {
+    /// The running VM of a sandbox, which is resumed, woken or booted if need be, and a way to it that
+    /// lasts until the sandbox changes hands.
+    pub(crate) async fn running(
+        &self,
+        request: OnSandbox,
+    ) -> Result<(Arc<Instance>, Guest, Awake)> {
         self.check_open()?;
         let cell = self.find(&request.sandbox)?;
-        let ready = |cell: &Cell| {
+        let ready = |caller: &Caller, cell: &Cell| {
             let mut live = cell.live();
             live.touch();
-            let is_ready =
-                live.record.desired == Desired::Running && live.observed() == Observed::Running;
+            let is_ready = live.record.desired == Desired::Running
+                && live.observed() == Observed::Running
+                && caller.check_holder(&live.record).is_ok();
             let instance = live.instance().filter(|_| is_ready && !live.leaving)?.clone();
-            let awake = Awake {
-                vm: instance.volume.key().into(),
-                settings: instance.settings(&live.record.spec.settings),
-            };
-            Some((instance, awake))
+            let (channel, settings) =
+                (instance.guest.channel.lend(), instance.settings(&live.record.spec.settings));
+            let vm = format!("{}.{}", instance.volume.key(), channel.term());
+            let guest = Guest { channel, settings: settings.clone(), ..instance.guest.clone() };
+            Some((instance, guest, Awake { vm, settings }))
         };
-        if let Some(ready) = ready(&cell) {
+        if let Some(ready) = ready(self, &cell) {
             return Ok(ready);
         }
-        let engine = self.engine.clone();
+        let caller = self.clone();
         let wake = async move {
             let wake = async {
-                engine.drive(&cell, Desired::Running).await?;
-                ready(&cell).ok_or_else(|| {
+                caller.drive(&cell, Desired::Running).await?;
+                ready(&caller, &cell).ok_or_else(|| {
                     Error::new(ErrorKind::VmFailed, format!("the VM of {} keeps dying", cell.id))
                 })
             };
-            engine.in_turn(&cell, wake).await
+            caller.in_turn(&cell, wake).await
         };
         self.finish(wake).await
     }
 
     pub(crate) async fn wake(self, request: OnSandbox) -> Result<Awake> {
-        Ok(self.running(request).await?.1)
+        Ok(self.running(request).await?.2)
     }
 
     pub(crate) async fn usage(self, request: OnSandbox) -> Result<Usage> {

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, time::SystemTime};
 use serde::{Deserialize, Serialize};
 use space_core::{CheckpointId, Digest, IsolationInfo, Name, Result, SandboxId, Shelf, Volume};
 
-use super::{Desired, instance::Spec};
-use crate::{Ancestor, Idle, Recovery, Timeline};
+use super::{Desired, instance::Spec, workspaces::checkout::Checkout};
+use crate::{Ancestor, Grant, Idle, Recovery, Timeline};
 
 pub(super) const KIND: &str = "sandbox";
 
@@ -25,6 +25,9 @@ pub(super) struct Record {
     /// Whether its working directory may be one that its source lacks.
     #[serde(skip)]
     pub(super) make_workdir: bool,
+    /// Whether its checkout is one that its source may lack.
+    #[serde(skip)]
+    pub(super) make_checkout: bool,
     #[serde(with = "humantime_serde")]
     pub(super) created: SystemTime,
     #[serde(with = "humantime_serde")]
@@ -34,6 +37,10 @@ pub(super) struct Record {
     pub(super) habits: Habits,
     #[serde(default)]
     pub(super) rights: space_net::Rights,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) grants: Vec<Grant>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) checkout: Option<Checkout>,
     pub(super) spec: Spec,
     pub(super) desired: Desired,
     /// The VM that holds its present. Without one, that is in its head.
@@ -83,6 +90,17 @@ pub(super) enum Saved {
 }
 
 impl Record {
+    /// The agent that holds it.
+    pub(super) fn holder(&self) -> Option<&str> {
+        self.grants.last().map(|grant| &*grant.agent)
+    }
+
+    /// What its commits are signed with.
+    pub(super) fn author(&self) -> String {
+        let name = self.holder().or(self.name.as_ref().map(Name::as_str));
+        name.map_or_else(|| self.id.to_string(), String::from)
+    }
+
     pub(super) fn head_checkpoint(&self) -> Option<CheckpointId> {
         match self.head?.saved {
             Saved::Checkpoint(id) => Some(id),

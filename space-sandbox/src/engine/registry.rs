@@ -115,12 +115,15 @@ impl Caller {
     }
 
     pub(super) fn find(&self, sandbox: &Name) -> Result<Arc<Cell>> {
-        self.look_up(sandbox).filter(|cell| cell.live().is_visible()).ok_or_else(|| {
-            Error::new(
-                ErrorKind::NotFound,
-                format!("there is no sandbox {sandbox}, or it was removed"),
-            )
-        })
+        let cell =
+            self.look_up(sandbox).filter(|cell| cell.live().is_visible()).ok_or_else(|| {
+                Error::new(
+                    ErrorKind::NotFound,
+                    format!("there is no sandbox {sandbox}, or it was removed"),
+                )
+            })?;
+        self.check_holder(&cell.live().record)?;
+        Ok(cell)
     }
 
     /// Counts one more handle of this session, if that is open and the sandbox is ephemeral.
@@ -163,7 +166,10 @@ impl Caller {
     pub(crate) async fn list(self, _: Nothing) -> Result<Vec<SandboxInfo>> {
         let is_listed = |cell: &Arc<Cell>| {
             let live = cell.live();
-            cell.namespace == self.namespace && live.is_visible() && !live.record.frozen
+            cell.namespace == self.namespace
+                && live.is_visible()
+                && !live.record.frozen
+                && self.check_holder(&live.record).is_ok()
         };
         let mut all: Vec<_> =
             self.cells().into_iter().filter(is_listed).map(|cell| self.describe(&cell)).collect();

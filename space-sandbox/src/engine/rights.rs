@@ -5,7 +5,9 @@ use std::{sync::Arc, time::SystemTime};
 use space_core::{Error, ErrorKind, Name, Policy, Result, SandboxId, Secret, lock};
 use space_net::{Decision, Gate, Grant, Rights, Subject};
 
-use super::{Caller, Engine, approvals::Desk, cell::Cell, record::Record};
+use super::{
+    Caller, Engine, approvals::Desk, cell::Cell, record::Record, workspaces::checkout::Checkout,
+};
 use crate::api::requests::{
     Access, Audit, Bind, GrantSecret, OnLoan, OnSandbox, OnSecret, SetPolicy,
 };
@@ -18,17 +20,23 @@ const AUDIT_ENTRIES: usize = 1000;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Endowment {
     pub(crate) rights: Rights,
+    pub(super) grants: Vec<crate::Grant>,
+    pub(super) checkout: Option<Checkout>,
     values: Vec<(String, Secret)>,
 }
 
 impl Endowment {
     pub(super) fn of(cell: &Cell) -> Self {
-        Self { rights: cell.live().record.rights.clone(), values: cell.gate.bound() }
+        let Record { rights, grants, checkout, .. } = cell.record();
+        Self { rights, grants, checkout, values: cell.gate.bound() }
     }
 
+    /// Gives a gate the values of the secrets that it has not lost.
     pub(super) fn give(&self, gate: &Gate) -> Result<()> {
-        gate.set_rights(&self.rights);
-        self.values.iter().try_for_each(|(name, value)| gate.bind(name, value.clone()))
+        let grants = gate.rights().grants;
+        let mut kept =
+            self.values.iter().filter(|(name, _)| grants.get(name) != Some(&Grant::Revoked));
+        kept.try_for_each(|(name, value)| gate.bind(name, value.clone()))
     }
 
     pub(crate) fn with(mut self, access: &Access) -> Self {
@@ -63,20 +71,18 @@ impl Engine {
         endowment: &Endowment,
     ) -> Result<Arc<Gate>> {
         let gate = Gate::new(self.gateway.clone(), subject, Arc::new(Desk(Arc::downgrade(self))));
+        gate.set_rights(&endowment.rights);
         endowment.give(&gate).map(|()| gate)
     }
 
-    pub(super) fn gate_of(
-        self: &Arc<Self>,
-        record: &Record,
-        endowment: &Endowment,
-    ) -> Result<Arc<Gate>> {
+    pub(super) fn gate_of(self: &Arc<Self>, record: &Record) -> Result<Arc<Gate>> {
         let subject = Subject {
             namespace: record.namespace.clone(),
             sandbox: record.id,
             log: record.id.to_string(),
         };
-        self.gate(subject, &Endowment { rights: record.rights.clone(), ..endowment.clone() })
+        let rights = lock(&self.roster).apply(&record.namespace, &record.rights, &record.grants);
+        self.gate(subject, &Endowment { rights, ..Endowment::default() })
     }
 
     /// Reports a mistake in a request, or in the operator's file that it will be judged under.
@@ -98,14 +104,17 @@ impl Engine {
         then: &Endowment,
         now: Endowment,
     ) -> Result<()> {
-        let Some(cell) =
-            lock(&self.registry).cells.get(&fork).cloned().filter(|_| then.rights != now.rights)
-        else {
+        let Some(cell) = self.cell(fork).filter(|_| then.rights != now.rights) else {
             return Ok(());
         };
         let revoked = now.rights.grants.iter().filter(|(_, grant)| **grant == Grant::Revoked);
         revoked.for_each(|(name, _)| cell.gate.revoke(name));
-        self.commit(&cell, |record| record.rights = now.rights, |_| ()).await
+        let catch_up = |record: &mut Record| {
+            // What it has lost by being delegated stays lost.
+            let own = std::mem::replace(&mut record.rights, now.rights);
+            own.bounds.into_iter().for_each(|it| record.rights.bind(it.name, it.permissions));
+        };
+        self.commit(&cell, catch_up, |_| ()).await
     }
 
     pub(super) fn end_loans(&self, session: u64) {
@@ -153,12 +162,21 @@ impl Caller {
     /// It takes effect before it is stored, and even if it cannot be.
     pub(crate) async fn revoke(self, OnSecret { sandbox, secret }: OnSecret) -> Result<()> {
         let cell = self.find(&sandbox)?;
-        let revoke = |record: &mut Record| {
-            cell.gate.revoke(&secret.0);
-            record.rights.grants.insert(secret.0, Grant::Revoked);
-            cell.live().record.rights = record.rights.clone();
+        let revoke = async |cell: Arc<Cell>| {
+            let revoke = |record: &mut Record| {
+                record.rights.grants.insert(secret.0.clone(), Grant::Revoked);
+                cell.live().record.rights = record.rights.clone();
+                cell.gate.revoke(&secret.0);
+            };
+            self.engine.commit(&cell, revoke, |_| ()).await
         };
-        self.commit(&cell, revoke, |_| ()).await
+        let (original, revoked) = (Some(cell.id), revoke(cell).await);
+        let is_delegated =
+            |it: &Arc<Cell>| it.live().record.grants.iter().any(|it| it.forked_from == original);
+        let forks: Vec<_> = self.cells().into_iter().filter(is_delegated).map(revoke).collect();
+        // One that is being removed needs none.
+        let forks = futures::future::join_all(forks).await.into_iter().filter_map(Result::err);
+        revoked.and({ forks }.find(|it| it.kind() != ErrorKind::Interrupted).map_or(Ok(()), Err))
     }
 
     pub(crate) async fn lend(self, request: OnSecret) -> Result<String> {
@@ -187,7 +205,8 @@ impl Caller {
     }
 
     pub(crate) async fn audit(self, Audit { subject, last }: Audit) -> Result<Vec<Decision>> {
-        let cell = self.look_up(&subject);
+        let cell =
+            if self.agent.is_some() { Some(self.find(&subject)?) } else { self.look_up(&subject) };
         let id = cell.as_ref().map(|cell| cell.id).or(subject.as_str().parse::<SandboxId>().ok());
         let log = id.map_or_else(|| template_log(&subject), |id| id.to_string());
         let entries =

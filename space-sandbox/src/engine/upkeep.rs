@@ -101,6 +101,7 @@ impl Live {
         let intervals = [
             timeline.every,
             timeline.disk_every,
+            self.record.checkout.as_ref().map(|checkout| checkout.save_every / 2),
             self.record.habits.idle.first().map(|first| first / 4),
         ];
         let is_watched = self.instance().is_some()
@@ -125,7 +126,7 @@ impl Engine {
         // The runtime's own calls on the guest are made in a turn, and are no use.
         let turn = cell.turn.clone().try_lock_owned().ok();
         let is_called = live.instance().is_some_and(|instance| instance.guest.channel.is_in_use());
-        if turn.is_some() && is_called
+        if turn.is_some() && is_called && !live.work.is_saving()
             || live.observed() == Observed::Running && cell.gate.is_busy()
         {
             live.touch();
@@ -174,6 +175,7 @@ impl Engine {
             return rested;
         }
         looked?;
+        self.save_work_if_due(cell);
         if let Some(instance) = instance {
             let before = cell.live().pulse.disk_saved;
             self.extend_timeline(cell, &instance).await.inspect_err(|_| {
@@ -191,7 +193,9 @@ impl Engine {
     async fn look(&self, cell: &Cell, instance: Option<&Instance>) -> Result<()> {
         let now = SystemTime::now();
         let elapsed = since(std::mem::replace(&mut cell.live().pulse.looked, now));
-        let Some(instance) = instance else { return Ok(()) };
+        let Some(instance) = instance.filter(|_| !cell.live().work.is_saving()) else {
+            return Ok(());
+        };
         let activity = self.while_open(instance.activity()).await?;
         let mut live = cell.live();
         let before = live.pulse.cpu.replace(activity.cpu);

@@ -2,6 +2,8 @@
 //! `SPACE_TOOLS` has a guest kernel, and `SPACE_TEST_ROOT` is the Debian root.
 #![allow(clippy::unwrap_used)]
 
+mod agents;
+mod browser;
 mod durable;
 mod faults;
 mod history;
@@ -18,6 +20,7 @@ mod served;
 mod services;
 mod templates;
 mod web;
+mod workspaces;
 
 use std::{env, path::PathBuf, sync::Arc, time::Duration};
 
@@ -55,6 +58,8 @@ const BOTH: &[Case<Fixture>] = cases![
     network::a_request_waits_for_approval_and_its_sandbox_is_not_idle,
     secrets::no_rewind_or_fork_brings_a_permission_back,
     pools::a_member_gets_its_name_settings_and_rights_at_the_claim,
+    agents::the_receiver_is_refused_what_only_the_sender_had,
+    agents::an_agent_cannot_do_the_operators_work,
 ];
 
 const OWN: &[Case<Fixture>] = cases![
@@ -74,6 +79,11 @@ const OWN: &[Case<Fixture>] = cases![
     secrets::curl_and_git_use_a_secret_that_came_late,
     secrets::a_warm_process_calls_on_in_another_home,
     secrets::the_example_leaves_its_secret_nowhere,
+    agents::no_sequence_of_steps_on_real_vms_widens_a_permission,
+    browser::slow_a_login_survives_a_fork,
+    workspaces::stale_work_merges_and_a_retry_lands_once,
+    workspaces::work_in_progress_is_saved_and_keeps_nothing_awake,
+    workspaces::an_upstream_is_reached_with_a_token_that_is_not_kept,
     pools::a_home_fills_its_pools_from_the_latest_build,
     pools::a_home_keeps_to_its_memory_budget,
     served::plain_http_reaches_the_same_operations,

@@ -112,7 +112,14 @@ impl Engine {
 
     fn on_behalf_of(self: &Arc<Self>, order: &Order) -> Caller {
         let (engine, namespace) = (self.clone(), order.namespace.clone());
-        Caller { engine, namespace, session: None, progress: Default::default(), output: None }
+        Caller {
+            engine,
+            namespace,
+            agent: None,
+            session: None,
+            progress: Default::default(),
+            output: None,
+        }
     }
 
     pub(super) async fn read_recipes(self: &Arc<Self>) {

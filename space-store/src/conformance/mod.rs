@@ -1,4 +1,6 @@
-//! What every [`Storage`] and [`StateStore`] must do. Run each case on an empty one.
+//! What every [`Storage`], [`StateStore`] and [`Memory`] must do. Run each case on an empty one.
+
+mod notes;
 
 use std::{
     fs::{self, File},
@@ -6,13 +8,21 @@ use std::{
     sync::Arc,
 };
 
-use space_core::{Case, Document, ErrorKind, Result, Shelf, StateStore, Storage, Volume, cases};
+use space_core::{
+    Case, Document, ErrorKind, Memory, Result, Shelf, StateStore, Storage, Volume, cases,
+};
 
 use crate::Draft;
 
 /// The suite for a state store.
 pub const STATE: &[Case<Arc<dyn StateStore>>] =
     cases![documents_are_fenced_by_generation, one_of_many_writers_wins];
+
+/// The suite for a memory.
+pub const NOTES: &[Case<Arc<dyn Memory>>] = cases![
+    notes::a_note_has_versions_and_one_of_many_writers_wins,
+    notes::a_search_is_ranked_and_keeps_to_its_notebooks,
+];
 
 /// The suite for a storage.
 pub const CASES: &[Case<Arc<dyn Storage>>] = cases![

@@ -1,3 +1,5 @@
+mod notes;
+
 use std::{
     path::Path,
     sync::{Arc, Mutex},
@@ -8,15 +10,13 @@ use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 use space_core::{Document, Error, ErrorKind, Result, StateStore, blocking, lock};
 
 const VERSION: u32 = 1;
-const SCHEMA: &str = "BEGIN;
+const SCHEMA: &str = "
     CREATE TABLE documents (
         kind TEXT NOT NULL, id TEXT NOT NULL, generation INTEGER NOT NULL, body TEXT NOT NULL,
         PRIMARY KEY (kind, id)
-    ) STRICT;
-    PRAGMA user_version = 1;
-    COMMIT";
+    ) STRICT;";
 
-/// Desired state in one SQLite file.
+/// Desired state and notes in one SQLite file.
 #[derive(Debug)]
 pub struct Sqlite(Arc<Mutex<Connection>>);
 
@@ -38,7 +38,9 @@ impl Sqlite {
                 .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
                 .map_err(failed)?;
             if version == 0 {
-                connection.execute_batch(SCHEMA).map_err(failed)?;
+                let tables = [SCHEMA, notes::SCHEMA].concat();
+                let make = format!("BEGIN; {tables} PRAGMA user_version = {VERSION}; COMMIT");
+                connection.execute_batch(&make).map_err(failed)?;
             }
             Ok(Self(Arc::new(Mutex::new(connection))))
         };

@@ -1,0 +1,131 @@
+//! Agents, and how a sandbox passes from one to another.
+
+use std::{collections::BTreeMap, time::SystemTime};
+
+use serde::{Deserialize, Serialize};
+use space_core::{Dropped, GrantId, Permissions, Result, SandboxId};
+
+use crate::{
+    Pending, Runtime, Sandbox,
+    api::{
+        op,
+        requests::{self, Nothing, OnAgent, OnGrant, SetAgent},
+    },
+};
+
+/// The agents of a namespace. Each has a ceiling on what it and its sandboxes may do, and
+/// [`Runtime::agent`] acts as one.
+#[derive(Clone, Debug)]
+pub struct Agents(Runtime);
+
+impl Runtime {
+    /// The agents of the namespace.
+    pub fn agents(&self) -> Agents {
+        Agents(self.clone())
+    }
+}
+
+impl Agents {
+    /// Makes an agent, or replaces its ceiling. That applies at once to all that it holds or has
+    /// passed on, though a higher one brings back nothing that a hand-off dropped.
+    pub async fn set(&self, name: &str, ceiling: Permissions) -> Result<()> {
+        self.0.call::<op::SetAgent>(SetAgent { agent: name.parse()?, ceiling }).await
+    }
+
+    /// Each agent's ceiling, by name. An agent sees its own alone.
+    pub async fn list(&self) -> Result<BTreeMap<String, Permissions>> {
+        self.0.call::<op::Agents>(Nothing {}).await
+    }
+
+    /// Removes an agent, and [revokes](Self::revoke) its grants. Its sandboxes stay.
+    pub async fn remove(&self, name: &str) -> Result<()> {
+        self.0.call::<op::RemoveAgent>(OnAgent { agent: name.parse()? }).await
+    }
+
+    /// Takes every permission, for good, from the sandboxes that have this grant: the one that it was
+    /// made for, wherever that has gone since, and its forks. They go on running.
+    ///
+    /// An agent can revoke its own grants, and those that came from them.
+    pub async fn revoke(&self, grant: GrantId) -> Result<()> {
+        self.0.call::<op::RevokeGrant>(OnGrant { grant }).await
+    }
+}
+
+/// How an agent came to hold a sandbox: it made it, or was handed it, or was delegated a fork.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Grant {
+    /// What it is revoked by.
+    pub id: GrantId,
+    /// The agent.
+    pub agent: String,
+    /// The sandbox that it was made for.
+    pub sandbox: SandboxId,
+    /// The agent that held that before.
+    pub from: Option<String>,
+    /// The original, if it is a delegation.
+    pub forked_from: Option<SandboxId>,
+    /// When it was made.
+    #[serde(with = "humantime_serde")]
+    pub time: SystemTime,
+    /// What the sender had to say. Only a sandbox's latest grant keeps this.
+    pub note: Option<String>,
+    /// What the sender held and the agent did not get. Only the latest grant keeps this.
+    pub dropped: Vec<Dropped>,
+    /// Whether it has been revoked.
+    pub revoked: bool,
+}
+
+impl Sandbox {
+    /// Passes a durable sandbox to an agent in one step, with its processes and its workspace.
+    ///
+    /// The agent gets what the sandbox may do now, cut down to its own ceiling. The sender's handles
+    /// stop working. Every call and stream that is open ends as if it were dropped, while detached
+    /// processes go on. Loans and approvals end, and the guest's connections are judged again.
+    ///
+    /// Data that is in the sandbox goes with it, whoever was permitted to fetch that.
+    pub fn hand_off(&self, agent: impl Into<String>) -> HandOff {
+        let (sandbox, to) = (self.key(), agent.into());
+        let request = requests::HandOff { sandbox, to, only: None, note: None, fork: None };
+        HandOff { runtime: self.runtime().clone(), request }
+    }
+
+    /// As [`hand_off`](Self::hand_off), but it is a new fork called `name` that passes. This sandbox
+    /// stays as it is, and a secret that is revoked here is revoked there too.
+    pub fn delegate(&self, agent: impl Into<String>, name: impl Into<String>) -> HandOff {
+        let mut delegation = self.hand_off(agent);
+        delegation.request.fork = Some(name.into());
+        delegation
+    }
+}
+
+/// The request of [`Sandbox::hand_off`] or [`Sandbox::delegate`]. Await it.
+#[derive(Debug)]
+#[must_use = "nothing happens until this is awaited"]
+pub struct HandOff {
+    runtime: Runtime,
+    request: requests::HandOff,
+}
+
+impl HandOff {
+    /// Passes on no more than this.
+    pub fn only(mut self, permissions: Permissions) -> Self {
+        self.request.only = Some(permissions);
+        self
+    }
+
+    /// What the receiver should know, in up to 64 KiB. It is in [`SandboxInfo::grants`](crate::SandboxInfo::grants).
+    pub fn note(mut self, note: impl Into<String>) -> Self {
+        self.request.note = Some(note.into());
+        self
+    }
+}
+
+impl IntoFuture for HandOff {
+    type Output = Result<Grant>;
+    type IntoFuture = Pending<Grant>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move { self.runtime.call::<op::HandOver>(self.request).await })
+    }
+}

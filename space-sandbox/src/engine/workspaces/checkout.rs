@@ -1,0 +1,314 @@
+//! Has a guest's own Git make, submit, sync and save its checkout. The host believes only what
+//! arrives in the repository.
+
+use std::{
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use base64::{Engine as _, prelude::BASE64_STANDARD};
+use serde::{Deserialize, Serialize};
+use space_core::{Aspect, Error, ErrorKind, Name, Result};
+use space_git::{Branch, Commit, Directory, Repository, Submission};
+
+use crate::{
+    Applied, EventKind, Output, Synced,
+    api::requests::{Enlist, KeepWork, OnSandbox, Submit},
+    call::Target,
+    engine::{
+        Caller, Engine, cell::Cell, instance::Instance, service::failure, supervisor::silence,
+    },
+};
+
+pub(in crate::engine) const DIRECTORY: &str = "/workspace";
+const SCRIPT: &str = include_str!("checkout.sh");
+const IN_THE_WAY: i32 = 3;
+const MAX_MESSAGE: usize = 1 << 20;
+/// For a call that someone has asked for.
+const LIMIT: Duration = Duration::from_secs(3600);
+/// For a save that a pause or a removal waits for.
+const SAVE_LIMIT: Duration = Duration::from_secs(60);
+
+/// What a sandbox's record says of its workspace.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(in crate::engine) struct Checkout {
+    pub(in crate::engine) workspace: Name,
+    pub(in crate::engine) branch: Branch,
+    #[serde(with = "humantime_serde")]
+    pub(in crate::engine) save_every: Duration,
+}
+
+/// What goes on in a checkout.
+#[derive(Debug, Default)]
+pub(in crate::engine) struct Work {
+    /// Held throughout a submit or a sync.
+    turn: Arc<tokio::sync::Mutex<()>>,
+    /// Held throughout a save. It has what the script printed at the last one.
+    saving: Arc<tokio::sync::Mutex<String>>,
+    /// When the last save began.
+    saved: Option<SystemTime>,
+    pub(super) outcomes: Vec<(Commit, Result<Submission>)>,
+}
+
+impl Work {
+    pub(in crate::engine) fn is_saving(&self) -> bool {
+        self.saving.try_lock().is_err()
+    }
+}
+
+impl Cell {
+    pub(super) fn checkout(&self) -> Result<Checkout> {
+        self.live().record.checkout.clone().ok_or_else(|| {
+            Error::new(ErrorKind::InvalidInput, format!("{} has no workspace", self.id))
+                .with_remedy("give one when the sandbox is created")
+        })
+    }
+
+    async fn run(&self, guest: &Target, verb: &str, argument: &str, input: &str) -> Result<Output> {
+        let (branch, author) = (self.checkout()?.branch, self.live().record.author());
+        let words = ["/bin/sh", "-c", SCRIPT, verb, verb, branch.as_str(), &author, argument];
+        let mut command = guest.command_of(&words.map(String::from));
+        let run = command.current_dir("/").input(input).output();
+        let late =
+            |_| Error::new(ErrorKind::TimedOut, format!("Git took over {LIMIT:?} in the guest"));
+        tokio::time::timeout(LIMIT, run).await.map_err(late)?
+    }
+}
+
+/// What it printed.
+fn succeeded(output: Output) -> Result<String> {
+    let failure = failure("Git in the guest", output.status, &output.stderr);
+    match output.status.code() {
+        Some(0) => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
+        Some(IN_THE_WAY) => {
+            let (_, said) = failure.message().split_once('\n').unwrap_or_default();
+            Err(Error::new(ErrorKind::Conflict, said))
+        }
+        _ => Err(failure),
+    }
+}
+
+impl Engine {
+    pub(in crate::engine) async fn make_checkout(&self, cell: &Cell, guest: &Target) -> Result<()> {
+        let Checkout { workspace, branch, .. } = cell.checkout()?;
+        let make = async {
+            let repository = self.repository(&cell.namespace, &workspace).await?;
+            let start = match repository.head(&branch).await? {
+                Some(_) => branch,
+                None => repository.default_branch().await?,
+            };
+            let user = cell.live().record.spec.settings.user.clone();
+            guest.fs().user("0").create_dir_for(DIRECTORY.as_ref(), user).await?;
+            succeeded(cell.run(guest, "make", start.as_str(), "").await?).map(drop)
+        };
+        self.while_open(make)
+            .await
+            .map_err(|error| error.during(format!("cannot check {workspace} out")))
+    }
+
+    /// The processor time that this takes does not count as the workload's.
+    async fn save_checkout(&self, cell: &Cell, instance: &Instance, guest: &Target) -> Result<()> {
+        let saving = cell.live().work.saving.clone();
+        let mut last = saving.lock().await;
+        cell.live().work.saved = Some(SystemTime::now());
+        let before = instance.activity().await?.cpu;
+        let saved = cell.run(guest, "save", &std::mem::take(&mut *last), "").await;
+        let spent = instance.activity().await?.cpu.saturating_sub(before);
+        cell.live().pulse.cpu.iter_mut().for_each(|cpu| *cpu = cpu.saturating_add(spent));
+        *last = succeeded(saved?)?.trim().chars().take(128).collect();
+        Ok(())
+    }
+
+    /// Saves the work of a VM that runs, if it has a checkout. A failure holds nothing up.
+    pub(in crate::engine) async fn keep_work_safe(&self, cell: &Cell) {
+        let (instance, settings) = {
+            let live = cell.live();
+            let is_due = live.record.checkout.is_some() && live.generation > 0;
+            let runs = |it: &&Arc<Instance>| is_due && !it.is_paused() && it.fate().is_none();
+            let Some(instance) = live.instance().filter(runs) else { return };
+            (instance.clone(), live.record.spec.settings.clone())
+        };
+        let guest = instance.with(&settings);
+        let saved =
+            tokio::time::timeout(SAVE_LIMIT, self.save_checkout(cell, &instance, &guest)).await;
+        if let Err(error) = saved.unwrap_or_else(|_| Err(silence(&*instance.machine, SAVE_LIMIT)))
+            && error.kind() != ErrorKind::Interrupted
+        {
+            self.emit(cell, EventKind::Failed { error: error.during("cannot save its work") });
+        }
+    }
+
+    /// Begins a save if one is due. That takes no turn, so no checkpoint waits for it.
+    pub(in crate::engine) fn save_work_if_due(self: &Arc<Self>, cell: &Arc<Cell>) {
+        let is_due = {
+            let live = cell.live();
+            let (saved, every) =
+                (live.work.saved.unwrap_or(live.record.created), &live.record.checkout);
+            let is_old = |it: &Checkout| saved.elapsed().is_ok_and(|age| age >= it.save_every);
+            every.as_ref().is_some_and(is_old)
+                && live.pulse.stirred > saved
+                && !live.work.is_saving()
+        };
+        if is_due {
+            let (engine, cell) = (self.clone(), cell.clone());
+            self.tasks.spawn(async move { engine.keep_work_safe(&cell).await });
+        }
+    }
+}
+
+impl Caller {
+    /// The checkout that a new sandbox is to have, if `rights` let it.
+    pub(in crate::engine) async fn enlist(
+        &self,
+        request: &Enlist,
+        rights: &space_net::Rights,
+    ) -> Result<Option<Checkout>> {
+        let invalid = |message| Err(Error::new(ErrorKind::InvalidInput, message));
+        let Some(workspace) = request.workspace.as_deref().map(str::parse::<Name>).transpose()?
+        else {
+            let is_plain = request.branch.is_none() && request.save_every.is_none();
+            return if is_plain {
+                Ok(None)
+            } else {
+                invalid("a branch or an interval for saving needs a workspace")
+            };
+        };
+        let check = |aspect, name: &str| {
+            rights.check(aspect, name).map_err(|why| {
+                Error::new(
+                    ErrorKind::PermissionDenied,
+                    format!("{name} cannot be checked out: {why}"),
+                )
+            })
+        };
+        check(Aspect::Workspace, workspace.as_str())?;
+        let repository = self.repository(&self.namespace, &workspace).await?;
+        let branch = match &request.branch {
+            Some(branch) => branch.parse()?,
+            None => repository.default_branch().await?,
+        };
+        check(Aspect::Branch, branch.as_str())?;
+        let save_every = request.save_every.unwrap_or(Duration::from_secs(60));
+        if save_every < Duration::from_secs(1) {
+            return invalid("work is saved at most once a second");
+        }
+        Ok(Some(Checkout { workspace, branch, save_every }))
+    }
+
+    /// Wakes a sandbox that has a checkout.
+    async fn at_work(&self, sandbox: Name) -> Result<(Arc<Cell>, Arc<Instance>, Target)> {
+        let cell = self.find(&sandbox)?;
+        cell.checkout()?;
+        let (instance, guest, _) = self.running(OnSandbox { sandbox }).await?;
+        Ok((cell, instance, Target::Vm(guest)))
+    }
+
+    pub(crate) async fn submit(self, Submit { sandbox, message }: Submit) -> Result<Submission> {
+        if message.trim().is_empty() || message.len() > MAX_MESSAGE || message.contains('\0') {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "a submission needs a message, of up to 1 MiB of text",
+            ));
+        }
+        let (cell, _, guest) = self.at_work(sandbox).await?;
+        let turn = cell.live().work.turn.clone();
+        let _turn = turn.lock().await;
+        cell.live().work.outcomes.clear();
+        let output = cell.run(&guest, "submit", "", &format!("{}\n", message.trim())).await?;
+        let is_own =
+            |(work, _): &(Commit, _)| work.as_str().as_bytes() == output.stdout.trim_ascii();
+        let outcome = std::mem::take(&mut cell.live().work.outcomes).into_iter().rfind(is_own);
+        let Some((work, outcome)) = outcome else {
+            return succeeded(output).and(Err(crate::call::out_of_place()));
+        };
+        // Its own commit would otherwise be merged again with its next work.
+        if let Ok(Submission::AlreadyThere { commit, .. }) = &outcome
+            && *commit != work
+        {
+            succeeded(cell.run(&guest, "follow", commit.as_str(), "").await?)?;
+        }
+        outcome
+    }
+
+    pub(crate) async fn sync(self, request: OnSandbox) -> Result<Synced> {
+        let (cell, _, guest) = self.at_work(request.sandbox).await?;
+        let turn = cell.live().work.turn.clone();
+        let _turn = turn.lock().await;
+        let printed = succeeded(cell.run(&guest, "sync", "", "").await?)?;
+        let (head, conflicts) = printed.split_once('\n').unwrap_or_default();
+        Ok(Synced {
+            head: head.parse()?,
+            conflicts: conflicts.split_terminator('\0').map(String::from).collect(),
+        })
+    }
+
+    async fn present(&self, sandbox: Name) -> Result<(Arc<Cell>, Repository, Commit)> {
+        let (cell, instance, guest) = self.at_work(sandbox).await?;
+        self.save_checkout(&cell, &instance, &guest).await?;
+        let repository = self.repository(&self.namespace, &cell.checkout()?.workspace).await?;
+        let work = repository.saved_work(cell.id).await?.ok_or_else(crate::call::out_of_place)?;
+        Ok((cell, repository, work))
+    }
+
+    pub(crate) async fn save_work(self, request: OnSandbox) -> Result<Commit> {
+        Ok(self.present(request.sandbox).await?.2)
+    }
+
+    /// The directory that its workspace came from, with the commit that it was taken as.
+    fn directory(&self, cell: &Cell) -> Result<Option<(PathBuf, Commit)>> {
+        Ok(self.entry(&self.namespace, &cell.checkout()?.workspace)?.directory.clone())
+    }
+
+    /// What its changes are counted from.
+    async fn base(&self, cell: &Cell, repository: &Repository, work: &Commit) -> Result<Commit> {
+        if let Some((_, taken)) = self.directory(cell)? {
+            return Ok(repository.applied(cell.id).await?.unwrap_or(taken));
+        }
+        let head = match repository.head(&cell.checkout()?.branch).await? {
+            None => repository.resolve("HEAD").await?,
+            head => head,
+        };
+        repository.base(head.as_ref().unwrap_or(work), work).await
+    }
+
+    pub(crate) async fn diff(self, request: OnSandbox) -> Result<String> {
+        let (cell, repository, work) = self.present(request.sandbox).await?;
+        let base = self.base(&cell, &repository, &work).await?;
+        Ok(BASE64_STANDARD.encode(repository.diff(&base, &work).await?))
+    }
+
+    pub(crate) async fn apply(self, request: OnSandbox) -> Result<Applied> {
+        let Some((path, _)) = self.directory(&*self.find(&request.sandbox)?)? else {
+            let message =
+                format!("the workspace of {} did not come from a directory", request.sandbox);
+            return Err(Error::new(ErrorKind::InvalidInput, message).with_remedy("submit instead"));
+        };
+        let (cell, repository, work) = self.while_open(self.present(request.sandbox)).await?;
+        let _turn = self.turn_to_make(crate::stored::digest(&("apply", &path))?).await;
+        let base = self.base(&cell, &repository, &work).await?;
+        match Directory::open(&path).await?.apply(&repository, &base, &work).await? {
+            Ok(paths) => repository
+                .set_applied(cell.id, &work)
+                .await
+                .map(|()| Applied { paths, ..Applied::default() }),
+            Err(conflicts) => Ok(Applied { conflicts, ..Applied::default() }),
+        }
+    }
+
+    pub(crate) async fn keep_work(
+        self,
+        KeepWork { sandbox, branch }: KeepWork,
+    ) -> Result<Option<PathBuf>> {
+        let (cell, repository, work) = self.while_open(self.present(sandbox)).await?;
+        if repository.diff(&self.base(&cell, &repository, &work).await?, &work).await?.is_empty() {
+            return Ok(None);
+        }
+        if let Some((path, _)) = self.directory(&cell)?
+            && Directory::open(&path).await?.leave(&repository, &work, &branch).await?
+        {
+            return Ok(Some(path));
+        }
+        repository.add_branch(&branch, &work).await.map(|()| Some(repository.path().into()))
+    }
+}

@@ -1,0 +1,222 @@
+//! Which workspaces there are. Each is a repository in the home, and a document that says so.
+
+pub(super) mod checkout;
+pub(super) mod visit;
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+};
+
+use serde::{Deserialize, Serialize};
+use space_core::{
+    Aspect, Context, Document, Error, ErrorKind, Name, Result, StateStore, blocking, lock,
+};
+use space_git::{Branch, Commit, Directory, Repository, Submission, Upstream};
+use tokio::sync::OnceCell;
+
+use super::{Caller, Engine};
+use crate::{
+    Workspace,
+    api::requests::{CreateWorkspace, Exchange, Nothing, OnWork, OnWorkspace},
+    stored,
+};
+
+const KIND: &str = "workspace";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Entry {
+    namespace: Name,
+    name: Name,
+    upstream: Option<String>,
+    /// With the commit that it was taken as.
+    directory: Option<(PathBuf, Commit)>,
+    #[serde(skip)]
+    repository: OnceCell<Repository>,
+}
+
+#[derive(Debug)]
+pub(super) struct Workspaces(Mutex<BTreeMap<(Name, Name), Arc<Entry>>>);
+
+impl Workspaces {
+    pub(super) async fn read(state: &dyn StateStore) -> Result<Self> {
+        let read = |Document { id, body, .. }| {
+            let entry: Entry = stored::decode(body.as_bytes(), format_args!("the workspace {id}"))?;
+            Ok(((entry.namespace.clone(), entry.name.clone()), Arc::new(entry)))
+        };
+        Ok(Self(Mutex::new(state.list(KIND).await?.into_iter().map(read).collect::<Result<_>>()?)))
+    }
+}
+
+async fn clear(path: &Path) -> Result<()> {
+    let target = path.to_owned();
+    match blocking(move || std::fs::remove_dir_all(target)).await {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+        removed => removed.context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
+impl Engine {
+    fn repository_path(&self, namespace: &Name, name: &Name) -> PathBuf {
+        self.home.join(format!("workspaces/{namespace}/{name}.git"))
+    }
+
+    fn entry(&self, namespace: &Name, name: &Name) -> Result<Arc<Entry>> {
+        let entry = lock(&self.workspaces.0).get(&(namespace.clone(), name.clone())).cloned();
+        entry
+            .ok_or_else(|| Error::new(ErrorKind::NotFound, format!("there is no workspace {name}")))
+    }
+
+    async fn repository(&self, namespace: &Name, name: &Name) -> Result<Repository> {
+        let (entry, path) = (self.entry(namespace, name)?, self.repository_path(namespace, name));
+        entry.repository.get_or_try_init(|| Repository::open(&path)).await.cloned()
+    }
+}
+
+impl Caller {
+    fn may(&self, aspect: Aspect, name: &str) -> Result<()> {
+        self.own_rights()?.iter().try_for_each(|it| it.check(aspect, name)).map_err(|why| {
+            Error::new(ErrorKind::PermissionDenied, format!("{name} cannot be used: {why}"))
+        })
+    }
+
+    pub(crate) async fn workspace(
+        self,
+        OnWorkspace { workspace: name }: OnWorkspace,
+    ) -> Result<Workspace> {
+        self.may(Aspect::Workspace, name.as_str())?;
+        let (entry, repository) =
+            (self.entry(&self.namespace, &name)?, self.repository(&self.namespace, &name).await?);
+        let heads =
+            repository.branches().await?.into_iter().map(|(it, head)| (it.to_string(), head));
+        Ok(Workspace {
+            name: name.to_string(),
+            path: repository.path().into(),
+            heads: heads.filter(|(branch, _)| self.may(Aspect::Branch, branch).is_ok()).collect(),
+            branch: repository.default_branch().await?.to_string(),
+            upstream: entry.upstream.clone(),
+            directory: entry.directory.clone().map(|(path, _)| path),
+        })
+    }
+
+    pub(crate) async fn workspaces(self, _: Nothing) -> Result<Vec<Workspace>> {
+        let (keys, mut all) =
+            (Vec::from_iter(lock(&self.workspaces.0).keys().cloned()), Vec::new());
+        for (_, workspace) in keys.into_iter().filter(|(owner, _)| *owner == self.namespace) {
+            match self.clone().workspace(OnWorkspace { workspace }).await {
+                Err(it)
+                    if matches!(it.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => {}
+                workspace => all.push(workspace?),
+            }
+        }
+        Ok(all)
+    }
+
+    pub(crate) async fn create_workspace(self, request: CreateWorkspace) -> Result<Workspace> {
+        let CreateWorkspace { workspace, upstream, directory, token } = request;
+        let (namespace, name): (_, Name) = (self.namespace.clone(), workspace.parse()?);
+        let invalid = |message: &str| Error::new(ErrorKind::InvalidInput, message);
+        let login = upstream
+            .as_ref()
+            .and_then(|url| url.split_once("://")?.1.split('/').next()?.rsplit_once('@'));
+        let is_web = upstream.as_ref().is_some_and(|url| url.starts_with("http"));
+        if login.is_some_and(|(login, _)| is_web || login.contains(':')) {
+            return Err(invalid("the URL has a login, and would be stored with it")
+                .with_remedy("give that as the token"));
+        }
+        let _turn = self.turn_to_make(stored::digest(&(KIND, &namespace, &name))?).await;
+        if self.entry(&namespace, &name).is_ok() {
+            let message = format!("there is a workspace named {name} already");
+            return Err(Error::new(ErrorKind::AlreadyExists, message));
+        }
+        // A repository that has no document is what a crash has left.
+        let path = self.repository_path(&namespace, &name);
+        clear(&path).await?;
+        std::fs::create_dir_all(path.with_file_name(""))?;
+        let make = async {
+            match (upstream.clone(), &directory) {
+                (Some(location), None) => {
+                    Repository::take_from(
+                        &path,
+                        &Upstream { location, token: token.map(|it| it.0) },
+                    )
+                    .await
+                }
+                (None, Some(directory)) => Directory::open(directory).await?.take(&path).await,
+                (None, None) => Repository::create(&path, Branch::default()).await,
+                _ => {
+                    Err(invalid("a workspace comes from an upstream or a directory, and not both"))
+                }
+            }
+        };
+        let repository = self.while_open(make).await?;
+        let (id, directory) =
+            (format!("{namespace}/{name}"), directory.zip(repository.resolve("HEAD").await?));
+        let key = (namespace.clone(), name.clone());
+        let entry = Entry {
+            namespace,
+            name: name.clone(),
+            upstream,
+            directory,
+            repository: repository.into(),
+        };
+        self.state.write(Document::new(KIND, id, 1, stored::encode(&entry)?)).await?;
+        lock(&self.workspaces.0).insert(key, entry.into());
+        self.workspace(OnWorkspace { workspace: name }).await
+    }
+
+    pub(crate) async fn remove_workspace(
+        self,
+        OnWorkspace { workspace: name }: OnWorkspace,
+    ) -> Result<()> {
+        let namespace = self.namespace.clone();
+        let _turn = self.turn_to_make(stored::digest(&(KIND, &namespace, &name))?).await;
+        self.entry(&namespace, &name)?;
+        let user = self.cells().into_iter().find(|cell| {
+            let live = cell.live();
+            cell.namespace == namespace
+                && live.record.checkout.iter().any(|it| it.workspace == name)
+        });
+        if let Some(user) = user {
+            let message = format!("{} has a checkout of the workspace {name}", user.id);
+            return Err(Error::new(ErrorKind::Conflict, message).with_remedy("remove that first"));
+        }
+        self.state.remove(Document::new(KIND, format!("{namespace}/{name}"), 1, "")).await?;
+        let path = self.repository_path(&namespace, &name);
+        lock(&self.workspaces.0).remove(&(namespace, name));
+        clear(&path).await
+    }
+
+    pub(crate) async fn saved_work(
+        self,
+        OnWork { workspace, sandbox }: OnWork,
+    ) -> Result<Option<Commit>> {
+        self.repository(&self.namespace, &workspace).await?.saved_work(sandbox).await
+    }
+
+    async fn upstream(&self, request: &Exchange) -> Result<(Repository, Upstream)> {
+        let Exchange { workspace, token, .. } = request.clone();
+        let location =
+            self.entry(&self.namespace, &workspace)?.upstream.clone().ok_or_else(|| {
+                Error::new(
+                    ErrorKind::InvalidInput,
+                    format!("the workspace {workspace} has no upstream"),
+                )
+            })?;
+        let upstream = Upstream { location, token: token.map(|token| token.0) };
+        Ok((self.repository(&self.namespace, &workspace).await?, upstream))
+    }
+
+    pub(crate) async fn pull_workspace(self, request: Exchange) -> Result<Submission> {
+        let ((repository, upstream), branch) = (self.upstream(&request).await?, &request.branch);
+        let missing =
+            || Error::new(ErrorKind::NotFound, format!("the upstream has no branch {branch}"));
+        repository.pull(&upstream, branch, branch).await?.ok_or_else(missing)
+    }
+
+    pub(crate) async fn push_workspace(self, request: Exchange) -> Result<Commit> {
+        let (repository, upstream) = self.upstream(&request).await?;
+        repository.push(&upstream, &request.branch, &request.branch).await
+    }
+}

@@ -1,0 +1,153 @@
+//! Sandboxes that work on one repository.
+
+use std::{path::Path, process::Command, time::Duration};
+
+use space_sandbox::{ErrorKind::*, EventKind, Idle, Result, State, Submission};
+
+use crate::{
+    Fixture, assert_fails, event, sh,
+    web::{TOKEN, Web},
+};
+
+pub(crate) fn git(repository: &Path, words: &str) -> String {
+    let output =
+        Command::new("git").args(words.split(' ')).current_dir(repository).output().unwrap();
+    assert!(output.status.success(), "{words}: {output:?}");
+    String::from_utf8(output.stdout).unwrap().trim_end().into()
+}
+
+pub(crate) async fn stale_work_merges_and_a_retry_lands_once(fixture: Fixture) -> Result<()> {
+    let runtime = fixture.tenant().await?;
+    let path = &runtime.workspaces().create("shop").await?.path;
+    let one = runtime.sandboxes().create("debian").user("daemon").workspace("shop").await?;
+    sh(&one, "seq 30 > list; echo '*.log' > .gitignore").await?;
+    assert!(matches!(one.submit("'$(first)'").await?, Submission::Landed { merged: false, .. }));
+    let (two, mut events) = (one.fork().await?, runtime.events().await?);
+
+    sh(&one, "sed -i s/^1$/one/ list; echo theirs > a.log; git add -f a.log; git commit -qam one")
+        .await?;
+    sh(&two, "sed -i s/^30$/thirty/ list; echo mine | tee a.log b.log").await?;
+    let before = two.checkpoint().await?;
+    let Submission::Landed { head, .. } = two.submit("two").await? else { panic!() };
+    sh(&one, "git push").await?;
+    let submitted = |kind| {
+        if let EventKind::Submitted { submission, .. } = kind { Some(submission) } else { None }
+    };
+    assert!(matches!(
+        event(&mut events, &one, submitted).await?,
+        Submission::Landed { merged: true, .. }
+    ));
+    two.rewind(&before).discard().await?;
+    let again = two.submit("two, again").await?;
+    assert!(
+        matches!(again, Submission::AlreadyThere { ref commit, .. } if *commit == head),
+        "{again}"
+    );
+    assert_eq!(git(path, "rev-list --count --no-merges main"), "4");
+    assert_eq!(git(path, "log -1 --format=%s main --grep=first"), "'$(first)'");
+
+    sh(&two, "sed -i s/^1$/uno/ list").await?;
+    let Submission::Rejected { conflicts, kept, .. } = two.submit("uno").await? else { panic!() };
+    let hunk = &conflicts[0].hunks[0];
+    assert_eq!((&*conflicts[0].path, &*hunk.present, &*hunk.proposed), ("list", "one\n", "uno\n"));
+    assert!(git(path, &format!("show {kept}:list")).starts_with("uno"));
+    assert_fails(two.sync().await, Conflict, "a.log");
+    sh(&two, "mv a.log c.log; echo new > draft; sed -i s/^15$/fifteen/ list").await?;
+    assert_eq!(two.sync().await?.conflicts, ["list"]);
+    assert_fails(two.submit("markers").await, Conflict, "conflict markers:\nlist");
+    let resolve = "sed -i '/^[<=>]/d;/^one/d' list; cat b.log c.log; git status --short draft";
+    assert_eq!(sh(&two, resolve).await?, "mine\nmine\n?? draft");
+    assert!(matches!(two.submit("resolved").await?, Submission::Landed { .. }));
+    assert_eq!(git(path, "grep -h [a-z] main -- list"), "uno\nfifteen\nthirty");
+
+    assert_fails(runtime.workspaces().remove("shop").await, Conflict, "has a checkout");
+    let plain = runtime.sandboxes().create(&before).await?;
+    assert_fails(plain.sync().await, InvalidInput, "has no workspace");
+    assert!(sh(&plain, "git fetch 2>&1 || :").await?.contains("has no workspace"));
+    runtime.checkpoints().remove(before.id()).await
+}
+
+pub(crate) async fn work_in_progress_is_saved_and_keeps_nothing_awake(
+    fixture: Fixture,
+) -> Result<()> {
+    let runtime = fixture.tenant().await?;
+    let (workspaces, mut events) = (runtime.workspaces(), runtime.events().await?);
+    let path = &workspaces.create("shop").await?.path;
+    let create = || runtime.sandboxes().create("debian").workspace("shop").branch("new/idea");
+    let sandbox = create().save_work_every(Duration::from_secs(1)).await?;
+    let saved = async |id| {
+        let work = workspaces.saved_work("shop", id).await.unwrap();
+        work.map(|work| git(path, &format!("ls-tree --name-only {work}")))
+    };
+    sh(&sandbox, "touch a").await?;
+    while saved(sandbox.id()).await.as_deref() != Some("a") {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    assert_eq!(
+        sh(&sandbox, "git status --short --branch").await?,
+        "## new/idea...origin/new/idea [gone]\n?? a"
+    );
+    sandbox.update().idle(Idle::default().pause_after(Duration::from_secs(4))).await?;
+    let is_paused =
+        |kind| matches!(kind, EventKind::Changed { state: State::Paused, .. }).then_some(());
+    event(&mut events, &sandbox, is_paused).await?;
+    sandbox.remove().await?;
+
+    let sandbox = create().save_work_every(Duration::MAX).await?;
+    sh(&sandbox, "touch b").await?;
+    sandbox.suspend().await?;
+    assert_eq!(saved(sandbox.id()).await.unwrap(), "b");
+    sh(&sandbox, "touch c").await?;
+    sandbox.remove().await?;
+    assert_eq!(saved(sandbox.id()).await.unwrap(), "b\nc");
+    assert_eq!(Vec::from_iter(workspaces.get("shop").await?.heads.into_keys()), ["main"]);
+
+    assert_fails(create().workspace("none").await, NotFound, "no workspace none");
+    let bare =
+        runtime.sandboxes().create(crate::small_root()).memory(space_sandbox::Size::mib(128));
+    assert_fails(bare.workspace("shop").await, CommandFailed, "the image has no git");
+    workspaces.remove("shop").await?;
+    assert!(!path.exists() && workspaces.list().await?.is_empty());
+    Ok(())
+}
+
+pub(crate) async fn an_upstream_is_reached_with_a_token_that_is_not_kept(
+    fixture: Fixture,
+) -> Result<()> {
+    let (web, workspaces) = (Web::start(&fixture).await?, fixture.tenant().await?.workspaces());
+    let commit = "git -c user.name=A -c user.email=a@example.test commit -q --allow-empty -m";
+    web.prepare(&format!(
+        "git init -qb trunk w; cd w; {commit} one; git clone -q --bare . ../repo"
+    ));
+    let url = format!("http://{}/private/git/repo", web.http);
+    assert!(workspaces.create("shop").upstream(&url).token("wrong").await.is_err());
+    assert_fails(
+        workspaces.create("shop").upstream(url.replace("//", "//me:pw@")).await,
+        InvalidInput,
+        "login",
+    );
+    let workspace = workspaces.create("shop").upstream(&url).token(TOKEN).await?;
+    assert_eq!(workspace.branch, "trunk");
+
+    let own = format!(
+        "git clone -q {} v; cd v; touch v; git add v; {commit} v; git push -q",
+        workspace.path.display()
+    );
+    web.prepare(&format!(
+        "({own}); cd w; touch w; git add w; {commit} w; git push -q ../repo trunk"
+    ));
+    let token = || Some(TOKEN.into());
+    assert_fails(workspaces.push("shop", "trunk", token()).await, Conflict, "pull first");
+    assert!(matches!(
+        workspaces.pull("shop", "trunk", token()).await?,
+        Submission::Landed { merged: true, .. }
+    ));
+    let head = workspaces.push("shop", "trunk", token()).await?;
+    assert_eq!(git(&web.directory().join("repo"), "rev-parse trunk"), head.as_str());
+    web.prepare(&format!(
+        "! grep -ra {TOKEN} {} {}/state.sqlite*",
+        workspace.path.display(),
+        fixture.home.display()
+    ));
+    Ok(())
+}
