@@ -21,7 +21,9 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const LONG_PATIENCE: Duration = Duration::from_secs(3600);
 const EMPTY_TREE: &str = "4b825dc642cb6eb9a060e54bf8d69288fbee4904";
 
-const SETTINGS: [&str; 7] = [
+const SETTINGS: [&str; 8] = [
+    // `apply` could otherwise write the files that make a directory one, with its configuration.
+    "safe.bareRepository=explicit",
     "core.hooksPath=/dev/null",
     "core.fsmonitor=false",
     "core.fsync=committed,reference",

@@ -50,13 +50,19 @@ impl fmt::Display for Submission {
             Self::AlreadyThere { commit } => write!(f, "already there, as {commit:.12}"),
             Self::Rejected { conflicts, kept } => {
                 conflicts.iter().try_for_each(|conflict| conflict.fmt(f))?;
-                write!(
-                    f,
-                    "rejected, and kept on {kept}: sync, resolve the conflicts and submit again"
-                )
+                let first = if kept.starts_with("refs/heads/") { "merge that" } else { "sync" };
+                write!(f, "rejected, and kept on {kept}: {first}, resolve the conflicts and submit")
             }
         }
     }
+}
+
+/// Where work comes from.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Source {
+    Guest,
+    /// Its very commits must be on the branch, or nothing could be pushed back.
+    Upstream,
 }
 
 /// How work stands to a branch.
@@ -75,13 +81,17 @@ impl Repository {
         branch: &Branch,
         work: &Commit,
         visitor: &dyn Visitor,
+        source: Source,
     ) -> Result<Submission> {
         let outcome = {
             let queue = self.queue(branch);
             let _turn = queue.lock().await;
-            self.advance(branch, work, visitor).await
+            self.advance(branch, work, visitor, source).await
         };
-        let kept = format!("refs/space/{}/kept/{work}", visitor.sandbox());
+        let kept = match source {
+            Source::Guest => format!("refs/space/{}/kept/{work}", visitor.sandbox()),
+            Source::Upstream => format!("refs/heads/upstream-{work:.12}"),
+        };
         match outcome {
             Ok(Ok(landed)) => Ok(landed),
             Ok(Err(conflicts)) => {
@@ -107,6 +117,7 @@ impl Repository {
         branch: &Branch,
         work: &Commit,
         visitor: &dyn Visitor,
+        source: Source,
     ) -> Result<Result<Submission, Vec<Conflict>>> {
         let mut old = self.head(branch).await?;
         loop {
@@ -116,7 +127,7 @@ impl Repository {
                     let trunk = self.resolve("HEAD").await?.ok_or_else(unrelated)?;
                     (self.base(&trunk, work).await?, work.clone())
                 }
-                Some(old) => match self.standing(old, work).await? {
+                Some(old) => match self.standing(old, work, source).await? {
                     Standing::Within(commit) => return Ok(Ok(Submission::AlreadyThere { commit })),
                     Standing::Ahead => (old.clone(), work.clone()),
                     Standing::Diverged => match self.merge(old, work).await? {
@@ -148,7 +159,7 @@ impl Repository {
 
     /// A submission that is made again after a rewind has new commits. It is known by its files: the
     /// branch has a commit with the same tree, made from all that the two sides have in common.
-    async fn standing(&self, head: &Commit, work: &Commit) -> Result<Standing> {
+    async fn standing(&self, head: &Commit, work: &Commit, source: Source) -> Result<Standing> {
         let list = self.git().verb("rev-list --boundary --no-commit-header --format=%m:%H:%T");
         let list = list.arg("--left-right").arg(format!("{head}...{work}")).text().await?;
         let side = |mark: &'static str| {
@@ -160,7 +171,7 @@ impl Repository {
         if side("-:").next().is_none() {
             return Err(unrelated());
         }
-        for (twin, _) in side("<:").filter(|(_, other)| *other == tree) {
+        for (twin, _) in side("<:").filter(|(_, other)| *other == tree && source == Source::Guest) {
             let twin: Commit = twin.parse()?;
             let common = self.git().verb("merge-base --all").args([head, work]).text().await?;
             let unknown = self.git().verb("rev-list --max-count=1").args(common.lines());

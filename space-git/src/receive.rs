@@ -11,6 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use crate::{
     Branch, Commit, Repository, Submission, Visitor,
     packet::{self, Band, FLUSH},
+    queue::Source,
     repository::saved_reference,
 };
 
@@ -115,7 +116,7 @@ impl Repository {
         }
         let Some(branch) = branch else { return invalid("a workspace takes branches alone") };
         let branch: Branch = branch.parse()?;
-        let outcome = self.land(&branch, &work, &*visitor).await;
+        let outcome = self.land(&branch, &work, &*visitor, Source::Guest).await;
         visitor.submitted(&branch, &work, &outcome, began.elapsed());
         outcome.map(Some)
     }

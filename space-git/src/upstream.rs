@@ -3,9 +3,9 @@
 use std::{path::Path, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use space_core::{Error, ErrorKind, Result, SandboxId, Secret, random, uninterrupted};
+use space_core::{Error, ErrorKind, Result, SandboxId, Secret, uninterrupted};
 
-use crate::{Branch, Commit, Repository, Submission, Visitor, git::Git};
+use crate::{Branch, Commit, Repository, Submission, Visitor, git::Git, queue::Source};
 
 /// A repository elsewhere, and how to get in.
 #[derive(Clone, Debug)]
@@ -85,8 +85,9 @@ impl Repository {
         let gone = || Error::new(ErrorKind::NotFound, format!("the upstream has no {theirs}"));
         let work = self.resolve(&tracking).await?.ok_or_else(gone)?;
         let (repository, ours) = (self.clone(), ours.clone());
-        let host = Host(SandboxId::from_bytes(random()));
-        uninterrupted(async move { repository.land(&ours, &work, &host).await }).await.map(Some)
+        uninterrupted(async move { repository.land(&ours, &work, &Host, Source::Upstream).await })
+            .await
+            .map(Some)
     }
 
     /// Moves the upstream's branch `theirs` forward to the head of `ours`, and returns that head.
@@ -111,11 +112,11 @@ impl Repository {
 }
 
 /// The host, as it brings in what is upstream.
-struct Host(SandboxId);
+struct Host;
 
 impl Visitor for Host {
     fn sandbox(&self) -> SandboxId {
-        self.0
+        SandboxId::from_bytes([0; 16])
     }
 
     fn name(&self) -> String {

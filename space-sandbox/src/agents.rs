@@ -43,7 +43,8 @@ impl Agents {
     }
 
     /// Takes every permission, for good, from the sandboxes that have this grant: the one that it was
-    /// made for, wherever that has gone since, and its forks. They go on running.
+    /// made for, wherever that has gone since, and its forks. They go on running, and only the operator
+    /// can use them.
     ///
     /// An agent can revoke its own grants, and those that came from them.
     pub async fn revoke(&self, grant: GrantId) -> Result<()> {

@@ -80,5 +80,5 @@ pub(crate) fn a_directory_goes_in_and_the_work_comes_back(home: &Path) {
     assert_eq!((&grant["note"], &grant["revoked"]), (&"yours".into(), &false.into()));
     expect(space("agent revoke").arg(grant["id"].as_str().unwrap()), 0);
     expect(&mut space("shutdown"), 0);
-    assert!(expect(&mut space("--agent bob sync box"), 125).1.contains("no grant for any branch"));
+    assert!(expect(&mut space("--agent bob sync box"), 125).1.contains("was revoked"));
 }

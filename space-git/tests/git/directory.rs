@@ -86,3 +86,14 @@ async fn an_ignored_file_is_not_overwritten() {
     crate::assert_has(refused.unwrap_err(), "a.env: already exists");
     assert_eq!(sh(&path, "test -e doomed; cat a.env").await, "key");
 }
+
+#[tokio::test]
+async fn applied_files_never_configure_the_hosts_git() {
+    let (team, directory, path) = take(FILES, "").await;
+    let base = head(&team).await;
+    let disguise = r"mkdir objects refs; touch objects/k refs/k; echo 'ref: refs/heads/x' > HEAD
+        printf '[core]\nrepositoryformatversion=0\nbare=false\nworktree=.\n' > config";
+    team.agent().await.land(disguise).await;
+    directory.apply(&team.repository, &base, &head(&team).await).await.unwrap().unwrap();
+    crate::assert_has(Directory::open(&path).await.unwrap_err(), "cannot use bare repository");
+}

@@ -37,6 +37,28 @@ async fn work_goes_upstream_and_comes_from_there() {
 }
 
 #[tokio::test]
+async fn a_pull_gets_past_a_squash_and_a_conflict() {
+    let (team, upstream) = taken(&format!("{COMMIT}; git checkout -qb other"), "source").await;
+    let (repository, trunk) = (&team.repository, "trunk".parse::<Branch>().unwrap());
+    let (agent, source) = (team.agent().await, team.scratch.path().join("source"));
+    let commit = |text| format!("echo {text} > a; git commit -qam {text}; git branch -f trunk");
+    let other = repository.default_branch().await.unwrap();
+    agent.land("echo same > a").await;
+    sh(&source, &commit("same")).await;
+    let pulled = repository.pull(&upstream, &trunk, &other).await.unwrap();
+    assert!(matches!(pulled, Some(Submission::Landed { merged: true, .. })), "{pulled:?}");
+    repository.push(&upstream, &other, &trunk).await.unwrap();
+
+    agent.land("echo ours > a").await;
+    sh(&source, &commit("theirs")).await;
+    let pulled = repository.pull(&upstream, &trunk, &other).await.unwrap();
+    let Some(Submission::Rejected { kept, .. }) = pulled else { panic!("{pulled:?}") };
+    agent.sh(&format!("git pull -q --no-rebase --no-edit -Xours origin {kept}")).await;
+    agent.land("echo both > a").await;
+    repository.push(&upstream, &other, &trunk).await.unwrap();
+}
+
+#[tokio::test]
 async fn a_checked_out_branch_upstream_is_not_moved() {
     let (team, upstream) = taken(COMMIT, "source").await;
     let trunk = team.repository.default_branch().await.unwrap();

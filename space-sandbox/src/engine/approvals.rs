@@ -6,10 +6,10 @@ use std::{
 };
 
 use async_trait::async_trait;
-use space_core::{Answer, Approval, ApprovalId, Approver, Error, ErrorKind, Result, lock};
+use space_core::{Answer, Approval, ApprovalId, Approver, Error, ErrorKind, GrantId, Result, lock};
 use tokio::sync::oneshot;
 
-use super::{Caller, Engine};
+use super::{Caller, Engine, record::Record};
 use crate::{
     Event, EventKind,
     api::requests::{Nothing, Reply},
@@ -40,7 +40,8 @@ impl Approver for Desk {
         let (namespace, kind) =
             (approval.namespace.clone(), EventKind::Asked { approval: approval.clone() });
         let cell = engine.cell(approval.sandbox);
-        let agent = cell.and_then(|cell| cell.live().record.holder().map(String::from));
+        let grant = cell.and_then(|cell| cell.live().record.grants.last().cloned());
+        let (agent, grant) = grant.map(|it| (it.agent, it.id)).unzip();
         let _ = engine.events.send(Event {
             agent,
             time: SystemTime::now(),
@@ -55,20 +56,24 @@ impl Approver for Desk {
         };
         drop(listed);
         if let Some(engine) = self.0.upgrade().filter(|_| answer == Answer::Always) {
-            engine.remember(approval.clone()).await;
+            engine.remember(approval.clone(), grant).await;
         }
         answer
     }
 }
 
 impl Engine {
-    async fn remember(self: Arc<Self>, approval: Approval) {
+    /// An approval is for the holder of `grant`, and a hand-off may have overtaken it.
+    async fn remember(self: Arc<Self>, approval: Approval, grant: Option<GrantId>) {
         let Some(cell) = self.cell(approval.sandbox) else { return };
         let engine = self.clone();
         let remember = async move {
-            if let Err(error) =
-                engine.commit(&cell, |record| record.rights.always(&approval), |_| ()).await
-            {
+            let always = |record: &mut Record| {
+                if record.grants.last().map(|it| it.id) == grant {
+                    record.rights.always(&approval);
+                }
+            };
+            if let Err(error) = engine.commit(&cell, always, |_| ()).await {
                 engine.emit(&cell, EventKind::Failed { error });
             }
         };

@@ -11,7 +11,7 @@ use super::{
     Caller, Desired,
     budget::{Deadline, Room},
     cache,
-    catalog::Pin,
+    catalog::{Pin, missing},
     cell::{Cell, Presence},
     instance::{Origin, Spec},
     manifest::Manifest,
@@ -270,7 +270,7 @@ impl Caller {
         created
     }
 
-    /// What a sandbox that is created or imported may do. None of it comes from its source.
+    /// What a sandbox that is created or imported may do. Its source can only narrow that.
     async fn endow(&self, request: &Create) -> Result<Endowment> {
         let is_of_home = |text: &str| text.parse::<Name>().is_ok();
         if !matches!(&request.source, Source::Text(text) if is_of_home(text)) {
@@ -279,6 +279,16 @@ impl Caller {
         }
         let (mut endowment, ceiling) = (Endowment::default(), self.ceiling()?);
         let mut within = self.own_rights()?.unwrap_or_default();
+        if let (Source::Text(text), Some(_)) = (&request.source, &self.agent)
+            && let Ok(id) = text.parse()
+        {
+            // An agent does not shed a sandbox's limits by way of a checkpoint.
+            let source = self.cell(self.visible(id).await?.1.checkpoint.sandbox);
+            let record = source.ok_or_else(|| missing(id))?.record();
+            self.check_holder(&record)?;
+            within.bounds.extend(record.rights.bounds.clone());
+            (endowment.rights.bounds, endowment.grants) = (record.rights.bounds, record.grants);
+        }
         let limits = request.permissions.iter().chain(ceiling.as_deref());
         if let Some(policy) = { limits }.find_map(Permissions::policy) {
             endowment.rights.set_policy(policy.clone());

@@ -110,9 +110,12 @@ impl Engine {
         let revoked = now.rights.grants.iter().filter(|(_, grant)| **grant == Grant::Revoked);
         revoked.for_each(|(name, _)| cell.gate.revoke(name));
         let catch_up = |record: &mut Record| {
-            // What it has lost by being delegated stays lost.
-            let own = std::mem::replace(&mut record.rights, now.rights);
-            own.bounds.into_iter().for_each(|it| record.rights.bind(it.name, it.permissions));
+            // What it has lost by being delegated stays lost, approvals included.
+            let (own, rights) =
+                (std::mem::replace(&mut record.rights, now.rights), &mut record.rights);
+            own.bounds.into_iter().for_each(|it| rights.bind(it.name, it.permissions));
+            rights.grants.extend(own.grants.into_iter().filter(|(_, it)| *it == Grant::Revoked));
+            rights.set_policy(Policy::clone(&rights.policy));
         };
         self.commit(&cell, catch_up, |_| ()).await
     }

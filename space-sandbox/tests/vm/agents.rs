@@ -48,9 +48,11 @@ pub(crate) async fn the_receiver_is_refused_what_only_the_sender_had(
         BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut String::new()).await?;
         Result::<_>::Ok(child)
     };
-    let stays =
-        start(format!("curl -sN http://{}/events | grep -m2 --line-buffered data", open.host))
-            .await?;
+    let stays = start(format!(
+        "bash -c 'grep -m2 --line-buffered data <(curl -sN http://{}/events)'",
+        open.host
+    ))
+    .await?;
     let cut = start(format!("curl -sN http://{}/events; echo cut", closed.host)).await?;
     let asking = start("echo; curl -s -XDELETE http://$WEB/sink".into()).await?;
     let asked =
@@ -109,6 +111,8 @@ pub(crate) async fn the_receiver_is_refused_what_only_the_sender_had(
     let first = got.inspect().await?.grants[0].id;
     assert_fails(bob.agents().revoke(first).await, NotFound, "revoked by bob");
     alice.agents().revoke(grant.id).await?;
+    assert_fails(got.shell("true").status().await, PermissionDenied, "was revoked");
+    let got = runtime.sandboxes().get("task").await?;
     assert_fails(got.submit("more").await, PermissionDenied, "no grant");
     let log: Vec<_> =
         got.audit().await?.iter().map(|it| format!("{} {}", it.attempt, it.reason)).collect();
@@ -181,11 +185,9 @@ async fn abilities(sandbox: &Sandbox, web: &Web) -> Result<BTreeSet<String>> {
     Ok(sh(sandbox, &probe).await?.lines().map(String::from).collect())
 }
 
-/// The steps are the same in each run. Whoever holds a sandbox asks for everything after each.
-pub(crate) async fn no_sequence_of_steps_on_real_vms_widens_a_permission(
-    fixture: Fixture,
-) -> Result<()> {
-    let (web, runtime) = (Web::start(&fixture).await?, fixture.tenant().await?);
+/// Takes `steps` from the first sandbox on. Whoever holds a sandbox asks for everything after each.
+async fn walk(fixture: &Fixture, steps: &[&str]) -> Result<()> {
+    let (web, runtime) = (Web::start(fixture).await?, fixture.tenant().await?);
     runtime.templates().build("small").image(small_root()).memory(Size::mib(128)).await?;
     let rule = web.rule().secret("TOKEN").plain_http();
     let without = |lacking: &str| {
@@ -196,56 +198,84 @@ pub(crate) async fn no_sequence_of_steps_on_real_vms_widens_a_permission(
     for name in THINGS {
         runtime.agents().set(name, without(name)).await?;
     }
-    let create = runtime.agent("a")?.sandboxes().create("small").name("first");
-    let (first, scratch) = (create.secret("TOKEN", TOKEN).await?, tempfile::tempdir()?);
-    let (start, mut expected) = (first.checkpoint().await?, abilities(&first, &web).await?);
+    let mut holder = runtime.agent("a")?;
+    let create = holder.sandboxes().create("small").name("first").secret("TOKEN", TOKEN);
+    let (first, scratch) = (create.await?, tempfile::tempdir()?);
+    let (mut start, mut expected) = (first.checkpoint().await?, abilities(&first, &web).await?);
     assert_eq!(expected.len(), 6);
 
-    let (mut sandbox, mut grants) = (first.clone(), Vec::new());
-    for (n, step) in ["hand a", "rewind", "delegate b", "fork", "hand a", "move", "hand c", "fork"]
-        .iter()
-        .enumerate()
-    {
-        let name = format!("step-{n}");
+    let mut sandbox = first.clone();
+    for (n, step) in steps.iter().enumerate() {
+        let (name, before) = (format!("step-{n}"), sandbox.id());
         match step.split_once(' ').unwrap_or((step, "")) {
             ("rewind", _) => drop(sandbox.rewind(&start).discard().await?),
             ("fork", _) => sandbox = sandbox.fork().name(name).await?,
+            ("copy", _) => {
+                sandbox =
+                    holder.sandboxes().create(&start).name(name).secret("TOKEN", TOKEN).await?
+            }
             ("move", _) => {
-                let archive = scratch.path().join(name);
+                let archive = scratch.path().join(&name);
                 runtime.sandboxes().get(sandbox.id()).await?.export(&archive).await?;
-                let copy = runtime.sandboxes().import(archive).name("copy").await?;
+                let copy = runtime.sandboxes().import(archive).name(name).await?;
                 assert_eq!(
                     (abilities(&copy, &web).await?, copy.inspect().await?.grants),
                     Default::default()
                 );
+                copy.remove().await?;
             }
             (how, to) => {
                 let grant =
                     if how == "hand" { sandbox.hand_off(to) } else { sandbox.delegate(to, name) }
                         .await?;
-                sandbox = runtime.agent(to)?.sandboxes().get(grant.sandbox).await?;
+                holder = runtime.agent(to)?;
+                sandbox = holder.sandboxes().get(grant.sandbox).await?;
                 expected.retain(|it| !it.ends_with(&format!(" {to}")));
-                grants.push(grant.id);
             }
         }
+        if sandbox.id() != before {
+            start = sandbox.checkpoint().await?;
+        }
         sandbox.set_policy(Policy::new().allow(rule.clone())).await?;
-        assert_eq!(abilities(&sandbox, &web).await?, expected, "after {step}");
+        assert_eq!(abilities(&sandbox, &web).await?, expected, "at {n} of {steps:?}");
     }
 
-    runtime.agents().set("b", Permissions::all()).await?;
-    first.secret("TOKEN").revoke().await?;
-    assert_eq!(Vec::from_iter(abilities(&sandbox, &web).await?), ["note d"]);
+    // No step goes to d, so something is left to lose.
+    let last = runtime.sandboxes().get(sandbox.id()).await?;
     let soon = std::time::SystemTime::now() - Duration::from_secs(1);
-    runtime.agents().set("b", Permissions::all().expires(soon)).await?;
-    assert_eq!(abilities(&sandbox, &web).await?.len(), 0);
-    runtime.agents().set("b", Permissions::all()).await?;
-    runtime.agents().revoke(grants[1]).await?;
-    assert_eq!(
-        (abilities(&sandbox, &web).await?.len(), abilities(&first, &web).await?.len()),
-        (0, 3)
-    );
+    runtime.agents().set("a", Permissions::all().expires(soon)).await?;
+    assert_eq!(abilities(&last, &web).await?.len(), 0);
+    runtime.agents().set("a", Permissions::all()).await?;
+    assert!(abilities(&last, &web).await?.contains("secret d"));
+    let fork = last.delegate("a", "delegated").await?;
+    let fork = runtime.sandboxes().get(fork.sandbox).await?;
+    last.secret("TOKEN").revoke().await?;
+    let left = abilities(&fork, &web).await?;
+    assert!(left.contains("note d") && !left.contains("secret d"), "{left:?}");
+    runtime.agents().revoke(last.inspect().await?.grants[0].id).await?;
+    assert_eq!(abilities(&fork, &web).await?.len(), 0);
     for info in runtime.sandboxes().list().await? {
         runtime.sandboxes().get(info.id).await?.remove().await?;
     }
-    runtime.checkpoints().remove(start.id()).await
+    for checkpoint in runtime.checkpoints().list().await? {
+        runtime.checkpoints().remove(checkpoint.id()).await?;
+    }
+    Ok(())
+}
+
+const STEPS: [&str; 8] =
+    ["hand b", "rewind", "delegate a", "fork", "copy", "move", "hand a", "delegate c"];
+
+pub(crate) async fn no_sequence_of_steps_on_real_vms_widens_a_permission(
+    fixture: Fixture,
+) -> Result<()> {
+    walk(&fixture, &STEPS).await
+}
+
+pub(crate) async fn slow_no_random_sequence_does(fixture: Fixture) -> Result<()> {
+    let mut dice = fastrand::Rng::with_seed(1);
+    for _ in 0..12 {
+        walk(&fixture, &[(); 12].map(|()| dice.choice(STEPS).unwrap())).await?;
+    }
+    Ok(())
 }

@@ -80,6 +80,7 @@ const OWN: &[Case<Fixture>] = cases![
     secrets::a_warm_process_calls_on_in_another_home,
     secrets::the_example_leaves_its_secret_nowhere,
     agents::no_sequence_of_steps_on_real_vms_widens_a_permission,
+    agents::slow_no_random_sequence_does,
     browser::slow_a_login_survives_a_fork,
     workspaces::stale_work_merges_and_a_retry_lands_once,
     workspaces::work_in_progress_is_saved_and_keeps_nothing_awake,

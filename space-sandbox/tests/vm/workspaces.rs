@@ -24,7 +24,7 @@ pub(crate) async fn stale_work_merges_and_a_retry_lands_once(fixture: Fixture) -
     assert!(matches!(one.submit("'$(first)'").await?, Submission::Landed { merged: false, .. }));
     let (two, mut events) = (one.fork().await?, runtime.events().await?);
 
-    sh(&one, "sed -i s/^1$/one/ list; echo theirs > a.log; git add -f a.log; git commit -qam one")
+    sh(&one, "sed -i s/^1$/one/ list; echo theirs > a.log; mkdir b.log; touch b.log/x; git add -f *.log; git commit -qam one")
         .await?;
     sh(&two, "sed -i s/^30$/thirty/ list; echo mine | tee a.log b.log").await?;
     let before = two.checkpoint().await?;
@@ -51,15 +51,23 @@ pub(crate) async fn stale_work_merges_and_a_retry_lands_once(fixture: Fixture) -
     let hunk = &conflicts[0].hunks[0];
     assert_eq!((&*conflicts[0].path, &*hunk.present, &*hunk.proposed), ("list", "one\n", "uno\n"));
     assert!(git(path, &format!("show {kept}:list")).starts_with("uno"));
-    assert_fails(two.sync().await, Conflict, "a.log");
-    sh(&two, "mv a.log c.log; echo new > draft; sed -i s/^15$/fifteen/ list").await?;
+    assert_fails(two.sync().await, Conflict, "a.log\nb.log");
+    sh(&two, "mv a.log c.log; mv b.log d.log; echo new > draft; sed -i s/^15$/fifteen/ list")
+        .await?;
     assert_eq!(two.sync().await?.conflicts, ["list"]);
     assert_fails(two.submit("markers").await, Conflict, "conflict markers:\nlist");
-    let resolve = "sed -i '/^[<=>]/d;/^one/d' list; cat b.log c.log; git status --short draft";
+    let resolve = "sed -i '/^[<=>]/d;/^one/d' list; cat c.log d.log; git status --short draft";
     assert_eq!(sh(&two, resolve).await?, "mine\nmine\n?? draft");
+    sh(&two, "touch .git/index.lock .git/space-busy # as a killed submit leaves it").await?;
     assert!(matches!(two.submit("resolved").await?, Submission::Landed { .. }));
     assert_eq!(git(path, "grep -h [a-z] main -- list"), "uno\nfifteen\nthirty");
 
+    let stash = "echo a > draft; git stash -q; echo b > draft; git commit -qam b; ! git stash pop";
+    sh(&two, stash).await?;
+    assert_fails(two.submit("markers").await, Conflict, "conflict markers:\ndraft");
+
+    let elsewhere = runtime.sandboxes().create(&before).workspace("shop").branch("other");
+    assert_fails(elsewhere.await, Conflict, "another checkout already:\nmain of shop");
     assert_fails(runtime.workspaces().remove("shop").await, Conflict, "has a checkout");
     let plain = runtime.sandboxes().create(&before).await?;
     assert_fails(plain.sync().await, InvalidInput, "has no workspace");
@@ -97,7 +105,7 @@ pub(crate) async fn work_in_progress_is_saved_and_keeps_nothing_awake(
     sh(&sandbox, "touch b").await?;
     sandbox.suspend().await?;
     assert_eq!(saved(sandbox.id()).await.unwrap(), "b");
-    sh(&sandbox, "touch c").await?;
+    sh(&sandbox, "touch c; git init -q within").await?;
     sandbox.remove().await?;
     assert_eq!(saved(sandbox.id()).await.unwrap(), "b\nc");
     assert_eq!(Vec::from_iter(workspaces.get("shop").await?.heads.into_keys()), ["main"]);

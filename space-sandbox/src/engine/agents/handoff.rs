@@ -92,13 +92,7 @@ impl Caller {
                 .with_remedy("create it with a name, or delegate a fork"));
         }
         let dismiss = |live: &mut Live| {
-            live.loans.clear();
-            cell.gate.change_hands();
-            lock(&self.waiting).retain(|(approval, _)| approval.sandbox != cell.id);
-            if let Some(instance) = live.instance() {
-                let reason = cell.interrupted(&format!("handed to {}", passing.to));
-                instance.guest.channel.recall(Arc::new(reason));
-            }
+            self.end_hold(cell, live, &format!("handed to {}", passing.to));
             live.record.grants.last().cloned()
         };
         self.try_commit(cell, |record| self.pass(record, passing, None), dismiss).await

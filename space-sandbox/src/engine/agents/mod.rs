@@ -75,6 +75,16 @@ impl Engine {
         let Record { rights, grants, .. } = &live.record;
         cell.gate.set_rights(&lock(&self.roster).apply(&cell.namespace, rights, grants));
     }
+
+    /// Ends the loans, approvals, calls and streams of whoever has held a sandbox.
+    fn end_hold(&self, cell: &Cell, live: &mut Live, why: &str) {
+        live.loans.clear();
+        cell.gate.change_hands();
+        lock(&self.waiting).retain(|(approval, _)| approval.sandbox != cell.id);
+        if let Some(instance) = live.instance() {
+            instance.guest.channel.recall(Arc::new(cell.interrupted(why)));
+        }
+    }
 }
 
 impl Caller {
@@ -103,7 +113,11 @@ impl Caller {
         let Some(agent) = self.agent.as_ref().map(Name::as_str) else { return Ok(()) };
         let shown = record.name.as_ref().map_or(record.id.to_string(), Name::to_string);
         let message = match record.holder() {
-            Some(holder) if holder == agent => return self.ceiling().map(drop),
+            Some(holder) if holder == agent => {
+                let revoked = record.grants.iter().find(|it| lock(&self.roster).is_revoked(it));
+                let Some(Grant { id, .. }) = revoked else { return self.ceiling().map(drop) };
+                format!("{agent} held {shown} through {id}, which was revoked")
+            }
             Some(holder) => format!("{shown} is held by {holder}, and not by {agent}"),
             None => format!("{shown} has not been handed to {agent}"),
         };
@@ -229,6 +243,9 @@ impl Caller {
     async fn withdraw(&self, id: GrantId) -> Result<()> {
         if lock(&self.roster).revoked.insert(id) {
             self.reconsider(&format!("revoke {id}"), |grant| grant.id == id);
+            for (cell, _) in self.grants(|grant| grant.id == id) {
+                self.end_hold(&cell, &mut cell.live(), "revoked");
+            }
         }
         match self.state.write(Document::new(REVOKED, id, 1, "{}")).await {
             Err(error) if error.kind() == ErrorKind::Conflict => Ok(()),

@@ -29,7 +29,12 @@ pub(in crate::engine) async fn serve(
         async move { Ok::<_, Infallible>(respond(memory, &cell, request).await) }
     });
     let mut server = hyper::server::conn::http1::Builder::new();
-    let _ = server.half_close(true).serve_connection(TokioIo::new(stream), service).await;
+    // An idle connection would take the room of the guest's Git.
+    let _ = server
+        .keep_alive(false)
+        .half_close(true)
+        .serve_connection(TokioIo::new(stream), service)
+        .await;
 }
 
 async fn respond(

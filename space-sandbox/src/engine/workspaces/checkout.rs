@@ -94,13 +94,16 @@ impl Engine {
         let Checkout { workspace, branch, .. } = cell.checkout()?;
         let make = async {
             let repository = self.repository(&cell.namespace, &workspace).await?;
+            let taken = self.entry(&cell.namespace, &workspace)?.directory.clone();
+            let taken = taken.map(|(_, commit)| format!(", taken as {commit}")).unwrap_or_default();
+            let wanted = format!("{branch} of {workspace}{taken}\n");
             let start = match repository.head(&branch).await? {
                 Some(_) => branch,
                 None => repository.default_branch().await?,
             };
             let user = cell.live().record.spec.settings.user.clone();
             guest.fs().user("0").create_dir_for(DIRECTORY.as_ref(), user).await?;
-            succeeded(cell.run(guest, "make", start.as_str(), "").await?).map(drop)
+            succeeded(cell.run(guest, "make", start.as_str(), &wanted).await?).map(drop)
         };
         self.while_open(make)
             .await

@@ -6,6 +6,7 @@ url=git://space.internal/workspace theirs=refs/remotes/origin/$branch
 command -v git > /dev/null || { echo 'the image has no git' >&2; exit 1; }
 cd /workspace
 export GIT_DIR=/workspace/.git GIT_WORK_TREE=/workspace
+export GIT_CONFIG_PARAMETERS="'core.hooksPath=/dev/null'"
 unset GIT_INDEX_FILE
 
 sign() {
@@ -17,6 +18,16 @@ refuse() {
     [ -z "$2" ] || { printf '%s:\n%s\n' "$1" "$2" >&2; exit 3; }
 }
 
+# The host makes one such call at a time, so a mark that is left is of one that was killed.
+begin() {
+    sign
+    [ ! -e .git/space-busy ] || rm -f .git/index.lock .git/HEAD.lock ".git/refs/heads/$branch.lock"
+    : > .git/space-busy
+    trap 'rm .git/space-busy' EXIT
+    [ ! -e .git/rebase-merge ] && [ ! -e .git/rebase-apply ] ||
+        refuse 'a rebase is under way' 'continue it, or abort it'
+}
+
 # Prints HEAD and its tree.
 tip() {
     git rev-parse HEAD 'HEAD^{tree}'
@@ -24,8 +35,12 @@ tip() {
 
 case $verb in
 make)
-    # One that a checkpoint has is left as it is. ARGUMENT is the branch to begin from.
-    [ "$(git config remote.origin.url)" != $url ] || exit 0
+    # ARGUMENT is the branch to begin from, and standard input says what is checked out.
+    read -r wanted
+    if present=$(git config space.checkout); then
+        [ "$present" = "$wanted" ] || refuse 'the sandbox has another checkout already' "$present"
+        exit
+    fi
     (unset GIT_DIR GIT_WORK_TREE; git init --quiet)
     git config --remove-section remote.origin 2> /dev/null || :
     git remote add origin $url
@@ -33,6 +48,7 @@ make)
     git checkout --quiet --force --no-track -B "$branch" "refs/remotes/origin/$argument"
     git config "branch.$branch.remote" origin
     git config "branch.$branch.merge" "refs/heads/$branch"
+    git config space.checkout "$wanted"
     git config pull.rebase false
     git config core.untrackedCache true
     git config user.name > /dev/null || git config user.name "$author"
@@ -40,14 +56,12 @@ make)
     ;;
 submit)
     # Prints the commit. Standard input is its message.
-    sign
-    if [ -e .git/MERGE_HEAD ]; then
-        refuse 'these still have conflict markers' "$(git diff -z --name-only --diff-filter=U |
-            xargs -0 -r grep -ls '^<<<<<<< ' --)"
-        git add --all
-        git -c core.hooksPath=/dev/null commit --quiet --no-gpg-sign --file=- >&2
-    else
-        git add --all
+    begin
+    [ -z "$(git ls-files --unmerged)" ] || refuse 'these still have conflict markers' "$(
+        git diff -z --name-only --diff-filter=U | xargs -0 -r grep -ls '^<<<<<<< ' --)"
+    git add --all
+    if [ -e .git/MERGE_HEAD ] || [ -e .git/CHERRY_PICK_HEAD ]; then
+        git commit --quiet --no-gpg-sign --allow-empty --file=- >&2
     fi
     # Unlike `git commit`, this does not look at every file a second time.
     set -- $(tip) "$(git write-tree)"
@@ -57,7 +71,7 @@ submit)
         git update-ref -m submit HEAD "$work" "$1"
     fi
     echo "$work"
-    exec git push --quiet --no-verify origin "$work:refs/heads/$branch"
+    git push --quiet --no-verify origin "$work:refs/heads/$branch"
     ;;
 follow)
     # ARGUMENT is a commit of the branch that has the same files as HEAD.
@@ -66,21 +80,24 @@ follow)
     ;;
 sync)
     # Prints the branch's head, and then each path that conflicts.
-    sign
+    begin
     [ ! -e .git/MERGE_HEAD ] || refuse 'a merge is under way' 'resolve it, and submit'
     git fetch --quiet --prune origin
     git rev-parse --quiet --verify "$theirs" || { git rev-parse HEAD; exit; }
     # Git would write over an ignored file.
     refuse 'these files are not tracked here, and the branch has others of their names' "$(
-        git diff -z --name-only --no-renames --diff-filter=A "HEAD...$theirs" |
-            xargs -0 -r git --literal-pathspecs ls-files --others --)"
+        {
+            git diff -z --name-only --no-renames --diff-filter=A "HEAD...$theirs"
+            git ls-tree -r -d -z --name-only "$theirs" | xargs -0 -r sh -c 'for it; do
+                if [ -L "$it" ] || [ -f "$it" ]; then printf "%s\0" "$it"; fi; done' -
+        } | xargs -0 -r git --literal-pathspecs ls-files --others --)"
     merge() {
-        git -c core.hooksPath=/dev/null merge --quiet --ff --no-edit --no-gpg-sign \
+        git merge --quiet --ff --no-edit --no-gpg-sign \
             --no-overwrite-ignore "$theirs" >&2 || [ -e .git/MERGE_HEAD ]
     }
     if ! merge 2> /dev/null; then
         git diff --quiet HEAD ||
-            git -c core.hooksPath=/dev/null commit --quiet --no-gpg-sign -am 'Work in progress' >&2
+            git commit --quiet --no-gpg-sign -am 'Work in progress' >&2
         merge
     fi
     git diff -z --name-only --diff-filter=U
@@ -91,7 +108,8 @@ save)
     export GIT_INDEX_FILE=/workspace/.git/space-index.$$
     trap 'rm -f "$GIT_INDEX_FILE"' EXIT
     [ ! -e .git/index ] || cp -p .git/index "$GIT_INDEX_FILE"
-    git add --all
+    # A file that cannot be read, or a repository within, must not keep the rest from being saved.
+    git add --all --ignore-errors || [ $? = 1 ]
     set -- $(tip) "$(git write-tree)"
     work=$1
     echo "$1:$3"
