@@ -45,17 +45,20 @@ impl Repository {
             _ => Err(Error::new(ErrorKind::Unsupported, "a workspace serves fetch and push alone")),
         };
         if let Err(error) = &served {
-            Self::refuse(&mut stream, error).await?;
+            stream.write_all(&refusal(error)).await?;
         }
         stream.shutdown().await?;
         served
     }
 
-    /// Has a client print `error`.
-    pub async fn refuse(stream: &mut (impl AsyncWrite + Unpin), error: &Error) -> Result<()> {
-        let mut refusal = Vec::new();
-        packet::line(&mut refusal, &format!("ERR {error}"));
-        Ok(stream.write_all(&refusal).await?)
+    /// Has a client print `error`, whatever it asks for.
+    pub async fn refuse(
+        mut stream: impl AsyncRead + AsyncWrite + Unpin,
+        error: &Error,
+    ) -> Result<()> {
+        packet::read(&mut stream).await?;
+        stream.write_all(&refusal(error)).await?;
+        Ok(stream.shutdown().await?)
     }
 
     /// This speaks version 0 of the protocol, as version 2 hands out any object that is asked for by id.
@@ -96,4 +99,10 @@ impl Repository {
             sent = tokio::io::copy(&mut stdout, &mut to) => Ok(sent.map(drop)?),
         }
     }
+}
+
+fn refusal(error: &Error) -> Vec<u8> {
+    let mut packet = Vec::new();
+    packet::line(&mut packet, &format!("ERR {error}"));
+    packet
 }

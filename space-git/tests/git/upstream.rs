@@ -49,7 +49,7 @@ async fn a_pull_gets_past_a_squash_and_a_conflict() {
     assert!(matches!(pulled, Some(Submission::Landed { merged: true, .. })), "{pulled:?}");
     repository.push(&upstream, &other, &trunk).await.unwrap();
 
-    agent.land("echo ours > a").await;
+    agent.land("git pull -q; echo ours > a").await;
     sh(&source, &commit("theirs")).await;
     let pulled = repository.pull(&upstream, &trunk, &other).await.unwrap();
     let Some(Submission::Rejected { kept, .. }) = pulled else { panic!("{pulled:?}") };

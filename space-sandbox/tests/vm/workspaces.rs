@@ -71,7 +71,8 @@ pub(crate) async fn stale_work_merges_and_a_retry_lands_once(fixture: Fixture) -
     assert_fails(runtime.workspaces().remove("shop").await, Conflict, "has a checkout");
     let plain = runtime.sandboxes().create(&before).await?;
     assert_fails(plain.sync().await, InvalidInput, "has no workspace");
-    assert!(sh(&plain, "git fetch 2>&1 || :").await?.contains("has no workspace"));
+    let said = sh(&plain, "! git fetch 2>&1").await?;
+    assert!(said.contains("has no workspace"), "{said}");
     runtime.checkpoints().remove(before.id()).await
 }
 

@@ -73,11 +73,7 @@ impl Visitor for Visit {
 }
 
 /// Serves one connection. A push is judged as it lands, while a fetch is cut if permissions change.
-pub(in crate::engine) async fn serve(
-    engine: Arc<Engine>,
-    cell: Arc<Cell>,
-    mut stream: impl Transport,
-) {
+pub(in crate::engine) async fn serve(engine: Arc<Engine>, cell: Arc<Cell>, stream: impl Transport) {
     let (checkout, rebound) = (cell.checkout(), cell.gate.rebound());
     let open = async {
         let workspace = checkout?.workspace;
@@ -85,7 +81,7 @@ pub(in crate::engine) async fn serve(
     };
     let (repository, workspace) = match open.await {
         Ok(opened) => opened,
-        Err(error) => return drop(Repository::refuse(&mut stream, &error).await),
+        Err(error) => return drop(Repository::refuse(stream, &error).await),
     };
     let visit = Arc::new(Visit { engine: Arc::downgrade(&engine), cell: cell.clone(), workspace });
     drop(engine);

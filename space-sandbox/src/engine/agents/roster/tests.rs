@@ -11,7 +11,10 @@ const NAMES: [&str; 4] = ["src", "src/a.md", "docs/b.md", "team"];
 /// All that it may do, of what these tests know.
 fn abilities(rights: &Rights) -> BTreeSet<String> {
     let mut all = BTreeSet::new();
-    for aspect in [Aspect::Branch, Aspect::Path, Aspect::ReadNotes, Aspect::WriteNotes] {
+    let in_workspace =
+        rights.check(Aspect::Workspace, "default").map(|()| [Aspect::Branch, Aspect::Path]);
+    for aspect in in_workspace.into_iter().flatten().chain([Aspect::ReadNotes, Aspect::WriteNotes])
+    {
         let permitted = NAMES.iter().filter(|name| rights.check(aspect, name).is_ok());
         all.extend(permitted.map(|name| format!("{aspect:?} {name}")));
     }
@@ -139,9 +142,7 @@ proptest! {
                 for grant in grants {
                     let ceiling = roster.ceiling(&tenant, &grant.agent)?;
                     prop_assert!(now.is_subset(&within(&ceiling)));
-                    let is_idle = now.iter().all(|it| it.starts_with("Branch") || it.starts_with("Path"));
-                    let has_nothing = is_idle && roster.apply(&tenant, rights, grants).check(Aspect::Workspace, "default").is_err();
-                    prop_assert!(has_nothing || !roster.is_revoked(grant));
+                    prop_assert!(now.is_empty() || !roster.is_revoked(grant));
                 }
             }
         }
