@@ -16,7 +16,7 @@ const INSTALL: &str = "command -v chromium && command -v certutil && command -v 
 /// Chromium trusts only its own store, to which `certutil` adds one certificate at a time.
 const TRUST: &str = r#"set -e; store=$HOME/.pki/nssdb; rm -rf "$store"; mkdir -p "$store"; cd "$store"
 certutil -d sql:. -N --empty-password
-csplit --quiet --elide-empty-files --prefix=authority "$own" /BEGIN/ '{*}'
+grep -v '^#' "$own" | csplit --quiet --elide-empty-files --prefix=authority - /BEGIN/ '{*}'
 for name in authority*; do certutil -d sql:. -A -t C,, -n "$name" -i "$name"; done"#;
 
 /// The VM is its sandbox. A lock from another host name would keep it from starting after a stop.
