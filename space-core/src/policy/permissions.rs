@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::{Policy, path::Segments, pattern::fits};
 use crate::{Error, ErrorKind, Result, text};
@@ -38,10 +38,29 @@ pub struct Permissions {
     paths: Vec<String>,
     notebooks: Vec<String>,
     read_notebooks: Vec<String>,
-    #[serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    #[serde(serialize_with = "humantime_serde::serialize", deserialize_with = "moment")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) expires: Option<SystemTime>,
     any_network: bool,
     network: Policy,
+}
+
+/// The nearest time that can be written as a date.
+fn writable(time: SystemTime) -> SystemTime {
+    time.clamp(UNIX_EPOCH, UNIX_EPOCH + Duration::from_secs(1 << 37))
+}
+
+/// A time in any zone, in quotes or not.
+fn moment<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SystemTime>, D::Error> {
+    let parse = |value: toml::Value| {
+        let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+        let wrong =
+            |_| de::Error::custom(format!("{value} is not a time like 2030-01-01T00:00:00Z"));
+        text.parse::<chrono::DateTime<chrono::FixedOffset>>()
+            .map(|it| writable(it.into()))
+            .map_err(wrong)
+    };
+    Option::deserialize(from)?.map(parse).transpose()
 }
 
 /// A kind of permission.
@@ -138,9 +157,7 @@ impl Permissions {
 
     /// From this time on it permits nothing.
     pub fn expires(self, time: SystemTime) -> Self {
-        // Only these can be written as a date.
-        let time = time.clamp(UNIX_EPOCH, UNIX_EPOCH + Duration::from_secs(1 << 37));
-        Self { expires: Some(time), ..self }
+        Self { expires: Some(writable(time)), ..self }
     }
 
     /// Reports its first mistake, as any call that is given it would.
@@ -262,6 +279,13 @@ mod tests {
         assert!(
             read.permits(Aspect::ReadNotes, "team") && !read.permits(Aspect::WriteNotes, "team")
         );
+        for time in ["'1970-01-01T00:00:09Z'", "1970-01-01 05:30:09+05:30"] {
+            let end = SystemTime::UNIX_EPOCH + Duration::from_secs(9);
+            assert_eq!(
+                format!("expires = {time}").parse::<Permissions>().unwrap().expires,
+                Some(end)
+            );
+        }
         for (file, words) in [
             ("path = []", "line 1: unknown field `path`"),
             ("paths = ['a**']", "paths: \"a**\": ** is a whole"),

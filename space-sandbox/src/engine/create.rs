@@ -291,6 +291,7 @@ impl Caller {
         }
         let limits = request.permissions.iter().chain(ceiling.as_deref());
         if let Some(policy) = { limits }.find_map(Permissions::policy) {
+            self.reload().await?;
             endowment.rights.set_policy(policy.clone());
         }
         if let Some(permissions) = &request.permissions {
