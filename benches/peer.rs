@@ -78,9 +78,13 @@ impl Contest {
         space.run(&format!("template build python --from oci:layout:python {memory}"))?;
         msb.run("load --input image.tar")?;
         let [mut ours, mut theirs]: [[Row; 4]; 2] = Default::default();
-        let mut pooled = Row::default();
+        let [mut pooled, mut cold, mut clients]: [Row; 3] = Default::default();
         let commands = std::iter::repeat_n(TRUE, self.rounds as usize).chain([PYTHON]);
         for (round, argv) in commands.enumerate() {
+            space.run("shutdown")?;
+            space.time(&mut cold, "create python --name first", "first", argv)?;
+            space.time(&mut clients, "inspect first", "first", argv)?;
+            space.run("rm first")?;
             let [create, checkpoint, fork, restore] = &mut ours;
             space.time(create, "create python --name first", "first", argv)?;
             let id = space.time(checkpoint, "checkpoint first", "first", argv)?;
@@ -107,6 +111,9 @@ impl Contest {
             ours.print(&format!("space: {operation}"));
             theirs.print_over(&format!("{version}: {operation}"), ours, "space");
         }
+        cold.print("space: create, starting the runtime too");
+        theirs[0].print_over(&format!("{version}: create"), &cold, "space, starting");
+        clients.print("space: inspect, for the clients' own time");
         pooled.print("space: create, from a pool");
         theirs[0].print_over(&format!("{version}: create"), &pooled, "space, from a pool");
         Ok(())
