@@ -74,10 +74,12 @@ impl Qemu {
         let (cpus, mib) = (launch.resources.cpus(), launch.resources.memory().as_mib());
         let [memory, base, disk] = [Slot::Memory, Slot::Base, Slot::Disk].map(Slot::path);
         let [control, channel] = [Slot::Control, Slot::Channel].map(|slot| slot as i32);
+        // The firmware leaves the old interrupt controller unprogrammed. A tick of the old timer would
+        // reach a booting kernel through it as vector 0, a division by zero. Linux needs neither.
         let words = format!(
             "-nodefaults -no-user-config -display none -no-reboot -serial stdio
              -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
-             -machine microvm,acpi=on,rtc=on,pcie=off,usb=off,memory-backend=ram,dump-guest-core=off
+             -machine microvm,acpi=on,pic=off,pit=off,rtc=on,pcie=off,usb=off,memory-backend=ram,dump-guest-core=off
              -accel {accel} -cpu {cpu} -smp {cpus} -m {mib}M
              -object memory-backend-file,id=ram,size={mib}M,mem-path={memory},share=off,readonly=on,rom=off
              -global virtio-mmio.force-legacy=false -global migration.send-configuration=off
