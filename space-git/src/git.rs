@@ -54,7 +54,9 @@ impl Git {
     /// Git in a bare repository, with no configuration but that repository's.
     pub(crate) fn sealed(repository: &Path) -> Self {
         let mut git = Self::new(PATIENCE);
-        git.command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        // With `env_clear`, each spawn would be a `fork` of the whole embedding process.
+        let others = std::env::vars_os().filter(|(name, _)| name != "PATH");
+        others.for_each(|(name, _)| _ = git.command.env_remove(name));
         git.env("GIT_DIR", repository)
             .env("GIT_CONFIG_NOSYSTEM", "1")
             .env("GIT_NO_REPLACE_OBJECTS", "1")
