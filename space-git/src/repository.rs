@@ -45,7 +45,7 @@ impl Repository {
             repository.set(&branch.reference(), &first).await?;
         }
         repository.git().verb("symbolic-ref HEAD").arg(branch.reference()).run().await?;
-        // Each push walks the history, which is ten times as fast with this. `gc` keeps it up.
+        // Each push walks the history, which is several times as fast with this. `gc` keeps it up.
         repository.git().patient().verb("commit-graph write --reachable").run().await?;
         let (parent, target) = (parent.to_owned(), path.clone());
         let publish = move || {
