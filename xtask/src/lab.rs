@@ -140,7 +140,7 @@ impl<'a> Lab<'a> {
     fn image(&self, scratch: &Path, bin: &Path) -> Result<PathBuf> {
         let (sh, root, image) = (self.sh, &scratch.join("root"), scratch.join("lab.tar"));
         fixtures::add_busybox(sh, root)?;
-        for tool in ["mke2fs", "mkfs.btrfs"] {
+        for tool in ["git", "mke2fs", "mkfs.btrfs"] {
             sh.copy_file(find(sh, tool).with_context(|| format!("{tool} is not installed"))?, bin)?;
         }
         let mut programs = sh.read_dir(bin)?;
