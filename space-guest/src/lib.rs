@@ -26,6 +26,8 @@ pub mod modules {
     pub const INDEX: &str = "index";
     /// The alias that is loaded at boot.
     pub const BOOT: &str = "boot";
+    /// The module that is loaded once the daemon has measured the free memory.
+    pub const BALLOON: &str = "virtio_balloon";
 }
 
 /// Where the daemon puts the authorities that it is told to trust.

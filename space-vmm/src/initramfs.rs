@@ -12,7 +12,7 @@ use space_guest::{DAEMON, modules};
 use crate::memory::file_in_ram;
 
 /// What the daemon needs. A module that has no file is taken to be built in.
-const AT_BOOT: &str = "virtio_mmio virtio_balloon virtio_blk virtio_console virtio_rng \
+const AT_BOOT: &str = "virtio_mmio virtio_blk virtio_console virtio_rng \
     vmw_vsock_virtio_transport erofs ext4 overlay";
 
 /// What the kernel loads when a program asks for it: mostly a container runtime. They stay
@@ -39,6 +39,7 @@ pub(crate) fn make(directory: &Path) -> io::Result<File> {
         // Decompressing is slow in an emulated guest, and not every kernel can.
         boot.extend(gather(directory, name, true, &mut found)?);
     }
+    gather(directory, modules::BALLOON, true, &mut found)?;
     for name in ON_DEMAND.split_whitespace() {
         gather(directory, name, false, &mut found)?;
     }

@@ -70,6 +70,9 @@ fn run() -> Result<Infallible> {
     };
     let (disk, identity) = boot::boot()?;
     let (processes, trusted) = (Processes::new(disk.try_clone()?)?, Trusted::default());
+    // The balloon takes up to 128 MiB of free pages aside while it reports them. Had it done so as
+    // the workload's limit was set, that would be short by as much for good.
+    let _ = modules::load(modules::MOUNTED.as_ref(), space_guest::modules::BALLOON);
     let daemon = Arc::new(Daemon { disk, identity, processes, trusted });
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let (session, sessions) = tokio::sync::watch::channel(None);
