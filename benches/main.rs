@@ -14,6 +14,7 @@ mod pool;
 mod raw;
 mod replay;
 mod samples;
+mod server;
 mod submit;
 mod table;
 mod transfer;
@@ -85,6 +86,7 @@ enum Part {
     Images,
     Replay,
     Submit,
+    Server,
 }
 
 struct Bench {
@@ -176,6 +178,7 @@ async fn main() -> Result<()> {
             (Part::Gateway, _) => gateway::run(&bench, file).await?,
             (Part::Replay, _) => replay::run(&history, 4 * samples).await?,
             (Part::Submit, _) => submit::run(&bench).await?,
+            (Part::Server, _) => server::run(&bench).await?,
             (Part::Images, _) => images::run(&bench, &root).await?,
         }
     }

@@ -1,8 +1,9 @@
 //! `space` against microsandbox's `msb`, in turns: the same image and memory, and homes on one Btrfs.
 
 use std::{
+    io::Read,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::{Child, Command, Stdio},
     time::Instant,
 };
 
@@ -34,6 +35,15 @@ impl Cli {
     fn run(&self, line: &str) -> Result<String> {
         let mut command = Command::new(&self.program);
         output(command.env(self.home.0, &self.home.1).args(line.split(' ')))
+    }
+
+    /// Returns once it listens.
+    fn serve(&self) -> Result<Child> {
+        let mut command = Command::new(&self.program);
+        let mut server =
+            command.env(self.home.0, &self.home.1).arg("serve").stdout(Stdio::piped()).spawn()?;
+        server.stdout.as_mut().context("it has no output")?.read_exact(&mut [0])?;
+        Ok(server)
     }
 
     /// Times `line`, and `argv` in the sandbox `name`. Returns what `line` printed.
@@ -85,6 +95,9 @@ impl Contest {
             space.time(&mut cold, "create python --name first", "first", argv)?;
             space.time(&mut clients, "inspect first", "first", argv)?;
             space.run("rm first")?;
+            // The background runtime ends with its last sandbox, and this one stays.
+            space.run("shutdown")?;
+            let mut server = space.serve()?;
             let [create, checkpoint, fork, restore] = &mut ours;
             space.time(create, "create python --name first", "first", argv)?;
             let id = space.time(checkpoint, "checkpoint first", "first", argv)?;
@@ -95,6 +108,8 @@ impl Contest {
             space.time(&mut pooled, "create python --name first", "first", argv)?;
             space.run("pool rm python")?;
             space.run("rm first")?;
+            space.run("shutdown")?;
+            server.wait()?;
 
             let [create, checkpoint, fork, restore] = &mut theirs;
             let line = format!("create python --name first --cpus 1 {memory} --pull never");

@@ -11,8 +11,10 @@ use crate::{
     access::{Access, PolicyAction, SecretAction},
     agent::{AgentAction, Handoff},
     approvals::ApprovalAction,
+    key::{KeyAction, Token},
     note::NoteAction,
     pool::PoolAction,
+    serve::Serve,
     workspace::{Checkout, WorkAction, WorkspaceAction},
 };
 
@@ -26,15 +28,12 @@ pub(crate) struct Arguments {
     /// auto, firecracker or qemu
     #[arg(long, global = true, default_value_t)]
     pub(crate) backend: Backend,
-    /// The tenant whose templates, sandboxes and checkpoints are meant
-    #[arg(
-        long,
-        global = true,
-        env = "SPACE_NAMESPACE",
-        default_value = "default",
-        value_name = "NAME"
-    )]
-    pub(crate) namespace: String,
+    /// The tenant whose templates, sandboxes and checkpoints are meant [default: `default`, or the key's]
+    #[arg(long, global = true, env = "SPACE_NAMESPACE", value_name = "NAME")]
+    pub(crate) namespace: Option<String>,
+    /// Use the server at this URL, with the key in $SPACE_KEY, and not the home
+    #[arg(long, global = true, env = "SPACE_URL")]
+    pub(crate) url: Option<String>,
     /// Act as this agent, and not as the operator
     #[arg(long, global = true, env = "SPACE_AGENT", value_name = "NAME")]
     pub(crate) agent: Option<String>,
@@ -64,10 +63,12 @@ pub(crate) enum Action {
         #[arg(long, value_name = "FILE")]
         kernel: Option<PathBuf>,
     },
-    /// Serve the home on its socket, in the foreground
+    /// Serve the home on its socket, and with --listen on TCP, in the foreground
     ///
     /// SIGTERM and SIGINT suspend the sandboxes. SIGHUP leaves them running for the next runtime.
-    Serve(Serve),
+    Serve(Box<Serve>),
+    /// Print the OpenAPI document of the HTTP API
+    Openapi,
     /// Suspend every sandbox, and end the runtime that serves the home
     Shutdown {
         /// Leave the sandboxes running, for the next runtime to adopt
@@ -78,25 +79,6 @@ pub(crate) enum Action {
     Completions { shell: clap_complete::Shell },
     #[command(flatten)]
     Request(Box<Request>),
-}
-
-#[derive(Debug, Args)]
-pub(crate) struct Serve {
-    /// How long to wait for another runtime to let go of the home
-    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = duration)]
-    pub(crate) wait: Duration,
-    /// The most that the home may hold from now on, such as 200G, or none
-    #[arg(long, value_name = "SIZE", value_parser = or_none)]
-    pub(crate) disk_budget: Option<Size>,
-    /// The most memory that its running and paused sandboxes may be given from now on, or none
-    #[arg(long, value_name = "SIZE", value_parser = or_none)]
-    pub(crate) memory_budget: Option<Size>,
-    /// The same for the members of its pools, where none is half of the host's memory
-    #[arg(long, value_name = "SIZE", value_parser = or_none)]
-    pub(crate) pool_budget: Option<Size>,
-    /// Leave the terminal, and end when idle
-    #[arg(long, hide = true)]
-    pub(crate) background: bool,
 }
 
 /// What is asked of the runtime.
@@ -116,6 +98,15 @@ pub(crate) enum Request {
     /// Build and manage templates
     #[command(subcommand)]
     Template(TemplateAction),
+    /// Make and revoke the API keys of the namespace
+    #[command(subcommand)]
+    Key(KeyAction),
+    /// Print the path, with a token, at which a server leads to a sandbox's port
+    Token(Token),
+    /// Serve MCP on the standard streams, as --agent or else as the agent `mcp`
+    ///
+    /// `space serve --listen` has the same tools at /mcp, over streamable HTTP.
+    Mcp,
     /// Keep VMs ready, so that sandboxes start at once
     #[command(subcommand)]
     Pool(PoolAction),
@@ -493,7 +484,7 @@ fn or_never(text: &str) -> Result<Duration, humantime::DurationError> {
     if text.eq_ignore_ascii_case("never") { Ok(Duration::MAX) } else { duration(text) }
 }
 
-fn or_none(text: &str) -> space_sandbox::Result<Size> {
+pub(crate) fn or_none(text: &str) -> space_sandbox::Result<Size> {
     if text.eq_ignore_ascii_case("none") { Ok(Size::bytes(u64::MAX)) } else { text.parse() }
 }
 

@@ -7,6 +7,8 @@ mod arguments;
 mod copy;
 mod create;
 mod host;
+mod key;
+mod mcp;
 mod note;
 mod output;
 mod pool;
@@ -62,14 +64,18 @@ fn main() -> ExitCode {
 }
 
 async fn perform(arguments: Arguments, output: &Output) -> Result<u8> {
-    let builder = output.reporter.watch(arguments.builder());
+    let builder = arguments.builder().progress(output.reporter.listener());
     match arguments.action {
         Action::Doctor => return host::doctor(&builder, output.json).await,
         Action::Setup { kernel } => {
             return host::setup(builder, kernel, &output.reporter, output.json).await;
         }
-        Action::Serve(options) => serve::serve(builder, options, output).await?,
-        Action::Shutdown { detach } => serve::shutdown(builder, arguments.backend, detach).await?,
+        Action::Serve(options) => serve::serve(builder, *options, output).await?,
+        Action::Shutdown { detach } => match &arguments.url {
+            Some(url) => serve::end(serve::reach(url, output).await?, detach).await?,
+            None => serve::shutdown(builder, arguments.backend, detach).await?,
+        },
+        Action::Openapi => output::print(space_server::Api::openapi()),
         Action::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "space", &mut script);
@@ -81,9 +87,14 @@ async fn perform(arguments: Arguments, output: &Output) -> Result<u8> {
             access::check(file, output)?
         }
         Action::Request(request) => {
-            let runtime = serve::connect(builder, arguments.backend, &request.secret_variables())
-                .await?
-                .namespace(&arguments.namespace)?;
+            let runtime = match &arguments.url {
+                Some(url) => serve::reach(url, output).await?,
+                None => {
+                    serve::connect(builder, arguments.backend, &request.secret_variables()).await?
+                }
+            };
+            let runtime =
+                arguments.namespace.iter().try_fold(runtime, |it, name| it.namespace(name))?;
             let runtime = arguments.agent.iter().try_fold(runtime, |it, agent| it.agent(agent))?;
             return interruptible(runtime.clone(), requests::perform(&runtime, *request, output))
                 .await;

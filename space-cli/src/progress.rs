@@ -7,15 +7,15 @@ use std::{
 };
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use space_sandbox::{RuntimeBuilder, Step};
+use space_sandbox::Step;
 
 #[derive(Clone, Default)]
 pub(crate) struct Reporter(Arc<Mutex<Option<ProgressBar>>>);
 
 impl Reporter {
-    pub(crate) fn watch(&self, builder: RuntimeBuilder) -> RuntimeBuilder {
+    pub(crate) fn listener(&self) -> impl Fn(Step<'_>) + Send + Sync + use<> {
         let reporter = self.clone();
-        builder.progress(move |step| reporter.show(step))
+        move |step| reporter.show(step)
     }
 
     fn show(&self, step: Step<'_>) {

@@ -11,7 +11,7 @@ use crate::{
     arguments::{self, Request},
     copy,
     create::{self, moment, size},
-    note,
+    key, mcp, note,
     output::{self, Output, date, plain, print, table},
     pool, process, template, tree, workspace,
 };
@@ -183,6 +183,9 @@ pub(crate) async fn perform(runtime: &Runtime, request: Request, output: &Output
                 }
             }
         }
+        Request::Key(action) => key::manage(&runtime.keys(), action, output).await?,
+        Request::Token(options) => key::token(runtime, options, output).await?,
+        Request::Mcp => mcp::serve(runtime).await?,
         Request::Quota(options) => quota(runtime, options, output).await?,
     }
     Ok(0)

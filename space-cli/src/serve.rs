@@ -2,25 +2,82 @@
 
 use std::{
     fs::File,
+    net::SocketAddr,
+    num::NonZeroU32,
+    path::PathBuf,
     process::Stdio,
     time::{Duration, Instant},
 };
 
+use clap::Args;
+use humantime::parse_duration as duration;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Deserialize;
 use serde_json::json;
-use space_sandbox::{Backend, Error, ErrorKind, Result, Runtime, RuntimeBuilder, Size};
-use space_server::Server;
+use space_sandbox::{Backend, Connect, Error, ErrorKind, Result, Runtime, RuntimeBuilder, Size};
+use space_server::{Api, Listen, Server};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     signal::unix::{SignalKind, signal},
 };
 
-use crate::{arguments::Serve, output::Output};
+use crate::{arguments::or_none, output::Output};
 
 /// How long a home may be open without being served, as while a runtime starts or ends.
 const PATIENCE: Duration = Duration::from_secs(10);
 const LOG: &str = "runtime.log";
+
+#[derive(Debug, Args)]
+pub(crate) struct Serve {
+    /// How long to wait for another runtime to let go of the home
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = duration)]
+    wait: Duration,
+    /// The most that the home may hold from now on, such as 200G, or none
+    #[arg(long, value_name = "SIZE", value_parser = or_none)]
+    disk_budget: Option<Size>,
+    /// The most memory that its running and paused sandboxes may be given from now on, or none
+    #[arg(long, value_name = "SIZE", value_parser = or_none)]
+    memory_budget: Option<Size>,
+    /// The same for the members of its pools, where none is half of the host's memory
+    #[arg(long, value_name = "SIZE", value_parser = or_none)]
+    pool_budget: Option<Size>,
+    /// Serve on TCP too, to those who have a key. Without ADDR that is 127.0.0.1:7700
+    #[arg(long, value_name = "ADDR", num_args = 0..=1, default_missing_value = "127.0.0.1:7700")]
+    listen: Option<SocketAddr>,
+    /// Serve HTTPS, with this chain of certificates in PEM
+    #[arg(long, value_name = "FILE", requires_all = ["listen", "tls_key"])]
+    tls_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Serve plain HTTP beyond loopback, as behind a proxy that does the TLS
+    #[arg(long, requires = "listen")]
+    allow_plain_http: bool,
+    /// Serve emulated VMs beyond loopback, though they are no security boundary
+    #[arg(long, requires = "listen")]
+    allow_emulation: bool,
+    /// How many requests a key may make in a second [default: 2000]
+    #[arg(long, value_name = "N")]
+    rate: Option<NonZeroU32>,
+    /// The largest request, apart from files and the traffic of ports [default: 16M]
+    #[arg(long, value_name = "SIZE")]
+    max_body: Option<Size>,
+    /// How long a signal waits for the requests that are under way
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
+    drain: Duration,
+    /// Leave the terminal, and end when idle
+    #[arg(long, hide = true)]
+    background: bool,
+}
+
+impl Serve {
+    fn listen(&self) -> Option<Listen> {
+        let files = self.tls_cert.iter().zip(&self.tls_key);
+        let listen = files.fold(Listen::on(self.listen?), |it, (chain, key)| it.tls(chain, key));
+        let listen = if self.allow_plain_http { listen.allow_plain_http() } else { listen };
+        Some(if self.allow_emulation { listen.allow_emulation() } else { listen })
+    }
+}
 
 pub(crate) async fn serve(builder: RuntimeBuilder, options: Serve, output: &Output) -> Result<()> {
     if options.background {
@@ -42,20 +99,41 @@ pub(crate) async fn serve(builder: RuntimeBuilder, options: Serve, output: &Outp
         signal(SignalKind::terminate())?,
         signal(SignalKind::hangup())?,
     );
-    let server = Server::bind(&runtime)?;
+    let api = options.rate.into_iter().fold(Api::new(&runtime)?, Api::rate);
+    let api = options.max_body.into_iter().fold(api, Api::max_body);
+    let server = options.listen().into_iter().try_fold(Server::of(api.clone())?, Server::listen)?;
     output.show(&json!({ "url": server.url(), "pid": std::process::id() }), server.url());
     let signalled = async {
+        let detach = tokio::select! {
+            _ = interrupt.recv() => false,
+            _ = terminate.recv() => false,
+            _ = hangup.recv() => true,
+        };
         tokio::select! {
-            _ = interrupt.recv() => runtime.close().await,
-            _ = terminate.recv() => runtime.close().await,
-            _ = hangup.recv() => runtime.detach().await,
+            () = api.drain(options.drain) => {}
+            // Whoever presses Ctrl-C again does not want to wait.
+            _ = interrupt.recv() => {}
         }
+        end(runtime.clone(), detach).await
     };
+    let mut run =
+        std::pin::pin!(if options.background { server.until_idle() } else { server }.run());
     tokio::select! {
         biased;
-        left = signalled => left,
-        served = if options.background { server.until_idle() } else { server }.run() => served,
+        // The last replies are still on their way.
+        left = signalled => left.and(run.await),
+        served = &mut run => served,
     }
+}
+
+/// Connects to a server by its URL.
+pub(crate) async fn reach(url: &str, output: &Output) -> Result<Runtime> {
+    let connect = std::env::var("SPACE_KEY").into_iter().fold(Runtime::connect(url), Connect::key);
+    connect.progress(output.reporter.listener()).await
+}
+
+pub(crate) async fn end(runtime: Runtime, detach: bool) -> Result<()> {
+    if detach { runtime.shutdown().detach().await } else { runtime.shutdown().await }
 }
 
 /// Connects to the runtime of the home, and starts one, without the `hidden` variables, if there is none.
@@ -156,5 +234,5 @@ pub(crate) async fn shutdown(
         Err(error) if is_absent(&error) => connect(builder, backend, &[]).await?,
         connected => connected?,
     };
-    if detach { runtime.shutdown().detach().await } else { runtime.shutdown().await }
+    end(runtime, detach).await
 }

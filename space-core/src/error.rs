@@ -1,5 +1,6 @@
 use std::{fmt, io};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// The result of any SPACE call.
@@ -8,7 +9,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 type Source = Box<dyn std::error::Error + Send + Sync>;
 
 /// What a caller can do about an [`Error`], as something to match on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -20,6 +21,10 @@ pub enum ErrorKind {
     AlreadyExists,
     /// The host or the guest refused access.
     PermissionDenied,
+    /// A server got no key or token, or one that is wrong, expired or revoked.
+    Unauthenticated,
+    /// A key has sent more requests than its server takes. Trying later may work.
+    RateLimited,
     /// Something else is using what was asked for.
     Busy,
     /// The call does not fit the present state, or another writer came first.
@@ -82,11 +87,13 @@ impl From<io::ErrorKind> for ErrorKind {
 /// A failure: its [kind](Self::kind), what failed on what, and where known what to do about it.
 ///
 /// `Display` gives all of it, the cause included.
-#[derive(Clone, thiserror::Error, Serialize, Deserialize)]
+#[derive(Clone, thiserror::Error, Serialize, Deserialize, JsonSchema)]
 #[error(transparent)]
+#[schemars(transparent)]
 pub struct Error(Box<Details>);
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Error")]
 struct Details {
     kind: ErrorKind,
     message: String,

@@ -6,7 +6,17 @@ use crate::{Error, ErrorKind, Result};
 
 /// Makes serde use a type's `Display` and `FromStr`, so that stored values are checked too.
 macro_rules! stored_as_text {
-    ($name:ident) => {
+    ($name:ident, $pattern:expr) => {
+        impl schemars::JsonSchema for $name {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                schemars::json_schema!({ "type": "string", "pattern": $pattern })
+            }
+        }
+
         impl Serialize for $name {
             fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 serializer.collect_str(self)
@@ -66,7 +76,7 @@ macro_rules! hex_id {
             }
         }
 
-        stored_as_text!($name);
+        stored_as_text!($name, format!("^{}[0-9a-f]{{{}}}$", $prefix, $len * 2));
     };
 }
 
@@ -85,6 +95,10 @@ hex_id!(
 hex_id!(
     /// Identifies an agent's hold on a sandbox: `gr-` and 32 hexadecimal digits.
     GrantId, "gr-", 16, "a grant id"
+);
+hex_id!(
+    /// Identifies an API key, and is no secret: `ky-` and 16 hexadecimal digits.
+    KeyId, "ky-", 8, "a key id"
 );
 hex_id!(
     /// A SHA-256 digest: `sha256:` and 64 hexadecimal digits.
@@ -134,7 +148,7 @@ impl FromStr for Name {
     }
 }
 
-stored_as_text!(Name);
+stored_as_text!(Name, "^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$");
 
 #[cfg(test)]
 mod tests {

@@ -12,6 +12,9 @@ mod oversight;
 mod policy;
 mod pool;
 mod progress;
+mod role;
+#[doc(hidden)]
+pub mod schema;
 mod secret;
 mod size;
 mod state;
@@ -21,7 +24,7 @@ mod text;
 
 pub use case::Case;
 pub use error::{Context, Error, ErrorKind, Result};
-pub use id::{ApprovalId, CheckpointId, Digest, GrantId, Name, SandboxId};
+pub use id::{ApprovalId, CheckpointId, Digest, GrantId, KeyId, Name, SandboxId};
 pub use isolation::{
     Adopt, Isolation, IsolationInfo, IsolationLevel, Launch, Machine, Save, Transport,
 };
@@ -32,6 +35,7 @@ pub use policy::judge;
 pub use policy::{Aspect, Dropped, Permissions, Policy, Rule};
 pub use pool::{Pool, Stock, Survey};
 pub use progress::{Progress, Step};
+pub use role::Role;
 pub use secret::{Credentials, Secret, SecretRequest};
 pub use size::{Resources, Size};
 pub use state::{Document, StateStore};

@@ -3,9 +3,10 @@
 use std::{fmt, time::SystemTime};
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Result;
+use crate::{Result, schema::Time};
 
 /// Where notes are kept. Each tenant's `namespace` has notebooks, and each notebook has keys.
 ///
@@ -38,7 +39,7 @@ pub trait Memory: fmt::Debug + Send + Sync {
 }
 
 /// One version of a note.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Note {
     /// Where it is kept.
@@ -55,6 +56,7 @@ pub struct Note {
     pub author: Option<String>,
     /// When it was written.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Time")]
     pub time: SystemTime,
 }
 

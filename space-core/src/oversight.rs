@@ -3,12 +3,13 @@
 use std::{fmt, time::SystemTime};
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ApprovalId, SandboxId};
+use crate::{ApprovalId, SandboxId, schema::Time};
 
 /// A connection or a request that a sandbox tried to make. The guest chose all of it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Attempt {
@@ -53,7 +54,7 @@ impl fmt::Display for Attempt {
 }
 
 /// An attempt that an `ask` rule holds.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Approval {
     /// What it is answered by.
@@ -68,8 +69,11 @@ pub struct Approval {
     pub body: Option<String>,
     /// The rule that holds it, in words.
     pub rule: String,
+    /// Whether the host's ceiling holds it, so that only an [admin](crate::Role::Admin) can approve.
+    pub needs_admin: bool,
     /// When it is refused for want of an answer.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Time")]
     pub expires: SystemTime,
 }
 
@@ -77,12 +81,12 @@ impl Approval {
     #[doc(hidden)]
     pub fn new(namespace: String, sandbox: SandboxId, attempt: Attempt, rule: String) -> Self {
         let (id, expires) = (ApprovalId::from_bytes(crate::random()), SystemTime::now());
-        Self { id, namespace, sandbox, attempt, body: None, rule, expires }
+        Self { id, namespace, sandbox, attempt, body: None, rule, needs_admin: false, expires }
     }
 }
 
 /// The answer to an [`Approval`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Answer {

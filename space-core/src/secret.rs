@@ -1,6 +1,8 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use crate::{Result, SandboxId};
@@ -16,7 +18,7 @@ pub trait Credentials: fmt::Debug + Send + Sync {
 }
 
 /// Which secret is needed, and by whom.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct SecretRequest {
     /// The name that the policy has for it.

@@ -1,5 +1,6 @@
 use std::{fmt, str::FromStr};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, ErrorKind, Result};
@@ -7,7 +8,8 @@ use crate::{Error, ErrorKind, Result};
 const UNITS: [(&str, u32); 4] = [("T", 40), ("G", 30), ("M", 20), ("K", 10)];
 
 /// An amount of memory or disk. It parses from `512M`, `4GiB` or `1.5 gb`, all in powers of 1024.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[schemars(description = "A number of bytes.")]
 pub struct Size(u64);
 
 impl Size {
@@ -77,7 +79,7 @@ fn parse(text: &str) -> Option<Size> {
 }
 
 /// The processors, memory and writable disk of a VM. The default is 1, 512 MiB and 4 GiB.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "Unchecked")]
 pub struct Resources {
     cpus: u32,
@@ -85,7 +87,8 @@ pub struct Resources {
     disk: Size,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
+#[schemars(inline)]
 struct Unchecked {
     cpus: u32,
     memory: Size,

@@ -5,6 +5,7 @@ use std::{
 };
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 
 use crate::{Error, ErrorKind, Result, Size};
 
@@ -54,7 +55,7 @@ pub trait Storage: fmt::Debug + Send + Sync {
 }
 
 /// The identity and capabilities of a [`Storage`].
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct StorageInfo {
     /// The kind of storage, such as `btrfs`.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use space_core::{Error, ErrorKind, Result};
 
@@ -13,7 +14,7 @@ const MAX_FILES: usize = 64;
 const MAX_TEXT: usize = 32 << 10;
 
 /// A file that two sides have changed in ways that do not merge.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Conflict {
     /// From the top of the workspace.
@@ -25,7 +26,7 @@ pub struct Conflict {
 }
 
 /// Lines that two sides have both changed.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Hunk {
     /// Where it is in the merged file, if the present side is taken throughout. The first line is 1.

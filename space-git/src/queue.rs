@@ -2,6 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use space_core::{Error, ErrorKind, Result, lock};
 
@@ -11,7 +12,7 @@ use crate::{Branch, Commit, Conflict, Repository, Visitor, git::fields, reposito
 const NAMED: usize = 20;
 
 /// What became of work that was submitted.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "outcome", rename_all = "snake_case")]
 #[non_exhaustive]
 #[must_use = "the work may have been rejected"]

@@ -43,6 +43,11 @@ pub enum Request {
         /// Whether dropping the stream closes the input too.
         close_on_drop: bool,
     },
+    /// As `Input`, but its end leaves the input open. Answered by `Done` once all is written.
+    Send {
+        /// The process.
+        id: u64,
+    },
     /// Signals a process and all that it started. Answered by `Done`.
     Signal {
         /// The process.
@@ -172,6 +177,10 @@ pub enum Reply {
         argv: Vec<Bytes>,
         /// How it ended, if it has.
         exit: Option<Exit>,
+        /// How many bytes it has written to its standard output, and to its standard error.
+        written: [u64; 2],
+        /// Whether it has a terminal.
+        terminal: bool,
     },
     /// What the workload has been doing.
     Activity(Activity),

@@ -21,6 +21,7 @@ const REQUESTS: &str = r#"
     "stdout": true, "stderr": true, "collect": true, "detached": true, "timeout": {"secs": 1, "nanos": 2}}}
 {"Follow": {"id": 1, "from": {"stdout": 2, "stderr": 3}}}
 {"Input": {"id": 1, "close_on_drop": true}}
+{"Send": {"id": 1}}
 {"Spawn": {"kill_on_drop": true, "terminal": {"rows": 1, "columns": 2}, "spool": true}}
 {"Follow": {"id": 1, "from": {}, "lossless": true}}
 {"Resize": {"id": 1, "window": {"rows": 1, "columns": 2}}}
@@ -50,7 +51,7 @@ const REPLIES: &str = r#"
 {"Started": {"id": 1, "pid": 2}}
 {"Gap": {"lane": "Stderr", "bytes": 1}}
 {"Ended": "Main"}
-{"Process": {"id": 1, "pid": 2, "argv": [[97]], "exit": {"status": 0}}}
+{"Process": {"id": 1, "pid": 2, "argv": [[97]], "exit": {"status": 0}, "written": [3, 4], "terminal": false}}
 {"Entries": [{"name": [97], "mode": 1, "size": 2, "owner": [3, 4], "modified": [5, 6], "changed": [7, 8], "target": [98]}]}
 {"Changed": {"change": "Created", "path": [47]}}
 {"Changed": {"change": "Modified", "path": [47]}}

@@ -11,8 +11,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use space_core::{Attempt, Error, ErrorKind, Result, lock};
+use space_core::{Attempt, Error, ErrorKind, Result, lock, schema::Time};
 
 const FORMAT: u64 = 1;
 /// At this size a log takes the place of the one before it, and a new one is begun.
@@ -20,11 +21,12 @@ const ROTATION: u64 = if cfg!(test) { 4096 } else { 64 << 20 };
 const MAX_TOOLS: usize = 64;
 
 /// One entry of an audit log.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Decision {
     /// When it was made.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Time")]
     pub time: SystemTime,
     /// What the sandbox tried.
     #[serde(flatten)]
@@ -39,7 +41,7 @@ pub struct Decision {
 }
 
 /// What came of an [`Attempt`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Outcome {

@@ -248,12 +248,13 @@ impl Gate {
         let Rules { settings, held, .. } = self.rules();
         let request =
             SecretRequest::new(name, self.subject.namespace.as_str(), self.subject.sandbox, host);
+        let sources = &settings.network.secrets;
+        let has_source = sources.0.get(name).is_some_and(|it| it.serves(&request.namespace));
         let fetched = match (held.values.get(name), &self.gateway.credentials) {
             (own, _) if own.is_some() || held.rights.own.contains(name) => Ok(own.cloned()),
-            (_, Some(provider)) if !settings.network.secrets.0.contains_key(name) => {
-                self.cache.get(&**provider, &request, host).await
-            }
-            _ => settings.cache.get(&settings.network.secrets, &request, "").await,
+            _ if has_source => settings.cache.get(sources, &request, "").await,
+            (_, Some(provider)) => self.cache.get(&**provider, &request, host).await,
+            (_, None) => Ok(None),
         };
         let failed = |error| {
             Refusal::failed(format!("the secret {name} could not be fetched")).because(error)

@@ -239,6 +239,8 @@ impl Warden {
                 attempt.clone(),
                 rule.into(),
             );
+            // A rule that is named after the ceiling only makes itself harder to approve.
+            approval.needs_admin = rule.contains(crate::rules::CEILING);
             approval.expires += patience;
             approval.body =
                 body.map(|body| String::from_utf8_lossy(&body[..body.len().min(EXCERPT)]).into());

@@ -10,7 +10,7 @@ use space_core::{
 use crate::{Bound, Gateway, Grant, Rights, gateway::Settings};
 
 const OWN: &str = "the sandbox's policy";
-const CEILING: &str = "the operator's ceiling";
+pub(crate) const CEILING: &str = "the operator's ceiling";
 
 /// What a gate has been given.
 #[derive(Clone, Debug, Default)]

@@ -10,7 +10,9 @@ use std::{
 
 use async_trait::async_trait;
 use serde::Deserialize;
-use space_core::{Context, Credentials, Error, ErrorKind, Result, Secret, SecretRequest, blocking};
+use space_core::{
+    Context, Credentials, Error, ErrorKind, Name, Result, Secret, SecretRequest, blocking,
+};
 use zeroize::Zeroizing;
 
 const COMMAND_TTL: Duration = Duration::from_secs(300);
@@ -22,6 +24,7 @@ const COMMAND_TTL: Duration = Duration::from_secs(300);
 pub struct SecretSource {
     place: Place,
     ttl: Duration,
+    namespaces: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -40,42 +43,58 @@ struct Written {
     command: Option<Vec<String>>,
     #[serde(default, with = "humantime_serde")]
     ttl: Option<Duration>,
+    namespaces: Option<Vec<String>>,
 }
 
 impl TryFrom<Written> for SecretSource {
     type Error = &'static str;
 
-    fn try_from(Written { env, file, command, ttl }: Written) -> Result<Self, &'static str> {
+    fn try_from(written: Written) -> Result<Self, &'static str> {
+        let Written { env, file, command, ttl, namespaces } = written;
         let source = match (env, file, command) {
             (Some(name), None, None) => Self::env(name),
             (None, Some(path), None) => Self::file(path),
             (None, None, Some(argv)) if !argv.is_empty() => Self::command(argv),
             _ => return Err("a secret has one of env, file and command"),
         };
-        Ok(Self { ttl: ttl.unwrap_or(source.ttl), ..source })
+        let source = Self { ttl: ttl.unwrap_or(source.ttl), ..source };
+        Ok(namespaces.into_iter().fold(source, Self::namespaces))
     }
 }
 
 impl SecretSource {
+    fn at(place: Place) -> Self {
+        Self { place, ttl: Duration::ZERO, namespaces: vec![Name::default().to_string()] }
+    }
+
     /// A variable of the runtime's process.
     pub fn env(name: impl Into<String>) -> Self {
-        Self { place: Place::Variable(name.into()), ttl: Duration::ZERO }
+        Self::at(Place::Variable(name.into()))
     }
 
     /// A file, which is read for each request.
     pub fn file(path: impl Into<PathBuf>) -> Self {
-        Self { place: Place::File(path.into()), ttl: Duration::ZERO }
+        Self::at(Place::File(path.into()))
     }
 
     /// What a program prints, which is kept for 5 minutes. It has 30 seconds.
     pub fn command(argv: impl IntoIterator<Item: Into<String>>) -> Self {
         let argv = argv.into_iter().map(Into::into).collect();
-        Self { place: Place::Command(argv, ".".into()), ttl: COMMAND_TTL }
+        Self::at(Place::Command(argv, ".".into())).ttl(COMMAND_TTL)
     }
 
     /// How long a value is kept.
     pub fn ttl(self, ttl: Duration) -> Self {
         Self { ttl, ..self }
+    }
+
+    /// The namespaces whose policies can use it, where `*` is all. By default that is `default` alone.
+    pub fn namespaces(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { namespaces: names.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    pub(crate) fn serves(&self, namespace: &str) -> bool {
+        self.namespaces.iter().any(|name| name == "*" || name == namespace)
     }
 
     pub(crate) fn anchor(&mut self, directory: &Path) {

@@ -154,7 +154,7 @@ impl Runtime {
                 .with_remedy("edit config.toml in its home")
         };
         let caller = self.caller().ok_or_else(remote)?;
-        caller.operator()?;
+        caller.require(crate::Role::Admin)?;
         caller.configure(network).await
     }
 }

@@ -2,8 +2,9 @@
 
 use std::{collections::BTreeMap, time::SystemTime};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use space_core::{Dropped, GrantId, Permissions, Result, SandboxId};
+use space_core::{Dropped, GrantId, Permissions, Result, SandboxId, schema::Time};
 
 use crate::{
     Pending, Runtime, Sandbox,
@@ -37,7 +38,7 @@ impl Agents {
         self.0.call::<op::Agents>(Nothing {}).await
     }
 
-    /// Removes an agent, and [revokes](Self::revoke) its grants. Its sandboxes stay.
+    /// Removes an agent, with its keys, and [revokes](Self::revoke) its grants. Its sandboxes stay.
     pub async fn remove(&self, name: &str) -> Result<()> {
         self.0.call::<op::RemoveAgent>(OnAgent { agent: name.parse()? }).await
     }
@@ -53,7 +54,7 @@ impl Agents {
 }
 
 /// How an agent came to hold a sandbox: it made it, or was handed it, or was delegated a fork.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Grant {
     /// What it is revoked by.
@@ -68,6 +69,7 @@ pub struct Grant {
     pub forked_from: Option<SandboxId>,
     /// When it was made.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Time")]
     pub time: SystemTime,
     /// What the sender had to say. Only a sandbox's latest grant keeps this.
     pub note: Option<String>,

@@ -18,7 +18,8 @@ use space_vmm::{Backend, Host};
 use crate::{
     Finding, Runtime, doctor,
     engine::{
-        Budgets, Chosen, ConfigFile, Engine, HomeLock, HomeSettings, Oversight, PROGRAMS, Parts,
+        Budgets, Caller, Chosen, ConfigFile, Engine, HomeLock, HomeSettings, Oversight, PROGRAMS,
+        Parts, Providers,
     },
     pool::ByDemand,
 };
@@ -234,14 +235,20 @@ impl RuntimeBuilder {
             Some(network) => (None, network),
             None => ConfigFile::open(&home).await.map(|(file, network)| (Some(file), network))?,
         };
-        let gateway = Gateway::new(network, builder.hooks.clone(), home.join("audit")).await?;
-        let oversight = Oversight { gateway, config, approver: builder.approver.take() };
+        let providers = Arc::new(Providers {
+            own: builder.hooks.credentials.take(),
+            engine: Default::default(),
+        });
+        let hooks = Hooks { credentials: Some(providers.clone()), ..builder.hooks.clone() };
+        let gateway = Gateway::new(network, hooks, home.join("audit")).await?;
+        let oversight = Oversight { gateway, config, approver: builder.approver.take(), providers };
         let parts =
             blocking(move || builder.assemble(home, home_lock, state, oversight, budgets)).await?;
         let (state, backend) = (parts.state.clone(), parts.isolation.info().name.clone());
         let engine = Engine::open(parts, std::mem::take(&mut chosen.records)).await?;
         chosen.keep(&*state, HomeSettings { backend, budgets }).await?;
-        Ok(Runtime::embedded(engine, progress))
+        let session = Some(engine.open_session());
+        Ok(Runtime::embedded(Caller { session, progress, ..Caller::owner(engine) }))
     }
 
     fn assemble(
@@ -274,12 +281,15 @@ impl RuntimeBuilder {
     }
 
     /// Connects to the runtime that serves the home, as [`Runtime::connect`] does. Of the other
-    /// settings only [`progress`](Self::progress) and [`require`](Self::require) apply.
+    /// settings only [`approver`](Self::approver), [`credentials`](Self::credentials),
+    /// [`progress`](Self::progress) and [`require`](Self::require) apply.
     #[cfg(feature = "client")]
     pub async fn connect(self) -> Result<Runtime> {
-        let runtime =
-            Runtime::remote(self.home_path()?.join(crate::engine::SOCKET), self.progress.clone())
-                .await?;
+        use crate::connect::{Address, Connect, Hooks};
+        let socket = Address::Socket(self.home_path()?.join(crate::engine::SOCKET));
+        let (approver, credentials) = (self.approver.clone(), self.hooks.credentials.clone());
+        let (hooks, progress) = (Hooks { approver, credentials }, self.progress.clone());
+        let runtime = Connect { hooks, progress, ..Connect::to(socket) }.await?;
         self.check(runtime.isolation()).map(|()| runtime)
     }
 

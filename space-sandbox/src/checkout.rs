@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use base64::prelude::*;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use space_core::Result;
 use space_git::{Commit, Conflict, Submission};
@@ -13,7 +14,7 @@ use crate::{
 };
 
 /// What came of [`Sandbox::sync`].
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Synced {
     /// The head of the branch that was brought in.
@@ -23,7 +24,7 @@ pub struct Synced {
 }
 
 /// What came of [`Sandbox::apply`].
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 #[must_use = "there may be conflicts"]
 pub struct Applied {

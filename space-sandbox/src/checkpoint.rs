@@ -3,8 +3,12 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use space_core::{CheckpointId, IsolationInfo, Resources, Result, SandboxId};
+use space_core::{
+    CheckpointId, IsolationInfo, Resources, Result, SandboxId,
+    schema::{Span, Time},
+};
 
 use crate::{
     Change, Files, Runtime, Sandbox,
@@ -18,7 +22,7 @@ use crate::{
 ///
 /// It is on disk before it is returned, and never changes. One that was asked for outlives its
 /// sandbox and its runtime.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Checkpoint {
     pub(crate) id: CheckpointId,
     pub(crate) sandbox: SandboxId,
@@ -26,8 +30,10 @@ pub struct Checkpoint {
     pub(crate) label: Option<String>,
     pub(crate) reason: Reason,
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Time")]
     pub(crate) created: SystemTime,
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Span")]
     pub(crate) pause: Duration,
     pub(crate) has_memory: bool,
     pub(crate) resources: Resources,
@@ -36,7 +42,7 @@ pub struct Checkpoint {
 
 /// Why a checkpoint was taken. All but those that were asked for are thinned, and go with their
 /// sandbox.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Reason {
@@ -65,7 +71,7 @@ impl fmt::Display for Reason {
 }
 
 /// A checkpoint that something came from. It may have been removed since.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Ancestor {
     /// Its id.
@@ -74,6 +80,7 @@ pub struct Ancestor {
     pub sandbox: SandboxId,
     /// When it was taken.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Time")]
     pub created: SystemTime,
 }
 

@@ -7,18 +7,23 @@ use std::{
 };
 
 use futures::{Stream, StreamExt, stream};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use space_core::{CheckpointId, Error, ErrorKind, Name, Result, SandboxId, lock};
+use space_core::{
+    CheckpointId, Error, ErrorKind, Name, Result, SandboxId, lock,
+    schema::{Span, Time},
+};
 use tokio::sync::broadcast::error::RecvError;
 
 use crate::{Checkpoint, Recovery, State, engine::Caller};
 
 /// Something that happened to a sandbox.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Event {
     /// When.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Time")]
     pub time: SystemTime,
     /// The sandbox's namespace.
     pub namespace: String,
@@ -32,7 +37,7 @@ pub struct Event {
 }
 
 /// What an [`Event`] tells.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum EventKind {
@@ -81,6 +86,7 @@ pub enum EventKind {
         submission: crate::Submission,
         /// How long the host took, from the start of the push.
         #[serde(with = "humantime_serde")]
+        #[schemars(with = "Span")]
         took: std::time::Duration,
     },
     /// It has passed to an agent.

@@ -6,13 +6,17 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use space_core::{CheckpointId, Digest, Error, Resources, SandboxId};
+use space_core::{
+    CheckpointId, Digest, Error, Resources, SandboxId,
+    schema::{Span, Time},
+};
 
 use crate::{Ancestor, Grant, Idle, Timeline};
 
 /// What a sandbox is doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum State {
@@ -39,7 +43,7 @@ impl fmt::Display for State {
 }
 
 /// A sandbox, as it was when this was asked for.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct SandboxInfo {
     /// Its id.
@@ -58,13 +62,20 @@ pub struct SandboxInfo {
     pub image: Digest,
     /// When it was created.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Time")]
     pub created: SystemTime,
     /// When it was last seen not to be idle.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Time")]
     pub used: SystemTime,
     /// When its lifetime ends.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Option<Time>")]
     pub expires: Option<SystemTime>,
+    /// When it is to be suspended, or was, if nothing has woken it since.
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "Option<Time>")]
+    pub suspends: Option<SystemTime>,
     /// Its automatic checkpoints.
     pub timeline: Timeline,
     /// What happens when it is idle.
@@ -88,11 +99,12 @@ pub struct SandboxInfo {
 }
 
 /// How a durable sandbox came back after its VM or its host had died.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Recovery {
     /// When the loss was found.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Time")]
     pub time: SystemTime,
     /// What is known of why.
     pub cause: String,
@@ -100,6 +112,7 @@ pub struct Recovery {
     pub checkpoint: Option<CheckpointId>,
     /// How long before [`time`](Self::time) that was saved.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Span")]
     pub lost: Duration,
     /// Its disk as the dead VM left it, to get later files back from.
     pub disk: Option<CheckpointId>,

@@ -50,12 +50,15 @@ mod checkout;
 mod checkpoint;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+#[cfg(feature = "client")]
+mod connect;
 mod doctor;
 mod engine;
 mod event;
 mod files;
 mod history;
 mod info;
+mod keys;
 mod limits;
 mod moving;
 mod notes;
@@ -78,6 +81,8 @@ pub use async_trait::async_trait;
 pub use builder::RuntimeBuilder;
 pub use checkout::{Applied, Synced};
 pub use checkpoint::{Ancestor, Checkpoint, Checkpoints, Reason};
+#[cfg(feature = "client")]
+pub use connect::Connect;
 pub use doctor::{Finding, Severity};
 pub use event::{Event, EventKind, Events};
 pub use files::{
@@ -86,6 +91,7 @@ pub use files::{
 };
 pub use history::{Fork, Moment, Rewind, TakeCheckpoint};
 pub use info::{Recovery, SandboxInfo, State};
+pub use keys::{CreateKey, Key, Keys, NewKey};
 pub use limits::{Idle, Quota, Timeline};
 pub use moving::{Bucket, Sent};
 pub use notes::{Notes, PutNote, SearchNotes};
@@ -100,9 +106,9 @@ pub use sandbox::{Sandbox, Update};
 pub use sandboxes::{CreateSandbox, Sandboxes, Source};
 pub use space_core::{
     Answer, Approval, ApprovalId, Approver, Aspect, Attempt, CheckpointId, Credentials, Digest,
-    Dropped, Error, ErrorKind, GrantId, Inspection, Inspector, IsolationInfo, IsolationLevel, Note,
-    Permissions, Policy, Resources, Result, Rule, SandboxId, Secret, SecretRequest, Size, Step,
-    StorageInfo,
+    Dropped, Error, ErrorKind, GrantId, Inspection, Inspector, IsolationInfo, IsolationLevel,
+    KeyId, Note, Permissions, Policy, Resources, Result, Role, Rule, SandboxId, Secret,
+    SecretRequest, Size, Step, StorageInfo,
 };
 pub use space_git::{Commit, Conflict, Hunk, Submission};
 pub use space_net::{Decision, Network, Outcome, SecretSource};

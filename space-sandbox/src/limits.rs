@@ -1,19 +1,25 @@
 //! What can be chosen for a sandbox's long life, and for a namespace.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use space_core::{Error, ErrorKind, Result, Size};
+use space_core::{Error, ErrorKind, Result, Size, schema::Span};
+
+/// `None` is never. A century is as good as that, and much more cannot be written as a date.
+pub(crate) fn from_now(span: Duration) -> Option<SystemTime> {
+    (span.as_secs() < 100 * 365 * 86_400).then(|| SystemTime::now() + span)
+}
 
 /// Defines a struct of optional values, each with a setter of its name.
 macro_rules! options {
-    ($(#[$about:meta])* $name:ident { $($(#[doc = $doc:literal])* $(#[serde $serde:tt])? $field:ident: $type:ty,)* }) => {
+    ($(#[$about:meta])* $name:ident { $($(#[doc = $doc:literal])* $(#[serde $serde:tt] #[schemars $schema:tt])? $field:ident: $type:ty,)* }) => {
         $(#[$about])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
         #[serde(default, deny_unknown_fields)]
         #[non_exhaustive]
         pub struct $name {
-            $($(#[doc = $doc])* $(#[serde $serde])? pub $field: Option<$type>,)*
+            $($(#[doc = $doc])* $(#[serde $serde] #[schemars $schema])? pub $field: Option<$type>,)*
         }
 
         impl $name {
@@ -33,12 +39,15 @@ options! {
     Idle {
         /// Pauses it after this long.
         #[serde(with = "humantime_serde")]
+        #[schemars(with = "Option<Span>")]
         pause_after: Duration,
         /// Suspends it after this long.
         #[serde(with = "humantime_serde")]
+        #[schemars(with = "Option<Span>")]
         suspend_after: Duration,
         /// Removes it after this long.
         #[serde(with = "humantime_serde")]
+        #[schemars(with = "Option<Span>")]
         remove_after: Duration,
     }
 }
@@ -64,18 +73,21 @@ options! {
 /// They are thinned as they age: all stay for 15 minutes, one in 5 minutes for 2 hours, one in 30
 /// minutes for a day, and then one in 6 hours. A durable sandbox on a storage with reflinks has the
 /// default timeline, and any other has none.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Timeline {
     /// How often its memory and disk are saved.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Option<Span>")]
     pub every: Option<Duration>,
     /// How often its disk alone is saved.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Option<Span>")]
     pub disk_every: Option<Duration>,
     /// How far back they reach.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Span")]
     pub reach: Duration,
 }
 
@@ -151,6 +163,12 @@ macro_rules! choice_setters {
         /// What happens when it is idle.
         pub fn idle(mut self, idle: crate::Idle) -> Self {
             self.request.choices.idle = Some(idle);
+            self
+        }
+
+        /// Suspends it this long from now, once, whatever it is doing. `Duration::MAX` is never.
+        pub fn suspend_in(mut self, delay: std::time::Duration) -> Self {
+            self.request.choices.suspend_in = Some(delay);
             self
         }
 

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, path::PathBuf};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use space_core::{CheckpointId, Result, Size};
 
@@ -14,7 +15,7 @@ use crate::{
 };
 
 /// Where sandboxes are pushed to and pulled from.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Bucket {
     pub(crate) location: String,
@@ -61,7 +62,7 @@ impl fmt::Debug for Bucket {
 }
 
 /// What an export or a push did.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Sent {
     /// What to pull it by: the sandbox's name, or else its id.

@@ -1,8 +1,6 @@
 use std::{path::PathBuf, sync::Arc};
 
-use space_core::{
-    Error, ErrorKind, IsolationInfo, Name, Progress, Result, StorageInfo, uninterrupted,
-};
+use space_core::{Error, ErrorKind, IsolationInfo, Name, Result, StorageInfo, uninterrupted};
 use space_guest::channel::Channel;
 
 #[cfg(feature = "client")]
@@ -14,7 +12,7 @@ use crate::{
         Listener, Operation, op,
         requests::{About, Leave, Nothing, OnSandbox},
     },
-    engine::{Caller, Engine},
+    engine::Caller,
     settings::Settings,
 };
 
@@ -36,7 +34,7 @@ pub struct Runtime {
 }
 
 /// Whom a handle acts for.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Party {
     pub(crate) namespace: Name,
     /// `None` is the operator.
@@ -61,42 +59,15 @@ impl Runtime {
         RuntimeBuilder::default()
     }
 
-    /// Connects to a runtime in another process, such as `space serve`, at `unix:PATH`. Its handles
-    /// work as those of an embedded one, and those of durable sandboxes outlast a restart of it.
     #[cfg(feature = "client")]
-    pub async fn connect(url: &str) -> Result<Self> {
-        let invalid = || {
-            Error::new(ErrorKind::InvalidInput, format!("{url:?} is not the URL of a runtime"))
-                .with_remedy("write unix:PATH")
-        };
-        Self::remote(
-            std::path::absolute(url.strip_prefix("unix:").ok_or_else(invalid)?)?,
-            Progress::default(),
-        )
-        .await
+    pub(crate) fn remote(client: Arc<Client>, about: About) -> Self {
+        let party = Party { namespace: about.namespace.clone(), agent: about.agent.clone() };
+        Self { link: Link::Remote(client), about: about.into(), party }
     }
 
-    #[cfg(feature = "client")]
-    pub(crate) async fn remote(socket: PathBuf, progress: Progress) -> Result<Self> {
-        let (client, party) = (Client::new(socket, progress), Party::default());
-        let about = client.perform::<op::Describe>(&party, Nothing {}, None).await?.into();
-        Ok(Self { link: Link::Remote(client.into()), about, party })
-    }
-
-    pub(crate) fn embedded(engine: Arc<Engine>, progress: Progress) -> Self {
-        let (about, session) = (engine.description().into(), Some(engine.open_session()));
-        Self {
-            link: Link::Embedded(Caller {
-                engine,
-                namespace: Name::default(),
-                agent: None,
-                session,
-                progress,
-                output: None,
-            }),
-            about,
-            party: Party::default(),
-        }
+    pub(crate) fn embedded(caller: Caller) -> Self {
+        let party = Party { namespace: caller.namespace.clone(), agent: caller.agent.clone() };
+        Self { about: caller.description().into(), link: Link::Embedded(caller), party }
     }
 
     /// The same runtime, for another tenant, who sees only their own templates, sandboxes, checkpoints
@@ -116,6 +87,7 @@ impl Runtime {
 
     fn acting_for(&self, party: Party) -> Result<Self> {
         match &self.party.agent {
+            Some(_) if party == self.party => Ok(self.clone()),
             Some(agent) => Err(Error::new(
                 ErrorKind::PermissionDenied,
                 format!("{agent} cannot act as anyone else"),
@@ -161,6 +133,11 @@ impl Runtime {
             #[cfg(feature = "client")]
             Link::Remote(client) => client.events(&self.party).await,
         }
+    }
+
+    /// The agent that this handle acts as, by its key or by [`agent`](Self::agent).
+    pub fn agent_name(&self) -> Option<&str> {
+        self.party.agent.as_ref().map(Name::as_str)
     }
 
     /// The backend in use, and how strongly it isolates.
@@ -215,9 +192,7 @@ impl Runtime {
 
     /// A source's text, such that any path in it means the same to the engine.
     pub(crate) fn locate(&self, source: String) -> String {
-        let in_file = source
-            .split_once(':')
-            .filter(|(kind, _)| ["tar", "oci", "docker-archive"].contains(kind));
+        let in_file = source.split_once(':').filter(|_| space_store::Images::is_in_file(&source));
         match in_file
             .filter(|(_, path)| self.caller().is_none() && !path.is_empty())
             .zip(std::env::current_dir().ok())
@@ -243,7 +218,7 @@ impl Runtime {
             #[cfg(feature = "client")]
             Link::Remote(client) => {
                 let (client, party) = (client.clone(), self.party.clone());
-                let call = async move { client.perform::<O>(&party, request, output).await };
+                let call = async move { client.perform::<O>(Some(&party), request, output).await };
                 if O::IS_ABORTABLE { call.await } else { uninterrupted(call).await }
             }
         }

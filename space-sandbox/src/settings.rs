@@ -1,12 +1,13 @@
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use space_core::{Error, ErrorKind, Resources, Result, Size};
 use space_guest::message::Actor;
 
 /// What commands and file calls start with. An image's settings yield to a template's, those to a
 /// sandbox's, and those to a command's.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Settings {
     pub(crate) env: BTreeMap<String, String>,
@@ -72,7 +73,7 @@ pub(crate) fn check_variable(name: &[u8], value: &[u8]) -> Result<()> {
 }
 
 /// The sizes that a caller has chosen.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Sizes {
     pub(crate) cpus: Option<u32>,

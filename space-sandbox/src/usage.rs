@@ -1,17 +1,19 @@
 use std::{fs, io, time::Duration};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use space_core::{Result, Size, blocking};
+use space_core::{Result, Size, blocking, schema::Span};
 
 /// Linux counts processor time for programs in these ticks.
 const TICK: Duration = Duration::from_millis(10);
 
 /// What a sandbox costs the host. The host measures it, so a guest cannot falsify it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Usage {
     /// Processor time since its VM started, its VMM's included.
     #[serde(with = "humantime_serde")]
+    #[schemars(with = "Span")]
     pub cpu: Duration,
     /// Memory, its VMM's included. A page that it shares with its forks counts in equal parts.
     pub memory: Size,

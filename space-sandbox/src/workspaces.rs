@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use space_core::{Result, SandboxId, Secret};
 use space_git::{Commit, Submission};
@@ -19,7 +20,7 @@ use crate::{
 pub struct Workspaces(Runtime);
 
 /// A Git repository on the host, of which sandboxes have [checkouts](crate::CreateSandbox::workspace).
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Workspace {
     /// Its name.

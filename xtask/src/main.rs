@@ -1,6 +1,7 @@
 //! `cargo xtask`: prepares this machine, then runs the demo, the tests or the benchmarks.
 
 mod build;
+mod clients;
 mod fixtures;
 mod lab;
 mod package;
@@ -16,6 +17,8 @@ use crate::{build::Programs, lab::Lab};
 const USAGE: &str = "usage: cargo xtask TASK
   demo                    run examples/quickstart.rs
   test [--slow]           run the tests, and the short lab if there is a Firecracker
+  clients [ARGS]          run pytest on the E2B SDKs, the MCP client and Schemathesis
+  lint                    check the Python and the JavaScript
   lab [--short | FILTER]  run the conformance suite and the demo on Firecracker and Btrfs
   bench [--lab] [ARGS]    run the benchmarks, with --lab on Firecracker
   chaos [--lab] [ARGS]    kill runtimes and VMMs, with --lab on Firecracker and with power cuts
@@ -38,6 +41,8 @@ fn main() -> Result<()> {
         }
         ["chaos", "--lab", ref rest @ ..] => Lab::new(&sh, &prepare(&sh, "dev")?)?.chaos(rest),
         ["chaos", ref rest @ ..] => chaos(&sh, &prepare(&sh, "dev")?, rest),
+        ["clients", ref rest @ ..] => clients::test(&sh, &prepare(&sh, "dev")?, rest),
+        ["lint"] => clients::lint(&sh),
         ["lab", "--short"] => Lab::new(&sh, &prepare(&sh, "dev")?)?.short_test(),
         ["lab", ref filter @ ..] => {
             Lab::new(&sh, &prepare(&sh, "dev")?)?.test(filter, filter.is_empty())
@@ -98,11 +103,10 @@ fn test_on_qemu(sh: &Shell, programs: &Programs) -> Result<()> {
         .then_some(("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo -E"));
     tests.envs(runner).env("SPACE_TEST_BACKEND", "qemu").run()?;
     // Each of these keeps one processor busy.
-    let mut chaos =
-        Command::from(sh.cmd(programs.path("space-chaos")?).arg("--kills=30")).spawn()?;
-    let examples = examples(sh, programs);
-    ensure!(chaos.wait()?.success(), "the chaos run failed");
-    examples
+    let mut clients = Command::from(sh.cmd(programs.path("xtask")?).arg("clients")).spawn()?;
+    let rest = chaos(sh, programs, &["--kills=30"]).and_then(|()| examples(sh, programs));
+    ensure!(clients.wait()?.success(), "the tests of the clients failed");
+    rest
 }
 
 fn examples(sh: &Shell, programs: &Programs) -> Result<()> {

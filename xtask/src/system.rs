@@ -25,6 +25,7 @@ const PACKAGES: &[&str] = &[
     "mmdebstrap",
     "openssl",
     "postgresql-client",
+    "python3-venv",
     "skopeo",
     "umoci",
 ];

@@ -15,6 +15,7 @@ use std::{fmt, str::FromStr};
 pub use dropped::Dropped;
 pub use permissions::{Aspect, Permissions};
 pub use rule::Rule;
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use self::preset::Preset;
@@ -36,9 +37,10 @@ const MAX_RULES: usize = 4096;
 /// assert_eq!(policy.to_string().parse::<Policy>()?, policy);
 /// # Ok::<(), space_core::Error>(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[must_use]
+#[schemars(description = "What a sandbox may reach. Nothing is reachable until a rule allows it.")]
 pub struct Policy {
     unmatched: Unmatched,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -51,8 +53,9 @@ pub struct Policy {
     deny: Vec<Rule>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case", try_from = "String")]
+#[schemars(!try_from)]
 enum Unmatched {
     #[default]
     Deny,

@@ -3,6 +3,7 @@
 use std::{fmt, net::IpAddr, ops::RangeInclusive};
 
 use ipnet::IpNet;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::path::{self, Segments};
@@ -35,8 +36,9 @@ pub(super) fn fits_text(pattern: &[u8], text: &[u8], any_case: bool) -> bool {
 }
 
 /// A condition that holds for anything while it is left out.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "Vec<T>")]
+#[schemars(inline)]
 pub(super) struct List<T>(pub(super) Vec<T>);
 
 impl<T> List<T> {
@@ -134,12 +136,13 @@ impl From<Host> for String {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "WrittenPorts", into = "WrittenPorts")]
 pub(super) struct Ports(pub(super) RangeInclusive<u16>);
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "a port is a number, a range such as \"8000-8999\", or \"*\"")]
+#[schemars(inline)]
 enum WrittenPorts {
     One(i64),
     Range(String),

@@ -6,10 +6,11 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::{Policy, path::Segments, pattern::fits};
-use crate::{Error, ErrorKind, Result, text};
+use crate::{Error, ErrorKind, Result, schema::Time, text};
 
 const MAX_PATTERNS: usize = 1024;
 const MAX_PATTERN: usize = 1024;
@@ -29,9 +30,10 @@ const MAX_PATTERN: usize = 1024;
 /// assert_eq!(reviewer.to_string().parse::<Permissions>()?, reviewer);
 /// # Ok::<(), space_core::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[must_use]
+#[schemars(description = "The most that an agent or a sandbox may do.")]
 pub struct Permissions {
     workspaces: Vec<String>,
     branches: Vec<String>,
@@ -40,6 +42,7 @@ pub struct Permissions {
     read_notebooks: Vec<String>,
     #[serde(serialize_with = "humantime_serde::serialize", deserialize_with = "moment")]
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<Time>")]
     pub(super) expires: Option<SystemTime>,
     any_network: bool,
     network: Policy,
@@ -64,7 +67,9 @@ fn moment<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SystemTime>, D::E
 }
 
 /// A kind of permission.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Aspect {

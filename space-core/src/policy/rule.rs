@@ -1,5 +1,6 @@
 use std::ops::RangeInclusive;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::pattern::{Glob, Header, Host, List, Method, PathGlob, Ports, SecretName};
@@ -7,24 +8,30 @@ use super::pattern::{Glob, Header, Host, List, Method, PathGlob, Ports, SecretNa
 /// One rule of a [`Policy`](super::Policy). It matches what meets all of its conditions.
 ///
 /// A mistake in it is reported by the call that is given the policy.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct Rule {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) name: Option<String>,
+    #[schemars(with = "String")]
     pub(super) host: Host,
     #[serde(default, skip_serializing_if = "List::is_any")]
     pub(super) ports: List<Ports>,
     #[serde(default, skip_serializing_if = "List::is_any")]
+    #[schemars(with = "List<String>")]
     pub(super) methods: List<Method>,
     #[serde(default, skip_serializing_if = "List::is_any")]
+    #[schemars(with = "List<String>")]
     pub(super) paths: List<PathGlob>,
     #[serde(default, skip_serializing_if = "List::is_any")]
+    #[schemars(with = "List<String>")]
     pub(super) tools: List<Glob>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
     secret: Option<SecretName>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
     pub(super) always: Option<Header>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) plain_http: bool,
@@ -35,6 +42,7 @@ pub struct Rule {
         skip_serializing_if = "Option::is_none",
         serialize_with = "refuse"
     )]
+    #[schemars(skip)]
     fault: Option<String>,
 }
 

@@ -137,8 +137,9 @@ impl Daemon {
                 return self.processes.get(id)?.follow(from, lossless, call).await;
             }
             Request::Input { id, close_on_drop } => {
-                self.processes.get(id)?.feed(call, close_on_drop).await?
+                self.processes.get(id)?.feed(call, true, close_on_drop).await?
             }
+            Request::Send { id } => self.processes.get(id)?.feed(call, false, false).await?,
             Request::Signal { id, signal } => self.processes.get(id)?.signal(signal)?,
             Request::Resize { id, window } => self.processes.get(id)?.resize(window)?,
             Request::CloseOutput { id, lane } => self.processes.get(id)?.close_output(lane),

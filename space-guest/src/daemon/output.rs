@@ -84,6 +84,10 @@ pub(crate) enum Piece {
 pub(crate) struct Output(watch::Sender<State>);
 
 impl Output {
+    pub(crate) fn written(&self) -> u64 {
+        self.0.borrow().end
+    }
+
     /// Collects from `source` until `exited`. With `expect_reader`, nothing is overwritten before
     /// the first reader comes or [`Self::expect_no_reader`] is called.
     pub(crate) fn collect(

@@ -127,8 +127,13 @@ impl Process {
         }
     }
 
-    /// Serves an `Input` call.
-    pub(crate) async fn feed(&self, call: &mut Call, close_on_drop: bool) -> Result<()> {
+    /// Serves an `Input` call, whose end `closes` the input, or a `Send` call.
+    pub(crate) async fn feed(
+        &self,
+        call: &mut Call,
+        closes: bool,
+        close_on_drop: bool,
+    ) -> Result<()> {
         let mut data = Vec::with_capacity(CHUNK);
         loop {
             let in_line = data.last().is_some_and(|last| !b"\r\n".contains(last));
@@ -141,6 +146,7 @@ impl Process {
                 Err(error) if !close_on_drop || !call::by_choice(&error) => {
                     return Err(error.into());
                 }
+                Ok(0) if !closes => return Ok(()),
                 Ok(0) | Err(_) => {
                     let stdin = self.stdin.lock().await.take();
                     // A terminal stays open, and takes Ctrl-D for the end: once to end a line first.

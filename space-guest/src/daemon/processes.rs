@@ -81,7 +81,9 @@ impl Processes {
         let known: Vec<_> = self.table().known.values().cloned().collect();
         for process in known {
             let (argv, exit) = (process.argv.clone(), *process.exit.borrow());
-            call.reply(Reply::Process { id: process.id, pid: process.pid, argv, exit }).await?;
+            let written = process.outputs.each_ref().map(|output| output.written());
+            let (id, pid, terminal) = (process.id, process.pid, process.terminal.is_some());
+            call.reply(Reply::Process { id, pid, argv, exit, written, terminal }).await?;
         }
         Ok(())
     }

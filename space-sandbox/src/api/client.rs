@@ -1,22 +1,20 @@
-//! Operations over HTTP, on a Unix socket.
+//! Operations over HTTP, on a Unix socket or on TCP.
 
 use std::{
+    fs::File,
     io,
-    path::PathBuf,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use base64::prelude::*;
-use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
-use http_body_util::{BodyExt, Full};
-use hyper::{Request, Response, StatusCode, body::Incoming, header, http::request};
-use hyper_util::rt::TokioIo;
+use http_body_util::BodyExt;
+use reqwest::{Certificate, Method, RequestBuilder, Response, StatusCode, Url, header};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use space_core::{Context, Error, ErrorKind, Name, Progress, Result, lock, root_cause};
+use space_core::{Context, Error, ErrorKind, Name, Progress, Result, Secret, lock, root_cause};
 use space_guest::channel::Channel;
-use tokio::net::UnixStream;
 use tokio_util::{
     codec::{FramedRead, LinesCodec},
     io::StreamReader,
@@ -25,12 +23,29 @@ use tokio_util::{
 };
 
 use super::{Listener, Notice, Operation, op, relay, requests::Nothing, socket_address};
-use crate::{Events, engine::closed, runtime::Party};
+use crate::{Connect, Events, connect::Address, engine::closed, runtime::Party};
+
+const CONNECTING: Duration = Duration::from_secs(30);
+/// Less than a server keeps an idle connection for, so that no request meets it closing.
+const IDLE: Duration = Duration::from_secs(20);
+
+/// Sends requests, with or without a session.
+#[derive(Clone, Debug)]
+pub(crate) struct Wire {
+    http: reqwest::Client,
+    /// With no slash at its end.
+    base: String,
+    /// What errors call the server.
+    shown: String,
+    key: Option<Secret>,
+    progress: Progress,
+    /// The directory by which the socket is named.
+    _directory: Option<Arc<File>>,
+}
 
 #[derive(Debug)]
 pub(crate) struct Client {
-    socket: PathBuf,
-    progress: Progress,
+    pub(crate) wire: Wire,
     /// Its id, and the task that ends when the server does.
     session: tokio::sync::Mutex<Option<(String, AbortOnDropHandle<()>)>>,
     closed: CancellationToken,
@@ -50,6 +65,16 @@ pub(super) fn lost(cause: impl std::error::Error + 'static) -> Error {
     )
 }
 
+fn unanswered(shown: &str, cause: &(dyn std::error::Error + 'static)) -> Error {
+    let mut causes = std::iter::successors(Some(cause), |cause| cause.source());
+    let is_denied = |cause: &io::Error| cause.kind() == io::ErrorKind::PermissionDenied;
+    let kind = match causes.any(|cause| cause.downcast_ref().is_some_and(is_denied)) {
+        true => ErrorKind::PermissionDenied,
+        false => ErrorKind::Unavailable,
+    };
+    Error::new(kind, format!("no runtime answers at {shown}: {}", root_cause(cause)))
+}
+
 fn decode<T: DeserializeOwned>(value: Value) -> Result<T> {
     serde_json::from_value(value).map_err(|error| {
         Error::new(ErrorKind::Incompatible, "the runtime's reply cannot be read").caused_by(error)
@@ -57,51 +82,74 @@ fn decode<T: DeserializeOwned>(value: Value) -> Result<T> {
 }
 
 /// A notice of a kind that a later release added is passed over.
-fn notices(response: Response<Incoming>) -> BoxStream<'static, Result<Notice>> {
-    let body = StreamReader::new(response.into_body().into_data_stream().map_err(io::Error::other));
-    FramedRead::new(body, LinesCodec::new())
+fn notices(response: Response) -> BoxStream<'static, Result<Notice>> {
+    let body = reqwest::Body::from(response).into_data_stream().map_err(io::Error::other);
+    FramedRead::new(StreamReader::new(body), LinesCodec::new())
         .map_err(lost)
         .try_filter_map(async |line| Ok(serde_json::from_str(&line).ok()))
         .boxed()
 }
 
-impl Client {
-    pub(crate) fn new(socket: PathBuf, progress: Progress) -> Self {
-        Self { socket, progress, session: Default::default(), closed: CancellationToken::new() }
+impl Wire {
+    fn new(Connect { address, key, authority, progress, .. }: &Connect) -> Result<Self> {
+        let invalid = |message: String| Error::new(ErrorKind::InvalidInput, message);
+        // A key goes to the server that was named, and to no proxy or other address.
+        let http =
+            reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+        let mut http = http.http1_only().connect_timeout(CONNECTING).pool_idle_timeout(IDLE);
+        let (base, shown, directory) = match address {
+            Address::Socket(path) => {
+                let shown = path.display().to_string();
+                let (directory, short) =
+                    socket_address(path).map_err(|error| unanswered(&shown, &error))?;
+                http = http.unix_socket(short);
+                ("http://localhost".into(), shown, Some(directory.into()))
+            }
+            Address::Url(url) => {
+                let parsed =
+                    Url::parse(url).ok().filter(|it| matches!(it.scheme(), "http" | "https"));
+                let parsed = parsed.ok_or_else(|| {
+                    invalid(format!("{url:?} is not the URL of a runtime"))
+                        .with_remedy("write unix:PATH, http://HOST:PORT or https://HOST:PORT")
+                })?;
+                let base = parsed.as_str().trim_end_matches('/').to_owned();
+                (base.clone(), base, None)
+            }
+        };
+        if let Some(path) = authority {
+            let pem = std::fs::read(path).context(|| format!("cannot read {}", path.display()))?;
+            let pem = pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem);
+            let roots = Certificate::from_pem_bundle(pem).ok().filter(|roots| !roots.is_empty());
+            let faulty = || invalid(format!("{} is not certificates in PEM", path.display()));
+            http = http.tls_certs_only(roots.ok_or_else(faulty)?);
+        } else if !base.starts_with("https:") {
+            // Reading the system's authorities takes longer than a command.
+            http = http.tls_certs_only([]);
+        }
+        let http = http.build().map_err(|error| unanswered(&shown, &error))?;
+        let (key, progress) = (key.clone(), progress.clone());
+        Ok(Self { http, base, shown, key, progress, _directory: directory })
     }
 
-    async fn send(
-        &self,
-        request: request::Builder,
-        party: &Party,
-        body: Bytes,
-    ) -> Result<Response<Incoming>> {
-        let connect = async {
-            let (_directory, address) = socket_address(&self.socket)?;
-            UnixStream::connect(address).await
-        };
-        let stream = connect.await.map_err(|error| {
-            let kind = if error.kind() == io::ErrorKind::PermissionDenied {
-                ErrorKind::PermissionDenied
-            } else {
-                ErrorKind::Unavailable
-            };
-            Error::new(kind, format!("no runtime answers at {}", self.socket.display()))
-                .caused_by(error)
+    /// With no `party`, it acts for whom the key does.
+    fn request(&self, method: Method, path: &str, party: Option<&Party>) -> RequestBuilder {
+        let mut request = self.http.request(method, format!("{}{path}", self.base));
+        if let Some(key) = &self.key {
+            request = request.bearer_auth(String::from_utf8_lossy(key.expose().trim_ascii()));
+        }
+        if let Some(Party { namespace, agent }) = party {
+            request = request.header(super::NAMESPACE, namespace.as_str());
+            request = agent.iter().fold(request, |it, name| it.header(super::AGENT, name.as_str()));
+        }
+        request.header(header::ACCEPT, super::NOTICES)
+    }
+
+    async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        let response = request.send().await.map_err(|error| match () {
+            () if error.is_builder() => Error::new(ErrorKind::InvalidInput, "that is not a key"),
+            () if error.is_connect() => unanswered(&self.shown, &error),
+            () => lost(error),
         })?;
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(lost)?;
-        tokio::spawn(connection.with_upgrades());
-        let request = request
-            .header(header::HOST, "localhost")
-            .header(header::ACCEPT, super::NOTICES)
-            .header(super::NAMESPACE, party.namespace.as_str());
-        let request =
-            party.agent.iter().fold(request, |it, agent| it.header(super::AGENT, agent.as_str()));
-        let response = sender
-            .send_request(request.body(Full::new(body)).map_err(io::Error::other)?)
-            .await
-            .map_err(lost)?;
         let status = response.status();
         if status.is_success() || status.is_informational() {
             return Ok(response);
@@ -110,25 +158,6 @@ impl Client {
             Some(Notice::Error(error)) => Err(error),
             _ => Err(Error::new(ErrorKind::Incompatible, format!("the runtime answered {status}"))),
         }
-    }
-
-    /// A session is opened on first use, and again after the server was restarted.
-    async fn session(&self) -> Result<String> {
-        let mut session = self.session.lock().await;
-        if self.closed.is_cancelled() {
-            return Err(closed());
-        } else if let Some((id, _)) = session.as_ref().filter(|(_, task)| !task.is_finished()) {
-            return Ok(id.clone());
-        }
-        let mut notices = notices(
-            self.send(Request::post(super::SESSIONS), &Party::default(), Bytes::new()).await?,
-        );
-        let id: String = self.reply(&mut notices, None).await?;
-        *session = Some((
-            id.clone(),
-            AbortOnDropHandle::new(tokio::spawn(notices.for_each(async |_| ()))),
-        ));
-        Ok(id)
     }
 
     async fn reply<T: DeserializeOwned>(
@@ -154,17 +183,8 @@ impl Client {
 
     pub(crate) async fn perform<O: Operation>(
         &self,
-        party: &Party,
-        request: O::Request,
-        output: Option<Listener>,
-    ) -> Result<O::Reply> {
-        self.perform_in::<O>(self.session().await?, party, request, output).await
-    }
-
-    async fn perform_in<O: Operation>(
-        &self,
-        session: String,
-        party: &Party,
+        party: Option<&Party>,
+        session: Option<String>,
         request: O::Request,
         output: Option<Listener>,
     ) -> Result<O::Reply> {
@@ -184,13 +204,55 @@ impl Client {
                 None => path += part,
             }
         }
-        let request =
-            Request::builder().method(O::ROUTE.method).uri(path).header(super::SESSION, session);
-        self.reply(
-            &mut notices(self.send(request, party, fields.to_string().into()).await?),
-            output,
-        )
-        .await
+        let request = self.request(O::ROUTE.method.parse().unwrap_or_default(), &path, party);
+        let request = session.iter().fold(request, |it, id| it.header(super::SESSION, id));
+        let mut notices = notices(self.send(request.body(fields.to_string())).await?);
+        let reply = self.reply(&mut notices, output).await;
+        // Only a response that was read to its end leaves its connection for the next.
+        notices.next().await;
+        reply
+    }
+}
+
+impl Client {
+    pub(crate) fn new(request: &Connect) -> Result<Self> {
+        Ok(Self {
+            wire: Wire::new(request)?,
+            session: Default::default(),
+            closed: Default::default(),
+        })
+    }
+
+    /// Cancelled when it is closed or dropped.
+    pub(crate) fn closed(&self) -> CancellationToken {
+        self.closed.clone()
+    }
+
+    /// A session is opened on first use, and again after the server was restarted.
+    async fn session(&self) -> Result<String> {
+        let (wire, mut session) = (&self.wire, self.session.lock().await);
+        if self.closed.is_cancelled() {
+            return Err(closed());
+        } else if let Some((id, _)) = session.as_ref().filter(|(_, task)| !task.is_finished()) {
+            return Ok(id.clone());
+        }
+        let mut notices =
+            notices(wire.send(wire.request(Method::POST, super::SESSIONS, None)).await?);
+        let id: String = wire.reply(&mut notices, None).await?;
+        *session = Some((
+            id.clone(),
+            AbortOnDropHandle::new(tokio::spawn(notices.for_each(async |_| ()))),
+        ));
+        Ok(id)
+    }
+
+    pub(crate) async fn perform<O: Operation>(
+        &self,
+        party: Option<&Party>,
+        request: O::Request,
+        output: Option<Listener>,
+    ) -> Result<O::Reply> {
+        self.wire.perform::<O>(party, Some(self.session().await?), request, output).await
     }
 
     /// Ends the session. Calls fail from now on.
@@ -198,21 +260,21 @@ impl Client {
         self.closed.cancel();
         match self.session.lock().await.take().filter(|(_, task)| !task.is_finished()) {
             Some((id, _task)) => {
-                self.perform_in::<op::EndSession>(id, &Party::default(), Nothing {}, None).await
+                self.wire.perform::<op::EndSession>(None, Some(id), Nothing {}, None).await
             }
             None => Ok(()),
         }
     }
 
     pub(crate) async fn events(self: &Arc<Self>, party: &Party) -> Result<Events> {
-        let notices = notices(self.send(Request::get(super::EVENTS), party, Bytes::new()).await?);
-        let events = notices.try_filter_map(async |notice| match notice {
+        let request = self.wire.request(Method::GET, super::EVENTS, Some(party));
+        let events = notices(self.wire.send(request).await?).try_filter_map(async |it| match it {
             // An event of a kind that a later release added is passed over.
             Notice::Result(event) => Ok(decode(event).ok()),
             Notice::Error(error) => Err(error),
             _ => Ok(None),
         });
-        Ok(Events::new(events.take_until(self.closed.clone().cancelled_owned())))
+        Ok(Events::new(events.take_until(self.closed().cancelled_owned())))
     }
 
     /// The channel to `vm`, or to the VM that has taken its place.
@@ -231,10 +293,11 @@ impl Client {
                 return Ok(channel.clone());
             }
         }
-        let request = Request::get(super::CHANNEL.replace("{sandbox}", sandbox.as_str()));
+        let path = super::CHANNEL.replace("{sandbox}", sandbox.as_str());
+        let request = self.wire.request(Method::GET, &path, Some(party));
         let request =
             request.header(header::CONNECTION, "upgrade").header(header::UPGRADE, super::PROTOCOL);
-        let response = self.send(request, party, Bytes::new()).await?;
+        let response = self.wire.send(request).await?;
         let vm = response
             .headers()
             .get(super::VM)
@@ -244,9 +307,14 @@ impl Client {
             .map(String::from)
             .ok_or(io::ErrorKind::InvalidData)
             .context(|| "the runtime opened no channel")?;
-        let (channel, guard) =
-            relay::dial(TokioIo::new(hyper::upgrade::on(response).await.map_err(lost)?)).await?;
+        let (channel, guard) = relay::dial(response.upgrade().await.map_err(lost)?).await?;
         lock(&lines.open).push((vm, channel.clone(), guard));
         Ok(channel)
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.closed.cancel();
     }
 }

@@ -9,17 +9,19 @@ mod served;
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
+use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 pub use served::{Served, socket_address};
-use space_core::{Approval, Error, ErrorKind, Note, Permissions, Policy, Result};
+use space_core::{Approval, Error, ErrorKind, Note, Permissions, Policy, Result, Role};
 use space_git::{Commit, Submission};
 use space_net::Decision;
 
 use self::requests::*;
+pub use crate::engine::keys::Scope;
 use crate::{
-    Applied, Checkpoint, Grant, Pending, PoolInfo, Quota, SandboxInfo, Sent, Synced, Template,
-    Usage, Workspace,
+    Applied, Checkpoint, Grant, Key, NewKey, Pending, PoolInfo, Quota, SandboxInfo, Sent, Synced,
+    Template, Usage, Workspace,
     engine::{Caller, Desired},
 };
 
@@ -83,6 +85,16 @@ pub struct Route {
     pub method: &'static str,
     /// With the names of fields in braces.
     pub path: &'static str,
+    /// What generated clients call it.
+    pub name: &'static str,
+    /// What it does.
+    pub about: &'static str,
+    /// The least role that may perform it.
+    pub role: Role,
+    /// Describes its request, as an object with properties.
+    pub request: fn(&mut SchemaGenerator) -> Schema,
+    /// Describes its reply.
+    pub reply: fn(&mut SchemaGenerator) -> Schema,
     perform: fn(Caller, Value) -> Pending<Value>,
 }
 
@@ -113,7 +125,7 @@ async fn anytime<T: Send + 'static>(_: Caller, work: Pending<T>) -> Result<T> {
 }
 
 macro_rules! operations {
-    ($($(#[$who:ident])? $method:ident $path:literal $name:ident($request:ty) -> $reply:ty = $how:ident $perform:expr;)*) => {
+    ($(#[doc = $about:literal] $role:ident $method:ident $path:literal $name:ident($request:ty) -> $reply:ty = $how:ident $perform:expr;)*) => {
         pub(crate) mod op {
             $(pub(crate) struct $name;)*
         }
@@ -121,15 +133,24 @@ macro_rules! operations {
         $(impl Operation for op::$name {
             type Request = $request;
             type Reply = $reply;
-            const ROUTE: Route = Route { method: stringify!($method), path: concat!("/v1", $path), perform: perform_json::<Self> };
+            const ROUTE: Route = Route {
+                method: stringify!($method),
+                path: concat!("/v1", $path),
+                name: stringify!($name),
+                about: $about,
+                role: Role::$role,
+                request: <$request>::json_schema,
+                reply: SchemaGenerator::subschema_for::<$reply>,
+                perform: perform_json::<Self>,
+            };
 
             #[cfg(feature = "client")]
             const IS_ABORTABLE: bool = matches!(stringify!($how).as_bytes(), b"abortable");
 
             fn perform(caller: Caller, request: $request) -> Pending<$reply> {
-                $(if let Err(error) = caller.$who() {
+                if let Err(error) = caller.require(Role::$role) {
                     return Box::pin(async { Err(error) });
-                })?
+                }
                 Box::pin($how(caller.clone(), Box::pin($perform(caller, request))))
             }
         })*
@@ -140,82 +161,165 @@ macro_rules! operations {
 }
 
 operations! {
-    GET "/runtime" Describe(Nothing) -> About = anytime Caller::about;
-    #[operator] POST "/shutdown" Shutdown(Leave) -> () = anytime Caller::shut_down;
-    DELETE "/sessions" EndSession(Nothing) -> () = anytime Caller::leave_session;
-    GET "/quota" GetQuota(Nothing) -> Quota = whole Caller::quota;
-    #[operator] PUT "/quota" SetQuota(Quota) -> () = whole Caller::set_quota;
+    /// The backend, the release, and whom the key acts for.
+    Viewer GET "/runtime" Describe(Nothing) -> About = anytime Caller::about;
+    /// Closes the runtime.
+    Admin POST "/shutdown" Shutdown(Leave) -> () = anytime Caller::shut_down;
+    /// Ends the session that the header names.
+    Viewer DELETE "/sessions" EndSession(Nothing) -> () = anytime Caller::leave_session;
+    /// The namespace's quota.
+    Viewer GET "/quota" GetQuota(Nothing) -> Quota = whole Caller::quota;
+    /// Replaces the namespace's quota.
+    Admin PUT "/quota" SetQuota(Quota) -> () = whole Caller::set_quota;
 
-    GET "/templates" Templates(Nothing) -> Vec<Template> = whole Caller::templates;
-    GET "/templates/{name}" GetTemplate(OnTemplate) -> Template = whole Caller::template;
-    #[operator] PUT "/templates/{name}" BuildTemplate(Build) -> Template = abortable Caller::build;
-    #[operator] DELETE "/templates/{name}" RemoveTemplate(OnTemplate) -> () = whole Caller::delete_template;
-    #[operator] DELETE "/cache" Prune(Nothing) -> usize = abortable Caller::prune;
+    /// Lists the keys that the caller manages.
+    Operator GET "/keys" Keys(Nothing) -> Vec<Key> = whole Caller::keys;
+    /// Makes an API key. An operator's or an admin's needs an admin.
+    Operator POST "/keys" MakeKey(CreateKey) -> NewKey = whole Caller::create_key;
+    /// Revokes an API key, with its tokens.
+    Operator DELETE "/keys/{key}" RevokeKey(OnKey) -> () = whole Caller::revoke_key;
+    /// Makes a token for one port of a sandbox.
+    Agent POST "/sandboxes/{sandbox}/tokens" MakeToken(CreateToken) -> String = whole Caller::create_token;
 
-    GET "/pools" Pools(Nothing) -> Vec<PoolInfo> = whole Caller::list_pools;
-    #[operator] PUT "/pools/{name}" SetPool(SetPool) -> PoolInfo = whole Caller::set_pool;
-    #[operator] DELETE "/pools/{name}" RemovePools(OnTemplate) -> () = whole Caller::remove_pools;
+    /// Lists the templates.
+    Viewer GET "/templates" Templates(Nothing) -> Vec<Template> = whole Caller::templates;
+    /// One template.
+    Viewer GET "/templates/{name}" GetTemplate(OnTemplate) -> Template = whole Caller::template;
+    /// Builds a template. A file of the host needs an admin.
+    Operator PUT "/templates/{name}" BuildTemplate(Build) -> Template = abortable Caller::build;
+    /// Removes a template and its pools.
+    Operator DELETE "/templates/{name}" RemoveTemplate(OnTemplate) -> () = whole Caller::delete_template;
+    /// Empties the cache of all that nothing needs.
+    Admin DELETE "/cache" Prune(Nothing) -> usize = abortable Caller::prune;
 
-    GET "/sandboxes" Sandboxes(Nothing) -> Vec<SandboxInfo> = whole Caller::list;
-    POST "/sandboxes" CreateSandbox(Create) -> SandboxInfo = whole Caller::create;
-    GET "/sandboxes/{sandbox}" Inspect(OnSandbox) -> SandboxInfo = anytime Caller::inspect;
-    PATCH "/sandboxes/{sandbox}" UpdateSandbox(Update) -> () = whole Caller::update;
-    DELETE "/sandboxes/{sandbox}" Remove(OnSandbox) -> () = whole Caller::delete;
-    POST "/sandboxes/{sandbox}/handles" Acquire(OnSandbox) -> SandboxInfo = whole Caller::acquire;
-    DELETE "/sandboxes/{sandbox}/handles" Release(OnSandbox) -> () = whole Caller::release;
-    POST "/sandboxes/{sandbox}/wake" Wake(OnSandbox) -> Awake = whole Caller::wake;
-    POST "/sandboxes/{sandbox}/resume" Resume(OnSandbox) -> () = whole |caller: Caller, it| caller.bring(it, Desired::Running);
-    POST "/sandboxes/{sandbox}/pause" Pause(OnSandbox) -> () = whole |caller: Caller, it| caller.bring(it, Desired::Paused);
-    POST "/sandboxes/{sandbox}/suspend" Suspend(OnSandbox) -> () = whole |caller: Caller, it| caller.bring(it, Desired::Suspended);
-    POST "/sandboxes/{sandbox}/stop" Stop(OnSandbox) -> () = whole |caller: Caller, it| caller.bring(it, Desired::Stopped);
-    GET "/sandboxes/{sandbox}/usage" Measure(OnSandbox) -> Usage = whole Caller::usage;
-    GET "/sandboxes/{sandbox}/checkpoints" Timeline(OnSandbox) -> Vec<Checkpoint> = whole Caller::timeline;
-    POST "/sandboxes/{sandbox}/checkpoints" TakeCheckpoint(Save) -> Checkpoint = whole Caller::take_checkpoint;
-    POST "/sandboxes/{sandbox}/rewind" RewindSandbox(Rewind) -> Option<Checkpoint> = whole Caller::rewind;
-    POST "/sandboxes/{sandbox}/forks" ForkSandbox(Fork) -> Vec<Outcome<SandboxInfo>> = whole Caller::fork;
-    #[operator] POST "/sandboxes/{sandbox}/export" ExportSandbox(Export) -> Sent = abortable Caller::export;
-    #[operator] POST "/sandboxes/{sandbox}/push" PushSandbox(Push) -> Sent = abortable Caller::push;
+    /// Lists the warm pools.
+    Viewer GET "/pools" Pools(Nothing) -> Vec<PoolInfo> = whole Caller::list_pools;
+    /// Keeps VMs of a template ready.
+    Operator PUT "/pools/{name}" SetPool(SetPool) -> PoolInfo = whole Caller::set_pool;
+    /// Removes the pools of a template.
+    Operator DELETE "/pools/{name}" RemovePools(OnTemplate) -> () = whole Caller::remove_pools;
 
-    GET "/sandboxes/{sandbox}/policy" GetPolicy(OnSandbox) -> Policy = whole Caller::policy;
-    PUT "/sandboxes/{sandbox}/policy" SetPolicy(SetPolicy) -> () = whole Caller::set_policy;
-    PUT "/sandboxes/{sandbox}/secrets" BindSecret(Bind) -> () = whole Caller::bind;
-    #[operator] PUT "/sandboxes/{sandbox}/grants" GrantSecret(GrantSecret) -> () = whole Caller::grant;
-    DELETE "/sandboxes/{sandbox}/grants" RevokeSecret(OnSecret) -> () = whole Caller::revoke;
-    #[operator] POST "/sandboxes/{sandbox}/loans" Lend(OnSecret) -> String = whole Caller::lend;
-    #[operator] DELETE "/sandboxes/{sandbox}/loans/{loan}" EndLoan(OnLoan) -> () = anytime Caller::take_back;
-    GET "/approvals" Approvals(Nothing) -> Vec<Approval> = whole Caller::approvals;
-    #[operator] POST "/approvals/{approval}" AnswerApproval(Reply) -> () = whole Caller::answer;
-    GET "/audit/{subject}" ReadAudit(Audit) -> Vec<Decision> = whole Caller::audit;
+    /// Lists the sandboxes.
+    Viewer GET "/sandboxes" Sandboxes(Nothing) -> Vec<SandboxInfo> = whole Caller::list;
+    /// Starts a sandbox. An image needs an operator, and a file of the host an admin.
+    Agent POST "/sandboxes" CreateSandbox(Create) -> SandboxInfo = whole Caller::create;
+    /// One sandbox, which is not woken.
+    Viewer GET "/sandboxes/{sandbox}" Inspect(OnSandbox) -> SandboxInfo = anytime Caller::inspect;
+    /// Changes a sandbox's labels, policies or size.
+    Agent PATCH "/sandboxes/{sandbox}" UpdateSandbox(Update) -> () = whole Caller::update;
+    /// Removes a sandbox.
+    Agent DELETE "/sandboxes/{sandbox}" Remove(OnSandbox) -> () = whole Caller::delete;
+    /// Counts a handle of the session.
+    Viewer POST "/sandboxes/{sandbox}/handles" Acquire(OnSandbox) -> SandboxInfo = whole Caller::acquire;
+    /// Gives a handle back.
+    Viewer DELETE "/sandboxes/{sandbox}/handles" Release(OnSandbox) -> () = whole Caller::release;
+    /// Wakes a sandbox, and names its VM.
+    Agent POST "/sandboxes/{sandbox}/wake" Wake(OnSandbox) -> Awake = whole Caller::wake;
+    /// Makes a sandbox run.
+    Agent POST "/sandboxes/{sandbox}/resume" Resume(OnSandbox) -> () = whole |caller: Caller, it| caller.bring(it, Desired::Running);
+    /// Stops a sandbox's processors.
+    Agent POST "/sandboxes/{sandbox}/pause" Pause(OnSandbox) -> () = whole |caller: Caller, it| caller.bring(it, Desired::Paused);
+    /// Saves a sandbox with its memory, and ends its VM.
+    Agent POST "/sandboxes/{sandbox}/suspend" Suspend(OnSandbox) -> () = whole |caller: Caller, it| caller.bring(it, Desired::Suspended);
+    /// Saves a sandbox's disk alone, and ends its VM.
+    Agent POST "/sandboxes/{sandbox}/stop" Stop(OnSandbox) -> () = whole |caller: Caller, it| caller.bring(it, Desired::Stopped);
+    /// What a sandbox costs the host.
+    Viewer GET "/sandboxes/{sandbox}/usage" Measure(OnSandbox) -> Usage = whole Caller::usage;
+    /// Lists a sandbox's checkpoints.
+    Viewer GET "/sandboxes/{sandbox}/checkpoints" Timeline(OnSandbox) -> Vec<Checkpoint> = whole Caller::timeline;
+    /// Saves a sandbox's disk, memory and processes.
+    Agent POST "/sandboxes/{sandbox}/checkpoints" TakeCheckpoint(Save) -> Checkpoint = whole Caller::take_checkpoint;
+    /// Returns a sandbox to a checkpoint or a time.
+    Agent POST "/sandboxes/{sandbox}/rewind" RewindSandbox(Rewind) -> Option<Checkpoint> = whole Caller::rewind;
+    /// Forks a sandbox.
+    Agent POST "/sandboxes/{sandbox}/forks" ForkSandbox(Fork) -> Vec<Outcome<SandboxInfo>> = whole Caller::fork;
+    /// Writes a sandbox to an archive on the host.
+    Admin POST "/sandboxes/{sandbox}/export" ExportSandbox(Export) -> Sent = abortable Caller::export;
+    /// Sends a sandbox to a bucket.
+    Admin POST "/sandboxes/{sandbox}/push" PushSandbox(Push) -> Sent = abortable Caller::push;
 
-    GET "/checkpoints" Checkpoints(Nothing) -> Vec<Checkpoint> = whole Caller::checkpoints;
-    GET "/checkpoints/{checkpoint}" GetCheckpoint(OnCheckpoint) -> Checkpoint = whole Caller::checkpoint;
-    DELETE "/checkpoints/{checkpoint}" RemoveCheckpoint(OnCheckpoint) -> () = whole Caller::delete_checkpoint;
-    POST "/checkpoints/{checkpoint}/browse" Browse(OnCheckpoint) -> SandboxInfo = whole Caller::browse;
+    /// What a sandbox may reach.
+    Viewer GET "/sandboxes/{sandbox}/policy" GetPolicy(OnSandbox) -> Policy = whole Caller::policy;
+    /// Replaces what a sandbox may reach, within the ceilings.
+    Agent PUT "/sandboxes/{sandbox}/policy" SetPolicy(SetPolicy) -> () = whole Caller::set_policy;
+    /// Gives a sandbox's secret a value.
+    Agent PUT "/sandboxes/{sandbox}/secrets" BindSecret(Bind) -> () = whole Caller::bind;
+    /// Lets a secret be sent.
+    Operator PUT "/sandboxes/{sandbox}/grants" GrantSecret(GrantSecret) -> () = whole Caller::grant;
+    /// Refuses a secret from now on.
+    Agent DELETE "/sandboxes/{sandbox}/grants" RevokeSecret(OnSecret) -> () = whole Caller::revoke;
+    /// Lets a secret be sent while the session lasts.
+    Operator POST "/sandboxes/{sandbox}/loans" Lend(OnSecret) -> String = whole Caller::lend;
+    /// Ends a loan.
+    Operator DELETE "/sandboxes/{sandbox}/loans/{loan}" EndLoan(OnLoan) -> () = anytime Caller::take_back;
+    /// Lists the requests that wait for approval.
+    Viewer GET "/approvals" Approvals(Nothing) -> Vec<Approval> = whole Caller::approvals;
+    /// Approves or denies a request.
+    Operator POST "/approvals/{approval}" AnswerApproval(Reply) -> () = whole Caller::answer;
+    /// What waits for an approver or for a provider of secrets.
+    Operator POST "/questions" Questions(Attend) -> Vec<Question> = abortable Caller::attend;
+    /// Provides a secret that a request waits for.
+    Operator POST "/questions/{question}" ProvideSecret(Provide) -> () = whole Caller::provide;
+    /// The gateway's decisions on a sandbox or a template.
+    Viewer GET "/audit/{subject}" ReadAudit(Audit) -> Vec<Decision> = whole Caller::audit;
 
-    GET "/agents" Agents(Nothing) -> BTreeMap<String, Permissions> = whole Caller::agents;
-    #[operator] PUT "/agents/{agent}" SetAgent(SetAgent) -> () = whole Caller::set_agent;
-    #[operator] DELETE "/agents/{agent}" RemoveAgent(OnAgent) -> () = whole Caller::remove_agent;
-    DELETE "/grants/{grant}" RevokeGrant(OnGrant) -> () = whole Caller::revoke_grant;
-    POST "/sandboxes/{sandbox}/handoff" HandOver(HandOff) -> Grant = whole Caller::hand_off;
+    /// Lists the checkpoints.
+    Viewer GET "/checkpoints" Checkpoints(Nothing) -> Vec<Checkpoint> = whole Caller::checkpoints;
+    /// One checkpoint.
+    Viewer GET "/checkpoints/{checkpoint}" GetCheckpoint(OnCheckpoint) -> Checkpoint = whole Caller::checkpoint;
+    /// Removes a checkpoint.
+    Agent DELETE "/checkpoints/{checkpoint}" RemoveCheckpoint(OnCheckpoint) -> () = whole Caller::delete_checkpoint;
+    /// Starts a frozen fork of a checkpoint, for the session.
+    Agent POST "/checkpoints/{checkpoint}/browse" Browse(OnCheckpoint) -> SandboxInfo = whole Caller::browse;
 
-    GET "/workspaces" Workspaces(Nothing) -> Vec<Workspace> = whole Caller::workspaces;
-    GET "/workspaces/{workspace}" GetWorkspace(OnWorkspace) -> Workspace = whole Caller::workspace;
-    #[operator] PUT "/workspaces/{workspace}" MakeWorkspace(CreateWorkspace) -> Workspace = whole Caller::create_workspace;
-    #[operator] DELETE "/workspaces/{workspace}" RemoveWorkspace(OnWorkspace) -> () = whole Caller::remove_workspace;
-    #[operator] GET "/workspaces/{workspace}/saved/{sandbox}" SavedWork(OnWork) -> Option<Commit> = whole Caller::saved_work;
-    #[operator] POST "/workspaces/{workspace}/pull" PullWorkspace(Exchange) -> Submission = abortable Caller::pull_workspace;
-    #[operator] POST "/workspaces/{workspace}/push" PushWorkspace(Exchange) -> Commit = abortable Caller::push_workspace;
-    POST "/sandboxes/{sandbox}/work/submit" SubmitWork(Submit) -> Submission = abortable Caller::submit;
-    POST "/sandboxes/{sandbox}/work/sync" SyncWork(OnSandbox) -> Synced = abortable Caller::sync;
-    POST "/sandboxes/{sandbox}/work/save" SaveWork(OnSandbox) -> Commit = abortable Caller::save_work;
-    POST "/sandboxes/{sandbox}/work/diff" DiffWork(OnSandbox) -> String = abortable Caller::diff;
-    #[operator] POST "/sandboxes/{sandbox}/work/apply" ApplyWork(OnSandbox) -> Applied = whole Caller::apply;
-    #[operator] POST "/sandboxes/{sandbox}/work/keep" BranchWork(KeepWork) -> Option<PathBuf> = whole Caller::keep_work;
+    /// Each agent's ceiling.
+    Viewer GET "/agents" Agents(Nothing) -> BTreeMap<String, Permissions> = whole Caller::agents;
+    /// Makes an agent, or replaces its ceiling.
+    Operator PUT "/agents/{agent}" SetAgent(SetAgent) -> () = whole Caller::set_agent;
+    /// Removes an agent, with its keys and grants.
+    Operator DELETE "/agents/{agent}" RemoveAgent(OnAgent) -> () = whole Caller::remove_agent;
+    /// Takes every permission from a grant.
+    Agent DELETE "/grants/{grant}" RevokeGrant(OnGrant) -> () = whole Caller::revoke_grant;
+    /// Passes a sandbox, or a fork of it, to an agent.
+    Agent POST "/sandboxes/{sandbox}/handoff" HandOver(HandOff) -> Grant = whole Caller::hand_off;
 
-    GET "/notebooks" Notebooks(Nothing) -> Vec<String> = whole Caller::notebooks;
-    GET "/notebooks/{notebook}/note" GetNote(OnNote) -> Note = whole Caller::note;
-    PUT "/notebooks/{notebook}/note" WriteNote(PutNote) -> u64 = whole Caller::put_note;
-    DELETE "/notebooks/{notebook}/note" RemoveNote(OnNote) -> () = whole Caller::remove_note;
-    GET "/notebooks/{notebook}/versions" NoteVersions(OnNote) -> Vec<Note> = whole Caller::note_versions;
-    GET "/notes" FindNotes(SearchNotes) -> Vec<Note> = whole Caller::search_notes;
+    /// Lists the workspaces.
+    Viewer GET "/workspaces" Workspaces(Nothing) -> Vec<Workspace> = whole Caller::workspaces;
+    /// One workspace.
+    Viewer GET "/workspaces/{workspace}" GetWorkspace(OnWorkspace) -> Workspace = whole Caller::workspace;
+    /// Makes a workspace. An upstream or a directory needs an admin.
+    Operator PUT "/workspaces/{workspace}" MakeWorkspace(CreateWorkspace) -> Workspace = whole Caller::create_workspace;
+    /// Removes a workspace.
+    Operator DELETE "/workspaces/{workspace}" RemoveWorkspace(OnWorkspace) -> () = whole Caller::remove_workspace;
+    /// The work in progress that was last saved of a sandbox.
+    Operator GET "/workspaces/{workspace}/saved/{sandbox}" SavedWork(OnWork) -> Option<Commit> = whole Caller::saved_work;
+    /// Merges a branch from the upstream.
+    Operator POST "/workspaces/{workspace}/pull" PullWorkspace(Exchange) -> Submission = abortable Caller::pull_workspace;
+    /// Sends a branch to the upstream.
+    Operator POST "/workspaces/{workspace}/push" PushWorkspace(Exchange) -> Commit = abortable Caller::push_workspace;
+    /// Commits a sandbox's changes, and lands them on its branch.
+    Agent POST "/sandboxes/{sandbox}/work/submit" SubmitWork(Submit) -> Submission = abortable Caller::submit;
+    /// Merges the branch into a sandbox's checkout.
+    Agent POST "/sandboxes/{sandbox}/work/sync" SyncWork(OnSandbox) -> Synced = abortable Caller::sync;
+    /// Saves a sandbox's work in progress.
+    Agent POST "/sandboxes/{sandbox}/work/save" SaveWork(OnSandbox) -> Commit = abortable Caller::save_work;
+    /// A sandbox's changes, as a patch in Base64.
+    Agent POST "/sandboxes/{sandbox}/work/diff" DiffWork(OnSandbox) -> String = abortable Caller::diff;
+    /// Makes a sandbox's changes in the host's directory.
+    Admin POST "/sandboxes/{sandbox}/work/apply" ApplyWork(OnSandbox) -> Applied = whole Caller::apply;
+    /// Puts a sandbox's work on a new branch.
+    Admin POST "/sandboxes/{sandbox}/work/keep" BranchWork(KeepWork) -> Option<PathBuf> = whole Caller::keep_work;
+
+    /// Lists the notebooks.
+    Viewer GET "/notebooks" Notebooks(Nothing) -> Vec<String> = whole Caller::notebooks;
+    /// The latest version of a note.
+    Viewer GET "/notebooks/{notebook}/note" GetNote(OnNote) -> Note = whole Caller::note;
+    /// Writes the next version of a note.
+    Agent PUT "/notebooks/{notebook}/note" WriteNote(PutNote) -> u64 = whole Caller::put_note;
+    /// Removes a note.
+    Agent DELETE "/notebooks/{notebook}/note" RemoveNote(OnNote) -> () = whole Caller::remove_note;
+    /// The last 100 versions of a note.
+    Viewer GET "/notebooks/{notebook}/versions" NoteVersions(OnNote) -> Vec<Note> = whole Caller::note_versions;
+    /// Searches the notes.
+    Viewer GET "/notes" FindNotes(SearchNotes) -> Vec<Note> = whole Caller::search_notes;
 }

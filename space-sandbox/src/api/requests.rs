@@ -3,16 +3,18 @@
 //! a later release adds must therefore be left out while it has its default.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::PathBuf,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use space_core::{
-    Answer, ApprovalId, CheckpointId, Error, ErrorKind, GrantId, IsolationInfo, Name, Permissions,
-    Policy, Result, Secret, StorageInfo,
+    Answer, Approval, ApprovalId, CheckpointId, Error, ErrorKind, GrantId, IsolationInfo, KeyId,
+    Name, Permissions, Policy, Result, Role, Secret, SecretRequest, StorageInfo,
+    schema::{Span, Time},
 };
 use space_git::Branch;
 
@@ -24,7 +26,7 @@ use crate::{
 macro_rules! requests {
     ($($item:item)*) => {
         $(
-            #[derive(Clone, Debug, Serialize, Deserialize)]
+            #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
             #[serde(deny_unknown_fields)]
             $item
         )*
@@ -64,6 +66,7 @@ requests! {
         pub(crate) start: Option<String>,
         pub(crate) ready: Option<String>,
         #[serde(with = "humantime_serde")]
+        #[schemars(with = "Option<Span>")]
         pub(crate) ready_timeout: Option<Duration>,
         pub(crate) after_restore: Option<String>,
         pub(crate) sizes: Sizes,
@@ -73,6 +76,7 @@ requests! {
     #[serde(rename_all = "snake_case")]
     pub(crate) enum Instruction {
         Run(String),
+        RunAs { user: String, line: String },
         Copy { from: PathBuf, to: PathBuf },
         Set(Settings),
     }
@@ -95,7 +99,11 @@ requests! {
         pub(crate) timeline: Option<Timeline>,
         pub(crate) idle: Option<Idle>,
         #[serde(with = "humantime_serde")]
+        #[schemars(with = "Option<Span>")]
         pub(crate) lifetime: Option<Duration>,
+        #[serde(with = "humantime_serde")]
+        #[schemars(with = "Option<Span>")]
+        pub(crate) suspend_in: Option<Duration>,
     }
 
     #[serde(untagged, expecting = "a source: text, {archive} or {bucket, name}")]
@@ -119,6 +127,7 @@ requests! {
         #[serde(default)]
         pub(crate) cold_boot: bool,
         #[serde(default, with = "humantime_serde")]
+        #[schemars(with = "Option<Span>")]
         pub(crate) wait: Option<Duration>,
         #[serde(default)]
         pub(crate) access: Access,
@@ -133,6 +142,7 @@ requests! {
         pub(crate) workspace: Option<String>,
         pub(crate) branch: Option<String>,
         #[serde(with = "humantime_serde")]
+        #[schemars(with = "Option<Span>")]
         pub(crate) save_every: Option<Duration>,
     }
 
@@ -155,7 +165,7 @@ requests! {
     #[serde(untagged, expecting = "a checkpoint's id or an RFC 3339 time")]
     pub(crate) enum When {
         Checkpoint(CheckpointId),
-        Time(#[serde(with = "humantime_serde")] SystemTime),
+        Time(#[serde(with = "humantime_serde")] #[schemars(with = "Time")] SystemTime),
     }
 
     pub(crate) struct Rewind {
@@ -173,6 +183,7 @@ requests! {
         pub(crate) durable: Option<bool>,
         pub(crate) from: Option<When>,
         #[serde(default, with = "humantime_serde")]
+        #[schemars(with = "Option<Span>")]
         pub(crate) wait: Option<Duration>,
         #[serde(default)]
         pub(crate) choices: Choices,
@@ -220,6 +231,7 @@ requests! {
         pub(crate) sandbox: Name,
         pub(crate) secret: SecretName,
         #[serde(default, with = "humantime_serde")]
+        #[schemars(with = "Option<Span>")]
         pub(crate) span: Option<Duration>,
     }
 
@@ -231,6 +243,46 @@ requests! {
     pub(crate) struct Reply {
         pub(crate) approval: ApprovalId,
         pub(crate) answer: Answer,
+    }
+
+    #[derive(Default)]
+    #[serde(default)]
+    pub(crate) struct Attend {
+        pub(crate) approvals: bool,
+        pub(crate) secrets: bool,
+        /// The reply waits, for up to 20 seconds, while these are the open questions.
+        pub(crate) known: Option<BTreeSet<ApprovalId>>,
+    }
+
+    pub(crate) struct Provide {
+        pub(crate) question: ApprovalId,
+        /// With none, there is no such secret.
+        pub(crate) value: Option<Value>,
+        #[serde(default, with = "humantime_serde")]
+        #[schemars(with = "Option<Span>")]
+        pub(crate) valid_for: Option<Duration>,
+        pub(crate) error: Option<Error>,
+    }
+
+    pub(crate) struct CreateKey {
+        pub(crate) role: Role,
+        pub(crate) agent: Option<String>,
+        pub(crate) label: Option<String>,
+        #[serde(default, with = "humantime_serde")]
+        #[schemars(with = "Option<Span>")]
+        pub(crate) lifetime: Option<Duration>,
+    }
+
+    pub(crate) struct OnKey {
+        pub(crate) key: KeyId,
+    }
+
+    pub(crate) struct CreateToken {
+        pub(crate) sandbox: Name,
+        pub(crate) port: u16,
+        #[serde(with = "humantime_serde")]
+        #[schemars(with = "Span")]
+        pub(crate) lifetime: Duration,
     }
 
     pub(crate) struct Audit {
@@ -341,7 +393,8 @@ impl TryFrom<String> for SecretName {
 }
 
 /// A secret on its way to the runtime.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, JsonSchema)]
+#[schemars(rename = "Secret", with = "String")]
 pub(crate) struct Value(pub(crate) Secret);
 
 impl Serialize for Value {
@@ -359,22 +412,41 @@ impl<'de> Deserialize<'de> for Value {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct About {
     pub(crate) isolation: IsolationInfo,
     pub(crate) storage: StorageInfo,
     pub(crate) release: String,
+    /// Whom the request acts for.
+    pub(crate) namespace: Name,
+    pub(crate) agent: Option<Name>,
+    pub(crate) role: Role,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Question {
+    Approval(Approval),
+    Secret { id: ApprovalId, request: SecretRequest },
+}
+
+impl Question {
+    pub(crate) fn id(&self) -> ApprovalId {
+        let (Self::Approval(Approval { id, .. }) | Self::Secret { id, .. }) = self;
+        *id
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Awake {
     /// Differs whenever the sandbox has another VM.
     pub(crate) vm: String,
     pub(crate) settings: Arc<Settings>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "{T}OrError")]
 pub(crate) enum Outcome<T> {
     Result(T),
     Error(Error),

@@ -6,8 +6,10 @@ use std::{
 };
 
 use async_trait::async_trait;
-use space_core::{Answer, Approval, ApprovalId, Approver, Error, ErrorKind, GrantId, Result, lock};
-use tokio::sync::oneshot;
+use space_core::{
+    Answer, Approval, ApprovalId, Approver, Error, ErrorKind, GrantId, Result, Role, lock,
+};
+use tokio::sync::{oneshot, watch};
 
 use super::{Caller, Engine, record::Record};
 use crate::{
@@ -22,11 +24,12 @@ pub(super) type Waiting = Arc<Mutex<Vec<(Approval, oneshot::Sender<Answer>)>>>;
 pub(super) struct Desk(pub(super) Weak<Engine>);
 
 /// Takes a request off the list, however its wait ends.
-struct Listed(Waiting, ApprovalId);
+struct Listed(Waiting, ApprovalId, watch::Sender<()>);
 
 impl Drop for Listed {
     fn drop(&mut self) {
         lock(&self.0).retain(|(approval, _)| approval.id != self.1);
+        self.2.send_replace(());
     }
 }
 
@@ -35,8 +38,9 @@ impl Approver for Desk {
     async fn decide(&self, approval: &Approval) -> Answer {
         let Some(engine) = self.0.upgrade() else { return Answer::Deny };
         let ((sender, answered), approver) = (oneshot::channel(), engine.approver.clone());
-        let listed = Listed(engine.waiting.clone(), approval.id);
+        let listed = Listed(engine.waiting.clone(), approval.id, engine.board.changed.clone());
         lock(&listed.0).push((approval.clone(), sender));
+        listed.2.send_replace(());
         let (namespace, kind) =
             (approval.namespace.clone(), EventKind::Asked { approval: approval.clone() });
         let cell = engine.cell(approval.sandbox);
@@ -89,10 +93,13 @@ impl Caller {
     }
 
     pub(crate) async fn answer(self, Reply { approval: id, answer }: Reply) -> Result<()> {
-        let is_meant = |(approval, _): &mut (Approval, _)| {
-            approval.id == id && approval.namespace == self.namespace.as_str()
-        };
-        let found = lock(&self.waiting).extract_if(.., is_meant).next();
+        let is_meant = |it: &Approval| it.id == id && it.namespace == self.namespace.as_str();
+        let mut waiting = lock(&self.waiting);
+        if answer != Answer::Deny && waiting.iter().any(|(it, _)| is_meant(it) && it.needs_admin) {
+            self.require(Role::Admin)
+                .map_err(|error| error.during("the host's ceiling holds it"))?;
+        }
+        let found = waiting.extract_if(.., |(it, _)| is_meant(it)).next();
         found.and_then(|(_, sender)| sender.send(answer).ok()).ok_or_else(|| {
             Error::new(
                 ErrorKind::NotFound,

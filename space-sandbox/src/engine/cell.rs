@@ -278,6 +278,7 @@ impl Engine {
             created: record.created,
             used: live.pulse.used,
             expires: record.expires,
+            suspends: record.suspends,
             timeline: record.timeline(self.storage.info().reflinks),
             idle: record.habits.idle,
             origin: record.origin,

@@ -3,7 +3,8 @@
 use std::{sync::Arc, time::SystemTime};
 
 use space_core::{
-    CheckpointId, Error, ErrorKind, Name, Permissions, Resources, Result, SandboxId, lock, random,
+    CheckpointId, Error, ErrorKind, Name, Permissions, Resources, Result, Role, SandboxId, lock,
+    random,
 };
 use tracing::Instrument;
 
@@ -25,6 +26,7 @@ use super::{
 use crate::{
     Ancestor, EventKind, Grant, SandboxInfo,
     api::requests::{Choices, Create, OnCheckpoint, Source, Update},
+    limits::from_now,
     settings::{Settings, Sizes},
     stored, template,
 };
@@ -53,8 +55,14 @@ struct Resolved {
     claim: Option<Claim>,
 }
 
+#[derive(Default)]
+struct Ends {
+    expires: Option<SystemTime>,
+    suspends: Option<SystemTime>,
+}
+
 impl Choices {
-    fn apply(&self, habits: &mut Habits, expires: &mut Option<SystemTime>) -> Result<()> {
+    fn apply(&self, habits: &mut Habits, ends: &mut Ends) -> Result<()> {
         let invalid = |message: String| Error::new(ErrorKind::InvalidInput, message);
         for (key, value) in &self.labels {
             match value {
@@ -73,11 +81,8 @@ impl Choices {
         habits.timeline = self.timeline.or(habits.timeline);
         habits.idle = self.idle.unwrap_or(habits.idle);
         habits.timeline.iter().try_for_each(|timeline| timeline.check())?;
-        if let Some(lifetime) = self.lifetime {
-            // A century is as good as for ever, and much more cannot be written as a date.
-            *expires =
-                (lifetime.as_secs() < 100 * 365 * 86_400).then(|| SystemTime::now() + lifetime);
-        }
+        ends.expires = self.lifetime.map_or(ends.expires, from_now);
+        ends.suspends = self.suspend_in.map_or(ends.suspends, from_now);
         Ok(())
     }
 }
@@ -99,8 +104,8 @@ impl Caller {
                 format!("{name} is an id, and cannot be a name"),
             ));
         }
-        let (now, mut habits, mut expires) = (SystemTime::now(), seed.habits.clone(), None);
-        choices.apply(&mut habits, &mut expires)?;
+        let (now, mut habits, mut ends) = (SystemTime::now(), seed.habits.clone(), Ends::default());
+        choices.apply(&mut habits, &mut ends)?;
         let mut grants = seed.endowment.grants.clone();
         if grants.is_empty() {
             grants.extend(self.agent.iter().map(|agent| Grant::new(agent.as_str(), id)));
@@ -116,7 +121,8 @@ impl Caller {
             make_checkout: false,
             created: now,
             used: now,
-            expires,
+            expires: ends.expires,
+            suspends: ends.suspends,
             habits,
             rights: seed.endowment.rights.clone(),
             grants,
@@ -185,7 +191,7 @@ impl Caller {
     pub(crate) async fn create(self, mut request: Create) -> Result<SandboxInfo> {
         // Mistakes in the request are reported before any slow work.
         request.sizes.over(Default::default())?;
-        request.choices.apply(&mut Habits::default(), &mut None)?;
+        request.choices.apply(&mut Habits::default(), &mut Ends::default())?;
         Settings::default().apply(request.settings.clone())?;
         let name: Option<Name> = request.name.as_deref().map(str::parse).transpose()?;
         self.check_access(&request.access).await?;
@@ -270,12 +276,21 @@ impl Caller {
         created
     }
 
+    /// Refuses an image to an agent, and a file of the host to all but an admin.
+    pub(crate) fn check_source(&self, text: &str) -> Result<()> {
+        let least = match space_store::Images::is_in_file(text) {
+            _ if text.parse::<Name>().is_ok() => Role::Agent,
+            false => Role::Operator,
+            true => Role::Admin,
+        };
+        self.require(least).map_err(|it| it.with_remedy("start from a template or a checkpoint"))
+    }
+
     /// What a sandbox that is created or imported may do. Its source can only narrow that.
     async fn endow(&self, request: &Create) -> Result<Endowment> {
-        let is_of_home = |text: &str| text.parse::<Name>().is_ok();
-        if !matches!(&request.source, Source::Text(text) if is_of_home(text)) {
-            self.operator()
-                .map_err(|error| error.with_remedy("start from a template or a checkpoint"))?;
+        match &request.source {
+            Source::Text(text) => self.check_source(text)?,
+            _ => self.require(Role::Admin)?,
         }
         let (mut endowment, ceiling) = (Endowment::default(), self.ceiling()?);
         let mut within = self.own_rights()?.unwrap_or_default();
@@ -398,8 +413,9 @@ impl Caller {
     pub(crate) async fn update(self, request: Update) -> Result<()> {
         let cell = self.find(&request.sandbox)?;
         let update = async {
-            let Record { mut habits, mut expires, spec, desired, .. } = cell.record();
-            request.choices.apply(&mut habits, &mut expires)?;
+            let Record { mut habits, expires, suspends, spec, desired, .. } = cell.record();
+            let mut ends = Ends { expires, suspends };
+            request.choices.apply(&mut habits, &mut ends)?;
             let (old, new) = (spec.resources, request.sizes.over(spec.resources)?);
             if new.disk() < old.disk() {
                 let message = format!("a disk of {} cannot shrink to {}", old.disk(), new.disk());
@@ -416,7 +432,8 @@ impl Caller {
             }
             self.check_quota(&lock(&self.registry), &cell, new, false)?;
             let change = |record: &mut Record| {
-                (record.habits, record.expires, record.spec.resources) = (habits, expires, new)
+                (record.habits, record.spec.resources) = (habits, new);
+                (record.expires, record.suspends) = (ends.expires, ends.suspends);
             };
             self.commit(&cell, change, |_| ()).await?;
             self.thin(&cell).await;

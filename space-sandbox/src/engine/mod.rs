@@ -15,6 +15,7 @@ mod create;
 mod history;
 mod home;
 pub(crate) mod instance;
+pub(crate) mod keys;
 pub(crate) mod manifest;
 mod moving;
 mod notes;
@@ -22,6 +23,7 @@ mod open;
 mod outbound;
 mod plan;
 mod pools;
+mod questions;
 mod reconcile;
 mod record;
 mod registry;
@@ -45,8 +47,9 @@ pub(crate) use config::ConfigFile;
 pub(crate) use home::{Budgets, Chosen, HomeSettings};
 pub(crate) use open::{HomeLock, Oversight, Parts};
 pub(crate) use plan::Desired;
+pub(crate) use questions::Providers;
 use space_core::{
-    Approver, Digest, Error, ErrorKind, Isolation, Machine, Memory, Name, Progress, Result,
+    Approver, Digest, Error, ErrorKind, Isolation, Machine, Memory, Name, Progress, Result, Role,
     SandboxId, Size, StateStore, Storage, Volume, lock,
 };
 use space_net::Gateway;
@@ -141,6 +144,8 @@ pub(crate) struct Engine {
     config: tokio::sync::Mutex<Option<ConfigFile>>,
     approver: Option<Arc<dyn Approver>>,
     waiting: approvals::Waiting,
+    board: Arc<questions::Board>,
+    keyring: keys::Keyring,
     home_lock: Mutex<Option<HomeLock>>,
 }
 
@@ -189,11 +194,22 @@ pub(crate) struct Caller {
     pub(crate) namespace: Name,
     /// `None` is the operator.
     pub(crate) agent: Option<Name>,
+    /// That of its key. Whoever has the home or its socket is an admin.
+    pub(crate) role: Role,
+    pub(crate) proof: keys::Proof,
     /// Whose handles keep ephemeral sandboxes alive. A plain HTTP client has none.
     pub(crate) session: Option<u64>,
     pub(crate) progress: Progress,
     /// Gets what the steps of a build print.
     pub(crate) output: Option<Listener>,
+}
+
+impl Caller {
+    /// An admin in the default namespace, with no session.
+    pub(crate) fn owner(engine: Arc<Engine>) -> Self {
+        let (namespace, agent, proof, session, progress, output) = Default::default();
+        Self { engine, namespace, agent, role: Role::Admin, proof, session, progress, output }
+    }
 }
 
 impl std::fmt::Debug for Caller {

@@ -17,13 +17,14 @@ use space_net::Gateway;
 use space_store::Images;
 
 use super::{
-    Backends, Budgets, Caller, ConfigFile, Desired, Engine,
+    Backends, Budgets, Caller, ConfigFile, Desired, Engine, Providers,
     admission::{self, Limits},
     agents::Roster,
     budget::Budget,
     catalog::{Catalog, REMOVED},
     cell::{Cell, Presence},
     closed,
+    keys::Keyring,
     pools::{self, Pools},
     record::Record,
     upkeep,
@@ -41,6 +42,7 @@ pub(crate) struct Oversight {
     pub(crate) gateway: Arc<Gateway>,
     pub(crate) config: Option<ConfigFile>,
     pub(crate) approver: Option<Arc<dyn Approver>>,
+    pub(crate) providers: Arc<Providers>,
 }
 
 pub(crate) struct Parts {
@@ -67,7 +69,7 @@ impl Engine {
             storage,
             state,
             memory,
-            oversight: Oversight { gateway, config, approver },
+            oversight: Oversight { gateway, config, approver, providers },
             guest_timeout,
             cache_limit,
             budgets,
@@ -80,7 +82,10 @@ impl Engine {
         let limits = Limits::new(state.list(admission::KIND).await?, budgets.disk)?;
         let pools = Pools::new(state.list(pools::KIND).await?, pool)?;
         let (roster, workspaces) = (Roster::read(&*state).await?, Workspaces::read(&*state).await?);
+        let keyring = Keyring::read(&*state).await?;
         let engine = Arc::new_cyclic(|engine| Self {
+            keyring,
+            board: Arc::default(),
             catalog,
             limits,
             budget: Budget::new(budgets),
@@ -112,6 +117,7 @@ impl Engine {
             waiting: Default::default(),
             home_lock: Mutex::new(Some(home_lock)),
         });
+        providers.engine.get_or_init(|| Arc::downgrade(&engine));
         for id in removed.into_iter().filter(|id| engine.catalog.hold(*id).is_none()) {
             engine.state.remove(Document::new(REMOVED, id, 1, "")).await?;
         }
@@ -214,17 +220,20 @@ impl Engine {
         self.left.cancel();
         outcomes.into_iter().collect()
     }
+}
 
+impl Caller {
     pub(crate) fn description(&self) -> About {
         About {
             isolation: self.isolation.info().clone(),
             storage: self.storage.info().clone(),
             release: env!("CARGO_PKG_VERSION").into(),
+            namespace: self.namespace.clone(),
+            agent: self.agent.clone(),
+            role: self.role(),
         }
     }
-}
 
-impl Caller {
     pub(crate) async fn about(self, _: Nothing) -> Result<About> {
         Ok(self.description())
     }

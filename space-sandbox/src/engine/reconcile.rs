@@ -359,7 +359,13 @@ impl Engine {
             .transpose()?;
         let aim = async |desired| {
             if cell.live().record.desired != desired {
-                self.commit(cell, |record| record.desired = desired, |_| ()).await?;
+                let change = |record: &mut Record| {
+                    record
+                        .suspends
+                        .take_if(|time| desired.needs_vm() && *time <= SystemTime::now());
+                    record.desired = desired;
+                };
+                self.commit(cell, change, |_| ()).await?;
             }
             self.settle(cell).await?;
             cell.instance().and_then(|instance| instance.fate()).map_or(Ok(()), Err)

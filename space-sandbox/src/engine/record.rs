@@ -34,6 +34,9 @@ pub(super) struct Record {
     pub(super) used: SystemTime,
     #[serde(with = "humantime_serde")]
     pub(super) expires: Option<SystemTime>,
+    /// A time that has passed stays until the sandbox is woken.
+    #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    pub(super) suspends: Option<SystemTime>,
     pub(super) habits: Habits,
     #[serde(default)]
     pub(super) rights: space_net::Rights,

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use space_core::{Error, ErrorKind, Name, Result, SandboxId, lock, random};
+use space_core::{Error, ErrorKind, Name, Result, Role, SandboxId, lock, random};
 
 use super::{Caller, Engine, cell::Cell, record::Record};
 use crate::{
@@ -137,7 +137,10 @@ impl Caller {
 
     /// Describes a sandbox for a new handle.
     pub(super) fn hand_out(&self, cell: &Cell) -> SandboxInfo {
-        self.hold(&lock(&self.registry), cell);
+        // A viewer keeps nothing alive.
+        if self.role > Role::Viewer {
+            self.hold(&lock(&self.registry), cell);
+        }
         self.describe(cell)
     }
 
@@ -163,14 +166,19 @@ impl Caller {
         }
     }
 
+    fn is_listed(&self, cell: &Cell) -> bool {
+        let live = cell.live();
+        live.is_visible() && !live.record.frozen && self.check_holder(&live.record).is_ok()
+    }
+
+    pub(crate) fn census(&self) -> Vec<(String, SandboxInfo)> {
+        let is_known = |it: &Arc<Cell>| self.oversees(it.namespace.as_str()) && self.is_listed(it);
+        let cells = self.cells().into_iter().filter(is_known);
+        cells.map(|cell| (cell.namespace.to_string(), self.describe(&cell))).collect()
+    }
+
     pub(crate) async fn list(self, _: Nothing) -> Result<Vec<SandboxInfo>> {
-        let is_listed = |cell: &Arc<Cell>| {
-            let live = cell.live();
-            cell.namespace == self.namespace
-                && live.is_visible()
-                && !live.record.frozen
-                && self.check_holder(&live.record).is_ok()
-        };
+        let is_listed = |it: &Arc<Cell>| it.namespace == self.namespace && self.is_listed(it);
         let mut all: Vec<_> =
             self.cells().into_iter().filter(is_listed).map(|cell| self.describe(&cell)).collect();
         all.sort_by_key(|info| info.created);

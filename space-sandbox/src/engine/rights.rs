@@ -1,6 +1,6 @@
 //! Changes to what a sandbox is permitted. They do not wait for its turn, which may be long.
 
-use std::{sync::Arc, time::SystemTime};
+use std::sync::Arc;
 
 use space_core::{Error, ErrorKind, Name, Policy, Result, SandboxId, Secret, lock};
 use space_net::{Decision, Gate, Grant, Rights, Subject};
@@ -156,9 +156,7 @@ impl Caller {
     ) -> Result<()> {
         let cell = self.find(&sandbox)?;
         check_count(cell.live().record.rights.grants.len() + 1)?;
-        // A century is as good as for ever, and much more cannot be written as a date.
-        let span = span.filter(|span| span.as_secs() < 100 * 365 * 86_400);
-        let grant = span.map_or(Grant::Granted, |span| Grant::Until(SystemTime::now() + span));
+        let grant = span.and_then(crate::limits::from_now).map_or(Grant::Granted, Grant::Until);
         self.commit(&cell, |record| _ = record.rights.grants.insert(secret.0, grant), |_| ()).await
     }
 

@@ -70,7 +70,9 @@ impl Idle {
 impl Live {
     /// The deeper state that its idle policy asks for now.
     fn rest(&self) -> Option<Desired> {
-        Some(self.record.habits.idle.due(since(self.pulse.used)))
+        let is_time = self.record.suspends.is_some_and(|time| time <= SystemTime::now());
+        let idle = self.record.habits.idle.due(since(self.pulse.used));
+        Some(if is_time { idle.max(Desired::Suspended) } else { idle })
             .filter(|due| *due > self.record.desired)
     }
 

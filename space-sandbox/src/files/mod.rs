@@ -39,6 +39,11 @@ impl Files {
         Self { user: Some(user.into()), ..self }
     }
 
+    /// `path` from the guest's root, as the other calls take it. It need not exist, and no link is followed.
+    pub async fn absolute(&self, path: impl AsRef<Path>) -> Result<std::path::PathBuf> {
+        Ok(self.target.guest().await?.settings.resolve(path).components().collect())
+    }
+
     /// The content of a file of up to 256 MiB. [`open`](Self::open) has no limit.
     pub async fn read(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
         let (path, mut content) = (path.as_ref(), Vec::new());

@@ -3,6 +3,7 @@
 mod demand;
 
 pub use demand::ByDemand;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use space_core::{Error, Resources, Result};
 
@@ -82,7 +83,7 @@ impl IntoFuture for SetPool {
 }
 
 /// A pool at one instant.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct PoolInfo {
     /// The name of its template.

@@ -7,6 +7,7 @@ use space_guest::{
     message::{Offsets, Reply, Request, Window},
     packet::Lane,
 };
+use tokio::io::AsyncWriteExt;
 
 use super::{ChildOutput, ExitStatus, Output, Signal, command::MAX_OUTPUT};
 use crate::{
@@ -47,6 +48,7 @@ pub struct Child {
     pub stderr: Option<ChildOutput>,
     guest: Guest,
     id: ProcessId,
+    pub(super) pid: Option<u32>,
     ending: Ending,
     ended: Option<ExitStatus>,
     max_output: usize,
@@ -84,7 +86,17 @@ impl Child {
     /// The next reply on `call` is the process's exit.
     pub(super) fn new(guest: Guest, id: ProcessId, call: Call, max_output: usize) -> Self {
         let ending = Box::pin(exit(call));
-        Self { stdin: None, stdout: None, stderr: None, guest, id, ending, ended: None, max_output }
+        Self {
+            stdin: None,
+            stdout: None,
+            stderr: None,
+            guest,
+            id,
+            pid: None,
+            ending,
+            ended: None,
+            max_output,
+        }
     }
 
     /// Keeps an exit status. After an error the next call asks again, as a guest may recover.
@@ -121,6 +133,21 @@ impl Child {
     /// Its id, for [`Sandbox::attach`].
     pub fn id(&self) -> ProcessId {
         self.id
+    }
+
+    /// Its id in the guest's kernel. For one that was [attached](Sandbox::attach) to, that is in
+    /// [`Sandbox::processes`].
+    pub fn pid(&self) -> Option<u32> {
+        self.pid
+    }
+
+    /// Writes to its input, and leaves that open. Unlike a write to [`stdin`](Self::stdin), this
+    /// returns only once all has arrived, so what any handle sends next comes after it.
+    pub async fn send(&self, data: impl AsRef<[u8]>) -> Result<()> {
+        let mut call = self.guest.wake().await?.call(&Request::Send { id: self.id.0 }).await?;
+        // If the input is closed, the reply says so.
+        let _ = async { call.write_all(data.as_ref()).await.and(call.shutdown().await) }.await;
+        call.expect(Reply::Done).await
     }
 
     /// Sends a signal to it and to all that it started, even if it has ended itself.

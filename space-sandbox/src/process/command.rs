@@ -202,8 +202,9 @@ impl Command {
     pub async fn spawn(&mut self) -> Result<Child> {
         let stdin = self.spawn.stdin || self.input.is_some() || self.spawn.terminal.is_some();
         let spawn = Spawn { stdin, ..self.spawn.clone() };
-        let (guest, call, id) = self.start(spawn.clone()).await?;
+        let (guest, call, id, pid) = self.start(spawn.clone()).await?;
         let mut child = Child::new(guest.clone(), id, call, self.max_output);
+        child.pid = Some(pid);
         child
             .connect(
                 spawn.stdin && self.input.is_none(),
@@ -233,7 +234,7 @@ impl Command {
 
     async fn collect(&self, spawn: Spawn) -> Result<Output> {
         let spawn = Spawn { collect: true, detached: false, stdin: self.input.is_some(), ..spawn };
-        let (guest, mut call, id) = self.start(spawn).await?;
+        let (guest, mut call, id, _) = self.start(spawn).await?;
         let write = async {
             // A terminal has no `/dev/null` behind it, so it is told that there is no input.
             if let Some(input) = self.input.clone().or(self.spawn.terminal.map(|_| Bytes::new())) {
@@ -286,14 +287,14 @@ impl Command {
         Ok(spawn)
     }
 
-    async fn start(&self, spawn: Spawn) -> Result<(Guest, Call, ProcessId)> {
+    async fn start(&self, spawn: Spawn) -> Result<(Guest, Call, ProcessId, u32)> {
         let guest = self.target.guest().await?;
         let spawn = self.request(spawn, &guest.settings)?;
         let program = spawn.argv[0].clone();
         let start = async {
             let mut call = guest.call(&Request::Spawn(spawn)).await?;
             match call.reply().await? {
-                Reply::Started { id, .. } => Ok((guest, call, ProcessId(id))),
+                Reply::Started { id, pid } => Ok((guest, call, ProcessId(id), pid)),
                 _ => Err(out_of_place()),
             }
         };

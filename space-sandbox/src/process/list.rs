@@ -24,6 +24,13 @@ pub struct ProcessInfo {
     pub command: Vec<OsString>,
     /// How it ended, if it has.
     pub status: Option<ExitStatus>,
+    /// How many bytes it has written to its standard output. [Seek](crate::ChildOutput::seek) there
+    /// to read only what is new.
+    pub stdout_len: u64,
+    /// The same for its standard error.
+    pub stderr_len: u64,
+    /// Whether it has a [terminal](crate::Command::terminal).
+    pub has_terminal: bool,
 }
 
 impl Sandbox {
@@ -33,7 +40,14 @@ impl Sandbox {
         let (mut processes, mut bytes) = (Vec::new(), 0);
         loop {
             match call.reply().await? {
-                Reply::Process { id, pid, argv, exit } if bytes < MAX_BYTES => {
+                Reply::Process {
+                    id,
+                    pid,
+                    argv,
+                    exit,
+                    written: [stdout_len, stderr_len],
+                    terminal,
+                } if bytes < MAX_BYTES => {
                     bytes += argv.iter().fold(64, |sum, argument| sum + argument.len() + 64);
                     let command = argv.iter().map(|argument| os_string(argument)).collect();
                     processes.push(ProcessInfo {
@@ -41,6 +55,9 @@ impl Sandbox {
                         pid,
                         command,
                         status: exit.map(ExitStatus),
+                        stdout_len,
+                        stderr_len,
+                        has_terminal: terminal,
                     });
                 }
                 Reply::Done => return Ok(processes),

@@ -20,6 +20,7 @@ impl From<Instruction> for Step {
     fn from(instruction: Instruction) -> Self {
         match instruction {
             Instruction::Run(line) => Self::Shell(line),
+            Instruction::RunAs { user, line } => Self::ShellAs { user, line },
             Instruction::Set(settings) => Self::Set(settings),
             Instruction::Copy { from, to } => {
                 let name = from.file_name().filter(|_| !from.is_dir()).map(PathBuf::from);
@@ -38,6 +39,11 @@ impl Caller {
 
     async fn assemble(&self, request: Build) -> Result<Template> {
         let path = self.template_path(&request.name.parse()?);
+        let copies = request.steps.iter().any(|step| matches!(step, Instruction::Copy { .. }));
+        if copies || request.dockerfile.is_some() {
+            self.require(crate::Role::Admin)?;
+        }
+        request.image.iter().try_for_each(|image| self.check_source(image))?;
         request.sizes.over(Default::default())?;
         self.check_access(&request.access).await?;
         let read = request

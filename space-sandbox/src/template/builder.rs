@@ -69,6 +69,11 @@ impl BuildTemplate {
         self.step(Instruction::Run(line.into()))
     }
 
+    /// As [`run`](Self::run), but as this `user` or `user:group`, who is not kept for later steps.
+    pub fn run_as(self, user: impl Into<String>, line: impl Into<String>) -> Self {
+        self.step(Instruction::RunAs { user: user.into(), line: line.into() })
+    }
+
     /// Copies a file or a directory's content from the host, to be owned by root. A file goes into
     /// `to` if that is a directory or ends with a slash.
     pub fn copy(self, from: impl Into<PathBuf>, to: impl Into<PathBuf>) -> Self {

@@ -10,6 +10,7 @@ mod words;
 
 pub use builder::BuildTemplate;
 pub(crate) use record::{Record, volume};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use space_core::{Digest, Resources, Result};
 
@@ -24,7 +25,7 @@ use crate::{
 /// An image with its build steps done, booted and saved, so that sandboxes start from it at once.
 ///
 /// As a [`Source`](crate::Source) it stands for its name, and so for the latest build.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Template {
     name: String,
     image: Digest,

@@ -31,6 +31,10 @@ pub(super) enum Step {
     Set(Settings),
     /// A shell line.
     Shell(String),
+    ShellAs {
+        user: String,
+        line: String,
+    },
     /// `arguments` are variables for this step alone.
     Run {
         argv: Vec<String>,
@@ -114,7 +118,7 @@ impl Step {
     fn describe(&self) -> String {
         let text = match self {
             Self::Set(_) => String::new(),
-            Self::Shell(line) => format!("run {line}"),
+            Self::Shell(line) | Self::ShellAs { line, .. } => format!("run {line}"),
             Self::Run { argv, .. } => format!("run {}", argv.join(" ")),
             Self::Copy(copy) => {
                 format!("copy {}", copy.from.file_name().map_or(&*copy.from, Path::new).display())
@@ -206,6 +210,9 @@ impl Builder<'_> {
         match step {
             Step::Set(_) => {}
             Step::Shell(line) => Self::execute(caller, &mut guest.shell(line)).await?,
+            Step::ShellAs { user, line } => {
+                Self::execute(caller, guest.shell(line).user(user)).await?
+            }
             Step::Run { argv, arguments } => {
                 let arguments =
                     arguments.iter().filter(|(name, _)| !spec.settings.env.contains_key(*name));
@@ -222,7 +229,7 @@ impl Builder<'_> {
         draft.publish_if(saved, &volume).await?;
         self.record.disk = Some(key);
         // A command may change more than the disk, and the next step must not depend on that.
-        if matches!(step, Step::Shell(_) | Step::Run { .. }) {
+        if matches!(step, Step::Shell(_) | Step::ShellAs { .. } | Step::Run { .. }) {
             self.shut_down().await;
         }
         Ok(())

@@ -14,6 +14,8 @@ mod moving;
 mod network;
 mod pools;
 mod recovery;
+mod remote;
+mod roles;
 mod s3;
 mod secrets;
 mod served;
@@ -39,7 +41,7 @@ use tokio::sync::OnceCell;
 /// Only a test that hangs takes this long.
 const LIMIT: Duration = Duration::from_secs(900);
 
-/// These run on an embedded runtime and on a connected one, as the conformance suite does.
+/// These run on an embedded runtime and on one that is connected over TLS, as the conformance suite does.
 const BOTH: &[Case<Fixture>] = cases![
     durable::a_name_makes_a_sandbox_durable_and_a_key_makes_it_once,
     durable::a_suspended_sandbox_wakes_on_use_with_its_processes,
@@ -87,6 +89,12 @@ const OWN: &[Case<Fixture>] = cases![
     workspaces::an_upstream_is_reached_with_a_token_that_is_not_kept,
     pools::a_home_fills_its_pools_from_the_latest_build,
     pools::a_home_keeps_to_its_memory_budget,
+    remote::a_key_carries_its_tenant_role_and_ceiling_until_it_lapses,
+    remote::a_mounted_router_limits_bodies_and_rates_and_counts_them,
+    remote::a_token_leads_to_one_port_and_wakes_the_sandbox,
+    remote::a_sidecar_asks_its_embedder_across_a_redeploy,
+    roles::each_route_has_a_rule_and_keeps_to_it,
+    roles::what_another_tenant_has_looks_absent,
     served::plain_http_reaches_the_same_operations,
     served::handles_outlast_a_restart_of_the_server,
     faults::a_checkpoint_on_a_full_disk_fails_and_the_next_is_right,
@@ -130,7 +138,7 @@ impl Fixture {
             runtime.templates().build("debian").image(root()).memory(Size::mib(256)).await?;
         println!("on {} and {}", runtime.isolation(), runtime.storage().name);
         Ok(Self {
-            url: serve(&runtime)?,
+            url: remote::serve(space_server::Api::new(&runtime)?, home)?,
             runtime,
             template,
             storage,
@@ -140,13 +148,17 @@ impl Fixture {
     }
 
     async fn connected(self) -> Result<Self> {
-        Ok(Self { runtime: Runtime::connect(&self.url).await?, ..self })
+        let key = self.runtime.keys().create(space_sandbox::Role::Admin).await?;
+        Ok(Self { runtime: self.connect(&key.secret).await?, ..self })
+    }
+
+    fn empty_tenant(&self) -> Result<Runtime> {
+        self.runtime.namespace(&u64::from_ne_bytes(space_core::random()).to_string())
     }
 
     /// A namespace of its own, with the template `debian`. That is cached, so nothing is booted.
     async fn tenant(&self) -> Result<Runtime> {
-        let runtime =
-            self.runtime.namespace(&u64::from_ne_bytes(space_core::random()).to_string())?;
+        let runtime = self.empty_tenant()?;
         runtime.templates().build("debian").image(root()).memory(Size::mib(256)).await?;
         Ok(runtime)
     }

@@ -87,7 +87,7 @@ pub(crate) async fn no_rewind_or_fork_brings_a_permission_back(fixture: Fixture)
     assert_eq!(status(&sandbox, &web).await?, 200);
     secret.grant_for(Duration::ZERO).await?;
     // A client that goes takes its loans along.
-    let client = Runtime::connect(&fixture.url).await?;
+    let client = fixture.clone().connected().await?.runtime;
     std::mem::forget(client.sandboxes().get(sandbox.id()).await?.secret("TOKEN").lend().await?);
     client.close().await?;
     assert_eq!(status(&sandbox, &web).await?, 403);

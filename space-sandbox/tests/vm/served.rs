@@ -8,7 +8,8 @@ use space_sandbox::{ErrorKind::*, Result, Runtime, Size};
 use crate::{Adder, Fixture, assert_fails, builder, process_of, serve, small_root, until};
 
 pub(crate) async fn plain_http_reaches_the_same_operations(fixture: Fixture) -> Result<()> {
-    let socket = fixture.url.strip_prefix("unix:").unwrap();
+    let socket = fixture.home.join("socket");
+    let socket = socket.to_str().unwrap();
     assert_eq!(fs::metadata(socket)?.permissions().mode() & 0o777, 0o600);
     let curl = async |method: &str, path: &str, body: &str| {
         let mut curl = tokio::process::Command::new("curl");
@@ -51,7 +52,7 @@ pub(crate) async fn plain_http_reaches_the_same_operations(fixture: Fixture) -> 
         ("PATCH", &path, r#"{"sizes": {"cpus": 2}}"#, 409, "only a stopped sandbox"),
         ("GET", "/sandboxes/..%2Fx", "", 400, "not a name"),
         ("GET", "/sandboxes/nobody", "", 404, "no sandbox nobody"),
-        ("GET", "/nothing", "", 501, "no route GET /v1/nothing"),
+        ("GET", "/nothing", "", 404, "no route GET /v1/nothing"),
     ] {
         let answer = curl(method, path, body).await;
         assert!(

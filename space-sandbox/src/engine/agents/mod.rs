@@ -29,7 +29,7 @@ use crate::{
     stored,
 };
 
-const AGENT: &str = "agent";
+pub(super) const AGENT: &str = "agent";
 const REVOKED: &str = "revoked-grant";
 
 #[derive(Serialize, Deserialize)]
@@ -88,12 +88,6 @@ impl Engine {
 }
 
 impl Caller {
-    pub(crate) fn operator(&self) -> Result<()> {
-        let Some(agent) = &self.agent else { return Ok(()) };
-        let message = format!("that is for the operator, and this is the agent {agent}");
-        Err(Error::new(ErrorKind::PermissionDenied, message))
-    }
-
     /// The ceiling of the agent that calls. The operator has none.
     pub(super) fn ceiling(&self) -> Result<Option<Arc<Permissions>>> {
         let ceiling = |agent: &Name| lock(&self.roster).ceiling(&self.namespace, agent.as_str());
@@ -208,12 +202,13 @@ impl Caller {
         Ok(())
     }
 
-    /// Its grants are revoked, so that a later agent of the same name gets nothing from them.
+    /// Its keys and grants are revoked, so that a later agent of the same name gets nothing from them.
     pub(crate) async fn remove_agent(self, OnAgent { agent }: OnAgent) -> Result<()> {
         let _turn = self.turn_to_make(stored::digest(&AGENT)?).await;
         let (key, is_own) =
             ((self.namespace.clone(), agent.to_string()), |it: &Grant| it.agent == agent.as_str());
         lock(&self.roster).ceiling(&self.namespace, agent.as_str())?;
+        self.discard_keys(|it| it.key.agent.as_deref() == Some(agent.as_str())).await?;
         for (_, grant) in self.grants(is_own) {
             self.withdraw(grant.id).await?;
         }

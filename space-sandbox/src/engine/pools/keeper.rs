@@ -111,15 +111,7 @@ impl Engine {
     }
 
     fn on_behalf_of(self: &Arc<Self>, order: &Order) -> Caller {
-        let (engine, namespace) = (self.clone(), order.namespace.clone());
-        Caller {
-            engine,
-            namespace,
-            agent: None,
-            session: None,
-            progress: Default::default(),
-            output: None,
-        }
+        Caller { namespace: order.namespace.clone(), ..Caller::owner(self.clone()) }
     }
 
     pub(super) async fn read_recipes(self: &Arc<Self>) {

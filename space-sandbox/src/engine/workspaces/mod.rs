@@ -115,6 +115,10 @@ impl Caller {
 
     pub(crate) async fn create_workspace(self, request: CreateWorkspace) -> Result<Workspace> {
         let CreateWorkspace { workspace, upstream, directory, token } = request;
+        // Git would reach the host's files and its private network, with the host's own logins.
+        if upstream.is_some() || directory.is_some() {
+            self.require(crate::Role::Admin)?;
+        }
         let (namespace, name): (_, Name) = (self.namespace.clone(), workspace.parse()?);
         let invalid = |message: &str| Error::new(ErrorKind::InvalidInput, message);
         let login = upstream

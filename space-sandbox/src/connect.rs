@@ -1,0 +1,174 @@
+//! The way to a runtime in another process, and the hooks that stay in this one.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    fmt,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use space_core::{ApprovalId, Approver, Credentials, Progress, Result, Secret, Step};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    Pending, Runtime,
+    api::{
+        client::{Client, Wire},
+        op,
+        requests::{Attend, Nothing, Provide, Question, Reply, Value},
+    },
+    runtime::Party,
+};
+
+/// How soon a server that is away is tried again.
+const RETRY: Duration = Duration::from_millis(250);
+
+/// The request of [`Runtime::connect`]. Await it.
+#[must_use = "nothing happens until this is awaited"]
+pub struct Connect {
+    pub(crate) address: Address,
+    pub(crate) key: Option<Secret>,
+    pub(crate) authority: Option<PathBuf>,
+    pub(crate) progress: Progress,
+    pub(crate) hooks: Hooks,
+}
+
+#[derive(Debug)]
+pub(crate) enum Address {
+    Socket(PathBuf),
+    Url(String),
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Hooks {
+    pub(crate) approver: Option<Arc<dyn Approver>>,
+    pub(crate) credentials: Option<Arc<dyn Credentials>>,
+}
+
+impl Runtime {
+    /// Connects to a runtime in another process, such as `space serve`, at `unix:PATH`,
+    /// `http://HOST:PORT` or `https://HOST:PORT`.
+    ///
+    /// Its handles work as those of an embedded one, and those of durable sandboxes outlast a restart
+    /// of it. Where a call makes the runtime read or write a file, as a build or an export does, the
+    /// path is one on the runtime's host.
+    pub fn connect(url: &str) -> Connect {
+        let socket = url.strip_prefix("unix:").map(|path| Address::Socket(path.into()));
+        Connect::to(socket.unwrap_or_else(|| Address::Url(url.into())))
+    }
+}
+
+impl Connect {
+    pub(crate) fn to(address: Address) -> Self {
+        let (key, authority, progress, hooks) = Default::default();
+        Self { address, key, authority, progress, hooks }
+    }
+
+    /// The [API key](crate::Keys), which any server but a home's own socket needs. The handles act in
+    /// its namespace, and as its agent.
+    pub fn key(self, key: impl Into<Secret>) -> Self {
+        Self { key: Some(key.into()), ..self }
+    }
+
+    /// Trusts the certificates in this PEM file, in place of the system's.
+    pub fn authority(self, path: impl Into<PathBuf>) -> Self {
+        Self { authority: Some(path.into()), ..self }
+    }
+
+    /// Answers `ask` rules from this process, until the runtime's last handle goes: those of the key's
+    /// namespace, or for an admin those of all. It is also asked what began to wait before it came.
+    pub fn approver(mut self, approver: Arc<dyn Approver>) -> Self {
+        self.hooks.approver = Some(approver);
+        self
+    }
+
+    /// Provides, in the same way, the secrets that the runtime has no source for. For two minutes
+    /// after it has gone, a request that needs one waits up to 30 seconds for a successor.
+    pub fn credentials(mut self, credentials: Arc<dyn Credentials>) -> Self {
+        self.hooks.credentials = Some(credentials);
+        self
+    }
+
+    /// Calls `listener` as downloads, imports and builds go on. It must not block.
+    pub fn progress(self, listener: impl Fn(Step<'_>) + Send + Sync + 'static) -> Self {
+        Self { progress: Progress::new(listener), ..self }
+    }
+}
+
+impl IntoFuture for Connect {
+    type Output = Result<Runtime>;
+    type IntoFuture = Pending<Runtime>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move {
+            let (client, hooks) = (Arc::new(Client::new(&self)?), self.hooks);
+            let about = client.perform::<op::Describe>(None, Nothing {}, None).await?;
+            if hooks.approver.is_some() || hooks.credentials.is_some() {
+                // This reports a role that is too low, and makes the runtime count on the hooks.
+                client.perform::<op::Questions>(None, hooks.request(None), None).await?;
+                let attend = hooks.attend(client.wire.clone());
+                tokio::spawn(client.closed().run_until_cancelled_owned(attend));
+            }
+            Ok(Runtime::remote(client, about))
+        })
+    }
+}
+
+impl Hooks {
+    fn request(&self, known: Option<BTreeSet<ApprovalId>>) -> Attend {
+        Attend { approvals: self.approver.is_some(), secrets: self.credentials.is_some(), known }
+    }
+
+    /// Keeps a task for each open question.
+    async fn attend(self, wire: Wire) {
+        let mut tasks = HashMap::new();
+        loop {
+            let request = self.request(Some(tasks.keys().copied().collect()));
+            let Ok(open) = wire.perform::<op::Questions>(None, None, request, None).await else {
+                tasks.retain(|_, task: &mut AbortOnDropHandle<()>| !task.is_finished());
+                tokio::time::sleep(RETRY).await;
+                continue;
+            };
+            let mut before = std::mem::take(&mut tasks);
+            for question in open {
+                let (id, hooks, wire) = (question.id(), self.clone(), wire.clone());
+                let answer = async move {
+                    if let Err(error) = hooks.answer(question, &wire).await {
+                        tracing::debug!(%error, "an answer was not taken");
+                    }
+                };
+                let task = before.remove(&id);
+                tasks.insert(
+                    id,
+                    task.unwrap_or_else(|| AbortOnDropHandle::new(tokio::spawn(answer))),
+                );
+            }
+        }
+    }
+
+    async fn answer(&self, question: Question, wire: &Wire) -> Result<()> {
+        match (question, &self.approver, &self.credentials) {
+            (Question::Approval(approval), Some(approver), _) => {
+                let party = Party { namespace: approval.namespace.parse()?, agent: None };
+                let reply =
+                    Reply { approval: approval.id, answer: approver.decide(&approval).await };
+                wire.perform::<op::AnswerApproval>(Some(&party), None, reply, None).await
+            }
+            (Question::Secret { id, request }, _, Some(credentials)) => {
+                let fetched = credentials.fetch(&request).await;
+                let (error, secret) = (fetched.as_ref().err().cloned(), fetched.ok().flatten());
+                let (valid_for, value) = secret.map(|it| (it.lifetime(), Value(it))).unzip();
+                let reply = Provide { question: id, value, valid_for, error };
+                wire.perform::<op::ProvideSecret>(None, None, reply, None).await
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for Connect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connect").field("address", &self.address).finish_non_exhaustive()
+    }
+}

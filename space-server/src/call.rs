@@ -1,0 +1,99 @@
+//! A request that has been let in, and the common forms of an answer.
+
+use std::{collections::BTreeMap, io};
+
+use axum::{
+    body::Body,
+    http::{StatusCode, header, request::Parts},
+    response::{IntoResponse, Response},
+};
+use bytes::Bytes;
+use futures::TryStreamExt;
+use serde::{Serialize, de::DeserializeOwned};
+use space_core::lock;
+use space_sandbox::{Error, ErrorKind, Result, Runtime, Sandbox, api::Served};
+use tokio::io::AsyncBufRead;
+use tokio_util::io::StreamReader;
+
+use crate::{Api, refusal::Refusal};
+
+pub(crate) type Answer = Result<Response, Refusal>;
+
+pub(crate) struct Call {
+    pub(crate) api: Api,
+    /// The runtime, for whoever made the request.
+    pub(crate) served: Served,
+    /// The variable parts of the path, with the `sandbox` and `port` that headers have named.
+    pub(crate) path: BTreeMap<String, String>,
+    pub(crate) head: Parts,
+    /// In a mutex, so that a call can be shared between threads.
+    pub(crate) body: std::sync::Mutex<Body>,
+}
+
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
+}
+
+impl Call {
+    pub(crate) fn runtime(&self) -> Runtime {
+        self.served.runtime()
+    }
+
+    pub(crate) fn part(&self, name: &str) -> &str {
+        self.path.get(name).map_or("", String::as_str)
+    }
+
+    pub(crate) async fn sandbox(&self) -> Result<Sandbox> {
+        self.runtime().sandboxes().get(self.part("sandbox")).await
+    }
+
+    pub(crate) fn header(&self, name: &str) -> Option<&str> {
+        // One that is not text must not pass for one that is absent.
+        self.head.headers.get(name).map(|value| value.to_str().unwrap_or("\u{fffd}"))
+    }
+
+    pub(crate) fn queries(&self) -> impl Iterator<Item = (String, String)> {
+        form_urlencoded::parse(self.head.uri.query().unwrap_or_default().as_bytes()).into_owned()
+    }
+
+    pub(crate) fn query(&self, name: &str) -> Option<String> {
+        self.queries().find_map(|(key, value)| (key == name).then_some(value))
+    }
+
+    pub(crate) fn take_body(&self) -> Body {
+        std::mem::take(&mut lock(&self.body))
+    }
+
+    pub(crate) fn reader(&self) -> impl AsyncBufRead + Send + Unpin + use<> {
+        StreamReader::new(self.take_body().into_data_stream().map_err(io::Error::other))
+    }
+
+    pub(crate) async fn bytes(&self) -> Result<Bytes, Refusal> {
+        let most = self.api.max_body;
+        axum::body::to_bytes(self.take_body(), most).await.map_err(|error| {
+            match error.into_inner().is::<http_body_util::LengthLimitError>() {
+                true => Refusal::from(invalid(format!("the body is over {most} bytes")))
+                    .with_status(StatusCode::PAYLOAD_TOO_LARGE),
+                false => invalid("the body is cut short").into(),
+            }
+        })
+    }
+
+    /// No body is an empty object.
+    pub(crate) async fn json<T: DeserializeOwned>(&self) -> Result<T, Refusal> {
+        let body = self.bytes().await?;
+        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body).trim_ascii();
+        serde_json::from_slice(if body.is_empty() { b"{}" } else { body }).map_err(|error| {
+            invalid("the body is no JSON object of the right form").caused_by(error).into()
+        })
+    }
+}
+
+pub(crate) fn json(status: StatusCode, body: impl Serialize) -> Response {
+    let body = format!("{}\n", serde_json::json!(body));
+    (status, [(header::CONTENT_TYPE, "application/json")], body).into_response()
+}
+
+pub(crate) fn ok(body: impl Serialize) -> Answer {
+    Ok(json(StatusCode::OK, body))
+}

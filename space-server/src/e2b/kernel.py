@@ -1,0 +1,138 @@
+"""One context for code. It reads a request on each line, and writes events to the given descriptor."""
+
+from __future__ import annotations
+
+import ast
+import base64
+import inspect
+import io
+import json
+import linecache
+import os
+import signal
+import subprocess
+import sys
+import traceback
+import types
+from contextlib import suppress
+from typing import Any
+
+FORMS = ("html", "markdown", "svg", "png", "jpeg", "pdf", "latex", "json", "javascript")
+
+events = os.fdopen(int(sys.argv[1]), "w", buffering=1)
+language = sys.argv[2]
+# This module lives on beside the one that takes its name.
+kernel, main = sys.modules["__main__"], types.ModuleType("__main__")
+loop: Any = None
+
+
+def emit(kind: str, **fields: object) -> None:
+    events.write(json.dumps({"type": kind, **fields}, default=repr) + "\n")
+
+
+def display(value: Any, is_main_result: bool = False) -> None:
+    """Shows a value in each form that it has, by Jupyter's convention."""
+    forms: dict[str, object] = {}
+    for form in FORMS:
+        with suppress(Exception):
+            shown = getattr(value, f"_repr_{form}_")()
+            forms[form] = shown[0] if isinstance(shown, tuple) else shown
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    if pyplot and isinstance(value, pyplot.Figure):
+        picture = io.BytesIO()
+        value.savefig(picture, format="png", bbox_inches="tight")
+        forms["png"] = picture.getvalue()
+        pyplot.close(value)
+    for form, shown in forms.items():
+        if isinstance(shown, bytes):
+            forms[form] = base64.b64encode(shown).decode()
+    # E2B gives a string without its quotes.
+    text = value if isinstance(value, str) else repr(value)
+    emit("result", text=text, is_main_result=is_main_result, **forms)
+
+
+def evaluate(tree: Any, name: str, mode: str) -> Any:
+    global loop
+    code = compile(tree, name, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    value = eval(code, main.__dict__)
+    if not code.co_flags & inspect.CO_COROUTINE:
+        return value
+    import asyncio
+
+    loop = loop or asyncio.new_event_loop()
+    return loop.run_until_complete(value)
+
+
+def shell(line: str) -> int:
+    return subprocess.run(["bash", "-c", line], check=False).returncode
+
+
+def parse(source: str, name: str) -> ast.Module:
+    try:
+        return ast.parse(source, name)
+    except SyntaxError as error:
+        # A line that starts with `!` or `%pip` is for the shell, as in a notebook.
+        lines, at = source.split("\n"), (error.lineno or 0) - 1
+        line = lines[at].lstrip() if 0 <= at < len(lines) else ""
+        if not line.startswith(("!", "%pip", "%matplotlib")):
+            raise
+        call = "pass" if line.startswith("%matplotlib") else f"_exit_code = _shell({line[1:]!r})"
+        lines[at] = lines[at][: -len(line)] + call
+        return parse("\n".join(lines), name)
+
+
+def run(source: str, name: str) -> None:
+    if language == "bash":
+        status = shell(source)
+        if status:
+            raise subprocess.CalledProcessError(status, "bash")
+        return
+    linecache.cache[name] = (len(source), None, source.splitlines(True), name)
+    tree = parse(source, name)
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    evaluate(tree, name, "exec")
+    if isinstance(last, ast.Expr):
+        value = evaluate(ast.Expression(last.value), name, "eval")
+        if value is not None and not source.rstrip().endswith(";"):
+            display(value, True)
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    for number in pyplot.get_fignums() if pyplot else []:
+        display(sys.modules["matplotlib.pyplot"].figure(number))
+
+
+def report(error: BaseException) -> None:
+    frames = error.__traceback__
+    while frames and not frames.tb_frame.f_code.co_filename.startswith("<cell"):
+        frames = frames.tb_next
+    lines = traceback.format_exception(type(error), error, frames)
+    emit("error", name=type(error).__name__, value=str(error), traceback="".join(lines))
+
+
+def serve() -> None:
+    requests = os.fdopen(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.set_inheritable(events.fileno(), False)
+    os.environ.setdefault("MPLBACKEND", "agg")
+    main.__dict__.update(display=display, _shell=shell)
+    sys.modules["__main__"], sys.path[0], sys.argv[1:] = main, "", []
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for count, request in enumerate(map(json.loads, requests), 1):
+        variables = request.get("env_vars") or {}
+        before = {name: os.environ[name] for name in variables if name in os.environ}
+        emit("number_of_executions", execution_count=count)
+        try:
+            try:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                os.environ.update(variables)
+                run(request["code"], f"<cell {count}>")
+            finally:
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
+        except BaseException as error:  # noqa: BLE001
+            report(error)
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+        emit("end_of_execution")
+
+
+serve()

@@ -1,0 +1,311 @@
+//! E2B's template builds: one is asked for, given its files, started, and then polled.
+
+use std::{
+    collections::HashMap,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant, SystemTime},
+};
+
+use async_compression::tokio::bufread::GzipDecoder;
+use axum::{extract::OriginalUri, http::StatusCode};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use space_core::{Name, lock, random};
+use space_sandbox::{BuildTemplate, Digest, Error, ErrorKind, Result, Role, Size};
+use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt};
+
+use super::{date, network, refuse_rest, rest, sandboxes::done, unsupported};
+use crate::{
+    call::{Answer, Call, invalid, json, ok},
+    listen::Secure,
+    refusal::Dialect,
+    route::{Need, Route},
+};
+
+/// How long a build is known before it has started, and after it has ended.
+const KEPT: Duration = Duration::from_secs(3600);
+const MAX_BUILDS: usize = 64;
+const MAX_LOG: usize = 10_000;
+const MAX_LINE: usize = 2000;
+const MAX_FILES: Size = Size::gib(8);
+
+pub(super) fn routes() -> Vec<Route> {
+    vec![
+        rest("POST", "/v3/templates", Role::Operator, request),
+        rest("GET", "/templates/{template}/files/{hash}", Role::Operator, upload_link),
+        rest("POST", "/v2/templates/{template}/builds/{build}", Role::Operator, start),
+        rest("GET", "/templates/{template}/builds/{build}/status", Role::Operator, status),
+        rest("GET", "/templates/aliases/{template}", Role::Viewer, exists),
+        // The SDKs send no key with an upload. The id of the build is the secret.
+        Route::new("PUT", "/uploads/{build}/{hash}", Need::Nothing, upload).speaking(Dialect::E2b),
+    ]
+}
+
+#[derive(Default)]
+pub(super) struct Builds(Mutex<HashMap<String, Arc<Build>>>);
+
+struct Build {
+    owner: space_sandbox::api::Served,
+    request: Request,
+    progress: Mutex<Progress>,
+}
+
+struct Progress {
+    status: &'static str,
+    since: Instant,
+    /// Until it has ended.
+    files: Option<Arc<TempDir>>,
+    uploaded: u64,
+    log: Vec<Value>,
+    failure: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Request {
+    name: String,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory: Option<u32>,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Recipe {
+    from_image: Option<String>,
+    from_template: Option<String>,
+    force: bool,
+    steps: Vec<Step>,
+    start_cmd: Option<String>,
+    ready_cmd: Option<String>,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Step {
+    r#type: String,
+    args: Vec<String>,
+    files_hash: String,
+    force: bool,
+}
+
+/// E2B's name for the latest build is the only tag that there is.
+pub(super) fn untagged(name: &str) -> &str {
+    name.strip_suffix(":default").unwrap_or(name)
+}
+
+fn unknown() -> Error {
+    Error::new(ErrorKind::NotFound, "there is no such build, or the server was restarted")
+}
+
+impl Build {
+    fn is_waiting(&self) -> bool {
+        let progress = lock(&self.progress);
+        progress.status == "waiting" && progress.since.elapsed() < KEPT
+    }
+
+    fn is_for(&self, call: &Call) -> bool {
+        self.owner.namespace() == call.served.namespace()
+            && self.request.name == call.part("template")
+    }
+
+    fn file(&self, hash: &str) -> Result<PathBuf> {
+        let is_hash =
+            (1..=128).contains(&hash.len()) && hash.bytes().all(|it| it.is_ascii_hexdigit());
+        let files = lock(&self.progress).files.clone().ok_or_else(unknown)?;
+        is_hash
+            .then(|| files.path().join(hash))
+            .ok_or_else(|| invalid("that is not a hash of files"))
+    }
+
+    fn note(&self, text: &str) {
+        let log = &mut lock(&self.progress).log;
+        for line in text.lines().take(MAX_LOG.saturating_sub(log.len())) {
+            let (message, time) =
+                (&line[..line.floor_char_boundary(MAX_LINE)], date(SystemTime::now()));
+            log.push(json!({ "timestamp": time, "level": "info", "message": message }));
+        }
+    }
+}
+
+fn find(call: &Call) -> Result<Arc<Build>> {
+    let build = lock(&call.api.state.e2b.builds.0).get(call.part("build")).cloned();
+    build.filter(|build| build.is_for(call)).ok_or_else(unknown)
+}
+
+async fn request(call: Call) -> Answer {
+    let mut request: Request = call.json().await?;
+    refuse_rest(&request.rest)?;
+    request.name = match untagged(&request.name) {
+        name if name.contains(':') => return Err(unsupported("a tag").into()),
+        name => name.parse::<Name>()?.to_string(),
+    };
+    let (id, name) = (Digest::from_bytes(random()).hex(), request.name.clone());
+    let mut builds = lock(&call.api.state.e2b.builds.0);
+    builds.retain(|_, build| {
+        let progress = lock(&build.progress);
+        progress.status == "building" || progress.since.elapsed() < KEPT
+    });
+    let own = builds.values().filter(|it| it.owner.namespace() == call.served.namespace());
+    let open = Vec::from_iter(
+        own.filter_map(|it| Some((&it.request.name, lock(&it.progress).files.clone()?))),
+    );
+    if open.len() >= MAX_BUILDS {
+        let message = format!("a namespace has at most {MAX_BUILDS} builds under way");
+        return Err(Error::new(ErrorKind::QuotaExceeded, message).into());
+    }
+    // An upload names its template and not its build, so builds of one name share their files.
+    let files = match open.into_iter().find(|(other, _)| **other == name) {
+        Some((_, files)) => files,
+        None => tempfile::Builder::new().prefix("space-build-").tempdir()?.into(),
+    };
+    let (since, files, log) = (Instant::now(), Some(files), Vec::new());
+    let progress =
+        Progress { status: "waiting", since, files, uploaded: 0, log, failure: None }.into();
+    builds.insert(id.clone(), Build { owner: call.served.clone(), request, progress }.into());
+    let reply = json!({
+        "templateID": name, "buildID": id, "public": false, "names": [name], "aliases": [name], "tags": [],
+    });
+    Ok(json(StatusCode::ACCEPTED, reply))
+}
+
+async fn upload_link(call: Call) -> Answer {
+    let builds = lock(&call.api.state.e2b.builds.0);
+    let (id, build) =
+        builds.iter().find(|(_, it)| it.is_for(&call) && it.is_waiting()).ok_or_else(unknown)?;
+    let scheme = call.head.extensions.get::<Secure>().map_or("http", |_| "https");
+    let scheme = call.header("x-forwarded-proto").unwrap_or(scheme);
+    let host = call.head.uri.authority().map(|it| it.as_str()).or(call.header("host"));
+    let whole = call.head.extensions.get::<OriginalUri>().map_or("", |uri| uri.path());
+    let (mount, hash) =
+        (whole.strip_suffix(call.head.uri.path()).unwrap_or_default(), call.part("hash"));
+    let url = format!("{scheme}://{}{mount}/uploads/{id}/{hash}", host.unwrap_or_default());
+    Ok(json(StatusCode::CREATED, json!({ "present": build.file(hash)?.exists(), "url": url })))
+}
+
+/// The archive is only stored here. It is unpacked in the build's VM.
+async fn upload(call: Call) -> Answer {
+    let build = lock(&call.api.state.e2b.builds.0).get(call.part("build")).cloned();
+    let build = build.filter(|build| build.is_waiting()).ok_or_else(unknown)?;
+    let (path, mut body) = (build.file(call.part("hash"))?, call.reader());
+    // Gzip has the time in its header, which would spoil the cache.
+    let mut content: Box<dyn AsyncRead + Send + Unpin> =
+        match body.fill_buf().await?.starts_with(b"\x1f\x8b") {
+            true => Box::new(GzipDecoder::new(body)),
+            false => Box::new(body),
+        };
+    let (file, draft) = tempfile::NamedTempFile::new_in(path.with_file_name(""))?.into_parts();
+    let mut file = tokio::fs::File::from_std(file);
+    let store = async {
+        loop {
+            let count = tokio::io::copy(&mut (&mut content).take(1 << 20), &mut file).await?;
+            let uploaded = &mut lock(&build.progress).uploaded;
+            *uploaded += count;
+            if *uploaded > MAX_FILES.as_bytes() {
+                return Err(invalid(format!("the files of a build are over {MAX_FILES}")));
+            } else if count == 0 {
+                return Ok(());
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        () = build.owner.lapsed() => return Err(unknown().into()),
+        stored = store => stored?,
+    }
+    draft.persist(path).map_err(|failed| failed.error)?;
+    done()
+}
+
+fn add(template: BuildTemplate, step: &Step, build: &Build) -> Result<BuildTemplate> {
+    let arguments = Vec::from_iter(step.args.iter().map(String::as_str));
+    Ok(match (&*step.r#type, &arguments[..]) {
+        ("RUN", [line] | [line, ""]) => template.run(*line),
+        ("RUN", [line, user]) => template.run_as(*user, *line),
+        ("WORKDIR", [directory]) => template.workdir(*directory),
+        ("USER", [user, ..]) => template.user(*user),
+        ("ENV", pairs) if pairs.len() % 2 == 0 => {
+            pairs.chunks(2).fold(template, |it, pair| it.env(pair[0], pair[1]))
+        }
+        ("COPY", [_, _, ..]) => {
+            let archive = Some(build.file(&step.files_hash)?).filter(|path| path.exists());
+            let archive =
+                archive.ok_or_else(|| invalid(format!("{} was not uploaded", arguments[0])))?;
+            let words = shlex::try_join(arguments).map_err(|_| invalid("a path has a NUL"))?;
+            let line = format!("set -- {words}\n{}", include_str!("copy.sh"));
+            template.copy(archive, "/.space-copy.tar").run_as("0", line)
+        }
+        (other, _) => {
+            return Err(unsupported(format_args!("the step {other} with these arguments")));
+        }
+    })
+}
+
+async fn start(call: Call) -> Answer {
+    let (build, recipe) = (find(&call)?, call.json::<Recipe>().await?);
+    refuse_rest(&recipe.rest)?;
+    let source = match (recipe.from_template, recipe.from_image) {
+        (Some(template), _) => untagged(&template).parse::<Name>()?.to_string(),
+        (None, Some(image)) if image.contains([':', '/']) => image,
+        (None, Some(image)) => format!("docker://{image}"),
+        (None, None) => return Err(invalid("a build needs an image or a template").into()),
+    };
+    let Request { name, cpu_count, memory, .. } = &build.request;
+    // A step that no build has had before keeps those after it out of the cache.
+    let afresh = |it: BuildTemplate, force| match force {
+        true => it.run(format!(": {}", call.part("build"))),
+        false => it,
+    };
+    let mut template =
+        afresh(call.served.build(name, &source)?.policy(network::open()), recipe.force);
+    for step in &recipe.steps {
+        template = add(afresh(template, step.force && !recipe.force), step, &build)?;
+    }
+    let template = cpu_count.iter().fold(template, |it, cpus| it.cpus(*cpus));
+    let template = memory.iter().fold(template, |it, mib| it.memory(Size::mib((*mib).into())));
+    let template = recipe.start_cmd.into_iter().fold(template, BuildTemplate::start);
+    let template = recipe.ready_cmd.into_iter().fold(template, BuildTemplate::ready);
+    let listener = build.clone();
+    let template = template.on_output(move |data| listener.note(&String::from_utf8_lossy(data)));
+    {
+        let mut progress = lock(&build.progress);
+        if progress.status != "waiting" {
+            return Err(
+                Error::new(ErrorKind::Conflict, "the build has been started already").into()
+            );
+        }
+        progress.status = "building";
+    }
+    call.api.state.work.spawn(async move {
+        let failure = template.await.err().map(|error| error.to_string());
+        let mut progress = lock(&build.progress);
+        progress.status = if failure.is_some() { "error" } else { "ready" };
+        (progress.failure, progress.since, progress.files) = (failure, Instant::now(), None);
+    });
+    Ok(json(StatusCode::ACCEPTED, json!({})))
+}
+
+async fn status(call: Call) -> Answer {
+    let (build, read) = (find(&call)?, call.query("logsOffset").and_then(|it| it.parse().ok()));
+    let progress = lock(&build.progress);
+    let mut reply = json!({
+        "templateID": build.request.name,
+        "buildID": call.part("build"),
+        "status": progress.status,
+        "logs": [],
+        "logEntries": progress.log.get(read.unwrap_or(0)..).unwrap_or_default(),
+    });
+    progress.failure.iter().for_each(|message| reply["reason"] = json!({ "message": message }));
+    ok(reply)
+}
+
+async fn exists(call: Call) -> Answer {
+    let template = call.runtime().templates().get(untagged(call.part("template"))).await?;
+    ok(json!({ "templateID": template.name(), "public": false }))
+}

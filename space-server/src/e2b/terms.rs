@@ -1,0 +1,56 @@
+//! What E2B knows of a sandbox and the runtime does not. It is kept in a label, so forks have it too.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+use space_sandbox::{Result, Sandbox, SandboxInfo, State};
+
+pub(super) const LABEL: &str = "space.e2b";
+pub(super) const TIMEOUT: u64 = 300;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Terms {
+    pub(super) template: String,
+    /// In seconds, for when it is resumed by traffic.
+    pub(super) timeout: u64,
+    pub(super) auto_pause: bool,
+    pub(super) auto_resume: bool,
+    /// A server suspends every sandbox as it ends, and to a client those are still running.
+    pub(super) paused: bool,
+}
+
+impl Terms {
+    /// `None` if E2B did not make it.
+    pub(super) fn of(info: &SandboxInfo) -> Option<Self> {
+        serde_json::from_str(info.labels.get(LABEL)?).ok()
+    }
+
+    pub(super) fn text(&self) -> String {
+        serde_json::json!(self).to_string()
+    }
+
+    pub(super) fn is_paused(&self, info: &SandboxInfo) -> bool {
+        self.paused && info.state != State::Running
+            || info.suspends.is_some_and(|time| time <= SystemTime::now())
+    }
+
+    /// Its lifetime, and the time until it is suspended.
+    pub(super) fn ends(&self, seconds: u64) -> (Duration, Duration) {
+        let timeout = Duration::from_secs(seconds);
+        if self.auto_pause { (Duration::MAX, timeout) } else { (timeout, Duration::MAX) }
+    }
+
+    /// Stores them, with a timeout that begins now.
+    pub(super) async fn store(&self, sandbox: &Sandbox, seconds: u64) -> Result<()> {
+        let (lifetime, suspension) = self.ends(seconds);
+        sandbox.update().label(LABEL, self.text()).lifetime(lifetime).suspend_in(suspension).await
+    }
+
+    /// One that cannot be woken stays paused, and so is not removed by its timeout.
+    pub(super) async fn resume(self, sandbox: &Sandbox, seconds: Option<u64>) -> Result<()> {
+        sandbox.resume().await?;
+        let seconds = seconds.unwrap_or(self.timeout.max(TIMEOUT));
+        Self { paused: false, ..self }.store(sandbox, seconds).await
+    }
+}

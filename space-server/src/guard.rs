@@ -1,0 +1,136 @@
+//! What every request goes through: who sent it, whether they may, and for how long.
+
+use std::{collections::BTreeMap, io, time::Instant};
+
+use axum::{
+    body::{Body, HttpBody},
+    extract::Request,
+    response::Response,
+};
+use futures::{StreamExt, stream};
+use space_sandbox::{
+    Error, ErrorKind, Result, Role,
+    api::{self, Scope, Served},
+};
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use crate::{
+    Api,
+    api::Stranger,
+    call::Call,
+    e2b, ports,
+    route::{Need, Route},
+};
+
+pub(crate) async fn serve(
+    api: Api,
+    stranger: Stranger,
+    route: &Route,
+    path: BTreeMap<String, String>,
+    request: Request,
+) -> Response {
+    let (began, state, (head, body)) = (Instant::now(), api.state.clone(), request.into_parts());
+    let work = (!route.is_endless).then(|| state.work.token());
+    let mut call = Call { served: api.served.clone(), api, path, head, body: body.into() };
+    let identified = identify(&mut call, route.need, stranger);
+    let (served, mut namespace) = (call.served.clone(), String::new());
+    if identified.is_ok() && route.need != Need::Nothing {
+        namespace = served.namespace().into();
+    }
+    let answer = match identified.and_then(|()| admit(&call, route.need, stranger)) {
+        Ok(()) => tokio::select! {
+            biased;
+            answer = (route.handler)(call) => answer,
+            () = served.lapsed() => Err(lapsed().into()),
+        },
+        Err(error) => Err(error.into()),
+    };
+    let status = answer.as_ref().map_or_else(|it| it.status(route.dialect), Response::status);
+    if let Some(refusal) = answer.as_ref().err().filter(|_| status.as_u16() == 500) {
+        tracing::warn!(route = route.path, error = %refusal.error, "a request failed");
+    }
+    tracing::debug!(route.method, route.path, namespace, key = ?served.key(), %status);
+    state.metrics.count(namespace, route, status, began.elapsed());
+    let response = answer.unwrap_or_else(|refusal| refusal.render(route.dialect));
+    response.map(|body| while_valid(body, served, work))
+}
+
+fn lapsed() -> Error {
+    Error::new(ErrorKind::Unauthenticated, "the key or token has expired or was revoked")
+}
+
+/// Breaks a streamed body off when its key or token lapses.
+fn while_valid(body: Body, served: Served, work: Option<TaskTrackerToken>) -> Body {
+    if body.size_hint().exact().is_some() {
+        return body;
+    }
+    let lapse = Box::pin(async move { (served.lapsed().await, work) });
+    Body::from_stream(stream::unfold(Some((body.into_data_stream(), lapse)), async |state| {
+        let (mut body, mut lapse) = state?;
+        tokio::select! {
+            biased;
+            _ = &mut lapse => Some((Err(lapsed().into()), None)),
+            data = body.next() => Some((data?.map_err(io::Error::other), Some((body, lapse)))),
+        }
+    }))
+}
+
+/// Makes the call act for whoever has sent it, and for no one else.
+fn identify(call: &mut Call, need: Need, stranger: Stranger) -> Result<()> {
+    call.served = match need {
+        Need::Nothing => return Ok(()),
+        Need::Key(_) => by_key(call, stranger)?,
+        Need::Guest => {
+            let sandbox = ports::addressee(&call.head).map(|(sandbox, _)| sandbox);
+            call.path.extend(sandbox.map(|sandbox| ("sandbox".into(), sandbox)));
+            let token = call.header(e2b::ACCESS_TOKEN).ok_or_else(|| e2b::no_token(call))?;
+            by_token(call, token, |scope| scope == Scope::Guest)?
+        }
+        Need::Port => match ports::token(call) {
+            Some(token) => by_token(call, &token, |scope| ports::is_within(call, scope))?,
+            None => by_key(call, stranger)?,
+        },
+    };
+    Ok(())
+}
+
+fn by_key(call: &Call, stranger: Stranger) -> Result<Served> {
+    let bearer = call.header("authorization").and_then(|value| value.split_once(' '));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let served = match call.header("x-api-key").or(bearer.map(|(_, key)| key)) {
+        Some(key) => call.served.with_key(key.trim())?,
+        None if stranger == Stranger::Owner => call.served.clone(),
+        None => {
+            return Err(Error::new(ErrorKind::Unauthenticated, "the request has no key")
+                .with_remedy("send one from `space key create` as `Authorization: Bearer KEY`"));
+        }
+    };
+    let [namespace, agent, session] =
+        [api::NAMESPACE, api::AGENT, api::SESSION].map(|name| call.header(name));
+    served.on_behalf(namespace, agent, session)
+}
+
+fn by_token(call: &Call, token: &str, is_enough: impl Fn(Scope) -> bool) -> Result<Served> {
+    let (served, sandbox, scope) = call.served.with_token(token)?;
+    match call.part("sandbox") == sandbox.to_string() && is_enough(scope) {
+        true => Ok(served),
+        false => Err(Error::new(ErrorKind::Unauthenticated, "the token does not lead there")
+            .with_remedy("name its sandbox by id, and its port")),
+    }
+}
+
+fn admit(call: &Call, need: Need, stranger: Stranger) -> Result<()> {
+    call.served.require(match need {
+        Need::Nothing => return Ok(()),
+        Need::Key(role) => role,
+        Need::Guest | Need::Port => Role::Agent,
+    })?;
+    if stranger == Stranger::Owner {
+        Ok(())
+    } else if call.api.state.draining.is_cancelled() {
+        Err(Error::new(ErrorKind::Unavailable, "the server is shutting down"))
+    } else {
+        let limited = |_| Error::new(ErrorKind::RateLimited, "the key has made too many requests");
+        call.api.rate.check_key(&call.served.key()).map_err(limited)
+    }
+}

@@ -1,0 +1,156 @@
+use std::{
+    net::{SocketAddr, TcpListener},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use axum::{Extension, Router};
+use axum_server::{
+    Handle,
+    accept::NoDelayAcceptor,
+    tls_rustls::{RustlsAcceptor, RustlsConfig},
+};
+use hyper_util::rt::TokioTimer;
+use space_core::Context;
+use space_sandbox::{Error, ErrorKind, IsolationInfo, IsolationLevel, Result};
+use tokio_rustls::rustls::{
+    ServerConfig,
+    crypto::aws_lc_rs::default_provider,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+};
+
+use crate::call::invalid;
+
+/// How long a connection may be idle, or take to send the head of a request.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Marks a request that came through TLS.
+#[derive(Clone, Copy)]
+pub(crate) struct Secure;
+
+/// A TCP address to serve on. Beyond loopback it needs TLS and hardware isolation, unless it is told otherwise.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Listen {
+    address: SocketAddr,
+    tls: Option<(PathBuf, PathBuf)>,
+    allows_plain: bool,
+    allows_emulation: bool,
+}
+
+/// Port 7700 on loopback.
+impl Default for Listen {
+    fn default() -> Self {
+        Self::on(([127, 0, 0, 1], 7700))
+    }
+}
+
+impl Listen {
+    /// This address, where port 0 is any.
+    pub fn on(address: impl Into<SocketAddr>) -> Self {
+        Self { address: address.into(), tls: None, allows_plain: false, allows_emulation: false }
+    }
+
+    /// Serves HTTPS, with a chain of certificates and its private key, in PEM.
+    pub fn tls(self, chain: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        Self { tls: Some((chain.into(), key.into())), ..self }
+    }
+
+    /// Serves plain HTTP beyond loopback, as behind a proxy that does the TLS.
+    pub fn allow_plain_http(self) -> Self {
+        Self { allows_plain: true, ..self }
+    }
+
+    /// Serves emulated VMs beyond loopback, though QEMU's makers count them as no security boundary.
+    pub fn allow_emulation(self) -> Self {
+        Self { allows_emulation: true, ..self }
+    }
+
+    fn check(&self, level: IsolationLevel) -> Result<()> {
+        let (fault, remedy) = match () {
+            () if self.address.ip().to_canonical().is_loopback() => return Ok(()),
+            () if self.tls.is_none() && !self.allows_plain => {
+                ("keys would travel in the clear", "give it a certificate, or allow plain HTTP")
+            }
+            () if level < IsolationLevel::Hardware && !self.allows_emulation => {
+                ("emulation is no security boundary", "use a host with KVM, or allow emulation")
+            }
+            () => return Ok(()),
+        };
+        let message = format!("{} is beyond loopback, and {fault}", self.address);
+        Err(Error::new(ErrorKind::HostSetup, message).with_remedy(remedy))
+    }
+
+    pub(crate) fn open(self, isolation: &IsolationInfo) -> Result<Listener> {
+        self.check(isolation.level)?;
+        let tls = self.tls.map(|(chain, key)| configure(&chain, &key)).transpose()?;
+        let listen = || {
+            let socket = match self.address {
+                SocketAddr::V4(_) => tokio::net::TcpSocket::new_v4(),
+                SocketAddr::V6(_) => tokio::net::TcpSocket::new_v6(),
+            }?;
+            socket.set_reuseaddr(true).and_then(|()| socket.bind(self.address))?;
+            socket.listen(4096)?.into_std()
+        };
+        let socket = listen().context(|| format!("cannot listen on {}", self.address))?;
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        Ok(Listener { url: format!("{scheme}://{}", socket.local_addr()?), socket, tls })
+    }
+}
+
+fn configure(chain: &Path, key: &Path) -> Result<RustlsConfig> {
+    let read = |path: &Path| {
+        let pem = std::fs::read(path).context(|| format!("cannot read {}", path.display()))?;
+        Ok::<_, Error>(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem).to_vec())
+    };
+    let lacks = |path: &Path, what| invalid(format!("{} has no {what} in PEM", path.display()));
+    let certificates = CertificateDer::pem_slice_iter(&read(chain)?).collect::<Result<Vec<_>, _>>();
+    let certificates = certificates.ok().filter(|all| !all.is_empty());
+    let certificates = certificates.ok_or_else(|| lacks(chain, "certificate"))?;
+    let key = PrivateKeyDer::from_pem_slice(&read(key)?).map_err(|_| lacks(key, "private key"))?;
+    let mut config = ServerConfig::builder_with_provider(default_provider().into())
+        .with_safe_default_protocol_versions()
+        .and_then(|config| config.with_no_client_auth().with_single_cert(certificates, key))
+        .map_err(|error| invalid("the certificate and its key do not work").caused_by(error))?;
+    config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    Ok(RustlsConfig::from_config(Arc::new(config)))
+}
+
+#[derive(Debug)]
+pub(crate) struct Listener {
+    pub(crate) url: String,
+    socket: TcpListener,
+    tls: Option<RustlsConfig>,
+}
+
+impl Listener {
+    pub(crate) async fn serve(self, router: Router, handle: Handle<SocketAddr>) -> Result<()> {
+        let mut server = axum_server::from_tcp(self.socket)?.handle(handle);
+        server.http_builder().http1().timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+        server.http_builder().http2().timer(TokioTimer::new()).keep_alive_interval(PATIENCE);
+        Ok(match self.tls {
+            Some(tls) => {
+                let server = server.acceptor(RustlsAcceptor::new(tls).acceptor(NoDelayAcceptor));
+                server.serve(router.layer(Extension(Secure)).into_make_service()).await
+            }
+            None => server.acceptor(NoDelayAcceptor).serve(router.into_make_service()).await,
+        }?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{IsolationLevel::*, *};
+
+    #[test]
+    fn beyond_loopback_it_needs_tls_and_hardware_unless_told_otherwise() {
+        let fault = |listen: Listen, level| listen.check(level).unwrap_err().to_string();
+        let anywhere = || Listen::on(([0, 0, 0, 0], 0));
+        assert!(fault(anywhere(), Hardware).contains("in the clear"));
+        assert!(fault(anywhere().tls("a", "b"), Emulated).contains("no security boundary"));
+        anywhere().tls("a", "b").check(Hardware).unwrap();
+        anywhere().allow_plain_http().allow_emulation().check(Emulated).unwrap();
+        Listen::default().check(Emulated).unwrap();
+    }
+}

@@ -1,0 +1,131 @@
+//! What is asked of a server by whatever runs it: health, readiness and Prometheus metrics.
+
+use std::{collections::BTreeMap, sync::Mutex, time::Duration};
+
+use axum::{
+    http::{StatusCode, header},
+    response::IntoResponse,
+};
+use prometheus_client::{
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+use space_core::lock;
+use space_sandbox::{Error, ErrorKind, Role, State};
+
+use crate::{
+    call::{Answer, Call},
+    openapi::About,
+    route::{Need, Route},
+};
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+type Labels = Vec<(&'static str, String)>;
+
+/// By namespace, so that a tenant can be shown its own. Strangers have an empty one.
+#[derive(Default)]
+pub(crate) struct Metrics(Mutex<BTreeMap<String, BTreeMap<String, Tally>>>);
+
+/// Of one route.
+struct Tally {
+    statuses: BTreeMap<u16, u64>,
+    seconds: Histogram,
+}
+
+impl Metrics {
+    pub(crate) fn count(
+        &self,
+        namespace: String,
+        route: &Route,
+        status: StatusCode,
+        time: Duration,
+    ) {
+        let mut all = lock(&self.0);
+        let tally =
+            all.entry(namespace).or_default().entry(format!("{} {}", route.method, route.path));
+        let tally = tally.or_insert_with(|| Tally {
+            statuses: BTreeMap::new(),
+            seconds: Histogram::new(exponential_buckets(0.001, 4.0, 9)),
+        });
+        *tally.statuses.entry(status.as_u16()).or_default() += 1;
+        tally.seconds.observe(time.as_secs_f64());
+    }
+}
+
+pub(crate) fn routes() -> Vec<Route> {
+    let about = |name, about| About::other(name, about, "text/plain");
+    vec![
+        Route::new("GET", "/healthz", Need::Nothing, async |_| Ok("ok\n".into_response()))
+            .about(about("Health", "Whether the server answers.")),
+        Route::new("GET", "/readyz", Need::Nothing, ready).about(about(
+            "Readiness",
+            "Whether it takes requests. It does not once it is shutting down.",
+        )),
+        Route::new("GET", "/metrics", Need::Key(Role::Viewer), scrape).about(About::other(
+            "Metrics",
+            "The metrics of the key's namespace, or for an admin those of all.",
+            "application/openmetrics-text",
+        )),
+    ]
+}
+
+async fn ready(call: Call) -> Answer {
+    match call.api.state.draining.is_cancelled() || call.served.check_open().is_err() {
+        true => Err(Error::new(ErrorKind::Unavailable, "the server is shutting down").into()),
+        false => Ok("ok\n".into_response()),
+    }
+}
+
+async fn scrape(Call { api, served, .. }: Call) -> Answer {
+    let [sandboxes, memory, cpus] = [(); 3].map(|()| Family::<Labels, Gauge>::default());
+    for (namespace, info) in served.census() {
+        let labels = vec![("namespace", namespace)];
+        sandboxes
+            .get_or_create(&[&labels[..], &[("state", info.state.to_string())]].concat())
+            .inc();
+        if matches!(info.state, State::Running | State::Paused) {
+            memory.get_or_create(&labels).inc_by(info.resources.memory().as_bytes().cast_signed());
+            cpus.get_or_create(&labels).inc_by(info.resources.cpus().into());
+        }
+    }
+    let (requests, mut registry) =
+        (Family::<Labels, Counter>::default(), Registry::with_prefix("space"));
+    // A family makes its own histograms, so this one is handed each that exists, in turn.
+    let next = std::sync::Arc::new(Mutex::new(Histogram::new([])));
+    let seconds = Family::<Labels, _, _>::new_with_constructor(Next(next.clone()));
+    let is_seen = |name: &str| name == served.namespace() || served.require(Role::Admin).is_ok();
+    for (namespace, routes) in lock(&api.state.metrics.0).iter().filter(|(name, _)| is_seen(name)) {
+        for (route, tally) in routes {
+            let labels = vec![("namespace", namespace.clone()), ("route", route.clone())];
+            *lock(&next) = tally.seconds.clone();
+            drop(seconds.get_or_create(&labels));
+            for (status, count) in &tally.statuses {
+                let labels = [&labels[..], &[("status", status.to_string())]].concat();
+                requests.get_or_create(&labels).inc_by(*count);
+            }
+        }
+    }
+    registry.register("sandboxes", "Sandboxes in each state", sandboxes);
+    registry.register("memory_bytes", "The memory sizes of those that have a VM", memory);
+    registry.register("cpus", "The processors of those that have a VM", cpus);
+    registry.register("requests", "Requests that were answered", requests);
+    registry.register("request_seconds", "The time until a response begins", seconds);
+    let mut text = String::new();
+    prometheus_client::encoding::text::encode(&mut text, &registry)
+        .map_err(std::io::Error::other)?;
+    Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], text).into_response())
+}
+
+struct Next(std::sync::Arc<Mutex<Histogram>>);
+
+impl prometheus_client::metrics::family::MetricConstructor<Histogram> for Next {
+    fn new_metric(&self) -> Histogram {
+        lock(&self.0).clone()
+    }
+}

@@ -1,0 +1,139 @@
+//! The runtime's operations as HTTP, and the streams that `Runtime::connect` needs.
+
+use std::convert::Infallible;
+
+use axum::{
+    body::Body,
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
+};
+use futures::{Stream, StreamExt, stream};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use serde_json::{Map, Value, json};
+use space_sandbox::{
+    Error, ErrorKind, Role,
+    api::{self, Notice},
+};
+
+use crate::{
+    call::{Answer, Call, ok},
+    openapi::{self, About},
+    route::{Need, Route},
+};
+
+/// A client that is further behind misses progress and output, but never the reply.
+const MAX_NOTICES: usize = 1024;
+
+pub(crate) fn routes() -> Vec<Route> {
+    let operation = |it: &'static api::Route| {
+        let route =
+            Route::new(it.method, it.path, Need::Key(it.role), move |call| perform(it, call));
+        let route = route.about(About::json(it.name, it.about, it.request, it.reply));
+        // One waits for questions, and the other for draining itself.
+        if matches!(it.name, "Questions" | "Shutdown") { route.endless() } else { route }
+    };
+    let streams = [
+        Route::new("POST", api::SESSIONS, Need::Key(Role::Viewer), session).about(About::other(
+            "OpenSession",
+            "Opens a session, whose id is the first line. It lasts as long as the response.",
+            api::NOTICES,
+        )),
+        Route::new("GET", api::EVENTS, Need::Key(Role::Viewer), events).about(About::other(
+            "Events",
+            "Gives a line for each event from now on.",
+            api::NOTICES,
+        )),
+        Route::new("GET", api::CHANNEL, Need::Key(Role::Agent), channel).about(About::other(
+            "Channel",
+            "Wakes a sandbox, and upgrades to the protocol of its guest.",
+            "application/octet-stream",
+        )),
+    ];
+    api::ROUTES.iter().map(operation).chain(streams.map(Route::endless)).collect()
+}
+
+async fn perform(route: &'static api::Route, call: Call) -> Answer {
+    let mut fields: Map<String, Value> = call.json().await?;
+    if call.head.uri.query().is_some() {
+        fields.extend(openapi::from_query(route.request, call.queries()));
+    }
+    fields.extend(call.path.iter().map(|(name, value)| (name.clone(), value.as_str().into())));
+    if !call.header("accept").is_some_and(|accepted| accepted.contains(api::NOTICES)) {
+        return ok(call.served.perform(route, fields.into()).await?);
+    }
+    let (sender, mut notices) = tokio::sync::mpsc::channel(MAX_NOTICES);
+    let served = call.served.reporting_to(move |notice| drop(sender.try_send(notice)));
+    let mut reply = served.perform(route, fields.into());
+    // An operation with nothing to report gets its own status, and takes one write.
+    let first = tokio::select! {
+        biased;
+        Some(notice) = notices.recv() => notice,
+        reply = &mut reply => match notices.try_recv() {
+            Err(_) => return Ok(([KIND], line(&Notice::Result(reply?))).into_response()),
+            Ok(first) => {
+                let rest = std::iter::from_fn(move || notices.try_recv().ok());
+                return Ok(lines(stream::iter([first].into_iter().chain(rest).chain([notice(reply)]))));
+            }
+        },
+    };
+    // It goes on while a client does not read, and is dropped when one hangs up.
+    let (reply, handle) = futures::FutureExt::remote_handle(reply);
+    tokio::spawn(reply);
+    let rest = stream::unfold(Some((notices, handle)), async |state| {
+        let (mut notices, mut reply) = state?;
+        tokio::select! {
+            biased;
+            Some(notice) = notices.recv() => Some((notice, Some((notices, reply)))),
+            reply = &mut reply => Some((notice(reply), None)),
+        }
+    });
+    Ok(lines(stream::iter([first]).chain(rest)))
+}
+
+async fn session(Call { api, served, .. }: Call) -> Answer {
+    let (id, open) = api.state.sessions.clone().open(&served)?;
+    let left = async move { (served.left().await, open) };
+    Ok(lines(stream::iter([Notice::Result(id.into())]).chain(stream::pending()).take_until(left)))
+}
+
+async fn events(call: Call) -> Answer {
+    Ok(lines(call.served.events().map(|event| notice(event.map(|event| json!(event))))))
+}
+
+async fn channel(mut call: Call) -> Answer {
+    call.sandbox().await?;
+    let upgrade = call.head.extensions.remove::<OnUpgrade>();
+    let upgrade = upgrade.filter(|_| call.header("upgrade") == Some(api::PROTOCOL));
+    let upgrade = upgrade.ok_or_else(|| {
+        Error::new(
+            ErrorKind::Incompatible,
+            format!("this route upgrades to {} only", api::PROTOCOL),
+        )
+    })?;
+    let (vm, relay) = call.served.channel(call.part("sandbox")).await?;
+    let relay = async move { relay(TokioIo::new(upgrade.await.ok()?)).await.ok() };
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = relay => {}
+            () = call.served.lapsed() => {}
+        }
+    });
+    let headers = [("connection", "upgrade"), ("upgrade", api::PROTOCOL), (api::VM, &vm)];
+    Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
+}
+
+const KIND: (header::HeaderName, &str) = (header::CONTENT_TYPE, api::NOTICES);
+
+fn notice(outcome: Result<Value, Error>) -> Notice {
+    outcome.map_or_else(Notice::Error, Notice::Result)
+}
+
+fn line(notice: &Notice) -> String {
+    format!("{}\n", json!(notice))
+}
+
+fn lines(notices: impl Stream<Item = Notice> + Send + 'static) -> Response {
+    let body = Body::from_stream(notices.map(|notice| Ok::<_, Infallible>(line(&notice))));
+    ([KIND], body).into_response()
+}

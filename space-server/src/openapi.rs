@@ -1,0 +1,152 @@
+//! The OpenAPI document, made from the routes and from the types of their requests and replies.
+
+use schemars::{Schema, SchemaGenerator, generate::SchemaSettings};
+use serde_json::{Map, Value, json};
+use space_core::Name;
+use space_sandbox::{Error, Role, api};
+
+use crate::{
+    call::ok,
+    route::{Need, Route},
+};
+
+type Describe = fn(&mut SchemaGenerator) -> Schema;
+
+pub(crate) struct About {
+    pub(crate) name: &'static str,
+    pub(crate) summary: &'static str,
+    /// Its fields, which are in the path, and in the query or else in the body.
+    pub(crate) request: Option<Describe>,
+    /// Whether the body is a file.
+    pub(crate) takes_bytes: bool,
+    /// JSON, or else a media type.
+    pub(crate) reply: Result<Describe, &'static str>,
+}
+
+impl About {
+    pub(crate) fn json(
+        name: &'static str,
+        summary: &'static str,
+        request: Describe,
+        reply: Describe,
+    ) -> Self {
+        Self { name, summary, request: Some(request), takes_bytes: false, reply: Ok(reply) }
+    }
+
+    pub(crate) fn other(name: &'static str, summary: &'static str, media: &'static str) -> Self {
+        Self { name, summary, request: None, takes_bytes: false, reply: Err(media) }
+    }
+}
+
+pub(crate) fn routes() -> Vec<Route> {
+    static DOCUMENT: std::sync::LazyLock<Value> = std::sync::LazyLock::new(document);
+    vec![Route::new("GET", "/openapi.json", Need::Nothing, async |_| ok(&*DOCUMENT))]
+}
+
+pub(crate) fn document() -> Value {
+    let settings = SchemaSettings::draft2020_12()
+        .with(|settings| settings.definitions_path = "/components/schemas".into());
+    let (mut generator, mut paths) = (settings.into_generator(), json!({}));
+    for route in crate::api::routes() {
+        if let Some(about) = &route.about {
+            paths[&route.path][route.method.to_lowercase()] =
+                operation(&route, about, &mut generator);
+        }
+    }
+    let failure = json!({
+        "type": "object",
+        "required": ["error"],
+        "properties": { "error": generator.subschema_for::<Error>() },
+    });
+    json!({
+        "openapi": "3.1.0",
+        "info": {
+            "title": "SPACE",
+            "version": env!("CARGO_PKG_VERSION"),
+            "description": format!(
+                "MicroVM sandboxes for AI agents. `x-role` is the least role that may make a call. \
+                 An admin names a tenant in the header `{}`, and an operator an agent to act as in `{}`.",
+                api::NAMESPACE,
+                api::AGENT,
+            ),
+        },
+        "paths": paths,
+        "security": [{ "key": [] }],
+        "components": {
+            "schemas": generator.take_definitions(true),
+            "securitySchemes": { "key": { "type": "http", "scheme": "bearer" } },
+            "responses": { "Failure": {
+                "description": "What failed, and what to do about it.",
+                "content": { "application/json": { "schema": failure } },
+            } },
+        },
+    })
+}
+
+fn operation(route: &Route, about: &About, generator: &mut SchemaGenerator) -> Value {
+    let request = about.request.map_or(json!({}), |describe| describe(generator).to_value());
+    let mut fields = request["properties"].as_object().cloned().unwrap_or_default();
+    let mut required = request["required"].as_array().cloned().unwrap_or_default();
+    let mut parameters = Vec::new();
+    for name in route.path.split(['{', '}']).skip(1).step_by(2) {
+        let schema = fields.remove(name).unwrap_or(generator.subschema_for::<Name>().to_value());
+        parameters.push(json!({ "name": name, "in": "path", "required": true, "schema": schema }));
+        required.retain(|other| other != name);
+    }
+    let reply = match about.reply {
+        Ok(describe) => json!({ "application/json": { "schema": describe(generator) } }),
+        Err(media) => json!({ media: {} }),
+    };
+    let mut operation = json!({
+        "operationId": about.name,
+        "summary": about.summary.trim(),
+        "responses": {
+            "200": { "description": "It is done.", "content": reply },
+            "default": { "$ref": "#/components/responses/Failure" },
+        },
+    });
+    if about.takes_bytes || matches!(route.method, "GET" | "DELETE") {
+        parameters.extend(std::mem::take(&mut fields).into_iter().map(|(name, schema)| {
+            let required = required.iter().any(|other| *other == name);
+            json!({ "name": name, "in": "query", "required": required, "schema": schema })
+        }));
+    }
+    if about.takes_bytes {
+        operation["requestBody"] = json!({ "content": { "application/octet-stream": {} } });
+    } else if !fields.is_empty() {
+        let schema = json!({
+            "type": "object", "properties": fields, "required": required, "additionalProperties": false,
+        });
+        let content = json!({ "application/json": { "schema": schema } });
+        operation["requestBody"] = json!({ "required": !required.is_empty(), "content": content });
+    }
+    operation["parameters"] = parameters.into();
+    match route.need {
+        Need::Nothing => operation["security"] = json!([]),
+        Need::Key(role) => operation["x-role"] = json!(role),
+        Need::Guest | Need::Port => operation["x-role"] = json!(Role::Agent),
+    }
+    operation
+}
+
+/// The fields in a query, which has only text, with the types that the request has for them.
+pub(crate) fn from_query(
+    request: Describe,
+    query: impl Iterator<Item = (String, String)>,
+) -> Map<String, Value> {
+    let (request, mut fields) = (request(&mut SchemaGenerator::default()).to_value(), Map::new());
+    for (name, text) in query {
+        let kind = &request["properties"][&name]["type"];
+        match kind.as_str().or(kind[0].as_str()) {
+            Some("array") => {
+                let list = fields.entry(name).or_insert(json!([])).as_array_mut();
+                list.into_iter().for_each(|list| list.push(text.as_str().into()));
+            }
+            Some("integer" | "boolean") => {
+                _ = fields.insert(name, text.parse().unwrap_or(json!(text)))
+            }
+            _ => _ = fields.insert(name, text.into()),
+        }
+    }
+    fields
+}

@@ -1,0 +1,68 @@
+//! A route, which cannot be made without the rule for who may use it.
+
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use space_sandbox::Role;
+
+use crate::{
+    call::{Answer, Call},
+    openapi::About,
+    refusal::Dialect,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Need {
+    Nothing,
+    /// A key with at least this role.
+    Key(Role),
+    /// The token for the commands and files of the sandbox that the E2B headers name.
+    Guest,
+    /// A token for the sandbox and port in the path, or a key that could use the sandbox.
+    Port,
+}
+
+pub(crate) struct Route {
+    /// `*` is any.
+    pub(crate) method: &'static str,
+    pub(crate) path: String,
+    pub(crate) need: Need,
+    pub(crate) dialect: Dialect,
+    /// Whether its response may go on for ever, so that draining does not wait for it.
+    pub(crate) is_endless: bool,
+    /// `None` leaves it out of the OpenAPI document.
+    pub(crate) about: Option<About>,
+    pub(crate) handler: Arc<dyn Fn(Call) -> BoxFuture<'static, Answer> + Send + Sync>,
+}
+
+impl Route {
+    pub(crate) fn new<F: Future<Output = Answer> + Send + 'static>(
+        method: &'static str,
+        path: impl Into<String>,
+        need: Need,
+        handler: impl Fn(Call) -> F + Send + Sync + 'static,
+    ) -> Self {
+        let (path, handler) = (path.into(), Arc::new(move |call| Box::pin(handler(call)) as _));
+        Self {
+            method,
+            path,
+            need,
+            dialect: Dialect::Native,
+            is_endless: false,
+            about: None,
+            handler,
+        }
+    }
+
+    pub(crate) fn speaking(self, dialect: Dialect) -> Self {
+        Self { dialect, ..self }
+    }
+
+    pub(crate) fn endless(self) -> Self {
+        Self { is_endless: true, ..self }
+    }
+
+    pub(crate) fn about(self, about: About) -> Self {
+        Self { about: Some(about), ..self }
+    }
+}
