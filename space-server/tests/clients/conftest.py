@@ -62,8 +62,10 @@ def web(tmp_path_factory):
     new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
     for line in [
         "-subj /CN=authority -keyout ca.key -out ca.pem",
-        "-subj /CN=web -keyout web.key -out web.pem -CA ca.pem -CAkey ca.key"
-        " -addext subjectAltName=DNS:*.example.test -addext basicConstraints=CA:FALSE",
+        (
+            "-subj /CN=web -keyout web.key -out web.pem -CA ca.pem -CAkey ca.key"
+            " -addext subjectAltName=DNS:*.example.test -addext basicConstraints=CA:FALSE"
+        ),
     ]:
         subprocess.run(f"{new} {line}".split(), cwd=directory, check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
