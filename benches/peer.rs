@@ -109,7 +109,7 @@ impl Contest {
             space.run("pool rm python")?;
             space.run("rm first")?;
             space.run("shutdown")?;
-            server.wait()?;
+            ensure!(server.wait()?.success(), "the runtime failed");
 
             let [create, checkpoint, fork, restore] = &mut theirs;
             let line = format!("create python --name first --cpus 1 {memory} --pull never");

@@ -8,12 +8,13 @@ use std::{
     time::Duration,
 };
 
-use space_core::{ApprovalId, Approver, Credentials, Progress, Result, Secret, Step};
+use space_core::{ApprovalId, Approver, Credentials, ErrorKind, Progress, Result, Secret, Step};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Pending, Runtime,
     api::{
+        Operation,
         client::{Client, Wire},
         op,
         requests::{Attend, Nothing, Provide, Question, Reply, Value},
@@ -83,7 +84,8 @@ impl Connect {
         self
     }
 
-    /// Provides, in the same way, the secrets that the runtime has no source for. For two minutes
+    /// Provides, in the same way, the secrets that the runtime has no source for. Of several
+    /// providers the first answer counts. For two minutes
     /// after it has gone, a request that needs one waits up to 30 seconds for a successor.
     pub fn credentials(mut self, credentials: Arc<dyn Credentials>) -> Self {
         self.hooks.credentials = Some(credentials);
@@ -126,7 +128,6 @@ impl Hooks {
         loop {
             let request = self.request(Some(tasks.keys().copied().collect()));
             let Ok(open) = wire.perform::<op::Questions>(None, None, request, None).await else {
-                tasks.retain(|_, task: &mut AbortOnDropHandle<()>| !task.is_finished());
                 tokio::time::sleep(RETRY).await;
                 continue;
             };
@@ -153,16 +154,34 @@ impl Hooks {
                 let party = Party { namespace: approval.namespace.parse()?, agent: None };
                 let reply =
                     Reply { approval: approval.id, answer: approver.decide(&approval).await };
-                wire.perform::<op::AnswerApproval>(Some(&party), None, reply, None).await
+                deliver::<op::AnswerApproval>(wire, Some(&party), reply).await
             }
             (Question::Secret { id, request }, _, Some(credentials)) => {
                 let fetched = credentials.fetch(&request).await;
                 let (error, secret) = (fetched.as_ref().err().cloned(), fetched.ok().flatten());
                 let (valid_for, value) = secret.map(|it| (it.lifetime(), Value(it))).unzip();
                 let reply = Provide { question: id, value, valid_for, error };
-                wire.perform::<op::ProvideSecret>(None, None, reply, None).await
+                deliver::<op::ProvideSecret>(wire, None, reply).await
             }
             _ => Ok(()),
+        }
+    }
+}
+
+/// Tries for as long as the question is open, as its task is then ended.
+async fn deliver<O: Operation<Reply = (), Request: Clone>>(
+    wire: &Wire,
+    party: Option<&Party>,
+    answer: O::Request,
+) -> Result<()> {
+    loop {
+        match wire.perform::<O>(party, None, answer.clone(), None).await {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::RateLimited) =>
+            {
+                tokio::time::sleep(RETRY).await
+            }
+            outcome => return outcome,
         }
     }
 }

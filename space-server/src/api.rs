@@ -28,7 +28,7 @@ const RATE: NonZeroU32 = NonZeroU32::new(2000).expect("it is not zero");
 pub struct Api {
     pub(crate) served: Served,
     pub(crate) max_body: usize,
-    pub(crate) rate: Arc<DefaultKeyedRateLimiter<Option<KeyId>>>,
+    pub(crate) rate: Arc<DefaultKeyedRateLimiter<(String, Option<KeyId>)>>,
     pub(crate) state: Arc<State>,
 }
 

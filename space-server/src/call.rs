@@ -15,7 +15,7 @@ use space_sandbox::{Error, ErrorKind, Result, Runtime, Sandbox, api::Served};
 use tokio::io::AsyncBufRead;
 use tokio_util::io::StreamReader;
 
-use crate::{Api, refusal::Refusal};
+use crate::{Api, listen::PATIENCE, refusal::Refusal};
 
 pub(crate) type Answer = Result<Response, Refusal>;
 
@@ -70,7 +70,10 @@ impl Call {
 
     pub(crate) async fn bytes(&self) -> Result<Bytes, Refusal> {
         let most = self.api.max_body;
-        axum::body::to_bytes(self.take_body(), most).await.map_err(|error| {
+        let body =
+            tokio::time::timeout(PATIENCE, axum::body::to_bytes(self.take_body(), most)).await;
+        let late = |_| invalid(format!("the body took over {PATIENCE:?} to arrive"));
+        body.map_err(late)?.map_err(|error| {
             match error.into_inner().is::<http_body_util::LengthLimitError>() {
                 true => Refusal::from(invalid(format!("the body is over {most} bytes")))
                     .with_status(StatusCode::PAYLOAD_TOO_LARGE),

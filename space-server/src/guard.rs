@@ -22,6 +22,11 @@ use crate::{
     route::{Need, Route},
 };
 
+/// Past this many, the keys that have been quiet for a second are forgotten.
+const MAX_RATES: usize = 10_000;
+/// No request that only looks needs more.
+const MAX_VIEW: usize = 64 << 10;
+
 pub(crate) async fn serve(
     api: Api,
     stranger: Stranger,
@@ -32,12 +37,15 @@ pub(crate) async fn serve(
     let (began, state, (head, body)) = (Instant::now(), api.state.clone(), request.into_parts());
     let work = (!route.is_endless).then(|| state.work.token());
     let mut call = Call { served: api.served.clone(), api, path, head, body: body.into() };
+    if route.need == Need::Key(Role::Viewer) {
+        call.api.max_body = call.api.max_body.min(MAX_VIEW);
+    }
     let identified = identify(&mut call, route.need, stranger);
     let (served, mut namespace) = (call.served.clone(), String::new());
     if identified.is_ok() && route.need != Need::Nothing {
         namespace = served.namespace().into();
     }
-    let answer = match identified.and_then(|()| admit(&call, route.need, stranger)) {
+    let answer = match identified.and_then(|()| admit(&call, route, stranger)) {
         Ok(()) => tokio::select! {
             biased;
             answer = (route.handler)(call) => answer,
@@ -52,18 +60,19 @@ pub(crate) async fn serve(
     tracing::debug!(route.method, route.path, namespace, key = ?served.key(), %status);
     state.metrics.count(namespace, route, status, began.elapsed());
     let response = answer.unwrap_or_else(|refusal| refusal.render(route.dialect));
-    response.map(|body| while_valid(body, served, work))
+    // Only a guest's response can have a known length and still be on its way.
+    let is_whole = |body: &Body| {
+        body.is_end_stream() || body.size_hint().exact().is_some() && route.need != Need::Port
+    };
+    response.map(|body| if is_whole(&body) { body } else { while_valid(body, served, work) })
 }
 
-fn lapsed() -> Error {
+pub(crate) fn lapsed() -> Error {
     Error::new(ErrorKind::Unauthenticated, "the key or token has expired or was revoked")
 }
 
 /// Breaks a streamed body off when its key or token lapses.
 fn while_valid(body: Body, served: Served, work: Option<TaskTrackerToken>) -> Body {
-    if body.size_hint().exact().is_some() {
-        return body;
-    }
     let lapse = Box::pin(async move { (served.lapsed().await, work) });
     Body::from_stream(stream::unfold(Some((body.into_data_stream(), lapse)), async |state| {
         let (mut body, mut lapse) = state?;
@@ -119,18 +128,22 @@ fn by_token(call: &Call, token: &str, is_enough: impl Fn(Scope) -> bool) -> Resu
     }
 }
 
-fn admit(call: &Call, need: Need, stranger: Stranger) -> Result<()> {
-    call.served.require(match need {
+fn admit(call: &Call, route: &Route, stranger: Stranger) -> Result<()> {
+    call.served.require(match route.need {
         Need::Nothing => return Ok(()),
         Need::Key(role) => role,
         Need::Guest | Need::Port => Role::Agent,
     })?;
     if stranger == Stranger::Owner {
         Ok(())
-    } else if call.api.state.draining.is_cancelled() {
+    } else if call.api.state.draining.is_cancelled() && !route.helps_to_drain {
         Err(Error::new(ErrorKind::Unavailable, "the server is shutting down"))
     } else {
         let limited = |_| Error::new(ErrorKind::RateLimited, "the key has made too many requests");
-        call.api.rate.check_key(&call.served.key()).map_err(limited)
+        let rate = &call.api.rate;
+        if rate.len() > MAX_RATES {
+            rate.retain_recent();
+        }
+        rate.check_key(&(call.served.namespace().into(), call.served.key())).map_err(limited)
     }
 }

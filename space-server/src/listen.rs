@@ -22,8 +22,8 @@ use tokio_rustls::rustls::{
 
 use crate::call::invalid;
 
-/// How long a connection may be idle, or take to send the head of a request.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a connection may be idle, or take to send a head, or a body that is read into memory.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Marks a request that came through TLS.
 #[derive(Clone, Copy)]
@@ -126,7 +126,8 @@ pub(crate) struct Listener {
 
 impl Listener {
     pub(crate) async fn serve(self, router: Router, handle: Handle<SocketAddr>) -> Result<()> {
-        let mut server = axum_server::from_tcp(self.socket)?.handle(handle);
+        let mut server =
+            axum_server::from_tcp(self.socket)?.handle(handle).first_request_timeout(PATIENCE);
         server.http_builder().http1().timer(TokioTimer::new()).header_read_timeout(PATIENCE);
         server.http_builder().http2().timer(TokioTimer::new()).keep_alive_interval(PATIENCE);
         Ok(match self.tls {

@@ -1,6 +1,6 @@
 //! The runtime's operations as HTTP, and the streams that `Runtime::connect` needs.
 
-use std::convert::Infallible;
+use std::{convert::Infallible, time::Duration};
 
 use axum::{
     body::Body,
@@ -24,14 +24,20 @@ use crate::{
 
 /// A client that is further behind misses progress and output, but never the reply.
 const MAX_NOTICES: usize = 1024;
+const PULSE: Duration = Duration::from_secs(20);
 
 pub(crate) fn routes() -> Vec<Route> {
     let operation = |it: &'static api::Route| {
         let route =
             Route::new(it.method, it.path, Need::Key(it.role), move |call| perform(it, call));
         let route = route.about(About::json(it.name, it.about, it.request, it.reply));
-        // One waits for questions, and the other for draining itself.
-        if matches!(it.name, "Questions" | "Shutdown") { route.endless() } else { route }
+        match it.name {
+            "Questions" => route.endless().helping_to_drain(),
+            "Approvals" | "AnswerApproval" | "ProvideSecret" | "EndSession" => {
+                route.helping_to_drain()
+            }
+            _ => route,
+        }
     };
     let streams = [
         Route::new("POST", api::SESSIONS, Need::Key(Role::Viewer), session).about(About::other(
@@ -63,7 +69,7 @@ async fn perform(route: &'static api::Route, call: Call) -> Answer {
         return ok(call.served.perform(route, fields.into()).await?);
     }
     let (sender, mut notices) = tokio::sync::mpsc::channel(MAX_NOTICES);
-    let served = call.served.reporting_to(move |notice| drop(sender.try_send(notice)));
+    let served = call.served.clone().reporting_to(move |notice| drop(sender.try_send(notice)));
     let mut reply = served.perform(route, fields.into());
     // An operation with nothing to report gets its own status, and takes one write.
     let first = tokio::select! {
@@ -78,7 +84,12 @@ async fn perform(route: &'static api::Route, call: Call) -> Answer {
         },
     };
     // It goes on while a client does not read, and is dropped when one hangs up.
-    let (reply, handle) = futures::FutureExt::remote_handle(reply);
+    let (reply, handle) = futures::FutureExt::remote_handle(async move {
+        tokio::select! {
+            reply = reply => reply,
+            () = call.served.lapsed() => Err(crate::guard::lapsed()),
+        }
+    });
     tokio::spawn(reply);
     let rest = stream::unfold(Some((notices, handle)), async |state| {
         let (mut notices, mut reply) = state?;
@@ -94,7 +105,10 @@ async fn perform(route: &'static api::Route, call: Call) -> Answer {
 async fn session(Call { api, served, .. }: Call) -> Answer {
     let (id, open) = api.state.sessions.clone().open(&served)?;
     let left = async move { (served.left().await, open) };
-    Ok(lines(stream::iter([Notice::Result(id.into())]).chain(stream::pending()).take_until(left)))
+    // Only a write finds out that a client's host has gone, and ends its loans and sandboxes.
+    let pulse = stream::repeat(()).then(|()| tokio::time::sleep(PULSE)).map(|()| "\n".to_owned());
+    let lines = stream::iter([line(&Notice::Result(id.into()))]).chain(pulse).take_until(left);
+    Ok(([KIND], Body::from_stream(lines.map(Ok::<_, Infallible>))).into_response())
 }
 
 async fn events(call: Call) -> Answer {

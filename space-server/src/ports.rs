@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use axum::{
     body::Body,
     extract::Request,
-    http::{HeaderMap, HeaderValue, StatusCode, header, request::Parts},
+    http::{HeaderMap, HeaderValue, Method, StatusCode, header, request::Parts},
+    response::{IntoResponse, Response},
 };
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
@@ -24,13 +25,13 @@ const TOKEN: &str = "space-token";
 const PATH: &str = "/v1/sandboxes/{sandbox}/ports/{port}/";
 
 pub(crate) fn routes() -> Vec<Route> {
-    let route = |path| Route::new("*", path, Need::Port, forward).endless();
+    let route = |path| Route::new("*", path, Need::Port, forward);
     vec![route(PATH.to_owned()), route(format!("{PATH}{{*rest}}"))]
 }
 
 /// The route of any request that [`named`] finds a port in.
 pub(crate) fn by_name() -> Route {
-    Route::new("*", "{port}-{sandbox}", Need::Port, forward).speaking(Dialect::E2b).endless()
+    Route::new("*", "{port}-{sandbox}", Need::Port, forward).speaking(Dialect::E2b)
 }
 
 /// The sandbox and port in a host name such as `8080-sb-ID.example.test`.
@@ -75,6 +76,29 @@ fn has_own_host(call: &Call) -> bool {
     in_host(&call.head.headers, &call.head.uri).is_some_and(|(_, port)| port != e2b::ENVD)
 }
 
+/// To a browser all these hosts are one site, so it sends the cookie for another sandbox's page too.
+fn may_use_cookie(call: &Call) -> bool {
+    let host = call.head.uri.authority().map(|host| host.as_str()).or(call.header("host"));
+    let is_own = |origin: &str| origin.split_once("://").map(|(_, host)| host) == host;
+    let is_embedded = call.header("sec-fetch-site") == Some("same-site")
+        && call.header("sec-fetch-dest") != Some("document");
+    has_own_host(call) && call.header("origin").is_none_or(is_own) && !is_embedded
+}
+
+/// Moves a browser's token from the address, where the page could read it, to a cookie.
+fn keep_token(call: &Call) -> Option<Response> {
+    let is_page = call.head.method == Method::GET && call.header("upgrade").is_none();
+    let token = call
+        .query(TOKEN)
+        .filter(|it| is_page && has_own_host(call) && Some(it) == token(call).as_ref())?;
+    let secure = call.head.extensions.get::<Secure>().map_or("", |_| "; Secure");
+    let cookie = format!("{TOKEN}={token}; Path=/; HttpOnly; SameSite=Lax{secure}");
+    // Two slashes would lead to another host.
+    let location = format!("/{}", path(call).trim_start_matches(['/', '\\']));
+    let headers = [(header::SET_COOKIE, cookie), (header::LOCATION, location)];
+    Some((StatusCode::SEE_OTHER, headers).into_response())
+}
+
 fn is_named(call: &Call) -> bool {
     addressee(&call.head).is_some_and(|(_, port)| port != e2b::ENVD)
 }
@@ -86,7 +110,7 @@ fn is_for_interpreter(call: &Call) -> bool {
 pub(crate) fn token(call: &Call) -> Option<String> {
     let full = call.header(e2b::ACCESS_TOKEN).filter(|_| is_for_interpreter(call));
     let header = full.or(call.header(TOKEN)).or(call.header(e2b::TRAFFIC_TOKEN));
-    let cookie = || cookies(call).find_map(value_of_token).filter(|_| has_own_host(call));
+    let cookie = || cookies(call).find_map(value_of_token).filter(|_| may_use_cookie(call));
     header.map(String::from).or_else(|| call.query(TOKEN)).or_else(|| cookie().map(String::from))
 }
 
@@ -134,7 +158,8 @@ fn headers(call: &Call) -> HeaderMap {
     };
     for (name, value) in &call.head.headers {
         let may_hold = ["authorization", "x-api-key", e2b::ACCESS_TOKEN].contains(&name.as_str());
-        if is_ours(name.as_str()) || may_hold && is_credential(value) {
+        let tells = name == header::REFERER && value.to_str().is_ok_and(|it| it.contains(TOKEN));
+        if is_ours(name.as_str()) || tells || may_hold && is_credential(value) {
             headers.remove(name);
         }
     }
@@ -160,6 +185,9 @@ fn bad_gateway(error: Error) -> Refusal {
 
 async fn forward(mut call: Call) -> Answer {
     let port = call.part("port").parse().map_err(|_| invalid("a port is a number up to 65535"))?;
+    if let Some(redirect) = keep_token(&call) {
+        return Ok(redirect);
+    }
     let is_code = port == interpreter::PORT && is_named(&call);
     let sandbox = if is_code { e2b::guest(&call).await? } else { e2b::rouse(&call).await? };
     let stream = match sandbox.connect(port).await {
@@ -183,16 +211,18 @@ async fn forward(mut call: Call) -> Answer {
     (*request.method_mut(), *request.headers_mut()) = (call.head.method.clone(), headers(&call));
     let mut response = sender.send_request(request).await.map_err(broken)?;
 
-    let (has_own_host, headers) = (has_own_host(&call), response.headers_mut());
+    let headers = response.headers_mut();
     drop_hop_headers(headers);
-    if !has_own_host {
+    if !has_own_host(&call) {
         // It would let one guest's script see the requests for every other.
         headers.remove("service-worker-allowed");
-    } else if let Some(token) = call.query(TOKEN).filter(|it| Some(it) == token(&call).as_ref()) {
-        let secure = call.head.extensions.get::<Secure>().map_or("", |_| "; Secure");
-        let cookie = format!("{TOKEN}={token}; Path=/; HttpOnly; SameSite=Lax{secure}");
-        headers
-            .append(header::SET_COOKIE, cookie.parse().map_err(|_| invalid("that is no token"))?);
+    }
+    if headers
+        .get_all(header::SET_COOKIE)
+        .iter()
+        .any(|it| it.as_bytes().starts_with(TOKEN.as_bytes()))
+    {
+        headers.remove(header::SET_COOKIE);
     }
     let outer = call.head.extensions.remove::<OnUpgrade>();
     if let Some(outer) = outer.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {

@@ -30,6 +30,8 @@ pub(crate) struct Route {
     pub(crate) dialect: Dialect,
     /// Whether its response may go on for ever, so that draining does not wait for it.
     pub(crate) is_endless: bool,
+    /// Whether the work that draining waits for may need it, so that it is still served then.
+    pub(crate) helps_to_drain: bool,
     /// `None` leaves it out of the OpenAPI document.
     pub(crate) about: Option<About>,
     pub(crate) handler: Arc<dyn Fn(Call) -> BoxFuture<'static, Answer> + Send + Sync>,
@@ -49,6 +51,7 @@ impl Route {
             need,
             dialect: Dialect::Native,
             is_endless: false,
+            helps_to_drain: false,
             about: None,
             handler,
         }
@@ -60,6 +63,10 @@ impl Route {
 
     pub(crate) fn endless(self) -> Self {
         Self { is_endless: true, ..self }
+    }
+
+    pub(crate) fn helping_to_drain(self) -> Self {
+        Self { helps_to_drain: true, ..self }
     }
 
     pub(crate) fn about(self, about: About) -> Self {

@@ -63,6 +63,7 @@ requests! {
         pub(crate) context: Option<PathBuf>,
         pub(crate) arguments: BTreeMap<String, String>,
         pub(crate) steps: Vec<Instruction>,
+        pub(crate) expand_variables: bool,
         pub(crate) start: Option<String>,
         pub(crate) ready: Option<String>,
         #[serde(with = "humantime_serde")]

@@ -158,6 +158,23 @@ impl Caller {
         within(namespace, "memory in pools", memory, quota.memory)
     }
 
+    /// A VM that builds or boots a template is no sandbox. Under a quota it must be no larger than one
+    /// could be, and others of its `kind` wait until the result is dropped.
+    pub(crate) async fn admit_template_vm(
+        &self,
+        kind: &str,
+        size: Resources,
+    ) -> Result<Option<tokio::sync::OwnedMutexGuard<()>>> {
+        let (namespace, (_, quota)) = (&self.namespace, self.limits.of(&self.namespace));
+        within(namespace, "disk", size.disk(), quota.disk)?;
+        within(namespace, "CPUs", size.cpus(), quota.cpus)?;
+        within(namespace, "memory", size.memory(), quota.memory)?;
+        if quota == Quota::default() {
+            return Ok(None);
+        }
+        Ok(Some(self.turn_to_make(stored::digest(&(kind, namespace))?).await))
+    }
+
     /// Checks that the namespace may keep one more checkpoint. Others wait until the result is dropped.
     pub(super) async fn admit_checkpoint(
         &self,

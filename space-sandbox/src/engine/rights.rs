@@ -163,6 +163,13 @@ impl Caller {
     /// It takes effect before it is stored, and even if it cannot be.
     pub(crate) async fn revoke(self, OnSecret { sandbox, secret }: OnSecret) -> Result<()> {
         let cell = self.find(&sandbox)?;
+        // However many there are, one that the sandbox could send can always be revoked.
+        let Record { rights, .. } = cell.record();
+        if !rights.grants.contains_key(&secret.0)
+            && rights.policy.secrets().all(|it| it != secret.0)
+        {
+            check_count(rights.grants.len() + 1)?;
+        }
         let revoke = async |cell: Arc<Cell>| {
             let revoke = |record: &mut Record| {
                 record.rights.grants.insert(secret.0.clone(), Grant::Revoked);

@@ -1,12 +1,12 @@
 //! Turns a request for a template into steps, and stores what comes of them.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use space_core::{Error, ErrorKind, Result, blocking};
 
 use super::{
     Record, Template,
-    dockerfile::Dockerfile,
+    dockerfile::{Dockerfile, PATH},
     steps::{Builder, Copy, Step},
 };
 use crate::{
@@ -27,6 +27,18 @@ impl From<Instruction> for Step {
                 Self::Copy(Copy { from, to, name, ..Copy::default() })
             }
         }
+    }
+}
+
+/// Replaces the variables in the settings of the steps from the `first` on.
+fn expand(steps: &mut [Step], first: usize, mut env: BTreeMap<String, String>) {
+    env.entry("PATH".into()).or_insert(PATH.into());
+    for (n, step) in steps.iter_mut().enumerate() {
+        let Step::Set(settings) = step else { continue };
+        for text in settings.env.values_mut().chain(&mut settings.workdir).filter(|_| n >= first) {
+            *text = shellexpand::env_with_context_no_errors(text, |name| env.get(name)).into();
+        }
+        env.extend(settings.env.clone());
     }
 }
 
@@ -69,11 +81,16 @@ impl Caller {
         record.reach = request.access.policy.is_some().then(|| reach.clone());
         let gate = &record.gate(self, &request.access)?;
         record.spec.resources = request.sizes.over(record.spec.resources)?;
+        let _admitted = self.admit_template_vm("build", record.spec.resources).await?;
         let mut steps = match dockerfile {
             Some(dockerfile) => dockerfile.plan(&record.spec.settings, &mut record.spec.service)?,
             None => Vec::new(),
         };
+        let first = steps.len();
         steps.extend(request.steps.into_iter().map(Step::from));
+        if request.expand_variables {
+            expand(&mut steps, first, record.spec.settings.env.clone());
+        }
         Builder { caller: self, gate, record: &mut record, vm: None, workdirs: Vec::new() }
             .run(steps)
             .await?;

@@ -88,6 +88,13 @@ impl BuildTemplate {
         }))
     }
 
+    /// Replaces `$NAME` and `${NAME}` in what [`env`](Self::env) and [`workdir`](Self::workdir) are
+    /// given, where the image or an earlier step has set that variable.
+    pub fn expand_variables(mut self) -> Self {
+        self.request.expand_variables = true;
+        self
+    }
+
     /// Sets the `user` or `user:group`, for later steps and for sandboxes.
     pub fn user(self, user: impl Into<String>) -> Self {
         self.step(Instruction::Set(Settings { user: Some(user.into()), ..Settings::default() }))

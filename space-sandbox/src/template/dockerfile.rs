@@ -18,7 +18,7 @@ use super::{
 use crate::{engine::service::Service, settings::Settings};
 
 const MAX_SIZE: u64 = 1 << 20;
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(super) const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const ARCHIVES: [&str; 7] = [".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".txz", ".tar.zst"];
 
 type Variables = BTreeMap<String, String>;

@@ -132,6 +132,7 @@ impl Record {
         cache::mark_used(caller, &volume);
         cache::mark_used(caller, &Images::volume(spec.image)?);
         if !caller.storage.path(&volume).exists() {
+            let _admitted = caller.admit_template_vm("boot", spec.resources).await?;
             caller.progress.report(&format!("booting {}", self.name), 0, None);
             let booted = self.boot(caller, gate, &spec, &volume).await;
             booted.map_err(|error| error.during(format!("cannot boot {}", self.name)))?;

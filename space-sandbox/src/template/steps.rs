@@ -184,6 +184,8 @@ impl Builder<'_> {
             spec.resources.disk(),
             &spec.settings,
             self.record.disk,
+            // A step may make a private key, which is not for another tenant to get.
+            &caller.namespace,
             self.record.scope(),
             step,
             content,

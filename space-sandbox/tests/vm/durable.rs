@@ -122,6 +122,12 @@ pub(crate) async fn a_namespace_sees_only_its_own_and_keeps_to_its_quota(
     let quota = Quota::default().sandboxes(2).memory(Size::mib(256)).checkpoints(1);
     ours.set_quota(quota).await?;
     assert_eq!((ours.quota().await?, theirs.quota().await?), (quota, Quota::default()));
+    // No VM is booted to find that out.
+    let large = ours.sandboxes().create("debian").memory(Size::gib(200));
+    assert_fails(large.await, QuotaExceeded, "memory: 200 GiB");
+    let large = ours.templates().build("large").image("debian").memory(Size::gib(200)).run("false");
+    assert_fails(large.await, QuotaExceeded, "memory: 200 GiB");
+    let mut overheard = theirs.events().await?;
     let create = || ours.sandboxes().create("debian").into_future();
     let (first, refused) = match tokio::join!(create(), create()) {
         (Ok(first), refused) | (refused, Ok(first)) => (first, refused),
@@ -144,6 +150,7 @@ pub(crate) async fn a_namespace_sees_only_its_own_and_keeps_to_its_quota(
         theirs.sandboxes().list().await?.is_empty()
             && theirs.checkpoints().list().await?.is_empty()
     );
+    assert!(futures::FutureExt::now_or_never(futures::StreamExt::next(&mut overheard)).is_none());
     tokio::try_join!(first.remove(), second.remove())?;
     assert_eq!(ours.checkpoints().list().await?, std::slice::from_ref(&checkpoint));
     ours.checkpoints().remove(checkpoint.id()).await

@@ -59,8 +59,11 @@ impl Http {
     pub(crate) fn of(fixture: &Fixture) -> Self {
         let pem = fs::read_to_string(fixture.home.join("tls.pem")).unwrap();
         let root = reqwest::Certificate::from_pem(pem.trim_start_matches('\u{feff}').as_bytes());
-        let client =
-            reqwest::Client::builder().no_proxy().http1_only().tls_certs_only([root.unwrap()]);
+        let client = reqwest::Client::builder()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .http1_only()
+            .tls_certs_only([root.unwrap()]);
         Self(client.build().unwrap(), fixture.url.clone())
     }
 
@@ -225,13 +228,14 @@ pub(crate) async fn a_mounted_router_limits_bodies_and_rates_and_counts_them(
     Ok(())
 }
 
-/// Shows the head of each request, and echoes one short WebSocket message.
+/// Shows the head of each request, and echoes one short WebSocket message. It never hangs up.
 const APP: &str = r#"
 import base64, hashlib, re, socket
 server = socket.create_server(("127.0.0.1", 8000))
 print(flush=True)
+clients = []
 while True:
-    client = server.accept()[0]
+    clients.append(client := server.accept()[0])
     head = client.recv(9999)
     if key := re.search(rb"(?i)websocket-key: (\S+)", head):
         accept = base64.b64encode(hashlib.sha1(key[1] + b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11").digest())
@@ -239,7 +243,7 @@ while True:
         frame = client.recv(99)
         client.send(bytes([0x81, len(frame) - 6, *(byte ^ frame[2 + n % 4] for n, byte in enumerate(frame[6:]))]))
     else:
-        client.send(b"HTTP/1.1 200 \r\nContent-Length: %d\r\n\r\n%s" % (len(head), head))
+        client.send(b"HTTP/1.1 200 \r\nContent-Length: %d\r\n\r\n%s" % (len(head) + (b"unfinished" in head), head))
 "#;
 
 pub(crate) async fn a_token_leads_to_one_port_and_wakes_the_sandbox(
@@ -278,6 +282,7 @@ pub(crate) async fn a_token_leads_to_one_port_and_wakes_the_sandbox(
     // Under a host name of its own, a browser keeps the token.
     let host = format!("8000-{id}.example.test");
     let first = http.begin("GET", &format!("/?space-token={token}"), &[("host", &host)], "").await;
+    assert_eq!((first.status().as_u16(), first.headers()["location"].as_bytes()), (303, &b"/"[..]));
     let cookie = format!(
         "a=b; {}",
         first.headers()["set-cookie"].to_str().unwrap().split(';').next().unwrap()
@@ -285,6 +290,10 @@ pub(crate) async fn a_token_leads_to_one_port_and_wakes_the_sandbox(
     let seen = http.send("GET", "/v1/keys", &[("host", &host), ("cookie", &cookie)], "").await.text;
     assert!(seen.starts_with("GET /v1/keys ") && seen.contains("cookie: a=b\r\n"), "{seen}");
     assert_eq!(http.send("GET", &format!("{port}/"), &[("cookie", &cookie)], "").await.status, 401);
+
+    let neighbour =
+        [("host", &*host), ("cookie", &cookie), ("origin", "https://80-other.example.test")];
+    assert_eq!(http.send("POST", "/", &neighbour, "").await.status, 401);
 
     let upgrade = [
         carried[0],
@@ -298,7 +307,9 @@ pub(crate) async fn a_token_leads_to_one_port_and_wakes_the_sandbox(
         WebSocketStream::from_raw_socket(stream, tungstenite::protocol::Role::Client, None).await;
     socket.send("ping".into()).await.unwrap();
     assert_eq!(socket.next().await.unwrap().unwrap(), "ping".into());
+    let download = http.begin("GET", &format!("{port}/unfinished"), &carried, "").await;
     tenant.keys().revoke(key.key.id).await?;
+    assert!(download.text().await.is_err());
     assert!(socket.next().await.is_none_or(|message| message.is_err()));
     assert_eq!(http.send("GET", &format!("{port}/"), &carried, "").await.status, 401);
     tenant.sandboxes().get("app").await?.remove().await
@@ -336,7 +347,8 @@ pub(crate) async fn a_sidecar_asks_its_embedder_across_a_redeploy(fixture: Fixtu
     let network = network.secret("T", SecretSource::command(["echo", "the-hosts-own"]));
     let ceiling = Policy::new().allow(rule.clone()).ask(web.rule().paths(["/echo/host"]));
     let sidecar = builder(home.path()).network(network.ceiling(ceiling)).open().await?;
-    let (url, tenant) = (serve(Api::new(&sidecar)?, home.path())?, sidecar.namespace("shop")?);
+    let api = Api::new(&sidecar)?;
+    let (url, tenant) = (serve(api.clone(), home.path())?, sidecar.namespace("shop")?);
     let fixture = Fixture { url, home: home.path().into(), ..fixture };
     let key = tenant.keys().create(Role::Operator).await?.secret;
     let policy = Policy::new().allow(rule).ask(web.rule().paths(["/private/**"]));
@@ -374,13 +386,19 @@ pub(crate) async fn a_sidecar_asks_its_embedder_across_a_redeploy(fixture: Fixtu
     let (request, approvals) =
         (sandbox.shell(fetch("/echo/host")).spawn().await?, second.approvals());
     while approvals.list().await?.is_empty() {}
+    assert!(web.seen().is_empty());
     assert_fails(
         approvals.answer(approvals.list().await?[0].id, Answer::Approve).await,
         PermissionDenied,
         "an admin",
     );
     let _admin =
-        deploy(&sidecar.keys().create(Role::Admin).await?.secret, Some(Answer::Deny)).await?;
-    assert!(!request.wait_with_output().await?.status.success() && web.seen().is_empty());
+        deploy(&sidecar.keys().create(Role::Admin).await?.secret, Some(Answer::Approve)).await?;
+    assert!(request.wait_with_output().await?.status.success());
+
+    // A server that drains still takes the answers that its work needs.
+    api.drain(Duration::ZERO).await;
+    assert_fails(second.sandboxes().list().await, Unavailable, "shutting down");
+    sh(&sandbox, &fetch("/private/echo")).await?;
     sidecar.close().await
 }

@@ -238,6 +238,8 @@ async fn remove(call: Call) -> Answer {
     }
     match tree.0.remove_all(path).await {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
-        _ => ok(json!({})),
+        // What was not found may be the user.
+        Err(_) => ok(tree.0.metadata("/").await.map(|_| json!({}))?),
+        Ok(()) => ok(json!({})),
     }
 }

@@ -6,7 +6,6 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
 pub(crate) const PORT: u16 = 49999;
 const SERVER: &str = "/dev/shm/space-interpreter/server.py";
-const KERNEL: &str = "/dev/shm/space-interpreter/kernel.py";
 
 pub(super) fn is(process: &ProcessInfo) -> bool {
     process.command.last().is_some_and(|word| word == SERVER)
@@ -22,7 +21,12 @@ pub(crate) fn is_harmless(path: &str) -> bool {
 pub(crate) async fn start(sandbox: &Sandbox) -> Result<()> {
     let files = sandbox.fs();
     files.write(SERVER, include_str!("server.py")).await?;
-    files.write(KERNEL, include_str!("kernel.py")).await?;
+    for (name, text) in [
+        ("kernel.py", include_str!("kernel.py")),
+        ("space_inline.py", include_str!("space_inline.py")),
+    ] {
+        files.write(std::path::Path::new(SERVER).with_file_name(name), text).await?;
+    }
     let mut command = sandbox.command("python3");
     let started = command.arg(SERVER).stdin(Stdio::null()).detached(true).spawn().await;
     let mut child = started.map_err(|error| {

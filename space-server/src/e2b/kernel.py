@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import base64
+import builtins
 import inspect
 import io
 import json
@@ -26,7 +27,14 @@ kernel, main = sys.modules["__main__"], types.ModuleType("__main__")
 loop: Any = None
 
 
+def flush() -> None:
+    for output in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            output.flush()
+
+
 def emit(kind: str, **fields: object) -> None:
+    flush()
     events.write(json.dumps({"type": kind, **fields}, default=repr) + "\n")
 
 
@@ -64,6 +72,7 @@ def evaluate(tree: Any, name: str, mode: str) -> Any:
 
 
 def shell(line: str) -> int:
+    flush()
     return subprocess.run(["bash", "-c", line], check=False).returncode
 
 
@@ -95,6 +104,10 @@ def run(source: str, name: str) -> None:
         value = evaluate(ast.Expression(last.value), name, "eval")
         if value is not None and not source.rstrip().endswith(";"):
             display(value, True)
+    show_figures()
+
+
+def show_figures() -> None:
     pyplot = sys.modules.get("matplotlib.pyplot")
     for number in pyplot.get_fignums() if pyplot else []:
         display(sys.modules["matplotlib.pyplot"].figure(number))
@@ -112,8 +125,12 @@ def serve() -> None:
     requests = os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.set_inheritable(events.fileno(), False)
-    os.environ.setdefault("MPLBACKEND", "agg")
-    main.__dict__.update(display=display, _shell=shell)
+    sys.stdout, sys.stderr = (os.fdopen(fd, "w", 1, "utf-8", "backslashreplace") for fd in (1, 2))
+    here = os.path.dirname(__file__)
+    sys.path.append(here)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), here]))
+    os.environ.setdefault("MPLBACKEND", "module://space_inline")
+    vars(builtins).update(display=display, _shell=shell, _show_figures=show_figures)
     sys.modules["__main__"], sys.path[0], sys.argv[1:] = main, "", []
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for count, request in enumerate(map(json.loads, requests), 1):

@@ -6,6 +6,7 @@ mod files;
 pub(crate) mod interpreter;
 mod network;
 mod processes;
+mod recipe;
 pub(crate) mod rpc;
 mod sandboxes;
 mod snapshots;
@@ -115,7 +116,7 @@ fn page(call: &Call, mut items: Vec<(SystemTime, Value)>, ascending: bool) -> An
     Ok(response)
 }
 
-/// The sandbox of a request. If E2B has it paused, its timeout begins again.
+/// The sandbox of a request. If E2B has it paused, it runs until it pauses again.
 pub(crate) async fn rouse(call: &Call) -> Result<Sandbox, Refusal> {
     Ok(awake(call, |_| true).await?.expect("it is always wanted"))
 }
@@ -124,7 +125,7 @@ async fn awake(call: &Call, is_wanted: fn(&Terms) -> bool) -> Result<Option<Sand
     let sandbox = call.sandbox().await?;
     let info = sandbox.inspect().await?;
     match Terms::of(&info).filter(|terms| terms.is_paused(&info)) {
-        Some(terms) if is_wanted(&terms) => terms.resume(&sandbox, None).await?,
+        Some(terms) if is_wanted(&terms) => terms.wake_for_traffic(&sandbox).await?,
         Some(_) => return Ok(None),
         None => {}
     }

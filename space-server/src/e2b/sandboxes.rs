@@ -210,38 +210,42 @@ async fn connect(call: Call) -> Answer {
                 let cpus = options.cpu_count.unwrap_or(info.resources.cpus());
                 sandbox.update().cpus(cpus).memory(size).await?;
             }
-            terms.resume(&sandbox, Some(seconds)).await?
+            terms.resume(&sandbox, seconds).await?
         }
-        Some(terms) if left.is_some_and(|left| left < Duration::from_secs(seconds)) => {
-            terms.store(&sandbox, seconds).await?
+        Some(terms) if left.is_none_or(|left| left < Duration::from_secs(seconds)) => {
+            Terms { paused: false, ..terms }.store(&sandbox, seconds).await?
         }
         _ => {}
     }
     ok(hand_out(&call, &sandbox).await?)
 }
 
-fn check_running(info: &SandboxInfo, terms: &Terms, kind: ErrorKind) -> Result<()> {
-    if terms.is_paused(info) {
-        Err(Error::new(kind, format!("{} is paused", info.id)))
-    } else {
-        Ok(())
+fn check_running(info: &SandboxInfo, kind: ErrorKind) -> Result<()> {
+    match Terms::of(info).is_some_and(|terms| terms.is_paused(info)) {
+        true => Err(Error::new(kind, format!("{} is paused", info.id))),
+        false => Ok(()),
     }
 }
 
 async fn set_timeout(call: Call) -> Answer {
     let (sandbox, info, options) = target(&call).await?;
-    let (terms, seconds) = (Terms::of(&info).unwrap_or_default(), options.timeout);
-    check_running(&info, &terms, ErrorKind::NotFound)?;
-    terms.store(&sandbox, seconds.ok_or(invalid("the timeout is missing"))?).await?;
+    check_running(&info, ErrorKind::NotFound)?;
+    let seconds = options.timeout.ok_or(invalid("the timeout is missing"))?;
+    match Terms::of(&info) {
+        Some(terms) => Terms { paused: false, ..terms }.store(&sandbox, seconds).await?,
+        None => sandbox.update().lifetime(Duration::from_secs(seconds)).await?,
+    }
     done()
 }
 
 async fn pause(call: Call) -> Answer {
     let (sandbox, info, options) = target(&call).await?;
-    let terms = Terms::of(&info).unwrap_or_default();
-    check_running(&info, &terms, ErrorKind::Conflict)?;
-    // Its timeout goes first, so that neither a slow disk nor a crash can let that end it.
-    Terms { paused: true, ..terms.clone() }.store(&sandbox, u64::MAX).await?;
+    check_running(&info, ErrorKind::Conflict)?;
+    // Its timeout goes first, so that neither a slow disk nor a crash can let that end it. If it
+    // cannot be saved, it goes on running: a timeout would lose what its owner meant to keep.
+    if let Some(terms) = Terms::of(&info) {
+        Terms { paused: true, ..terms }.store(&sandbox, u64::MAX).await?;
+    }
     let rested = match options.memory {
         Some(false) => sandbox.stop().await,
         _ => sandbox.suspend().await,

@@ -42,7 +42,7 @@ class Context:
         self.events = open(read, "rb", buffering=0)  # noqa: SIM115
         pipe = subprocess.PIPE
         process = subprocess.Popen(
-            [sys.executable, "-u", KERNEL, str(write), self.about["language"]],
+            [sys.executable, KERNEL, str(write), self.about["language"]],
             cwd=self.about["cwd"],
             stdin=pipe,
             stdout=pipe,

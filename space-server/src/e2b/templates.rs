@@ -12,11 +12,11 @@ use axum::{extract::OriginalUri, http::StatusCode};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use space_core::{Name, lock, random};
-use space_sandbox::{BuildTemplate, Digest, Error, ErrorKind, Result, Role, Size};
+use space_sandbox::{Digest, Error, ErrorKind, Result, Role, Size};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt};
 
-use super::{date, network, refuse_rest, rest, sandboxes::done, unsupported};
+use super::{date, recipe::Recipe, refuse_rest, rest, sandboxes::done, unsupported};
 use crate::{
     call::{Answer, Call, invalid, json, ok},
     listen::Secure,
@@ -28,7 +28,7 @@ use crate::{
 const KEPT: Duration = Duration::from_secs(3600);
 const MAX_BUILDS: usize = 64;
 const MAX_LOG: usize = 10_000;
-const MAX_LINE: usize = 2000;
+const MAX_LINE: usize = 500;
 const MAX_FILES: Size = Size::gib(8);
 
 pub(super) fn routes() -> Vec<Route> {
@@ -36,7 +36,8 @@ pub(super) fn routes() -> Vec<Route> {
         rest("POST", "/v3/templates", Role::Operator, request),
         rest("GET", "/templates/{template}/files/{hash}", Role::Operator, upload_link),
         rest("POST", "/v2/templates/{template}/builds/{build}", Role::Operator, start),
-        rest("GET", "/templates/{template}/builds/{build}/status", Role::Operator, status),
+        rest("GET", "/templates/{template}/builds/{build}/status", Role::Operator, status)
+            .helping_to_drain(),
         rest("GET", "/templates/aliases/{template}", Role::Viewer, exists),
         // The SDKs send no key with an upload. The id of the build is the secret.
         Route::new("PUT", "/uploads/{build}/{hash}", Need::Nothing, upload).speaking(Dialect::E2b),
@@ -73,28 +74,6 @@ struct Request {
     rest: Map<String, Value>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Recipe {
-    from_image: Option<String>,
-    from_template: Option<String>,
-    force: bool,
-    steps: Vec<Step>,
-    start_cmd: Option<String>,
-    ready_cmd: Option<String>,
-    #[serde(flatten)]
-    rest: Map<String, Value>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Step {
-    r#type: String,
-    args: Vec<String>,
-    files_hash: String,
-    force: bool,
-}
-
 /// E2B's name for the latest build is the only tag that there is.
 pub(super) fn untagged(name: &str) -> &str {
     name.strip_suffix(":default").unwrap_or(name)
@@ -110,6 +89,11 @@ impl Build {
         progress.status == "waiting" && progress.since.elapsed() < KEPT
     }
 
+    fn ended(&self) -> Option<Instant> {
+        let progress = lock(&self.progress);
+        progress.files.is_none().then_some(progress.since)
+    }
+
     fn is_for(&self, call: &Call) -> bool {
         self.owner.namespace() == call.served.namespace()
             && self.request.name == call.part("template")
@@ -122,6 +106,13 @@ impl Build {
         is_hash
             .then(|| files.path().join(hash))
             .ok_or_else(|| invalid("that is not a hash of files"))
+    }
+
+    fn end(&self, failure: Option<&Error>) {
+        let mut progress = lock(&self.progress);
+        progress.status = if failure.is_some() { "error" } else { "ready" };
+        (progress.since, progress.files) = (Instant::now(), None);
+        progress.failure = failure.map(Error::to_string);
     }
 
     fn note(&self, text: &str) {
@@ -152,6 +143,10 @@ async fn request(call: Call) -> Answer {
         let progress = lock(&build.progress);
         progress.status == "building" || progress.since.elapsed() < KEPT
     });
+    let ended = builds.iter().filter(|(_, it)| it.owner.namespace() == call.served.namespace());
+    let ended = ended.filter_map(|(id, it)| Some((it.ended()?, id.clone())));
+    let ended = std::collections::BTreeSet::from_iter(ended);
+    ended.into_iter().rev().skip(MAX_BUILDS).for_each(|(_, id)| _ = builds.remove(&id));
     let own = builds.values().filter(|it| it.owner.namespace() == call.served.namespace());
     let open = Vec::from_iter(
         own.filter_map(|it| Some((&it.request.name, lock(&it.progress).files.clone()?))),
@@ -223,71 +218,20 @@ async fn upload(call: Call) -> Answer {
     done()
 }
 
-fn add(template: BuildTemplate, step: &Step, build: &Build) -> Result<BuildTemplate> {
-    let arguments = Vec::from_iter(step.args.iter().map(String::as_str));
-    Ok(match (&*step.r#type, &arguments[..]) {
-        ("RUN", [line] | [line, ""]) => template.run(*line),
-        ("RUN", [line, user]) => template.run_as(*user, *line),
-        ("WORKDIR", [directory]) => template.workdir(*directory),
-        ("USER", [user, ..]) => template.user(*user),
-        ("ENV", pairs) if pairs.len() % 2 == 0 => {
-            pairs.chunks(2).fold(template, |it, pair| it.env(pair[0], pair[1]))
-        }
-        ("COPY", [_, _, ..]) => {
-            let archive = Some(build.file(&step.files_hash)?).filter(|path| path.exists());
-            let archive =
-                archive.ok_or_else(|| invalid(format!("{} was not uploaded", arguments[0])))?;
-            let words = shlex::try_join(arguments).map_err(|_| invalid("a path has a NUL"))?;
-            let line = format!("set -- {words}\n{}", include_str!("copy.sh"));
-            template.copy(archive, "/.space-copy.tar").run_as("0", line)
-        }
-        (other, _) => {
-            return Err(unsupported(format_args!("the step {other} with these arguments")));
-        }
-    })
-}
-
 async fn start(call: Call) -> Answer {
     let (build, recipe) = (find(&call)?, call.json::<Recipe>().await?);
-    refuse_rest(&recipe.rest)?;
-    let source = match (recipe.from_template, recipe.from_image) {
-        (Some(template), _) => untagged(&template).parse::<Name>()?.to_string(),
-        (None, Some(image)) if image.contains([':', '/']) => image,
-        (None, Some(image)) => format!("docker://{image}"),
-        (None, None) => return Err(invalid("a build needs an image or a template").into()),
-    };
-    let Request { name, cpu_count, memory, .. } = &build.request;
-    // A step that no build has had before keeps those after it out of the cache.
-    let afresh = |it: BuildTemplate, force| match force {
-        true => it.run(format!(": {}", call.part("build"))),
-        false => it,
-    };
-    let mut template =
-        afresh(call.served.build(name, &source)?.policy(network::open()), recipe.force);
-    for step in &recipe.steps {
-        template = add(afresh(template, step.force && !recipe.force), step, &build)?;
+    if !build.is_waiting() {
+        return Err(Error::new(ErrorKind::Conflict, "the build has been started already").into());
     }
+    let Request { name, cpu_count, memory, .. } = &build.request;
+    let template = recipe.plan(&call.served, name, |hash| build.file(hash));
+    let template = template.inspect_err(|error| build.end(Some(error)))?;
     let template = cpu_count.iter().fold(template, |it, cpus| it.cpus(*cpus));
     let template = memory.iter().fold(template, |it, mib| it.memory(Size::mib((*mib).into())));
-    let template = recipe.start_cmd.into_iter().fold(template, BuildTemplate::start);
-    let template = recipe.ready_cmd.into_iter().fold(template, BuildTemplate::ready);
     let listener = build.clone();
     let template = template.on_output(move |data| listener.note(&String::from_utf8_lossy(data)));
-    {
-        let mut progress = lock(&build.progress);
-        if progress.status != "waiting" {
-            return Err(
-                Error::new(ErrorKind::Conflict, "the build has been started already").into()
-            );
-        }
-        progress.status = "building";
-    }
-    call.api.state.work.spawn(async move {
-        let failure = template.await.err().map(|error| error.to_string());
-        let mut progress = lock(&build.progress);
-        progress.status = if failure.is_some() { "error" } else { "ready" };
-        (progress.failure, progress.since, progress.files) = (failure, Instant::now(), None);
-    });
+    lock(&build.progress).status = "building";
+    call.api.state.work.spawn(async move { build.end(template.await.err().as_ref()) });
     Ok(json(StatusCode::ACCEPTED, json!({})))
 }
 

@@ -48,9 +48,19 @@ impl Terms {
     }
 
     /// One that cannot be woken stays paused, and so is not removed by its timeout.
-    pub(super) async fn resume(self, sandbox: &Sandbox, seconds: Option<u64>) -> Result<()> {
+    pub(super) async fn resume(self, sandbox: &Sandbox, seconds: u64) -> Result<()> {
         sandbox.resume().await?;
-        let seconds = seconds.unwrap_or(self.timeout.max(TIMEOUT));
         Self { paused: false, ..self }.store(sandbox, seconds).await
+    }
+
+    /// Its owner has not asked for this, so it ends in another pause whatever its terms say.
+    pub(super) async fn wake_for_traffic(self, sandbox: &Sandbox) -> Result<()> {
+        sandbox.resume().await?;
+        let timeout = Duration::from_secs(self.timeout.max(TIMEOUT));
+        sandbox
+            .update()
+            .label(LABEL, Self { paused: false, ..self }.text())
+            .suspend_in(timeout)
+            .await
     }
 }

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use space_core::{lock, random};
 use space_sandbox::{Change, ChangeKind, Digest, Error, ErrorKind, FileKind, Result};
-use tokio::sync::mpsc;
+use tokio::sync::mpsc::{self, error::TryRecvError};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
@@ -45,6 +45,7 @@ pub(super) struct Watchers(Mutex<HashMap<(String, String), Watcher>>);
 
 struct Watcher {
     events: mpsc::Receiver<Result<Value>>,
+    end: Option<Error>,
     polled: Instant,
     _task: AbortOnDropHandle<()>,
 }
@@ -101,6 +102,7 @@ async fn create(call: Call) -> Answer {
     });
     let watcher = Watcher {
         events,
+        end: None,
         polled: Instant::now(),
         _task: AbortOnDropHandle::new(tokio::spawn(pump)),
     };
@@ -133,8 +135,17 @@ async fn poll(call: Call) -> Answer {
     let mut watchers = lock(&call.api.state.e2b.watchers.0);
     let watcher = watchers.get_mut(&key).ok_or_else(unknown)?;
     watcher.polled = Instant::now();
-    while let Ok(event) = watcher.events.try_recv() {
-        events.push(event?);
+    // An end is told once the events before it have been.
+    while watcher.end.is_none() {
+        match watcher.events.try_recv() {
+            Ok(Ok(event)) => events.push(event),
+            Ok(Err(error)) => watcher.end = Some(error),
+            Err(TryRecvError::Empty) => break,
+            Err(_) => watcher.end = Some(Error::new(ErrorKind::NotFound, "the watch has ended")),
+        }
+    }
+    if let Some(error) = watcher.end.clone().filter(|_| events.is_empty()) {
+        return Err(error.into());
     }
     ok(json!({ "events": events }))
 }

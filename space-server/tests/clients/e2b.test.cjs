@@ -49,6 +49,7 @@ test("terminals", async () => {
   await sandbox.pty.sendInput(terminal.pid, Buffer.from("stty size; exit\n"));
   await again.wait();
   assert.match(shown, /31 101/);
+  assert.equal(await sandbox.pty.kill((await sandbox.pty.create({ rows: 24, cols: 80, onData() {} })).pid), true);
 });
 
 test("files and watching", async () => {
@@ -100,6 +101,22 @@ test("code keeps its variables through a pause, a snapshot and a fork", async ()
   await assert.rejects(restored.runCode("1"), e2b.TimeoutError);
 });
 
+test("a timeout can pause, and traffic resume", async () => {
+  const lifecycle = { onTimeout: "pause", autoResume: true };
+  const other = await Sandbox.create({ timeoutMs: 1000, lifecycle, network: { denyOut: ["a.example.test"] } });
+  await until(async () => (await other.getInfo()).state === "paused");
+  await assert.rejects(other.commands.run("curl -sf https://a.example.test"), e2b.CommandExitError);
+  assert.deepEqual((await other.getInfo()).network.denyOut, ["a.example.test"]);
+  await other.kill();
+});
+
+test("code contexts", async () => {
+  const context = await sandbox.createCodeContext({ cwd: "/tmp" });
+  assert.equal((await sandbox.runCode("import os; os.getcwd()", { context })).text, "/tmp");
+  await sandbox.removeCodeContext(context);
+  assert.deepEqual((await sandbox.listCodeContexts()).map((it) => it.id), ["python"]);
+});
+
 test("refusals", async () => {
   await assert.rejects(Sandbox.create({ apiKey: `e2b_${"0".repeat(40)}` }), e2b.AuthenticationError);
   await assert.rejects(Sandbox.create("missing"), e2b.SandboxError);
@@ -111,6 +128,7 @@ test("a template is built from an image", async () => {
   const image = () => e2b.Template({ fileContextPath: __dirname }).fromImage(`tar:${process.env.SPACE_TEST_SMALL_ROOT}`);
   await assert.rejects(e2b.Template.build(image(), "js", { memoryMB: 128 }), e2b.BuildError);
   await e2b.Template.build(image().copy("*.txt", "/srv"), "js", options);
+  assert.deepEqual([await e2b.Template.exists("js"), await e2b.Template.exists("other")], [true, false]);
   const made = await Sandbox.create("js");
   assert.match(await made.files.read("/srv/requirements.txt"), /e2b==/);
   await made.kill();

@@ -84,6 +84,7 @@ def test_files(sandbox):
     with pytest.raises(e2b.SandboxException, match="ermission denied"):
         files.read("/proc/1/environ", user="nobody")
     pytest.raises(e2b.InvalidArgumentException, files.read, "/tmp/f")
+    pytest.raises(e2b.SandboxException, files.remove, "/tmp/f", user="stranger")
     files.remove("/tmp/f")
     assert (files.exists("/tmp/f"), files.exists("/tmp")) == (False, True)
     for call in [
@@ -127,7 +128,7 @@ def test_the_asynchronous_sdk(sandbox):
 
 def test_run_code(sandbox):
     ran = sandbox.run_code("import os, sys\nx = 6\nprint('out')\nprint('err', file=sys.stderr)\nx * 7")
-    assert (ran.text, "".join(ran.logs.stdout), "".join(ran.logs.stderr), ran.error) == (
+    assert (ran.text, *ran.logs.stdout, *ran.logs.stderr, ran.error) == (
         "42",
         "out\n",
         "err\n",

@@ -1,5 +1,6 @@
 """E2B's Python SDK: whole sandboxes, their network, and templates."""
 
+import json
 import os
 from datetime import UTC, datetime, timedelta
 
@@ -71,6 +72,14 @@ def test_a_timeout_can_pause_and_traffic_resume():
         assert sandbox.get_info().state == "running" and left(sandbox) > timedelta(minutes=2)
 
 
+def test_a_sandbox_that_e2b_did_not_make_gets_no_timeout(server):
+    server.space("create base --name native")
+    assert Sandbox.pause("native")
+    with Sandbox.connect("native") as sandbox:
+        assert sandbox.files.exists("/etc") and sandbox.sandbox_id not in listed()
+        assert json.loads(server.space("--json inspect native"))["expires"] is None
+
+
 def test_network_rules(web):
     def reach(sandbox):
         line = "for n in a b; do curl -sf https://$n.example.test > /dev/null && printf $n; done; true"
@@ -117,6 +126,8 @@ def test_ports_need_the_token_and_wake_the_sandbox(server):
             "page",
             True,
         )
+        assert sandbox.get_info().end_at > datetime.now(UTC)
+        assert json.loads(server.space("--json inspect", sandbox.sandbox_id))["expires"] is None
         code = {"Host": sandbox.get_host(49999)} | token
         assert httpx.post(f"{server.url}/execute", headers=code, json={"code": "1"}).status_code == 401
 
@@ -162,6 +173,17 @@ def test_a_template_is_built_from_an_image(tmp_path):
     with Sandbox.create("made") as sandbox:
         assert [sandbox.files.read(path) for path in ["app/it's.txt", "started"]] == ["copied", "built\n"]
         assert sandbox.files.get_info("app/it's.txt").owner == "7"
+
+    (tmp_path / "app/deep").mkdir()
+    (tmp_path / "app/deep/.hidden.py").write_text("")
+    dockerfile = "FROM any\nENV PATH=/opt:$PATH TO=/srv\nCOPY app/**/*.py $TO/\nRUN echo $PATH > /srv/path"
+    derived = Template(tmp_path)
+    derived.from_dockerfile(dockerfile)
+    Template.build(derived.from_template("made").set_start_cmd("true", "true"), "derived")
+    with Sandbox.create("derived") as sandbox:
+        assert sandbox.files.read("/srv/path").startswith("/opt:/usr/")
+        assert sandbox.files.exists("/srv/deep/.hidden.py")
+        assert sandbox.files.get_info(sandbox.files.write("own", "").path).owner == "user"
 
     log, failing = [], Template().from_template("made").run_cmd("echo as $(id -u); exit 3", user="9")
     with pytest.raises(e2b.BuildException, match="exit status: 3"):
