@@ -56,6 +56,9 @@ struct Arguments {
     /// The seconds from one claim to the next
     #[arg(long, default_value_t = 1)]
     interval: u16,
+    /// The seconds for which many clients use the server
+    #[arg(long, default_value_t = 60)]
+    load: u16,
     /// The size of the file that is moved
     #[arg(long, default_value = "2G")]
     file: Size,
@@ -135,6 +138,7 @@ async fn main() -> Result<()> {
         memory,
         samples,
         interval,
+        load,
         file,
         history,
         plot: drawing,
@@ -178,7 +182,7 @@ async fn main() -> Result<()> {
             (Part::Gateway, _) => gateway::run(&bench, file).await?,
             (Part::Replay, _) => replay::run(&history, 4 * samples).await?,
             (Part::Submit, _) => submit::run(&bench).await?,
-            (Part::Server, _) => server::run(&bench).await?,
+            (Part::Server, _) => server::run(&bench, Duration::from_secs(load.into())).await?,
             (Part::Images, _) => images::run(&bench, &root).await?,
         }
     }

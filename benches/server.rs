@@ -12,7 +12,6 @@ use crate::{Bench, TRUE, result, samples};
 
 const CLIENTS: usize = 200;
 const SANDBOXES: usize = 2;
-const LOAD: Duration = Duration::from_secs(60);
 
 fn resident_mib() -> Result<f64> {
     let pages: f64 =
@@ -20,7 +19,7 @@ fn resident_mib() -> Result<f64> {
     Ok(pages / 256.0)
 }
 
-pub(crate) async fn run(bench: &Bench) -> Result<()> {
+pub(crate) async fn run(bench: &Bench, load: Duration) -> Result<()> {
     let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()])?;
     let (chain, private) = (bench.home.join("tls.pem"), bench.home.join("tls.key"));
     std::fs::write(&chain, made.cert.pem())?;
@@ -69,7 +68,7 @@ pub(crate) async fn run(bench: &Bench) -> Result<()> {
     let clients = handles.into_iter().map(|sandbox| {
         tokio::spawn(async move {
             let mut times = Vec::new();
-            while began.elapsed() < LOAD {
+            while began.elapsed() < load {
                 sandbox.inspect().await?;
                 times.push(result(&sandbox, TRUE, Instant::now()).await?);
             }
@@ -78,7 +77,7 @@ pub(crate) async fn run(bench: &Bench) -> Result<()> {
     });
     let (clients, mut memory) = (Vec::from_iter(clients), Vec::new());
     for sixth in 1..=6 {
-        tokio::time::sleep_until((began + LOAD * sixth / 6).into()).await;
+        tokio::time::sleep_until((began + load * sixth / 6).into()).await;
         memory.push(format!("{:.0}", resident_mib()?));
     }
     let times = try_join_all(clients).await?.into_iter().collect::<Result<Vec<_>>>()?.concat();
@@ -89,7 +88,10 @@ pub(crate) async fn run(bench: &Bench) -> Result<()> {
         connected - embedded,
         plain - embedded
     );
-    println!("{count} commands and as many look-ups had no error in {LOAD:?}.");
-    println!("The MiB of server and clients together, every 10 s: {}.", memory.join(", "));
+    println!("{count} commands and as many look-ups had no error in {load:?}.");
+    println!(
+        "The MiB of server and clients together, at each sixth of that: {}.",
+        memory.join(", ")
+    );
     Ok(())
 }

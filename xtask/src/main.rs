@@ -9,13 +9,14 @@ mod system;
 
 use std::process::Command;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail};
 use xshell::{Shell, cmd};
 
 use crate::{build::Programs, lab::Lab};
 
 const USAGE: &str = "usage: cargo xtask TASK
   demo                    run examples/quickstart.rs
+  examples                run the examples
   test [--slow]           run the tests, and the short lab if there is a Firecracker
   clients [ARGS]          run pytest on the E2B SDKs, the MCP client and Schemathesis
   lint                    check the Python and the JavaScript
@@ -42,6 +43,7 @@ fn main() -> Result<()> {
         ["chaos", "--lab", ref rest @ ..] => Lab::new(&sh, &prepare(&sh, "dev")?)?.chaos(rest),
         ["chaos", ref rest @ ..] => chaos(&sh, &prepare(&sh, "dev")?, rest),
         ["clients", ref rest @ ..] => clients::test(&sh, &prepare(&sh, "dev")?, rest),
+        ["examples"] => examples(&sh, &prepare(&sh, "dev")?),
         ["lint"] => clients::lint(&sh),
         ["lab", "--short"] => Lab::new(&sh, &prepare(&sh, "dev")?)?.short_test(),
         ["lab", ref filter @ ..] => {
@@ -75,23 +77,30 @@ fn chaos(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Result<()> {
     Ok(sh.cmd(programs.path("space-chaos")?).args(arguments).run()?)
 }
 
-/// The lab is slow and uses one processor, so its short form runs beside everything else.
+/// Each of the other tasks uses one processor and often waits, so they run beside the Rust tests.
 fn test(sh: &Shell, programs: &Programs) -> Result<()> {
+    let mut tasks = vec!["clients", "examples", "lab --short"];
     if lab::firecracker(sh).is_none() {
         println!("The lab will not run: there is no Firecracker in SPACE_FIRECRACKER or on PATH.");
-        return test_on_qemu(sh, programs);
+        tasks.pop();
     }
-    let log = tempfile::NamedTempFile::new()?;
-    let mut lab = Command::from(sh.cmd(programs.path("xtask")?).args(["lab", "--short"]));
-    lab.stdout(log.as_file().try_clone()?).stderr(log.as_file().try_clone()?);
-    let mut lab = lab.spawn()?;
-    let rest = test_on_qemu(sh, programs);
-    println!("Waiting for the lab, which writes to {}", log.path().display());
-    let status = lab.wait()?;
-    std::io::copy(&mut log.reopen()?, &mut std::io::stdout())?;
-    rest?;
-    ensure!(status.success(), "the lab failed");
-    Ok(())
+    let mut running = Vec::new();
+    for task in tasks {
+        let log = tempfile::NamedTempFile::new()?;
+        let mut command = Command::from(sh.cmd(programs.path("xtask")?).args(task.split(' ')));
+        command.stdout(log.as_file().try_clone()?).stderr(log.as_file().try_clone()?);
+        running.push((task, command.spawn()?, log));
+    }
+    let mut outcome = test_on_qemu(sh, programs);
+    for (task, mut child, log) in running {
+        println!("Waiting for `{task}`, which writes to {}", log.path().display());
+        let status = child.wait()?;
+        std::io::copy(&mut log.reopen()?, &mut std::io::stdout())?;
+        if !status.success() {
+            outcome = outcome.and(Err(anyhow!("`cargo xtask {task}` failed")));
+        }
+    }
+    outcome
 }
 
 fn test_on_qemu(sh: &Shell, programs: &Programs) -> Result<()> {
@@ -102,11 +111,7 @@ fn test_on_qemu(sh: &Shell, programs: &Programs) -> Result<()> {
     let runner = (!system::is_root(sh))
         .then_some(("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo -E"));
     tests.envs(runner).env("SPACE_TEST_BACKEND", "qemu").run()?;
-    // Each of these keeps one processor busy.
-    let mut clients = Command::from(sh.cmd(programs.path("xtask")?).arg("clients")).spawn()?;
-    let rest = chaos(sh, programs, &["--kills=30"]).and_then(|()| examples(sh, programs));
-    ensure!(clients.wait()?.success(), "the tests of the clients failed");
-    rest
+    chaos(sh, programs, &["--kills=30"])
 }
 
 fn examples(sh: &Shell, programs: &Programs) -> Result<()> {
