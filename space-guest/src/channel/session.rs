@@ -21,6 +21,8 @@ const LOG_SOFT_LIMIT: u64 = 1 << 20;
 /// Control frames never wait, so a peer that provokes them and acknowledges nothing is cut off.
 const LOG_HARD_LIMIT: u64 = 4 << 20;
 const ACK_INTERVAL: u64 = 256 << 10;
+/// A small frame costs the log several times its length, and a server has a log for each client.
+const ACK_FRAMES: u32 = 64;
 
 /// What the handshake settled.
 #[derive(Clone, Copy, Debug)]
@@ -104,6 +106,7 @@ pub(super) struct Session {
     pub(super) terms: Terms,
     pub(super) received: u64,
     acknowledged: u64,
+    frames_since_ack: u32,
     probed: u64,
     log: Log,
     streams: HashMap<u32, StreamState>,
@@ -124,6 +127,7 @@ impl Session {
             terms,
             received: 0,
             acknowledged: 0,
+            frames_since_ack: 0,
             probed: 0,
             log: Log::default(),
             streams: HashMap::new(),
@@ -190,8 +194,12 @@ impl Session {
                 Parsed::Frame(frame, length) => {
                     self.received += length as u64;
                     self.apply(frame)?;
-                    if frame == Frame::Ping || self.received - self.acknowledged >= ACK_INTERVAL {
-                        self.acknowledged = self.received;
+                    self.frames_since_ack += 1;
+                    if frame == Frame::Ping
+                        || self.received - self.acknowledged >= ACK_INTERVAL
+                        || self.frames_since_ack >= ACK_FRAMES
+                    {
+                        (self.acknowledged, self.frames_since_ack) = (self.received, 0);
                         self.send(Frame::Ack(self.received));
                     }
                     if self.log.len() > LOG_HARD_LIMIT {
@@ -460,6 +468,22 @@ mod tests {
             session.receive(&mut input).unwrap();
             assert!(session.streams.len() == 2 && !session.is_in_use());
             session.forget(0);
+        }
+    }
+
+    #[test]
+    fn small_frames_do_not_pile_up_in_the_log() {
+        let mut ends = [host(), Session::new(Terms { is_host: false, ..host().terms })];
+        let cx = Context::from_waker(Waker::noop());
+        for _ in 0..1000 {
+            let id = ends[0].open(None).unwrap();
+            ends[0].forget(id);
+            for (from, to) in [(0, 1), (1, 0)] {
+                while let Poll::Ready(Some(data)) = ends[from].poll_outgoing(&cx) {
+                    ends[to].receive(&mut data.into()).unwrap();
+                }
+            }
+            assert!(ends[0].log.sent.len() <= ACK_FRAMES as usize);
         }
     }
 
