@@ -11,6 +11,7 @@ use crate::{
     access::{Access, PolicyAction, SecretAction},
     agent::{AgentAction, Handoff},
     approvals::ApprovalAction,
+    cluster::NodeAction,
     key::{KeyAction, Token},
     note::NoteAction,
     pool::PoolAction,
@@ -66,6 +67,7 @@ pub(crate) enum Action {
     /// Serve the home on its socket, and with --listen on TCP, in the foreground
     ///
     /// SIGTERM and SIGINT suspend the sandboxes. SIGHUP leaves them running for the next runtime.
+    /// A node moves them to other nodes, in place of suspending them.
     Serve(Box<Serve>),
     /// Print the OpenAPI document of the HTTP API
     Openapi,
@@ -110,6 +112,11 @@ pub(crate) enum Request {
     /// Keep VMs ready, so that sandboxes start at once
     #[command(subcommand)]
     Pool(PoolAction),
+    /// List and drain the nodes of a cluster
+    #[command(subcommand)]
+    Node(NodeAction),
+    /// Move a sandbox to another node of its cluster, with its processes
+    Relocate { name: String },
     /// Start a sandbox that stays until it is removed
     Create {
         #[arg(help = SOURCE)]

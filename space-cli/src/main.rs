@@ -4,6 +4,7 @@ mod access;
 mod agent;
 mod approvals;
 mod arguments;
+mod cluster;
 mod copy;
 mod create;
 mod host;

@@ -118,6 +118,8 @@ pub(crate) async fn perform(runtime: &Runtime, request: Request, output: &Output
         Request::Pause { name } => change(&name, &|it| Box::pin(it.pause())).await?,
         Request::Resume { name } => change(&name, &|it| Box::pin(it.resume())).await?,
         Request::Suspend { name } => change(&name, &|it| Box::pin(it.suspend())).await?,
+        Request::Node(action) => crate::cluster::perform(&runtime.nodes(), action, output).await?,
+        Request::Relocate { name } => change(&name, &|it| Box::pin(it.relocate())).await?,
         Request::Stop { name } => change(&name, &|it| Box::pin(it.stop())).await?,
         Request::Checkpoint { name, label, disk_only } => {
             let take = label

@@ -21,7 +21,11 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use crate::{arguments::or_none, output::Output};
+use crate::{
+    arguments::or_none,
+    cluster::{Membership, Role},
+    output::Output,
+};
 
 /// How long a home may be open without being served, as while a runtime starts or ends.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -65,9 +69,15 @@ pub(crate) struct Serve {
     /// How long a signal waits for the requests that are under way
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
     drain: Duration,
+    /// Also make what the SandboxTemplate, SandboxPool and Sandbox resources of Kubernetes describe
+    #[cfg(feature = "kubernetes")]
+    #[arg(long)]
+    kubernetes: bool,
     /// Leave the terminal, and end when idle
     #[arg(long, hide = true)]
     background: bool,
+    #[command(flatten)]
+    membership: Membership,
 }
 
 impl Serve {
@@ -92,7 +102,8 @@ pub(crate) async fn serve(builder: RuntimeBuilder, options: Serve, output: &Outp
     let builder = given(options.disk_budget).fold(builder, RuntimeBuilder::disk_budget);
     let builder = given(options.memory_budget).fold(builder, RuntimeBuilder::memory_budget);
     let builder = given(options.pool_budget).fold(builder, RuntimeBuilder::pool_budget);
-    let runtime = builder.wait(options.wait).setup().await?.open().await?;
+    let runtime =
+        options.membership.apply(builder)?.wait(options.wait).setup().await?.open().await?;
     // Until here a signal ends the process, which leaves the sandboxes as they are.
     let (mut interrupt, mut terminate, mut hangup) = (
         signal(SignalKind::interrupt())?,
@@ -103,6 +114,7 @@ pub(crate) async fn serve(builder: RuntimeBuilder, options: Serve, output: &Outp
     let api = options.max_body.into_iter().fold(api, Api::max_body);
     let server = options.listen().into_iter().try_fold(Server::of(api.clone())?, Server::listen)?;
     output.show(&json!({ "url": server.url(), "pid": std::process::id() }), server.url());
+    let is_node = options.membership.role == Some(Role::Node);
     let signalled = async {
         let detach = tokio::select! {
             _ = interrupt.recv() => false,
@@ -110,14 +122,22 @@ pub(crate) async fn serve(builder: RuntimeBuilder, options: Serve, output: &Outp
             _ = hangup.recv() => true,
         };
         tokio::select! {
-            () = api.drain(options.drain) => {}
-            // Whoever presses Ctrl-C again does not want to wait.
-            _ = interrupt.recv() => {}
-        }
+                    // A node serves on while its sandboxes move.
+        () = async { if !is_node { api.drain(options.drain).await } } => {}
+        // Whoever presses Ctrl-C again does not want to wait.
+                    _ = interrupt.recv() => {}
+                }
         end(runtime.clone(), detach).await
     };
-    let mut run =
-        std::pin::pin!(if options.background { server.until_idle() } else { server }.run());
+    let control = async {
+        #[cfg(feature = "kubernetes")]
+        if options.kubernetes {
+            return space_server::Controller::new(&runtime)?.run().await;
+        }
+        Ok(())
+    };
+    let run = if options.background { server.until_idle() } else { server }.run();
+    let mut run = std::pin::pin!(async { tokio::try_join!(run, control).map(drop) });
     tokio::select! {
         biased;
         // The last replies are still on their way.

@@ -62,10 +62,11 @@ fn nodes(checkpoints: &[Checkpoint], sandboxes: &[SandboxInfo]) -> Vec<Node> {
     let (mut nodes, mut earlier) = (Vec::new(), BTreeMap::new());
     for checkpoint in checkpoints {
         let content = if checkpoint.has_memory() { "" } else { ", disk only" };
+        let place = if checkpoint.is_uploaded() { ", uploaded" } else { "" };
         let label =
             checkpoint.label().map(|label| format!("  {}", plain(label))).unwrap_or_default();
         let text = format!(
-            "○ {}  {}  {}{content}{label}",
+            "○ {}  {}  {}{content}{place}{label}",
             checkpoint.id(),
             date(checkpoint.created()),
             checkpoint.reason()

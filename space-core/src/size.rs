@@ -70,7 +70,12 @@ fn parse(text: &str) -> Option<Size> {
     let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic())?);
     let shift = match unit {
         "B" => 0,
-        _ => UNITS.iter().find(|(u, _)| matches!(unit.strip_prefix(u), Some("" | "B" | "IB")))?.1,
+        _ => {
+            UNITS
+                .iter()
+                .find(|(u, _)| matches!(unit.strip_prefix(u), Some("" | "B" | "I" | "IB")))?
+                .1
+        }
     };
     let (whole, fraction) = number.trim_end().split_once('.').unwrap_or((number.trim_end(), ""));
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;

@@ -11,6 +11,7 @@
 mod directory;
 mod git;
 mod merge;
+mod mirror;
 mod names;
 mod packet;
 mod queue;
@@ -21,6 +22,7 @@ mod upstream;
 
 pub use directory::Directory;
 pub use merge::{Conflict, Hunk};
+pub use mirror::Ledger;
 pub use names::{Branch, Commit};
 pub use queue::Submission;
 pub use repository::Repository;

@@ -146,11 +146,10 @@ impl Repository {
             };
             self.check_paths(&from, &head, visitor).await?;
             check_branch(branch, visitor)?;
-            let swap = self.git().verb("update-ref").arg(branch.reference()).arg(&head);
-            let Err(error) = swap.arg(old.as_ref().map_or("", Commit::as_str)).run().await else {
+            let Err(error) = self.swap(&branch.reference(), old.as_ref(), &head).await else {
                 return Ok(Ok(Submission::Landed { merged: head != *work, head }));
             };
-            // The repository is an ordinary one, so someone may have pushed past the queue.
+            // Another node has a queue of its own, and anyone may push to an ordinary repository.
             let now = self.head(branch).await?;
             if std::mem::replace(&mut old, now) == old {
                 return Err(error);

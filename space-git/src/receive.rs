@@ -121,7 +121,7 @@ impl Repository {
         outcome.map(Some)
     }
 
-    fn tidy(&self) {
+    pub(crate) fn tidy(&self) {
         if (self.0.pushes.fetch_add(1, Relaxed) + 1).is_multiple_of(PUSHES_BETWEEN_TIDYING) {
             let tidy = self.git().patient().setting("gc.auto=1024").verb("gc --auto --quiet");
             tokio::spawn(async move {

@@ -9,7 +9,7 @@ use std::{
 
 use space_core::{Context, Error, ErrorKind, Result, SandboxId, blocking};
 
-use crate::{Branch, Commit, git::Git};
+use crate::{Branch, Commit, Ledger, git::Git};
 
 /// A workspace's repository. Clones of this share its queues, so a process opens it once.
 #[derive(Clone, Debug)]
@@ -21,6 +21,7 @@ pub(crate) struct Shared {
     /// Tokio's mutex is fair, so that it is a queue.
     pub(crate) queues: Mutex<HashMap<Branch, Weak<tokio::sync::Mutex<()>>>>,
     pub(crate) pushes: AtomicU32,
+    pub(crate) ledger: Option<Arc<dyn Ledger>>,
 }
 
 impl Repository {
@@ -36,7 +37,7 @@ impl Repository {
         let parent = path.parent().unwrap_or(&path);
         let draft = tempfile::Builder::new().prefix(".draft").tempdir_in(parent);
         let draft = draft.context(|| format!("cannot make {}", path.display()))?;
-        let repository = Self::at(draft.path().into());
+        let repository = Self::at(draft.path().into(), None);
         repository.git().verb("init --quiet --bare --template=").run().await?;
         let branch = fill(&repository).await?;
         if repository.head(&branch).await?.is_none() {
@@ -54,7 +55,7 @@ impl Repository {
             fs::File::open(parent)?.sync_all()
         };
         blocking(publish).await.context(|| format!("cannot make {}", path.display()))?;
-        Ok(Self::at(path))
+        Ok(Self::at(path, None))
     }
 
     /// Makes an empty repository.
@@ -75,11 +76,11 @@ impl Repository {
             walk(&root.join("refs"), &mut clear)
         };
         blocking(clear).await.context(|| format!("cannot open {}", path.display()))?;
-        Ok(Self::at(path))
+        Ok(Self::at(path, None))
     }
 
-    fn at(path: PathBuf) -> Self {
-        Self(Arc::new(Shared { path, queues: Mutex::default(), pushes: AtomicU32::new(0) }))
+    pub(crate) fn at(path: PathBuf, ledger: Option<Arc<dyn Ledger>>) -> Self {
+        Self(Arc::new(Shared { path, queues: Mutex::default(), pushes: AtomicU32::new(0), ledger }))
     }
 
     /// Where it is. Any Git can clone from there.
@@ -134,14 +135,22 @@ impl Repository {
             let message = format!("the workspace has a branch {branch} already");
             return Err(Error::new(ErrorKind::AlreadyExists, message));
         }
-        self.git()
-            .verb("update-ref")
-            .arg(branch.reference())
-            .arg(head)
-            .arg("")
-            .run()
-            .await
-            .map(drop)
+        self.swap(&branch.reference(), None, head).await
+    }
+
+    /// Moves a ref, and fails unless that is at `old`.
+    pub(crate) async fn swap(
+        &self,
+        reference: &str,
+        old: Option<&Commit>,
+        new: &Commit,
+    ) -> Result<()> {
+        let Some(ledger) = &self.0.ledger else {
+            let swap = self.git().verb("update-ref").arg(reference).arg(new);
+            return swap.arg(old.map_or("", Commit::as_str)).run().await.map(drop);
+        };
+        let moved = || Error::new(ErrorKind::Conflict, format!("{reference} has moved meanwhile"));
+        ledger.swap(self, reference, old, new).await?.then_some(()).ok_or_else(moved)
     }
 
     /// The commit that a ref or an id stands for.
@@ -178,6 +187,13 @@ impl Repository {
 
     /// The ref's log keeps what it had before, such as work that a rewind has undone.
     pub(crate) async fn set(&self, reference: &str, commit: &Commit) -> Result<()> {
+        if let Some(ledger) = &self.0.ledger {
+            while !ledger
+                .swap(self, reference, self.resolve(reference).await?.as_ref(), commit)
+                .await?
+            {}
+            return Ok(());
+        }
         let set = self.git().setting("core.filesRefLockTimeout=10000").signed("SPACE");
         set.verb("update-ref --create-reflog").arg(reference).arg(commit).run().await.map(drop)
     }

@@ -88,7 +88,7 @@ impl Connection {
         }
         let server = async {
             match &self.early {
-                Some(Ok((_, socket))) => _ = socket.stream.peek(&mut [0]).await,
+                Some(Ok((_, socket))) => _ = socket.stream.tcp.peek(&mut [0]).await,
                 _ => {
                     _ = timeout(
                         if minds_http { LONG_SILENCE } else { SILENCE },

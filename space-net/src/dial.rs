@@ -18,7 +18,8 @@ use tokio::{
 };
 
 use crate::{
-    Gate, MAX_CONNECTIONS, address, config::Endpoint, gateway::Settings, refusal::Refusal,
+    Gate, Gateway, MAX_CONNECTIONS, address, config::Endpoint, gateway::Settings, lease::Leased,
+    refusal::Refusal,
 };
 
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
@@ -63,7 +64,7 @@ pub(crate) struct Way {
 }
 
 pub(crate) struct Socket {
-    pub(crate) stream: TcpStream,
+    pub(crate) stream: Leased,
     /// Counts it against the sandbox's limit.
     pub(crate) room: OwnedSemaphorePermit,
 }
@@ -72,10 +73,11 @@ async fn within<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
     timeout(PATIENCE, work).await?
 }
 
-async fn resolve(dialer: &dyn Dialer, host: &str) -> io::Result<Vec<IpAddr>> {
+async fn resolve(gateway: &Gateway, host: &str) -> io::Result<Vec<IpAddr>> {
+    gateway.check_lease()?;
     match host.parse() {
         Ok(address) => Ok(vec![address]),
-        Err(_) => within(dialer.resolve(host)).await,
+        Err(_) => within(gateway.dialer.resolve(host)).await,
     }
 }
 
@@ -94,7 +96,7 @@ impl Way {
             uri.ok().filter(|_| route.is_none()).and_then(|uri| settings.proxies.intercept(&uri));
         let addresses = match route {
             Some(_) => Vec::new(),
-            None => match resolve(&*gate.gateway.dialer, &target.host).await {
+            None => match resolve(&gate.gateway, &target.host).await {
                 Err(_) if proxy.is_some() && settings.network.upstream.proxy_resolves => Vec::new(),
                 Err(error) => {
                     return Err(Refusal::failed(format!("the name {} is not found", target.host))
@@ -135,23 +137,22 @@ impl Way {
     pub(crate) async fn dial(&self, gate: &Gate, tunnel: bool) -> Result<Socket, Refusal> {
         let room = gate.sockets.clone().try_acquire_owned();
         let room = room.map_err(|_| Refusal::over_limit(MAX_CONNECTIONS, "connections"))?;
-        let stream =
-            within(self.connect(&*gate.gateway.dialer, tunnel)).await.map_err(|error| {
-                let through = if self.proxy.is_some() { " through the proxy" } else { "" };
-                Refusal::failed(format!("{} cannot be reached{through}: {error}", self.target))
-            })?;
+        let stream = within(self.connect(&gate.gateway, tunnel)).await.map_err(|error| {
+            let through = if self.proxy.is_some() { " through the proxy" } else { "" };
+            Refusal::failed(format!("{} cannot be reached{through}: {error}", self.target))
+        })?;
         Ok(Socket { stream, room })
     }
 
-    async fn connect(&self, dialer: &dyn Dialer, tunnel: bool) -> io::Result<TcpStream> {
+    async fn connect(&self, gateway: &Gateway, tunnel: bool) -> io::Result<Leased> {
         let (addresses, port) = match (&self.route, self.proxy.as_ref().map(Intercept::uri)) {
-            (Some(route), _) => (resolve(dialer, &route.host).await?, route.port),
+            (Some(route), _) => (resolve(gateway, &route.host).await?, route.port),
             (_, Some(proxy)) if proxy.scheme_str() != Some("http") => {
                 return Err(io::Error::other("only an http:// proxy is supported"));
             }
             (_, Some(proxy)) => {
                 let host = proxy.host().unwrap_or_default().trim_matches(['[', ']']);
-                (resolve(dialer, host).await?, proxy.port_u16().unwrap_or(80))
+                (resolve(gateway, host).await?, proxy.port_u16().unwrap_or(80))
             }
             (None, None) => (self.addresses.clone(), self.target.port),
         };
@@ -168,11 +169,13 @@ impl Way {
                     if n > 0 {
                         sleep(STAGGER * n).await;
                     }
-                    dialer.connect((address, port).into()).await
+                    gateway.check_lease()?;
+                    gateway.dialer.connect((address, port).into()).await
                 })
             });
-        let mut stream = select_ok(attempts.collect::<Vec<_>>()).await?.0;
-        stream.set_nodelay(true)?;
+        let tcp = select_ok(attempts.collect::<Vec<_>>()).await?.0;
+        tcp.set_nodelay(true)?;
+        let mut stream = Leased { tcp, lease: gateway.lease.clone() };
         if let Some(authorization) = self.proxy_authorization().filter(|_| tunnel) {
             self.tunnel(&mut stream, authorization).await?;
         }
@@ -182,7 +185,7 @@ impl Way {
     /// The answer is read a byte at a time, as the server's first words may follow it.
     async fn tunnel(
         &self,
-        proxy: &mut TcpStream,
+        proxy: &mut Leased,
         authorization: Option<&HeaderValue>,
     ) -> io::Result<()> {
         let authorization = authorization.and_then(|value| value.to_str().ok());

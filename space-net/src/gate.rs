@@ -245,6 +245,7 @@ impl Gate {
 
     /// Its own value, the operator's, or the embedder's, in that order.
     pub(crate) async fn secret(&self, name: &str, host: &str) -> Result<Secret, Refusal> {
+        self.gateway.check_lease().map_err(|error| Refusal::failed(error.to_string()))?;
         let Rules { settings, held, .. } = self.rules();
         let request =
             SecretRequest::new(name, self.subject.namespace.as_str(), self.subject.sandbox, host);
@@ -294,7 +295,9 @@ impl Gate {
         let (Decision { attempt, outcome, reason, secrets, .. }, sandbox) =
             (decision, self.subject.sandbox);
         tracing::debug!(target: "space_net::audit", %sandbox, %attempt, %outcome, reason, ?secrets);
-        self.log.append(decision).map_err(|error| {
+        let share =
+            |()| self.gateway.lease.iter().try_for_each(|it| it.record(&self.subject, decision));
+        self.log.append(decision).and_then(share).map_err(|error| {
             tracing::warn!(%sandbox, %error, "the audit log cannot be written");
             Refusal::failed("the audit log cannot be written")
         })

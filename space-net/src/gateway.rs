@@ -14,7 +14,7 @@ use tokio_rustls::rustls::{
     pki_types::{CertificateDer, pem::PemObject},
 };
 
-use crate::{Decision, Dialer, Network, audit, cache::Cache, dial::System};
+use crate::{Decision, Dialer, Lease, Network, audit, cache::Cache, dial::System};
 
 /// The embedder's own code.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +25,8 @@ pub struct Hooks {
     pub inspectors: Vec<(Rule, Arc<dyn Inspector>)>,
     /// Takes the place of the system's resolver and sockets.
     pub dialer: Option<Arc<dyn Dialer>>,
+    /// Without it, nothing goes out.
+    pub lease: Option<Arc<dyn Lease>>,
 }
 
 /// The operator's settings, and the audit logs.
@@ -34,6 +36,7 @@ pub struct Gateway {
     pub(crate) credentials: Option<Arc<dyn Credentials>>,
     pub(crate) inspectors: Vec<(Policy, Arc<dyn Inspector>)>,
     pub(crate) dialer: Arc<dyn Dialer>,
+    pub(crate) lease: Option<Arc<dyn Lease>>,
     logs: PathBuf,
     roots: OnceCell<Vec<CertificateDer<'static>>>,
 }
@@ -96,6 +99,7 @@ impl Gateway {
             settings: watch::Sender::new(Settings::new(network).await?),
             credentials: hooks.credentials,
             dialer: hooks.dialer.unwrap_or_else(|| Arc::new(System)),
+            lease: hooks.lease,
             logs,
             roots: OnceCell::new(),
         }))
@@ -105,6 +109,10 @@ impl Gateway {
     pub async fn configure(&self, network: Network) -> Result<()> {
         self.settings.send_replace(Settings::new(network).await?);
         Ok(())
+    }
+
+    pub(crate) fn check_lease(&self) -> io::Result<()> {
+        self.lease.iter().try_for_each(|lease| lease.check())
     }
 
     /// The operator's own authorities, in PEM.

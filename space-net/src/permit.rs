@@ -101,6 +101,7 @@ impl Warden {
     ) -> Result<Arc<Permit>, Refusal> {
         let (mut approved, mut reason) = (None, String::new());
         let term = self.gate.held.borrow().term;
+        self.gate.gateway.check_lease().map_err(|error| Refusal::failed(error.to_string()))?;
         for is_looked_up in [false, true] {
             if is_looked_up {
                 self.way(errand.call.is_some() && !errand.attempt.tls).await?;

@@ -15,6 +15,8 @@ use space_net::{Gateway, Hooks, Network};
 use space_store::Sqlite;
 use space_vmm::{Backend, Host};
 
+#[cfg(feature = "cluster")]
+use crate::engine::cluster::{Fleet, Node, Nowhere};
 use crate::{
     Finding, Runtime, doctor,
     engine::{
@@ -50,6 +52,9 @@ pub struct RuntimeBuilder {
     network: Option<Network>,
     hooks: Hooks,
     approver: Option<Arc<dyn Approver>>,
+    /// With the name of a node. A control plane has none.
+    #[cfg(feature = "cluster")]
+    cluster: Option<(crate::Cluster, Option<String>)>,
 }
 
 impl RuntimeBuilder {
@@ -196,10 +201,32 @@ impl RuntimeBuilder {
         self
     }
 
+    /// Makes it a control plane of a cluster. It runs no VM and keeps nothing in its home: each call
+    /// goes to the database or to a node. The settings of hosts and of the gateway are the nodes'.
+    #[cfg(feature = "cluster")]
+    pub fn control(mut self, cluster: crate::Cluster) -> Self {
+        self.cluster = Some((cluster, None));
+        self
+    }
+
+    /// Makes it a node of a cluster, in a home that is new or was that cluster's. It is given
+    /// sandboxes once a `space_server::Server` listens for it. [`Runtime::close`] drains it.
+    ///
+    /// Its [memory budget](Self::memory_budget) is by default all of the host's memory.
+    #[cfg(feature = "cluster")]
+    pub fn node(mut self, cluster: crate::Cluster, name: impl Into<String>) -> Self {
+        self.cluster = Some((cluster, Some(name.into())));
+        self
+    }
+
     /// Gets what is missing, checked by digest: a guest kernel, and Firecracker where it can run.
     /// With nothing missing it takes a few milliseconds.
     pub async fn setup(self) -> Result<Self> {
         create_home(&self.home_path()?)?;
+        #[cfg(feature = "cluster")]
+        if matches!(self.cluster, Some((_, None))) {
+            return Ok(self);
+        }
         self.host()?.setup(self.kernel.as_deref(), &self.progress).await?;
         Ok(self)
     }
@@ -223,7 +250,21 @@ impl RuntimeBuilder {
             None => Arc::new(blocking(move || Sqlite::open(&path)).await?),
         };
         let (mut chosen, mut builder) = (Chosen::read(&*state).await?, self);
-        if builder.backend == Backend::Auto && !chosen.records.is_empty() {
+        #[cfg(feature = "cluster")]
+        let fleet = builder.join(&home, &chosen).await?;
+        #[cfg(feature = "cluster")]
+        let node =
+            fleet.as_ref().and_then(|fleet| Some((fleet.id.clone(), fleet.node()?.id.clone())));
+        #[cfg(not(feature = "cluster"))]
+        let node = None;
+        if chosen.settings.node.is_some() && chosen.settings.node != node {
+            let message = format!("{} is the home of a node of a cluster", home.display());
+            return Err(Error::new(ErrorKind::Conflict, message)
+                .with_remedy("open it as that, or use another home"));
+        }
+        if builder.backend == Backend::Auto
+            && (!chosen.records.is_empty() || chosen.settings.node.is_some())
+        {
             builder.backend = chosen.settings.backend.parse().unwrap_or_default();
         }
         let budgets = Budgets {
@@ -242,13 +283,46 @@ impl RuntimeBuilder {
         let hooks = Hooks { credentials: Some(providers.clone()), ..builder.hooks.clone() };
         let gateway = Gateway::new(network, hooks, home.join("audit")).await?;
         let oversight = Oversight { gateway, config, approver: builder.approver.take(), providers };
+        let shared = builder.state.clone().unwrap_or(state.clone());
         let parts =
-            blocking(move || builder.assemble(home, home_lock, state, oversight, budgets)).await?;
-        let (state, backend) = (parts.state.clone(), parts.isolation.info().name.clone());
-        let engine = Engine::open(parts, std::mem::take(&mut chosen.records)).await?;
-        chosen.keep(&*state, HomeSettings { backend, budgets }).await?;
-        let session = Some(engine.open_session());
+            blocking(move || builder.assemble(home, home_lock, shared, oversight, budgets)).await?;
+        let (backend, records) =
+            (parts.isolation.info().name.clone(), std::mem::take(&mut chosen.records));
+        #[cfg(feature = "cluster")]
+        let (parts, records) = match fleet {
+            Some(fleet) => fleet.enter(parts).await?,
+            None => (parts, records),
+        };
+        let engine = Engine::open(parts, records).await?;
+        if node.is_some() || !engine.is_in_cluster() {
+            chosen.keep(&*state, HomeSettings { backend, budgets, node }).await?;
+        }
+        let session = Some(engine.open_session().await?);
         Ok(Runtime::embedded(Caller { session, progress, ..Caller::owner(engine) }))
+    }
+
+    /// Connects to the cluster, and takes from that what a member does not have of its own.
+    #[cfg(feature = "cluster")]
+    async fn join(&mut self, home: &Path, chosen: &Chosen) -> Result<Option<Arc<Fleet>>> {
+        let Some((cluster, name)) = self.cluster.take() else { return Ok(None) };
+        let (name, id) = (name.map(|name| name.parse()).transpose()?, chosen.settings.node.clone());
+        if id.is_none() && !chosen.is_new() {
+            let message =
+                format!("{} is the home of a runtime that is in no cluster", home.display());
+            return Err(Error::new(ErrorKind::Conflict, message)
+                .with_remedy("use a new home, and move sandboxes with `push` and `pull`"));
+        }
+        let node = name.map(|name| Node::new(id.map(|(_, id)| id), &name));
+        if node.is_none() {
+            let storage = space_store::Directory::open(&home.join("control"))?;
+            self.isolation = Some(Arc::new(Nowhere::default()));
+            self.storage = Some(Arc::new(storage));
+        }
+        self.hooks.lease = node.clone().map(|node| node as _);
+        let fleet = Fleet::connect(cluster, node).await?;
+        self.state = Some(Arc::new(fleet.db.clone()));
+        self.memory.get_or_insert(Arc::new(fleet.db.clone()));
+        Ok(Some(fleet))
     }
 
     fn assemble(
@@ -277,6 +351,8 @@ impl RuntimeBuilder {
             cache_limit: self.cache_limit.unwrap_or(Size::gib(20)),
             budgets,
             pool: self.pool.unwrap_or_else(|| Arc::new(ByDemand)),
+            #[cfg(feature = "cluster")]
+            fleet: None,
         })
     }
 

@@ -38,6 +38,19 @@ pub struct Checkpoint {
     pub(crate) has_memory: bool,
     pub(crate) resources: Resources,
     pub(crate) isolation: Box<IsolationInfo>,
+    #[serde(default)]
+    pub(crate) uploaded: Uploaded,
+}
+
+/// Where a checkpoint is, which is no part of what it is.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[schemars(inline)]
+pub(crate) struct Uploaded(pub(crate) bool);
+
+impl PartialEq for Uploaded {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 /// Why a checkpoint was taken. All but those that were asked for are thinned, and go with their
@@ -123,6 +136,12 @@ impl Checkpoint {
     /// Whether it has memory and processes. One that has only a disk is booted.
     pub fn has_memory(&self) -> bool {
         self.has_memory
+    }
+
+    /// Whether a cluster's bucket had it when this was asked for. Until then it is local: it is on
+    /// one node, and out of reach while that is.
+    pub fn is_uploaded(&self) -> bool {
+        self.uploaded.0
     }
 
     /// The size of the VM.

@@ -113,10 +113,14 @@ impl Events {
         Self(events.fuse().boxed().into())
     }
 
-    pub(crate) fn of(caller: &Caller) -> Self {
+    pub(crate) async fn of(caller: &Caller) -> Result<Self> {
+        #[cfg(feature = "cluster")]
+        if caller.control().is_some() {
+            return caller.events_everywhere().await;
+        }
         let party = (caller.namespace.to_string(), caller.agent.as_ref().map(Name::to_string));
         let state = (caller.events.subscribe(), caller.left.clone(), party);
-        Self::new(stream::unfold(state, async |(mut events, left, party)| {
+        Ok(Self::new(stream::unfold(state, async |(mut events, left, party)| {
             loop {
                 let event = tokio::select! {
                     biased;
@@ -135,7 +139,7 @@ impl Events {
                 };
                 return Some((item, (events, left, party)));
             }
-        }))
+        })))
     }
 }
 

@@ -92,6 +92,8 @@ pub struct SandboxInfo {
     pub branch: Option<String>,
     /// The agents that it has passed through. The last one holds it.
     pub grants: Vec<Grant>,
+    /// The node of a cluster that has it. One at rest may have none.
+    pub node: Option<String>,
     /// The process that runs its VM, on the runtime's host, for monitoring.
     pub vmm_pid: Option<u32>,
     /// Why it has [failed](State::Failed).

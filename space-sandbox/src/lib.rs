@@ -48,6 +48,8 @@ mod builder;
 mod call;
 mod checkout;
 mod checkpoint;
+#[cfg(feature = "cluster")]
+mod cluster;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 #[cfg(feature = "client")]
@@ -61,6 +63,7 @@ mod info;
 mod keys;
 mod limits;
 mod moving;
+mod nodes;
 mod notes;
 mod pool;
 mod port;
@@ -81,6 +84,8 @@ pub use async_trait::async_trait;
 pub use builder::RuntimeBuilder;
 pub use checkout::{Applied, Synced};
 pub use checkpoint::{Ancestor, Checkpoint, Checkpoints, Reason};
+#[cfg(feature = "cluster")]
+pub use cluster::Cluster;
 #[cfg(feature = "client")]
 pub use connect::Connect;
 pub use doctor::{Finding, Severity};
@@ -94,6 +99,7 @@ pub use info::{Recovery, SandboxInfo, State};
 pub use keys::{CreateKey, Key, Keys, NewKey};
 pub use limits::{Idle, Quota, Timeline};
 pub use moving::{Bucket, Sent};
+pub use nodes::{NodeInfo, Nodes};
 pub use notes::{Notes, PutNote, SearchNotes};
 pub use pool::{PoolInfo, Pools, SetPool};
 pub use port::{Forward, PortStream};
@@ -125,6 +131,8 @@ pub mod backend {
     };
     #[cfg(feature = "btrfs")]
     pub use space_store::Btrfs;
+    #[cfg(feature = "cluster")]
+    pub use space_store::Postgres;
     pub use space_store::{Directory, Sqlite};
 
     pub use crate::pool::ByDemand;

@@ -129,7 +129,7 @@ impl Runtime {
     /// What happens in the namespace from now on.
     pub async fn events(&self) -> Result<Events> {
         match &self.link {
-            Link::Embedded(caller) => Ok(Events::of(&self.in_namespace(caller))),
+            Link::Embedded(caller) => Events::of(&self.in_namespace(caller)).await,
             #[cfg(feature = "client")]
             Link::Remote(client) => client.events(&self.party).await,
         }
@@ -241,6 +241,17 @@ impl Runtime {
         _lines: &Lines,
     ) -> Result<(Channel, Arc<Settings>)> {
         match &self.link {
+            #[cfg(feature = "cluster")]
+            Link::Embedded(caller) if caller.control().is_some() => {
+                let awake = self.call::<op::Wake>(OnSandbox { sandbox: sandbox.clone() }).await?;
+                let dial = async {
+                    let (vm, node, lost) = self.in_namespace(caller).dial(&sandbox).await?;
+                    let (near, far) = tokio::io::duplex(256 << 10);
+                    tokio::spawn(crate::api::relay::splice(far, node, lost));
+                    Ok((vm, near))
+                };
+                Ok((_lines.channel(&awake.vm, dial).await?, awake.settings))
+            }
             Link::Embedded(caller) => {
                 let (_, guest, awake) =
                     self.in_namespace(caller).running(OnSandbox { sandbox }).await?;
@@ -250,7 +261,7 @@ impl Runtime {
             Link::Remote(client) => {
                 let awake = self.call::<op::Wake>(OnSandbox { sandbox: sandbox.clone() }).await?;
                 Ok((
-                    client.channel(&self.party, &sandbox, &awake.vm, _lines).await?,
+                    _lines.channel(&awake.vm, client.wire.upgrade(&self.party, &sandbox)).await?,
                     awake.settings,
                 ))
             }

@@ -1,16 +1,11 @@
 //! Stored JSON documents. Each names its format's version, which is checked before anything else.
 
-use std::{
-    fmt::Display,
-    fs::{self, File},
-    io::Write,
-    path::Path,
-};
+use std::{fmt::Display, fs, path::Path};
 
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 use sha2::{Digest as _, Sha256};
-use space_core::{Digest, Error, ErrorKind, Result};
+use space_core::{Digest, Document, Error, ErrorKind, Name, Result};
 
 const FORMAT: u64 = 1;
 
@@ -42,10 +37,20 @@ pub(crate) fn decode<T: DeserializeOwned>(text: &[u8], name: impl Display) -> Re
 }
 
 pub(crate) fn encode(content: &impl Serialize) -> Result<String> {
+    Ok(format!("{:#}", mark(content)?))
+}
+
+/// On one line, for what there may be millions of.
+#[cfg(feature = "cluster")]
+pub(crate) fn encode_briefly(content: &impl Serialize) -> Result<String> {
+    Ok(mark(content)?.to_string())
+}
+
+fn mark(content: &impl Serialize) -> Result<Value> {
     let mut content = serde_json::to_value(content).map_err(std::io::Error::from)?;
     content["checksum"] = checksum(&mut content)?;
     content["format"] = FORMAT.into();
-    Ok(format!("{content:#}"))
+    Ok(content)
 }
 
 fn checksum(content: &mut Value) -> Result<Value> {
@@ -53,16 +58,16 @@ fn checksum(content: &mut Value) -> Result<Value> {
     Ok(digest(content)?.to_string().into())
 }
 
-/// Replaces the document at `path` in one step that survives a power cut.
-pub(crate) fn replace(path: &Path, content: &impl Serialize) -> Result<()> {
-    let directory = path.parent().unwrap_or(path);
-    fs::create_dir_all(directory)?;
-    let mut draft = tempfile::NamedTempFile::new_in(directory)?;
-    draft.write_all(encode(content)?.as_bytes())?;
-    draft.as_file().sync_all()?;
-    draft.persist(path).map_err(|failed| failed.error)?;
-    // The two directories above may be new too.
-    Ok(directory.ancestors().take(3).try_for_each(|directory| File::open(directory)?.sync_all())?)
+/// The content of a document of the state, unless that was removed.
+pub(crate) fn content<T: DeserializeOwned>(document: &Document) -> Result<Option<T>> {
+    let Document { kind, id, body, .. } = document;
+    (!body.is_empty()).then(|| decode(body.as_bytes(), format_args!("the {kind} {id}"))).transpose()
+}
+
+/// The namespace and the name in the id of a document.
+pub(crate) fn names(Document { id, .. }: &Document) -> Result<(Name, Name)> {
+    let (namespace, name) = id.split_once('/').unwrap_or_default();
+    Ok((namespace.parse()?, name.parse()?))
 }
 
 /// A cache key that changes whenever `content` does.

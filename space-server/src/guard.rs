@@ -40,7 +40,10 @@ pub(crate) async fn serve(
     if route.need == Need::Key(Role::Viewer) {
         call.api.max_body = call.api.max_body.min(MAX_VIEW);
     }
-    let identified = identify(&mut call, route.need, stranger);
+    // The home's own user needs no key, and can end a control plane whose database is away.
+    let is_keyless = route.need == Need::Nothing || stranger == Stranger::Owner;
+    let fresh = if is_keyless { Ok(()) } else { call.served.refresh().await };
+    let identified = fresh.and_then(|()| identify(&mut call, route.need, stranger));
     let (served, mut namespace) = (call.served.clone(), String::new());
     if identified.is_ok() && route.need != Need::Nothing {
         namespace = served.namespace().into();
@@ -114,9 +117,9 @@ fn by_key(call: &Call, stranger: Stranger) -> Result<Served> {
                 .with_remedy("send one from `space key create` as `Authorization: Bearer KEY`"));
         }
     };
-    let [namespace, agent, session] =
-        [api::NAMESPACE, api::AGENT, api::SESSION].map(|name| call.header(name));
-    served.on_behalf(namespace, agent, session)
+    let [namespace, agent, session, role] =
+        [api::NAMESPACE, api::AGENT, api::SESSION, api::ROLE].map(|name| call.header(name));
+    served.on_behalf(namespace, agent, session, role)
 }
 
 fn by_token(call: &Call, token: &str, is_enough: impl Fn(Scope) -> bool) -> Result<Served> {
@@ -134,7 +137,7 @@ fn admit(call: &Call, route: &Route, stranger: Stranger) -> Result<()> {
         Need::Key(role) => role,
         Need::Guest | Need::Port => Role::Agent,
     })?;
-    if stranger == Stranger::Owner {
+    if stranger == Stranger::Owner || call.served.is_node() {
         Ok(())
     } else if call.api.state.draining.is_cancelled() && !route.helps_to_drain {
         Err(Error::new(ErrorKind::Unavailable, "the server is shutting down"))

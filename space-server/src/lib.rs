@@ -22,6 +22,8 @@ mod call;
 mod direct;
 mod e2b;
 mod guard;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
 mod listen;
 mod mcp;
 mod metrics;
@@ -34,6 +36,8 @@ mod server;
 mod sessions;
 
 pub use api::Api;
+#[cfg(feature = "kubernetes")]
+pub use kubernetes::Controller;
 pub use listen::Listen;
 pub use mcp::Mcp;
 pub use server::Server;

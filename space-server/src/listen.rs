@@ -13,7 +13,7 @@ use axum_server::{
 };
 use hyper_util::rt::TokioTimer;
 use space_core::Context;
-use space_sandbox::{Error, ErrorKind, IsolationInfo, IsolationLevel, Result};
+use space_sandbox::{Error, ErrorKind, IsolationLevel, Result, api::Served};
 use tokio_rustls::rustls::{
     ServerConfig,
     crypto::aws_lc_rs::default_provider,
@@ -82,9 +82,25 @@ impl Listen {
         Err(Error::new(ErrorKind::HostSetup, message).with_remedy(remedy))
     }
 
-    pub(crate) fn open(self, isolation: &IsolationInfo) -> Result<Listener> {
-        self.check(isolation.level)?;
-        let tls = self.tls.map(|(chain, key)| configure(&chain, &key)).transpose()?;
+    pub(crate) fn open(self, served: &Served) -> Result<Listener> {
+        let pems = match (served.certify(self.address.ip())?, &self.tls) {
+            (Some(_), files) if files.is_some() || self.address.ip().is_unspecified() => {
+                return Err(invalid(
+                    "a node makes its own certificate, for the one address that it listens on",
+                )
+                .with_remedy(
+                    "give it the address at which control planes reach it, and no certificate",
+                ));
+            }
+            (Some(pems), _) => {
+                Some(pems.map(|pem| (pem.into_bytes(), "the node's identity".into())))
+            }
+            (None, Some((chain, key))) => Some([read(chain)?, read(key)?]),
+            (None, None) => None,
+        };
+        let allows_plain = self.allows_plain || pems.is_some();
+        Self { allows_plain, ..self.clone() }.check(served.runtime().isolation().level)?;
+        let tls = pems.map(configure).transpose()?;
         let listen = || {
             let socket = match self.address {
                 SocketAddr::V4(_) => tokio::net::TcpSocket::new_v4(),
@@ -99,16 +115,23 @@ impl Listen {
     }
 }
 
-fn configure(chain: &Path, key: &Path) -> Result<RustlsConfig> {
-    let read = |path: &Path| {
-        let pem = std::fs::read(path).context(|| format!("cannot read {}", path.display()))?;
-        Ok::<_, Error>(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem).to_vec())
-    };
-    let lacks = |path: &Path, what| invalid(format!("{} has no {what} in PEM", path.display()));
-    let certificates = CertificateDer::pem_slice_iter(&read(chain)?).collect::<Result<Vec<_>, _>>();
+/// PEM, and what errors call it.
+type Pem = (Vec<u8>, String);
+
+fn read(path: &Path) -> Result<Pem> {
+    let pem = std::fs::read(path).context(|| format!("cannot read {}", path.display()))?;
+    Ok((
+        pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem).to_vec(),
+        path.display().to_string(),
+    ))
+}
+
+fn configure([chain, key]: [Pem; 2]) -> Result<RustlsConfig> {
+    let lacks = |(_, shown): &Pem, what| invalid(format!("{shown} has no {what} in PEM"));
+    let certificates = CertificateDer::pem_slice_iter(&chain.0).collect::<Result<Vec<_>, _>>();
     let certificates = certificates.ok().filter(|all| !all.is_empty());
-    let certificates = certificates.ok_or_else(|| lacks(chain, "certificate"))?;
-    let key = PrivateKeyDer::from_pem_slice(&read(key)?).map_err(|_| lacks(key, "private key"))?;
+    let certificates = certificates.ok_or_else(|| lacks(&chain, "certificate"))?;
+    let key = PrivateKeyDer::from_pem_slice(&key.0).map_err(|_| lacks(&key, "private key"))?;
     let mut config = ServerConfig::builder_with_provider(default_provider().into())
         .with_safe_default_protocol_versions()
         .and_then(|config| config.with_no_client_auth().with_single_cert(certificates, key))

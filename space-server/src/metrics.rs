@@ -76,7 +76,9 @@ pub(crate) fn routes() -> Vec<Route> {
 }
 
 async fn ready(call: Call) -> Answer {
-    match call.api.state.draining.is_cancelled() || call.served.check_open().is_err() {
+    let is_away = |error: Error| Error::new(ErrorKind::Unavailable, error.message());
+    call.served.check_ready().map_err(is_away)?;
+    match call.api.state.draining.is_cancelled() {
         true => Err(Error::new(ErrorKind::Unavailable, "the server is shutting down").into()),
         false => Ok("ok\n".into_response()),
     }
@@ -84,14 +86,14 @@ async fn ready(call: Call) -> Answer {
 
 async fn scrape(Call { api, served, .. }: Call) -> Answer {
     let [sandboxes, memory, cpus] = [(); 3].map(|()| Family::<Labels, Gauge>::default());
-    for (namespace, info) in served.census() {
-        let labels = vec![("namespace", namespace)];
+    for some in served.census().await? {
+        let labels = vec![("namespace", some.namespace)];
         sandboxes
-            .get_or_create(&[&labels[..], &[("state", info.state.to_string())]].concat())
-            .inc();
-        if matches!(info.state, State::Running | State::Paused) {
-            memory.get_or_create(&labels).inc_by(info.resources.memory().as_bytes().cast_signed());
-            cpus.get_or_create(&labels).inc_by(info.resources.cpus().into());
+            .get_or_create(&[&labels[..], &[("state", some.state.to_string())]].concat())
+            .inc_by(some.count.cast_signed());
+        if matches!(some.state, State::Running | State::Paused) {
+            memory.get_or_create(&labels).inc_by(some.memory.as_bytes().cast_signed());
+            cpus.get_or_create(&labels).inc_by(some.cpus.cast_signed());
         }
     }
     let (requests, mut registry) =

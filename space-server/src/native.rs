@@ -103,7 +103,7 @@ async fn perform(route: &'static api::Route, call: Call) -> Answer {
 }
 
 async fn session(Call { api, served, .. }: Call) -> Answer {
-    let (id, open) = api.state.sessions.clone().open(&served)?;
+    let (id, open) = api.state.sessions.clone().open(&served).await?;
     let left = async move { (served.left().await, open) };
     // Only a write finds out that a client's host has gone, and ends its loans and sandboxes.
     let pulse = stream::repeat(()).then(|()| tokio::time::sleep(PULSE)).map(|()| "\n".to_owned());
@@ -112,7 +112,7 @@ async fn session(Call { api, served, .. }: Call) -> Answer {
 }
 
 async fn events(call: Call) -> Answer {
-    Ok(lines(call.served.events().map(|event| notice(event.map(|event| json!(event))))))
+    Ok(lines(call.served.events().await?.map(|event| notice(event.map(|event| json!(event))))))
 }
 
 async fn channel(mut call: Call) -> Answer {

@@ -42,8 +42,12 @@ impl Server {
     }
 
     /// Listens on a TCP address too, where every request needs a key or a token.
+    ///
+    /// A node serves HTTPS there with a certificate of its cluster, to control planes alone.
     pub fn listen(mut self, listen: Listen) -> Result<Self> {
-        self.listeners.push(listen.open(self.api.served.runtime().isolation())?);
+        let listener = listen.open(&self.api.served)?;
+        self.api.served.advertise(&listener.url);
+        self.listeners.push(listener);
         Ok(self)
     }
 

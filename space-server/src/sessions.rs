@@ -22,8 +22,11 @@ impl Default for Sessions {
 
 impl Sessions {
     /// The id of a new session, which lasts until the other result is dropped.
-    pub(crate) fn open(self: Arc<Self>, served: &Served) -> Result<(String, impl Send + use<>)> {
-        let (id, end) = served.open_session()?;
+    pub(crate) async fn open(
+        self: Arc<Self>,
+        served: &Served,
+    ) -> Result<(String, impl Send + use<>)> {
+        let (id, end) = served.open_session().await?;
         if !self.0.send_if_modified(|count| count.as_mut().map(|count| *count += 1).is_some()) {
             return Err(Error::new(ErrorKind::Unavailable, "the runtime is closing"));
         }

@@ -12,11 +12,15 @@ mod defragment;
 mod directory;
 mod draft;
 mod extents;
+#[cfg(feature = "postgres")]
+pub mod fleet;
 mod image;
 #[cfg(feature = "btrfs")]
 mod loop_image;
 mod mkfs;
 pub mod parcel;
+#[cfg(feature = "postgres")]
+mod postgres;
 mod sparse;
 mod sqlite;
 
@@ -28,6 +32,8 @@ pub use directory::Directory;
 pub use draft::Draft;
 pub use image::{Config, Image, Images};
 pub use mkfs::make_disk;
+#[cfg(feature = "postgres")]
+pub use postgres::Postgres;
 use space_core::{Context, Error, ErrorKind, Result, Storage};
 pub use sparse::checksum;
 pub use sqlite::Sqlite;

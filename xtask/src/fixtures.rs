@@ -1,6 +1,6 @@
 //! The kernel and root filesystems that tests run on. They are made once, in `target/fixtures`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
@@ -42,24 +42,43 @@ pub(crate) fn make(sh: &Shell, programs: &Programs) -> Result<()> {
     })
 }
 
-/// Names SeaweedFS, if it is on `PATH` or micromamba can get it. Debian has no package of it.
-pub(crate) fn find_s3(sh: &Shell) -> Result<()> {
-    let prefix = sh.current_dir().join("target/fixtures/seaweedfs");
-    let weed = find(sh, "weed").unwrap_or(prefix.join("bin/weed"));
-    if !weed.exists() && find(sh, "micromamba").is_some() {
+/// Names the servers that the tests start, and says which tests will not run for want of one.
+pub(crate) fn find_servers(sh: &Shell) -> Result<()> {
+    let versions = sh.read_dir("/usr/lib/postgresql").unwrap_or_default();
+    let debian =
+        versions.into_iter().map(|it| it.join("bin")).rfind(|it| it.join("initdb").exists());
+    let postgres = debian.or_else(|| Some(find(sh, "initdb")?.with_file_name("")));
+    name(sh, "SPACE_TEST_POSTGRES", "PostgreSQL", postgres);
+    let weed = match find(sh, "weed") {
+        None => from_conda(sh, "seaweedfs", &["seaweedfs"])?.map(|bin| bin.join("weed")),
+        weed => weed,
+    };
+    name(sh, "SPACE_TEST_WEED", "SeaweedFS or micromamba", weed);
+    if sh.var_os("SPACE_TEST_SLOW").is_some() {
+        let packages = ["etcd", "kubernetes-client", "kubernetes-helm", "kubernetes-server"];
+        name(sh, "SPACE_TEST_KUBERNETES", "micromamba", from_conda(sh, "kubernetes", &packages)?);
+    }
+    Ok(())
+}
+
+fn name(sh: &Shell, variable: &str, what: &str, path: Option<PathBuf>) {
+    match path {
+        Some(path) => sh.set_var(variable, path),
+        None => println!("The tests that need {variable} will not run: there is no {what}."),
+    }
+}
+
+/// The directory with the programs of packages that Debian lacks, if micromamba can get them.
+fn from_conda(sh: &Shell, name: &str, packages: &[&str]) -> Result<Option<PathBuf>> {
+    let prefix = sh.current_dir().join("target/fixtures").join(name);
+    if !prefix.join("bin").exists() && find(sh, "micromamba").is_some() {
         cmd!(
             sh,
-            "micromamba create --quiet --yes --prefix {prefix} --channel conda-forge seaweedfs"
+            "micromamba create --quiet --yes --prefix {prefix} --channel conda-forge {packages...}"
         )
         .run()?;
     }
-    match weed.exists() {
-        true => sh.set_var("SPACE_TEST_WEED", weed),
-        false => {
-            println!("The S3 test will not run: there is neither `weed` nor `micromamba` on PATH.")
-        }
-    }
-    Ok(())
+    Ok(Some(prefix.join("bin")).filter(|bin| bin.exists()))
 }
 
 /// Names microsandbox, which the benchmark compares with. Its makers' wheel has its program and kernel.

@@ -2,6 +2,7 @@
 
 mod build;
 mod clients;
+mod cluster;
 mod fixtures;
 mod lab;
 mod package;
@@ -19,6 +20,7 @@ const USAGE: &str = "usage: cargo xtask TASK
   examples                run the examples
   test [--slow]           run the tests, and the short lab if there is a Firecracker
   clients [ARGS]          run pytest on the E2B SDKs, the MCP client and Schemathesis
+  cluster                 run PostgreSQL, SeaweedFS, two control planes and three nodes, until Ctrl-C
   lint                    check the Python and the JavaScript
   lab [--short | FILTER]  run the conformance suite and the demo on Firecracker and Btrfs
   bench [--lab] [ARGS]    run the benchmarks, with --lab on Firecracker
@@ -44,6 +46,7 @@ fn main() -> Result<()> {
         ["chaos", ref rest @ ..] => chaos(&sh, &prepare(&sh, "dev")?, rest),
         ["clients", ref rest @ ..] => clients::test(&sh, &prepare(&sh, "dev")?, rest),
         ["examples"] => examples(&sh, &prepare(&sh, "dev")?),
+        ["cluster"] => cluster::run(&sh, &prepare(&sh, "dev")?),
         ["lint"] => clients::lint(&sh),
         ["lab", "--short"] => Lab::new(&sh, &prepare(&sh, "dev")?)?.short_test(),
         ["lab", ref filter @ ..] => {
@@ -63,7 +66,7 @@ fn prepare(sh: &Shell, profile: &str) -> Result<Programs> {
     system::install(sh)?;
     let programs = Programs::build(sh, profile)?;
     fixtures::make(sh, &programs)?;
-    fixtures::find_s3(sh)?;
+    fixtures::find_servers(sh)?;
     Ok(programs)
 }
 

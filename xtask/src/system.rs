@@ -24,7 +24,7 @@ const PACKAGES: &[&str] = &[
     "git",
     "mmdebstrap",
     "openssl",
-    "postgresql-client",
+    "postgresql",
     "python3-venv",
     "skopeo",
     "umoci",

@@ -10,10 +10,14 @@ use std::{
 use base64::prelude::*;
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use http_body_util::BodyExt;
-use reqwest::{Certificate, Method, RequestBuilder, Response, StatusCode, Url, header};
-use serde::de::DeserializeOwned;
+use reqwest::{
+    Certificate, ClientBuilder, Method, RequestBuilder, Response, StatusCode, Upgraded, Url, header,
+};
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
-use space_core::{Context, Error, ErrorKind, Name, Progress, Result, Secret, lock, root_cause};
+use space_core::{
+    Context, Error, ErrorKind, Name, Progress, Result, Role, Secret, Transport, lock, root_cause,
+};
 use space_guest::channel::Channel;
 use tokio_util::{
     codec::{FramedRead, LinesCodec},
@@ -22,9 +26,10 @@ use tokio_util::{
     task::AbortOnDropHandle,
 };
 
-use super::{Listener, Notice, Operation, op, relay, requests::Nothing, socket_address};
-use crate::{Connect, Events, connect::Address, engine::closed, runtime::Party};
+use super::{Listener, Notice, Operation, Route, op, relay, requests::Nothing, socket_address};
+use crate::{Connect, Event, Events, connect::Address, engine::closed, runtime::Party};
 
+const UNANSWERED: &str = "no runtime answers";
 const CONNECTING: Duration = Duration::from_secs(30);
 /// Less than a server keeps an idle connection for, so that no request meets it closing.
 const IDLE: Duration = Duration::from_secs(20);
@@ -38,6 +43,8 @@ pub(crate) struct Wire {
     /// What errors call the server.
     shown: String,
     key: Option<Secret>,
+    /// The most that its requests are to have, if that is less than the key's.
+    role: Option<Role>,
     progress: Progress,
     /// The directory by which the socket is named.
     _directory: Option<Arc<File>>,
@@ -72,10 +79,28 @@ fn unanswered(shown: &str, cause: &(dyn std::error::Error + 'static)) -> Error {
         true => ErrorKind::PermissionDenied,
         false => ErrorKind::Unavailable,
     };
-    Error::new(kind, format!("no runtime answers at {shown}: {}", root_cause(cause)))
+    Error::new(kind, format!("{UNANSWERED} at {shown}: {}", root_cause(cause)))
 }
 
-fn decode<T: DeserializeOwned>(value: Value) -> Result<T> {
+/// Whether the request was never sent.
+#[cfg(feature = "cluster")]
+pub(crate) fn is_unanswered(error: &Error) -> bool {
+    error.message().starts_with(UNANSWERED)
+}
+
+pub(crate) fn encode(request: &impl Serialize) -> Result<Value> {
+    serde_json::to_value(request).map_err(|error| {
+        Error::new(ErrorKind::InvalidInput, "the request cannot be sent").caused_by(error)
+    })
+}
+
+/// A key goes to the server that was named, and to no proxy or other address.
+fn builder() -> ClientBuilder {
+    let http = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+    http.http1_only().connect_timeout(CONNECTING).pool_idle_timeout(IDLE)
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(value: Value) -> Result<T> {
     serde_json::from_value(value).map_err(|error| {
         Error::new(ErrorKind::Incompatible, "the runtime's reply cannot be read").caused_by(error)
     })
@@ -93,10 +118,7 @@ fn notices(response: Response) -> BoxStream<'static, Result<Notice>> {
 impl Wire {
     fn new(Connect { address, key, authority, progress, .. }: &Connect) -> Result<Self> {
         let invalid = |message: String| Error::new(ErrorKind::InvalidInput, message);
-        // A key goes to the server that was named, and to no proxy or other address.
-        let http =
-            reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-        let mut http = http.http1_only().connect_timeout(CONNECTING).pool_idle_timeout(IDLE);
+        let mut http = builder();
         let (base, shown, directory) = match address {
             Address::Socket(path) => {
                 let shown = path.display().to_string();
@@ -128,7 +150,24 @@ impl Wire {
         }
         let http = http.build().map_err(|error| unanswered(&shown, &error))?;
         let (key, progress) = (key.clone(), progress.clone());
-        Ok(Self { http, base, shown, key, progress, _directory: directory })
+        Ok(Self { http, base, shown, key, role: None, progress, _directory: directory })
+    }
+
+    /// For the nodes that this `authority` vouches for. It leads nowhere but through [`at`](Self::at).
+    #[cfg(feature = "cluster")]
+    pub(crate) fn to_nodes(authority: &str, key: Secret) -> Result<Self> {
+        let build =
+            |root| builder().connect_timeout(Duration::from_secs(5)).tls_certs_only([root]).build();
+        let http = Certificate::from_pem(authority.as_bytes())
+            .and_then(build)
+            .map_err(io::Error::other)?;
+        let (base, shown, role, progress, _directory) = Default::default();
+        Ok(Self { http, base, shown, key: Some(key), role, progress, _directory })
+    }
+
+    #[cfg(feature = "cluster")]
+    pub(crate) fn at(&self, url: &str, role: Role, progress: Progress) -> Self {
+        Self { base: url.into(), shown: url.into(), role: Some(role), progress, ..self.clone() }
     }
 
     /// With no `party`, it acts for whom the key does.
@@ -141,6 +180,8 @@ impl Wire {
             request = request.header(super::NAMESPACE, namespace.as_str());
             request = agent.iter().fold(request, |it, name| it.header(super::AGENT, name.as_str()));
         }
+        let request =
+            self.role.iter().fold(request, |it, role| it.header(super::ROLE, role.to_string()));
         request.header(header::ACCEPT, super::NOTICES)
     }
 
@@ -188,12 +229,19 @@ impl Wire {
         request: O::Request,
         output: Option<Listener>,
     ) -> Result<O::Reply> {
-        let unsendable = |error| {
-            Error::new(ErrorKind::InvalidInput, "the request cannot be sent").caused_by(error)
-        };
-        let (mut fields, mut path) =
-            (serde_json::to_value(request).map_err(unsendable)?, String::new());
-        for (n, part) in O::ROUTE.path.split(['{', '}']).enumerate() {
+        decode(self.perform_route(&O::ROUTE, party, session, encode(&request)?, output).await?)
+    }
+
+    pub(crate) async fn perform_route(
+        &self,
+        route: &Route,
+        party: Option<&Party>,
+        session: Option<String>,
+        mut fields: Value,
+        output: Option<Listener>,
+    ) -> Result<Value> {
+        let mut path = String::new();
+        for (n, part) in route.path.split(['{', '}']).enumerate() {
             match fields
                 .as_object_mut()
                 .filter(|_| n % 2 == 1)
@@ -204,13 +252,43 @@ impl Wire {
                 None => path += part,
             }
         }
-        let request = self.request(O::ROUTE.method.parse().unwrap_or_default(), &path, party);
+        let request = self.request(route.method.parse().unwrap_or_default(), &path, party);
         let request = session.iter().fold(request, |it, id| it.header(super::SESSION, id));
         let mut notices = notices(self.send(request.body(fields.to_string())).await?);
         let reply = self.reply(&mut notices, output).await;
         // Only a response that was read to its end leaves its connection for the next.
         notices.next().await;
         reply
+    }
+
+    pub(crate) async fn events(&self, party: &Party) -> Result<BoxStream<'static, Result<Event>>> {
+        let request = self.request(Method::GET, super::EVENTS, Some(party));
+        let events = notices(self.send(request).await?).try_filter_map(async |it| match it {
+            // An event of a kind that a later release added is passed over.
+            Notice::Result(event) => Ok(decode(event).ok()),
+            Notice::Error(error) => Err(error),
+            _ => Ok(None),
+        });
+        Ok(events.boxed())
+    }
+
+    /// Wakes a sandbox, and gives the id of its VM and a connection that speaks the guest's protocol.
+    pub(crate) async fn upgrade(
+        &self,
+        party: &Party,
+        sandbox: &Name,
+    ) -> Result<(String, Upgraded)> {
+        let path = super::CHANNEL.replace("{sandbox}", sandbox.as_str());
+        let request = self.request(Method::GET, &path, Some(party));
+        let request =
+            request.header(header::CONNECTION, "upgrade").header(header::UPGRADE, super::PROTOCOL);
+        let response = self.send(request).await?;
+        let vm = response.headers().get(super::VM).and_then(|vm| vm.to_str().ok());
+        let vm =
+            vm.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS).map(String::from);
+        let vm =
+            vm.ok_or(io::ErrorKind::InvalidData).context(|| "the runtime opened no channel")?;
+        Ok((vm, response.upgrade().await.map_err(lost)?))
     }
 }
 
@@ -267,48 +345,29 @@ impl Client {
     }
 
     pub(crate) async fn events(self: &Arc<Self>, party: &Party) -> Result<Events> {
-        let request = self.wire.request(Method::GET, super::EVENTS, Some(party));
-        let events = notices(self.wire.send(request).await?).try_filter_map(async |it| match it {
-            // An event of a kind that a later release added is passed over.
-            Notice::Result(event) => Ok(decode(event).ok()),
-            Notice::Error(error) => Err(error),
-            _ => Ok(None),
-        });
+        let events = self.wire.events(party).await?;
         Ok(Events::new(events.take_until(self.closed().cancelled_owned())))
     }
+}
 
-    /// The channel to `vm`, or to the VM that has taken its place.
-    pub(crate) async fn channel(
+impl Lines {
+    /// The channel to `vm`, or else to the VM that `dial` leads to.
+    pub(crate) async fn channel<T: Transport + 'static>(
         &self,
-        party: &Party,
-        sandbox: &Name,
         vm: &str,
-        lines: &Lines,
+        dial: impl Future<Output = Result<(String, T)>>,
     ) -> Result<Channel> {
-        let _dialing = lines.dialing.lock().await;
+        let _dialing = self.dialing.lock().await;
         {
-            let mut open = lock(&lines.open);
+            let mut open = lock(&self.open);
             open.retain(|(_, channel, _)| !channel.is_closed());
             if let Some((_, channel, _)) = open.iter().find(|(id, ..)| id == vm) {
                 return Ok(channel.clone());
             }
         }
-        let path = super::CHANNEL.replace("{sandbox}", sandbox.as_str());
-        let request = self.wire.request(Method::GET, &path, Some(party));
-        let request =
-            request.header(header::CONNECTION, "upgrade").header(header::UPGRADE, super::PROTOCOL);
-        let response = self.wire.send(request).await?;
-        let vm = response
-            .headers()
-            .get(super::VM)
-            .and_then(|vm| vm.to_str().ok())
-            .filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
-        let vm = vm
-            .map(String::from)
-            .ok_or(io::ErrorKind::InvalidData)
-            .context(|| "the runtime opened no channel")?;
-        let (channel, guard) = relay::dial(response.upgrade().await.map_err(lost)?).await?;
-        lock(&lines.open).push((vm, channel.clone(), guard));
+        let (vm, connection) = dial.await?;
+        let (channel, guard) = relay::dial(connection).await?;
+        lock(&self.open).push((vm, channel.clone(), guard));
         Ok(channel)
     }
 }

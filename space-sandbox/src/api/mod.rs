@@ -12,7 +12,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
-pub use served::{Served, socket_address};
+pub use served::{Census, Served, socket_address};
 use space_core::{Approval, Error, ErrorKind, Note, Permissions, Policy, Result, Role};
 use space_git::{Commit, Submission};
 use space_net::Decision;
@@ -20,8 +20,8 @@ use space_net::Decision;
 use self::requests::*;
 pub use crate::engine::keys::Scope;
 use crate::{
-    Applied, Checkpoint, Grant, Key, NewKey, Pending, PoolInfo, Quota, SandboxInfo, Sent, Synced,
-    Template, Usage, Workspace,
+    Applied, Checkpoint, Grant, Key, NewKey, NodeInfo, Pending, PoolInfo, Quota, SandboxInfo, Sent,
+    Synced, Template, Usage, Workspace,
     engine::{Caller, Desired},
 };
 
@@ -29,6 +29,8 @@ use crate::{
 pub const NAMESPACE: &str = "space-namespace";
 /// The header that names the agent that a request acts as.
 pub const AGENT: &str = "space-agent";
+/// The header that names the highest role that a request is to have.
+pub const ROLE: &str = "space-role";
 /// The header that names the session that a request belongs to.
 pub const SESSION: &str = "space-session";
 /// The media type of a response that is one [`Notice`] on each line.
@@ -151,7 +153,14 @@ macro_rules! operations {
                 if let Err(error) = caller.require(Role::$role) {
                     return Box::pin(async { Err(error) });
                 }
-                Box::pin($how(caller.clone(), Box::pin($perform(caller, request))))
+                let here = |caller: Caller, request: $request| -> Pending<$reply> {
+                    Box::pin($how(caller.clone(), Box::pin($perform(caller, request))))
+                };
+                #[cfg(feature = "cluster")]
+                if caller.is_in_cluster() {
+                    return crate::engine::cluster::perform::<Self>(caller, request, here);
+                }
+                here(caller, request)
             }
         })*
 
@@ -171,6 +180,15 @@ operations! {
     Viewer GET "/quota" GetQuota(Nothing) -> Quota = whole Caller::quota;
     /// Replaces the namespace's quota.
     Admin PUT "/quota" SetQuota(Quota) -> () = whole Caller::set_quota;
+
+    /// Lists the nodes of the cluster.
+    Admin GET "/nodes" Nodes(Nothing) -> Vec<NodeInfo> = whole Caller::nodes;
+    /// Moves every sandbox off a node, which takes no more.
+    Admin PUT "/nodes/{node}/drain" DrainNode(OnNode) -> () = abortable Caller::drain_node;
+    /// Has a node take sandboxes again.
+    Admin DELETE "/nodes/{node}/drain" AdmitNode(OnNode) -> () = whole Caller::admit_node;
+    /// Moves a sandbox to another node, with its processes.
+    Admin POST "/sandboxes/{sandbox}/relocate" Relocate(OnSandbox) -> () = whole Caller::relocate;
 
     /// Lists the keys that the caller manages.
     Operator GET "/keys" Keys(Nothing) -> Vec<Key> = whole Caller::keys;

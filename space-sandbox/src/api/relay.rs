@@ -147,6 +147,17 @@ async fn pump(
     Ok(())
 }
 
+/// Joins a client to the node that does the relaying, until either hangs up or that is `lost`.
+#[cfg(feature = "cluster")]
+pub(crate) async fn splice(
+    mut client: impl Transport,
+    mut node: impl Transport,
+    lost: CancellationToken,
+) {
+    let copy = tokio::io::copy_bidirectional_with_sizes(&mut client, &mut node, CHUNK, CHUNK);
+    lost.run_until_cancelled(copy).await;
+}
+
 /// The client's end. It lasts while the guard does.
 #[cfg(feature = "client")]
 pub(super) async fn dial(

@@ -291,6 +291,10 @@ requests! {
         pub(crate) last: Option<usize>,
     }
 
+    pub(crate) struct OnNode {
+        pub(crate) node: Name,
+    }
+
     pub(crate) struct OnAgent {
         pub(crate) agent: Name,
     }

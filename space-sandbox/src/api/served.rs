@@ -3,20 +3,48 @@
 use std::{
     fs::File,
     io,
+    net::IpAddr,
     os::fd::AsRawFd,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use base64::prelude::*;
+use futures::FutureExt;
 use serde_json::Value;
-use space_core::{Error, ErrorKind, KeyId, Progress, Result, Role, SandboxId, Transport};
+use space_core::{
+    Error, ErrorKind, KeyId, Name, Progress, Result, Role, SandboxId, Size, Transport,
+};
 
 use super::{Notice, Route, Scope, relay, requests::OnSandbox};
 use crate::{
-    BuildTemplate, Events, Pending, Runtime, SandboxInfo,
+    BuildTemplate, Events, Pending, Runtime, SandboxInfo, State,
     engine::{Caller, SOCKET},
 };
+
+type Relay<T> = Box<dyn FnOnce(T) -> Pending<()> + Send>;
+
+/// Some sandboxes of one namespace that are in one state.
+#[derive(Debug)]
+pub struct Census {
+    /// That namespace.
+    pub namespace: String,
+    /// That state.
+    pub state: State,
+    /// How many they are.
+    pub count: u64,
+    /// Their processors.
+    pub cpus: u64,
+    /// Their memory.
+    pub memory: Size,
+}
+
+impl Census {
+    pub(crate) fn of(namespace: &Name, SandboxInfo { state, resources, .. }: &SandboxInfo) -> Self {
+        let (cpus, memory) = (resources.cpus().into(), resources.memory());
+        Self { namespace: namespace.to_string(), state: *state, count: 1, cpus, memory }
+    }
+}
 
 /// An embedded runtime, for one client.
 #[derive(Clone, Debug)]
@@ -53,6 +81,7 @@ impl Served {
         namespace: Option<&str>,
         agent: Option<&str>,
         session: Option<&str>,
+        role: Option<&str>,
     ) -> Result<Self> {
         let invalid = |_| Error::new(ErrorKind::InvalidInput, "that is not the id of a session");
         let mut caller = self.0.clone();
@@ -66,6 +95,7 @@ impl Served {
             self.require(Role::Operator).map_err(|error| error.during("acting as an agent"))?;
             caller.agent = Some(agent.parse()?);
         }
+        caller.role = role.map(str::parse).transpose()?.into_iter().fold(caller.role, Role::min);
         Ok(Self(caller))
     }
 
@@ -101,13 +131,50 @@ impl Served {
         Ok(trusted.templates().build(name).image(source))
     }
 
-    /// Every sandbox that the client may know of, with its namespace. An admin knows of all.
-    pub fn census(&self) -> Vec<(String, SandboxInfo)> {
-        self.0.census()
+    /// Counts the sandboxes that the client may know of. An admin knows of those of all namespaces.
+    pub async fn census(&self) -> Result<Vec<Census>> {
+        self.0.census().await
     }
 
-    /// Fails once the runtime has begun to close.
-    pub fn check_open(&self) -> Result<()> {
+    /// Takes in the keys that other control planes have made or revoked.
+    pub async fn refresh(&self) -> Result<()> {
+        if self.is_node() { Ok(()) } else { self.0.refresh().await }
+    }
+
+    /// Whether it is a cluster's node, whose only clients are control planes.
+    pub fn is_node(&self) -> bool {
+        cfg_select! {
+            feature = "cluster" => self.0.node().is_some(),
+            _ => false,
+        }
+    }
+
+    /// For a node, the certificate that control planes know it by at `address`, and its key, in PEM.
+    #[cfg_attr(not(feature = "cluster"), expect(unused_variables))]
+    pub fn certify(&self, address: IpAddr) -> Result<Option<[String; 2]>> {
+        cfg_select! {
+            feature = "cluster" => self.0.node().map(|(fleet, _)| fleet.certify(address)).transpose(),
+            _ => Ok(None),
+        }
+    }
+
+    /// Has a node tell its cluster where it listens.
+    #[cfg_attr(not(feature = "cluster"), expect(unused_variables))]
+    pub fn advertise(&self, url: &str) {
+        #[cfg(feature = "cluster")]
+        if let Some((_, node)) = self.0.node() {
+            *space_core::lock(&node.url) = Some(url.into());
+        }
+    }
+
+    /// Fails once the runtime has begun to close, and while a node has no lease.
+    pub fn check_ready(&self) -> Result<()> {
+        #[cfg(feature = "cluster")]
+        if let Some((fleet, node)) = self.0.node() {
+            let unknown =
+                || Error::new(ErrorKind::Unavailable, "the cluster does not know of this node yet");
+            node.is_listed().then_some(()).ok_or_else(unknown).and(fleet.permit())?;
+        }
         self.0.check_open()
     }
 
@@ -140,27 +207,33 @@ impl Served {
     }
 
     /// The id of a new session, and what ends it. Until that is polled, it lasts.
-    pub fn open_session(&self) -> Result<(String, Pending<()>)> {
+    pub async fn open_session(&self) -> Result<(String, Pending<()>)> {
         self.0.check_open()?;
-        let session = self.0.open_session();
+        let session = self.0.open_session().await?;
         Ok((session.to_string(), Box::pin(self.0.engine.clone().end_session(session))))
     }
 
     /// What happens in the namespace from now on.
-    pub fn events(&self) -> Events {
-        Events::of(&self.0)
+    pub async fn events(&self) -> Result<Events> {
+        Events::of(&self.0).await
     }
 
     /// Wakes a sandbox. Gives the id of its VM, and what relays a client's calls to that.
     pub async fn channel<T: Transport + 'static>(
         &self,
         sandbox: &str,
-    ) -> Result<(String, impl FnOnce(T) -> Pending<()> + use<T>)> {
+    ) -> Result<(String, Relay<T>)> {
         self.require(Role::Agent)?;
+        #[cfg(feature = "cluster")]
+        if self.0.control().is_some() {
+            let (vm, node, lost) = self.0.dial(&sandbox.parse()?).await?;
+            let splice = |client| relay::splice(client, node, lost).map(Ok).boxed();
+            return Ok((vm, Box::new(splice)));
+        }
         let (instance, guest, awake) =
             self.0.running(OnSandbox { sandbox: sandbox.parse()? }).await?;
         let ended = instance.ended.clone();
-        Ok((awake.vm, |client| Box::pin(relay::serve(client, guest, ended)) as _))
+        Ok((awake.vm, Box::new(|client| relay::serve(client, guest, ended).boxed())))
     }
 
     /// Whether a VM needs the runtime.

@@ -23,21 +23,17 @@ pub(super) struct Limits {
 }
 
 impl Limits {
-    pub(super) fn new(quotas: Vec<Document>, budget: Option<Size>) -> Result<Self> {
-        let read = |it: Document| {
-            Ok((
-                it.id.parse()?,
-                (
-                    it.generation,
-                    stored::decode(it.body.as_bytes(), format!("the quota of {}", it.id))?,
-                ),
-            ))
-        };
-        let quotas = quotas.into_iter().map(read).collect::<Result<HashMap<_, _>>>()?;
-        Ok(Self { quotas: quotas.into(), budget, fits_until: Instant::now().into() })
+    pub(super) fn new(budget: Option<Size>) -> Self {
+        Self { quotas: Mutex::default(), budget, fits_until: Instant::now().into() }
     }
 
-    fn of(&self, namespace: &Name) -> (u64, Quota) {
+    pub(super) fn absorb(&self, document: &Document) -> Result<()> {
+        let quota = (document.generation, stored::content(document)?.unwrap_or_default());
+        lock(&self.quotas).insert(document.id.parse()?, quota);
+        Ok(())
+    }
+
+    pub(super) fn of(&self, namespace: &Name) -> (u64, Quota) {
         lock(&self.quotas).get(namespace).copied().unwrap_or_default()
     }
 }
@@ -52,7 +48,7 @@ impl Drop for Admitted<'_> {
     }
 }
 
-fn within<T: Ord + std::fmt::Display>(
+pub(super) fn within<T: Ord + std::fmt::Display>(
     namespace: &Name,
     what: &str,
     wanted: T,
@@ -180,11 +176,10 @@ impl Caller {
         &self,
     ) -> Result<Option<tokio::sync::OwnedMutexGuard<()>>> {
         let Some(most) = self.limits.of(&self.namespace).1.checkpoints else { return Ok(None) };
-        let (turn, mut kept) =
-            (self.turn_to_make(stored::digest(&("checkpoint", &self.namespace))?).await, 1);
-        for entry in self.catalog.listed().iter().filter(|entry| entry.reason == Reason::Asked) {
-            kept += u32::from(self.checkpoint_in(&self.namespace, entry.id).await.is_ok());
-        }
+        let turn = self.turn_to_make(stored::digest(&("checkpoint", &self.namespace))?).await;
+        let all = self.checkpoints_in(&self.namespace, None).await?;
+        let kept = all.iter().filter(|checkpoint| checkpoint.reason == Reason::Asked).count();
+        let kept = u32::try_from(kept + 1).unwrap_or(u32::MAX);
         within(&self.namespace, "checkpoints", kept, Some(most)).map(|()| Some(turn))
     }
 
@@ -195,10 +190,6 @@ impl Caller {
     pub(crate) async fn set_quota(self, quota: Quota) -> Result<()> {
         let _turn = self.turn_to_make(stored::digest(&(KIND, &self.namespace))?).await;
         let generation = self.limits.of(&self.namespace).0 + 1;
-        self.state
-            .write(Document::new(KIND, &self.namespace, generation, stored::encode(&quota)?))
-            .await?;
-        lock(&self.limits.quotas).insert(self.namespace.clone(), (generation, quota));
-        Ok(())
+        self.store(Document::new(KIND, &self.namespace, generation, stored::encode(&quota)?)).await
     }
 }

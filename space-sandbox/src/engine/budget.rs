@@ -16,17 +16,21 @@ use super::{
 
 #[derive(Debug)]
 pub(super) struct Budget {
-    memory: Option<Size>,
+    pub(super) memory: Option<Size>,
     pools: Size,
     /// Those who wait do so in order.
     line: tokio::sync::Mutex<()>,
     changed: Notify,
 }
 
+pub(crate) fn host_memory() -> Size {
+    let host = rustix::system::sysinfo();
+    Size::mib((host.totalram * u64::from(host.mem_unit)) >> 20)
+}
+
 impl Budget {
     pub(super) fn new(budgets: Budgets) -> Self {
-        let host = rustix::system::sysinfo();
-        let half = Size::mib((host.totalram * u64::from(host.mem_unit) / 2) >> 20);
+        let half = Size::mib(host_memory().as_mib() / 2);
         let (pools, line, changed) = (budgets.pools.unwrap_or(half), ().into(), Notify::new());
         Self { memory: budgets.memory, pools, line, changed }
     }
@@ -93,6 +97,10 @@ impl Engine {
         let has = cell.map_or(0, |cell| cell.live().memory());
         let others = (registry.memory() + registry.reserved).saturating_sub(has);
         let wanted = wanted.memory();
+        #[cfg(feature = "cluster")]
+        if wanted.as_bytes() > has && self.node().is_some_and(|(_, node)| node.is_draining()) {
+            return Err(Error::new(ErrorKind::HostFull, "the node is draining"));
+        }
         if wanted.as_bytes() <= has || others + wanted.as_bytes() <= budget.as_bytes() {
             return Ok(());
         } else if wanted > budget {

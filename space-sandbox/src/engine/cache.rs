@@ -109,7 +109,7 @@ async fn needed(engine: &Arc<Engine>) -> Result<(HashSet<Volume>, HashSet<Digest
         }
     }
     volumes.extend(engine.pools.volumes()?);
-    for template in template::Record::all(engine).await? {
+    for template in template::Record::all(engine)? {
         volumes.extend(template.volumes(engine)?);
     }
     for pin in engine.catalog.on_disk() {

@@ -5,6 +5,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
+    path::PathBuf,
     sync::{Arc, Mutex},
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
@@ -43,7 +44,7 @@ impl Entry {
         )
     }
 
-    fn parse(volume: &Volume) -> Option<Self> {
+    pub(super) fn parse(volume: &Volume) -> Option<Self> {
         let ["cp", id, "sb", sandbox, nanos, reason, content] =
             volume.key().split('-').collect::<Vec<_>>()[..]
         else {
@@ -70,7 +71,7 @@ pub(super) type Pin = Arc<Entry>;
 pub(super) struct Catalog {
     index: Mutex<Index>,
     /// Held while volumes are removed, so that whoever returns from that knows them to be gone.
-    collecting: tokio::sync::Mutex<()>,
+    pub(super) collecting: tokio::sync::Mutex<()>,
 }
 
 #[derive(Debug, Default)]
@@ -85,6 +86,13 @@ struct Index {
 }
 
 impl Index {
+    fn add(&mut self, entry: Entry) -> Pin {
+        let pin = Arc::new(entry.clone());
+        self.pins.insert(entry.id, pin.clone());
+        self.listed.insert((entry.sandbox, entry.created, entry.id), entry);
+        pin
+    }
+
     fn unlist(&mut self, id: CheckpointId, noted: bool) {
         let Some(entry) = self.pins.get(&id) else { return };
         self.listed.remove(&(entry.sandbox, entry.created, id));
@@ -101,7 +109,7 @@ impl Catalog {
         let catalog = Self::default();
         for volume in volumes {
             match Entry::parse(volume) {
-                Some(entry) => drop(catalog.add(entry)),
+                Some(entry) => drop(lock(&catalog.index).add(entry)),
                 None => {
                     tracing::warn!(%volume, "this is no checkpoint that this release knows, and is left alone")
                 }
@@ -111,11 +119,11 @@ impl Catalog {
         catalog
     }
 
-    pub(super) fn add(&self, entry: Entry) -> Pin {
-        let (pin, mut index) = (Arc::new(entry.clone()), lock(&self.index));
-        index.pins.insert(entry.id, pin.clone());
-        index.listed.insert((entry.sandbox, entry.created, entry.id), entry);
-        pin
+    /// Adds one whose manifest is known, unless it is there. In a cluster its files may be elsewhere.
+    pub(super) fn enter(&self, entry: Entry, manifest: Arc<Manifest>) -> Pin {
+        let mut index = lock(&self.index);
+        index.manifests.insert(entry.id, manifest);
+        index.pins.get(&entry.id).cloned().unwrap_or_else(|| index.add(entry))
     }
 
     /// Pins a checkpoint that is on disk, even if it is removed.
@@ -153,6 +161,13 @@ impl Catalog {
 
     pub(super) fn on_disk(&self) -> Vec<Pin> {
         lock(&self.index).pins.values().cloned().collect()
+    }
+
+    #[cfg(feature = "cluster")]
+    pub(super) fn unpinned(&self, mut ids: Vec<CheckpointId>) -> Vec<CheckpointId> {
+        let index = lock(&self.index);
+        ids.retain(|id| !index.is_pinned(*id));
+        ids
     }
 
     /// Removes the first `most` of these that nothing pins, and says how many that were.
@@ -196,13 +211,60 @@ impl Engine {
         namespace: &Name,
         id: CheckpointId,
     ) -> Result<(Pin, Arc<Manifest>)> {
+        #[cfg(feature = "cluster")]
+        if let Some(fleet) = &self.fleet {
+            return self.stored_checkpoint(fleet, namespace, id).await;
+        }
         let pin = self.catalog.find(id)?;
         let manifest = self.manifest(&pin).await?;
         if manifest.namespace == *namespace { Ok((pin, manifest)) } else { Err(missing(id)) }
     }
 
+    /// The directory of its files.
+    pub(super) async fn files_of(&self, pin: &Pin) -> Result<PathBuf> {
+        #[cfg(feature = "cluster")]
+        if let Some(fleet) = &self.fleet {
+            self.download_checkpoint(fleet, pin).await?;
+        }
+        Ok(self.storage.path(&pin.volume()?))
+    }
+
+    /// The checkpoints of one sandbox, the oldest first.
+    pub(super) async fn history(&self, sandbox: SandboxId) -> Result<Vec<Entry>> {
+        #[cfg(feature = "cluster")]
+        if let Some(fleet) = &self.fleet {
+            return fleet.history(sandbox).await;
+        }
+        Ok(self.catalog.of(sandbox))
+    }
+
+    /// Those of a namespace, or of one sandbox in it, that can be read, the oldest first.
+    pub(super) async fn checkpoints_in(
+        &self,
+        namespace: &Name,
+        sandbox: Option<SandboxId>,
+    ) -> Result<Vec<Checkpoint>> {
+        #[cfg(feature = "cluster")]
+        if let Some(fleet) = &self.fleet {
+            return fleet.checkpoints(namespace, sandbox).await;
+        }
+        let mut checkpoints = Vec::new();
+        for entry in sandbox.map_or_else(|| self.catalog.listed(), |id| self.catalog.of(id)) {
+            match self.checkpoint_in(namespace, entry.id).await {
+                Ok((_, manifest)) => checkpoints.push(manifest.checkpoint.clone()),
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => tracing::warn!(%error, "a checkpoint cannot be read"),
+            }
+        }
+        Ok(checkpoints)
+    }
+
     /// Removes a checkpoint for good. Its files stay for as long as they are pinned.
     pub(super) async fn remove_checkpoint(&self, id: CheckpointId) -> Result<()> {
+        #[cfg(feature = "cluster")]
+        if let Some(fleet) = &self.fleet {
+            return fleet.db.remove_checkpoints(&[id]).await;
+        }
         let is_pinned = {
             let mut index = lock(&self.catalog.index);
             let is_pinned = index.is_pinned(id);

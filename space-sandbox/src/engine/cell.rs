@@ -29,7 +29,7 @@ pub(crate) struct Cell {
     /// Held throughout each lifecycle operation.
     pub(super) turn: Arc<tokio::sync::Mutex<()>>,
     /// Held while the record is stored. A removal takes this and not the turn, which may be long.
-    writing: tokio::sync::Mutex<()>,
+    pub(super) writing: tokio::sync::Mutex<()>,
     live: Mutex<Live>,
     /// Room for its connections to its workspace and its notes.
     pub(super) visits: tokio::sync::Semaphore,
@@ -55,6 +55,10 @@ pub(super) struct Live {
     /// Keeps the head from being removed.
     pub(super) pin: Option<Pin>,
     pub(super) gone: bool,
+    /// Whether it is gone because it is another node's now.
+    pub(super) moved: bool,
+    #[cfg(feature = "cluster")]
+    pub(super) standing: super::cluster::Standing,
     /// Set once it is chosen to be put to rest, so that a new call waits for that.
     pub(super) leaving: bool,
     /// What it has been granted of its quota, for a start that is under way.
@@ -113,6 +117,9 @@ impl Cell {
             presence,
             pin,
             gone: false,
+            moved: false,
+            #[cfg(feature = "cluster")]
+            standing: Default::default(),
             leaving: false,
             admitted: None,
             holds: HashMap::new(),
@@ -145,6 +152,15 @@ impl Cell {
 
     pub(super) fn instance(&self) -> Option<Arc<Instance>> {
         self.live().instance().cloned()
+    }
+
+    /// A control plane takes `NotFound` as a reason to look where it is now.
+    pub(super) fn check_present(&self) -> Result<()> {
+        match &*self.live() {
+            live if live.moved => Err(super::registry::absent(self.id)),
+            live if live.record.desired == Desired::Removed => Err(self.interrupted("removed")),
+            _ => Ok(()),
+        }
     }
 
     /// The error of calls that were under way when it was removed, rewound, suspended or stopped.
@@ -186,6 +202,7 @@ impl Live {
 
     pub(super) fn state(&self) -> State {
         match self.observed() {
+            Observed::Gone if self.moved => State::Starting,
             Observed::Gone => State::Removed,
             Observed::Running => State::Running,
             Observed::Paused => State::Paused,
@@ -227,21 +244,33 @@ impl Engine {
             let live = cell.live();
             (Record { used: live.pulse.used, ..live.record.clone() }, live.generation + 1)
         };
-        if record.desired == Desired::Removed {
-            return Err(cell.interrupted("removed"));
-        }
+        cell.check_present()?;
         change(&mut record)?;
-        if record.durable {
-            self.state
-                .write(Document::new(KIND, cell.id, generation, stored::encode(&record)?))
-                .await?;
-        }
+        self.write(cell, &mut record, generation).await?;
         let (pin, mut live) =
             (record.head_checkpoint().and_then(|id| self.catalog.hold(id)), cell.live());
+        if live.moved {
+            return Err(super::registry::absent(cell.id));
+        }
         (live.record, live.generation, live.pin) = (record, generation, pin);
         self.enforce(cell, &live);
         cell.dormant.store(false, Ordering::Relaxed);
         Ok(then(&mut live))
+    }
+
+    async fn write(&self, cell: &Cell, record: &mut Record, generation: u64) -> Result<()> {
+        #[cfg(feature = "cluster")]
+        if let Some((fleet, node)) = self.node() {
+            return self.write_row(fleet, node, cell, record, generation).await;
+        }
+        match record.durable {
+            true => {
+                self.state
+                    .write(Document::new(KIND, cell.id, generation, stored::encode(record)?))
+                    .await
+            }
+            false => Ok(()),
+        }
     }
 
     /// Tells listeners its state, if that has changed.
@@ -250,7 +279,7 @@ impl Engine {
         let (state, before) = {
             let mut live = cell.live();
             // On its way out it is in no state worth telling.
-            if live.record.desired == Desired::Removed && !live.gone {
+            if live.moved || live.record.desired == Desired::Removed && !live.gone {
                 return;
             }
             let state = live.state();
@@ -263,20 +292,30 @@ impl Engine {
 
     pub(super) fn describe(&self, cell: &Cell) -> SandboxInfo {
         let live = cell.live();
-        let (record, instance) = (&live.record, live.instance());
-        let fate = instance.and_then(|instance| instance.fate());
+        let (instance, fate) = (live.instance(), live.instance().and_then(|it| it.fate()));
+        SandboxInfo {
+            used: live.pulse.used,
+            vmm_pid: instance.filter(|_| fate.is_none()).and_then(|it| it.machine.pid()),
+            failure: live.failure.clone().or(fate),
+            #[cfg(feature = "cluster")]
+            node: self.node().map(|(_, node)| node.name.clone()),
+            ..self.describe_record(&live.record, live.state())
+        }
+    }
+
+    pub(super) fn describe_record(&self, record: &Record, state: State) -> SandboxInfo {
         let as_it_stands =
             |it: &Grant| Grant { revoked: lock(&self.roster).is_revoked(it), ..it.clone() };
         SandboxInfo {
             id: record.id,
             name: record.name.as_ref().map(Name::to_string),
-            state: live.state(),
+            state,
             durable: record.durable,
             labels: record.habits.labels.clone(),
             resources: record.spec.resources,
             image: record.spec.image,
             created: record.created,
-            used: live.pulse.used,
+            used: record.used,
             expires: record.expires,
             suspends: record.suspends,
             timeline: record.timeline(self.storage.info().reflinks),
@@ -287,10 +326,9 @@ impl Engine {
             workspace: record.checkout.as_ref().map(|it| it.workspace.to_string()),
             branch: record.checkout.as_ref().map(|it| it.branch.to_string()),
             grants: record.grants.iter().map(as_it_stands).collect(),
-            vmm_pid: instance
-                .filter(|_| fate.is_none())
-                .and_then(|instance| instance.machine.pid()),
-            failure: live.failure.clone().or(fate),
+            node: None,
+            vmm_pid: None,
+            failure: None,
         }
     }
 }

@@ -12,7 +12,7 @@ use super::{
     Caller, Desired,
     budget::{Deadline, Room},
     cache,
-    catalog::{Pin, missing},
+    catalog::Pin,
     cell::{Cell, Presence},
     instance::{Origin, Spec},
     manifest::Manifest,
@@ -134,6 +134,7 @@ impl Caller {
             origin: seed.ancestor,
             latest: seed.ancestor,
             recovery: None,
+            abroad: Default::default(),
         })
     }
 
@@ -175,6 +176,10 @@ impl Caller {
         self.recount();
         let waiting = claim.and_then(Claim::take).map(|member| member.instance);
         let start = async {
+            #[cfg(feature = "cluster")]
+            if let Some((fleet, _)) = self.node() {
+                self.reserve_row(fleet, &cell.record()).await?;
+            }
             self.enforce(&cell, &cell.live());
             seed.endowment.give(&cell.gate)?;
             self.start(&cell, seed.origin.clone(), waiting, |_| ()).await
@@ -298,9 +303,8 @@ impl Caller {
             && let Ok(id) = text.parse()
         {
             // An agent does not shed a sandbox's limits by way of a checkpoint.
-            let source = self.cell(self.visible(id).await?.1.checkpoint.sandbox);
-            let record = source.ok_or_else(|| missing(id))?.record();
-            self.check_holder(&record)?;
+            let source = self.visible(id).await?.1.checkpoint.sandbox;
+            let record = self.find_record(&source.to_string().parse()?).await?;
             within.bounds.extend(record.rights.bounds.clone());
             (endowment.rights.bounds, endowment.grants) = (record.rights.bounds, record.grants);
         }
@@ -337,7 +341,17 @@ impl Caller {
             return Ok(Resolved { seed, name, claim: None });
         };
         if let Ok(checkpoint) = text.parse::<CheckpointId>() {
-            let (pin, _) = self.visible(checkpoint).await?;
+            let found = self.visible(checkpoint).await.map(|(pin, _)| pin);
+            #[cfg(feature = "cluster")]
+            let found = match (found, &self.fleet) {
+                (Err(error), Some(fleet))
+                    if error.kind() == ErrorKind::NotFound && self.agent.is_none() =>
+                {
+                    self.borrow(fleet, checkpoint, id).await
+                }
+                (found, _) => found,
+            };
+            let pin = found?;
             let seed = self.seed_of(pin, sizes, memory).await?;
             return Ok(Resolved { seed, name: None, claim: None });
         }
@@ -375,7 +389,7 @@ impl Caller {
     }
 
     pub(super) async fn seed_of(&self, pin: Pin, sizes: Sizes, memory: bool) -> Result<Seed> {
-        let directory = self.storage.path(&pin.volume()?);
+        let directory = self.files_of(&pin).await?;
         let manifest = Manifest::read(&directory).await.map_err(|error| error.during(pin.id))?;
         let (memory, resources) = (memory && pin.memory, sizes.over(manifest.spec.resources)?);
         if memory && resources != manifest.spec.resources {

@@ -1,6 +1,10 @@
 //! Checkpoints that are asked for, rewinds and forks.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::{StreamExt, stream};
 use space_core::{CheckpointId, Error, ErrorKind, Name, Result, SandboxId, random};
@@ -11,7 +15,7 @@ use super::{
     Caller, Desired,
     agents::Passing,
     budget::Deadline,
-    catalog::{Entry, Pin},
+    catalog::Pin,
     cell::Cell,
     create::Seed,
     instance::{Origin, Purpose, Spec},
@@ -49,30 +53,27 @@ impl Caller {
     }
 
     pub(crate) async fn checkpoints(self, _: Nothing) -> Result<Vec<Checkpoint>> {
-        Ok(self.readable(self.catalog.listed()).await)
+        let (mut all, mut seen) =
+            (self.checkpoints_in(&self.namespace, None).await?, HashMap::new());
+        for sandbox in HashSet::<SandboxId>::from_iter(all.iter().map(Checkpoint::sandbox)) {
+            seen.insert(sandbox, self.may_see(sandbox).await?);
+        }
+        all.retain(|checkpoint| seen[&checkpoint.sandbox]);
+        Ok(all)
     }
 
     pub(crate) async fn timeline(self, request: OnSandbox) -> Result<Vec<Checkpoint>> {
-        Ok(self.readable(self.catalog.of(self.find(&request.sandbox)?.id)).await)
-    }
-
-    async fn readable(&self, entries: Vec<Entry>) -> Vec<Checkpoint> {
-        let mut checkpoints = Vec::new();
-        for entry in entries {
-            match self.visible(entry.id).await {
-                Ok((_, manifest)) => checkpoints.push(manifest.checkpoint.clone()),
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Err(error) => tracing::warn!(%error, "a checkpoint cannot be read"),
-            }
-        }
-        checkpoints
+        let sandbox = self.find_record(&request.sandbox).await?.id;
+        self.checkpoints_in(&self.namespace, Some(sandbox)).await
     }
 
     /// One that is too damaged to tell its namespace can be removed by anyone who knows its id.
     pub(crate) async fn delete_checkpoint(self, request: OnCheckpoint) -> Result<()> {
         match self.visible(request.checkpoint).await.map(drop) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            Err(error) if self.agent.is_some() => Err(error),
+            Err(error) if self.agent.is_some() || error.kind() == ErrorKind::Unavailable => {
+                Err(error)
+            }
             _ => self.remove_checkpoint(request.checkpoint).await,
         }
     }
@@ -83,7 +84,7 @@ impl Caller {
             When::Checkpoint(id) => id,
             When::Time(time) => {
                 let earlier =
-                    self.catalog.of(cell.id).into_iter().filter(|entry| entry.created <= time);
+                    self.history(cell.id).await?.into_iter().filter(|entry| entry.created <= time);
                 let best = earlier
                     .max_by_key(|entry| {
                         entry.created + if entry.memory { WORTH_OF_MEMORY } else { Duration::ZERO }
@@ -182,7 +183,17 @@ impl Caller {
             let seed = self.in_turn(&cell, self.seed_for(&cell, &request, &mut draft)).await?;
             let fork = async |name| {
                 // Rights that are withdrawn during the wait stay withdrawn.
-                let room = self.room(seed.spec.resources, deadline).await?;
+                let room = self.room(seed.spec.resources, deadline).await;
+                let can_leave = self.is_in_cluster()
+                    && self.is_durable(request.name.is_some(), request.durable);
+                let room = match room {
+                    Err(error) if can_leave && error.kind() == ErrorKind::HostFull => Err(error),
+                    room => Ok(room?),
+                };
+                #[cfg(feature = "cluster")]
+                if let Some(pin) = seed._pin.as_ref().filter(|_| room.is_err()) {
+                    self.upload_checkpoint(pin, None).await?;
+                }
                 let endowment = || Endowment::of(&cell).with(&request.access);
                 let seed = Seed { endowment: endowment(), ..seed.clone() };
                 let mut record = self.draft(
@@ -194,7 +205,11 @@ impl Caller {
                 )?;
                 self.check_holder(&record)?;
                 passing.iter().try_for_each(|it| self.pass(&mut record, it, Some(cell.id)))?;
-                let fork = self.found(record, &seed, None, room).await?;
+                #[cfg(feature = "cluster")]
+                if let Some((fleet, _)) = self.node().filter(|_| room.is_err()) {
+                    return self.send_fork(fleet, record, &seed).await;
+                }
+                let fork = self.found(record, &seed, None, room?).await?;
                 self.catch_up(fork.id, &seed.endowment, endowment()).await.map(|()| fork)
             };
             let at_once = 2 * std::thread::available_parallelism().map_or(1, usize::from);

@@ -13,6 +13,9 @@ pub(crate) struct HomeSettings {
     pub(crate) backend: String,
     #[serde(flatten)]
     pub(crate) budgets: Budgets,
+    /// If it is a node's, the id of the cluster and that of the node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) node: Option<(String, String)>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -45,6 +48,12 @@ impl Chosen {
             records: state.list(record::KIND).await?,
             generation: document.map_or(0, |document| document.generation),
         })
+    }
+
+    /// Whether no runtime has had the home before.
+    #[cfg(feature = "cluster")]
+    pub(crate) fn is_new(&self) -> bool {
+        self.generation == 0
     }
 
     pub(crate) async fn keep(self, state: &dyn StateStore, settings: HomeSettings) -> Result<()> {

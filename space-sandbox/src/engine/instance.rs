@@ -95,6 +95,9 @@ impl Instance {
         frozen: bool,
     ) -> Result<Self> {
         backends.check_open()?;
+        backends
+            .fetch(&gate.subject().namespace, &space_store::Images::volume(spec.image)?)
+            .await?;
         let backend = match &origin {
             Origin::Whole(_, restorer) => restorer.clone(),
             _ => backends.isolation.info().clone(),

@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::{Duration, SystemTime},
 };
 
@@ -10,10 +10,9 @@ use aws_lc_rs::hmac;
 use base64::prelude::*;
 use serde::{Deserialize, Serialize};
 use space_core::{
-    Digest, Document, Error, ErrorKind, KeyId, Name, Result, Role, SandboxId, StateStore, lock,
-    random,
+    Digest, Document, Error, ErrorKind, KeyId, Name, Result, Role, SandboxId, lock, random,
 };
-use tokio::sync::OnceCell;
+
 use tokio_util::sync::CancellationToken;
 
 use super::Caller;
@@ -24,8 +23,8 @@ use crate::{
     stored,
 };
 
-const KEY: &str = "key";
-const SIGNER: &str = "signer";
+pub(super) const KEY: &str = "key";
+pub(super) const SIGNER: &str = "signer";
 const MAX_KEYS: usize = 4096;
 const MAX_LABEL: usize = 1024;
 
@@ -53,29 +52,49 @@ struct Signer {
     secret: [u8; 32],
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Keyring {
     by_hash: Mutex<HashMap<Digest, Arc<Issued>>>,
     /// Made for the first token.
-    signer: OnceCell<hmac::Key>,
+    signer: OnceLock<hmac::Key>,
+    /// Whether it takes no key but the one that it was made with.
+    is_closed: bool,
 }
 
 impl Keyring {
-    pub(super) async fn read(state: &dyn StateStore) -> Result<Self> {
-        let key = |it: Document| {
-            let key: Issued = stored::decode(it.body.as_bytes(), format!("the key {}", it.id))?;
-            Ok((key.hash, Arc::new(key)))
+    /// That of a node, which lets control planes in and nobody else.
+    #[cfg(feature = "cluster")]
+    pub(super) fn only(secret: &str) -> Result<Self> {
+        let (agent, label, expires) = Default::default();
+        let (id, namespace) = (KeyId::from_bytes([0; 8]), Name::default().to_string());
+        let key = Key {
+            id,
+            namespace,
+            role: Role::Admin,
+            agent,
+            label,
+            created: SystemTime::now(),
+            expires,
         };
-        let signer = |it: Document| stored::decode(it.body.as_bytes(), "the signer of tokens");
-        let signer: Option<Signer> = state.list(SIGNER).await?.pop().map(signer).transpose()?;
-        Ok(Self {
-            by_hash: Mutex::new(
-                state.list(KEY).await?.into_iter().map(key).collect::<Result<_>>()?,
-            ),
-            signer: OnceCell::new_with(
-                signer.map(|signer| hmac::Key::new(hmac::HMAC_SHA256, &signer.secret)),
-            ),
-        })
+        let issued = Issued { key, hash: stored::digest(&secret)?, revoked: Default::default() };
+        let by_hash = Mutex::new([(issued.hash, issued.into())].into());
+        Ok(Self { by_hash, is_closed: true, ..Self::default() })
+    }
+
+    pub(super) fn absorb(&self, document: &Document) -> Result<()> {
+        let mut keys = lock(&self.by_hash);
+        if self.is_closed {
+            return Ok(());
+        } else if document.kind == SIGNER {
+            let signer = stored::content::<Signer>(document)?;
+            signer.map(|it| self.signer.set(hmac::Key::new(hmac::HMAC_SHA256, &it.secret)));
+        } else if let Some(issued) = stored::content::<Issued>(document)? {
+            keys.entry(issued.hash).or_insert(issued.into());
+        } else {
+            let id: KeyId = document.id.parse()?;
+            keys.extract_if(|_, it| it.key.id == id).for_each(|(_, it)| it.revoked.cancel());
+        }
+        Ok(())
     }
 }
 
@@ -196,15 +215,20 @@ impl Caller {
     ) -> Result<String> {
         let (namespace, agent) = (self.namespace.clone(), self.agent.clone());
         let (key, expires) = (self.proof.key.as_ref().map(|key| key.hash), self.expiry(lifetime));
-        let sandbox = self.require(Role::Agent).and_then(|()| self.find(sandbox))?.id;
+        self.require(Role::Agent)?;
+        let sandbox = self.find_record(sandbox).await?.id;
         let claims = Claims { namespace, agent, key, sandbox, scope, expires };
         let claims = serde_json::to_vec(&claims).map_err(std::io::Error::from)?;
-        let make = async || {
+        if self.keyring.signer.get().is_none() {
             let signer = Signer { secret: random() };
-            self.state.write(Document::new(SIGNER, "tokens", 1, stored::encode(&signer)?)).await?;
-            Ok::<_, Error>(hmac::Key::new(hmac::HMAC_SHA256, &signer.secret))
-        };
-        let tag = hmac::sign(self.keyring.signer.get_or_try_init(make).await?, &claims);
+            let _turn = self.turn_to_make(stored::digest(&SIGNER)?).await;
+            match self.store(Document::new(SIGNER, "tokens", 1, stored::encode(&signer)?)).await {
+                Err(error) if error.kind() == ErrorKind::Conflict => self.refresh().await?,
+                stored => stored?,
+            }
+        }
+        let unsigned = || Error::new(ErrorKind::Unsupported, "tokens come from a control plane");
+        let tag = hmac::sign(self.keyring.signer.get().ok_or_else(unsigned)?, &claims);
         Ok([&claims, tag.as_ref()].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part)).join("."))
     }
 
@@ -228,8 +252,7 @@ impl Caller {
         let keys = self.issued(is_meant);
         keys.iter().for_each(|it| it.revoked.cancel());
         for it in &keys {
-            self.state.remove(Document::new(KEY, it.key.id, 1, "")).await?;
-            lock(&self.keyring.by_hash).remove(&it.hash);
+            self.store(Document::new(KEY, it.key.id, 1, "")).await?;
         }
         Ok(keys.len())
     }
@@ -265,8 +288,7 @@ impl Caller {
         let secret = format!("e2b_{}", &Digest::from_bytes(random()).hex()[..40]);
         let (hash, revoked) = (stored::digest(&secret)?, CancellationToken::new());
         let issued = Issued { key: key.clone(), hash, revoked };
-        self.state.write(Document::new(KEY, key.id, 1, stored::encode(&issued)?)).await?;
-        lock(&self.keyring.by_hash).insert(hash, Arc::new(issued));
+        self.store(Document::new(KEY, key.id, 1, stored::encode(&issued)?)).await?;
         Ok(NewKey { key, secret })
     }
 

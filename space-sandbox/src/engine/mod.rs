@@ -10,6 +10,8 @@ mod budget;
 pub(crate) mod cache;
 mod catalog;
 mod cell;
+#[cfg(feature = "cluster")]
+pub(crate) mod cluster;
 mod config;
 mod create;
 mod history;
@@ -18,6 +20,7 @@ pub(crate) mod instance;
 pub(crate) mod keys;
 pub(crate) mod manifest;
 mod moving;
+mod nodes;
 mod notes;
 mod open;
 mod outbound;
@@ -31,6 +34,7 @@ mod retention;
 pub(crate) mod rights;
 mod saving;
 pub(crate) mod service;
+mod shared;
 mod supervisor;
 mod upkeep;
 mod workspaces;
@@ -43,6 +47,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+#[cfg(feature = "cluster")]
+use budget::host_memory;
 pub(crate) use config::ConfigFile;
 pub(crate) use home::{Budgets, Chosen, HomeSettings};
 pub(crate) use open::{HomeLock, Oversight, Parts};
@@ -72,17 +78,32 @@ pub(crate) struct Backends {
     pub(crate) storage: Arc<dyn Storage>,
     pub(crate) images: Images,
     pub(crate) gateway: Arc<Gateway>,
+    #[cfg(feature = "cluster")]
+    pub(crate) fleet: Option<Arc<cluster::Fleet>>,
     /// What serves a guest its workspace and its notes.
     engine: Weak<Engine>,
     pub(crate) guest_timeout: Duration,
     /// The host work that closing waits for.
     pub(crate) tasks: TaskTracker,
     pub(crate) closing: CancellationToken,
+    making: Mutex<HashMap<Digest, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 impl Backends {
     pub(crate) fn check_open(&self) -> Result<()> {
         if self.closing.is_cancelled() { Err(closed()) } else { Ok(()) }
+    }
+
+    /// Waits until nobody else is making what `key` stands for.
+    pub(crate) async fn turn_to_make(&self, key: Digest) -> tokio::sync::OwnedMutexGuard<()> {
+        let turn = {
+            let mut making = lock(&self.making);
+            making.retain(|_, turn| turn.strong_count() > 0);
+            let turn = making.get(&key).and_then(Weak::upgrade).unwrap_or_default();
+            making.insert(key, Arc::downgrade(&turn));
+            turn
+        };
+        turn.lock_owned().await
     }
 
     /// Runs host work to its end, even if the returned future is dropped.
@@ -99,6 +120,16 @@ impl Backends {
     pub(crate) async fn while_open<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let work = self.tasks.track_future(self.closing.run_until_cancelled(work));
         work.await.unwrap_or_else(|| Err(closed()))
+    }
+
+    /// Makes sure that a volume is here, if a cluster has it.
+    #[cfg_attr(not(feature = "cluster"), expect(unused_variables))]
+    pub(crate) async fn fetch(&self, namespace: &Name, volume: &Volume) -> Result<()> {
+        #[cfg(feature = "cluster")]
+        if let Some(fleet) = &self.fleet {
+            self.download(fleet, namespace, volume).await?;
+        }
+        Ok(())
     }
 
     /// Ends a VM and removes its files.
@@ -129,12 +160,13 @@ pub(crate) struct Engine {
     cache_limit: Size,
     /// The volumes that the cache had when it was last trimmed.
     cache_count: Mutex<usize>,
-    making: Mutex<HashMap<Digest, Weak<tokio::sync::Mutex<()>>>>,
+
     state: Arc<dyn StateStore>,
     memory: Arc<dyn Memory>,
     /// Nothing else is locked while this is.
     roster: Mutex<agents::Roster>,
     workspaces: workspaces::Workspaces,
+    pub(crate) templates: crate::template::Library,
     catalog: Catalog,
     registry: Mutex<Registry>,
     limits: Limits,
@@ -158,18 +190,6 @@ impl Deref for Engine {
 }
 
 impl Engine {
-    /// Waits until nobody else is making what `key` stands for.
-    pub(crate) async fn turn_to_make(&self, key: Digest) -> tokio::sync::OwnedMutexGuard<()> {
-        let turn = {
-            let mut making = lock(&self.making);
-            making.retain(|_, turn| turn.strong_count() > 0);
-            let turn = making.get(&key).and_then(Weak::upgrade).unwrap_or_default();
-            making.insert(key, Arc::downgrade(&turn));
-            turn
-        };
-        turn.lock_owned().await
-    }
-
     fn cell(&self, id: SandboxId) -> Option<Arc<Cell>> {
         lock(&self.registry).cells.get(&id).cloned()
     }

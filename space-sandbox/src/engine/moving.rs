@@ -81,7 +81,8 @@ impl Caller {
             engine.in_turn(&cell, save).await
         };
         let (pin, checkpoint) = self.finish(save).await?;
-        let (manifest, directory) = (self.manifest(&pin).await?, self.storage.path(&pin.volume()?));
+        let (manifest, directory) = (self.manifest(&pin).await?, self.files_of(&pin).await?);
+        self.fetch(&self.namespace, &Images::volume(manifest.spec.image)?).await?;
         let image = self
             .images
             .path(manifest.spec.image)

@@ -18,8 +18,7 @@ use space_store::Images;
 
 use super::{
     Backends, Budgets, Caller, ConfigFile, Desired, Engine, Providers,
-    admission::{self, Limits},
-    agents::Roster,
+    admission::Limits,
     budget::Budget,
     catalog::{Catalog, REMOVED},
     cell::{Cell, Presence},
@@ -28,7 +27,6 @@ use super::{
     pools::{self, Pools},
     record::Record,
     upkeep,
-    workspaces::Workspaces,
 };
 use crate::{
     api::requests::{About, Leave, Nothing},
@@ -57,6 +55,8 @@ pub(crate) struct Parts {
     pub(crate) cache_limit: Size,
     pub(crate) budgets: Budgets,
     pub(crate) pool: Arc<dyn Pool>,
+    #[cfg(feature = "cluster")]
+    pub(crate) fleet: Option<Arc<super::cluster::Fleet>>,
 }
 
 impl Engine {
@@ -74,15 +74,20 @@ impl Engine {
             cache_limit,
             budgets,
             pool,
+            #[cfg(feature = "cluster")]
+            fleet,
         } = parts;
         let removed: HashSet<_> =
             state.list(REMOVED).await?.iter().map(|it| it.id.parse()).collect::<Result<_>>()?;
         let images = Images::new(storage.clone(), home.join("cache/digests"), Progress::default());
         let catalog = Catalog::new(&storage.list(Shelf::Checkpoints).await?, &removed);
-        let limits = Limits::new(state.list(admission::KIND).await?, budgets.disk)?;
-        let pools = Pools::new(state.list(pools::KIND).await?, pool)?;
-        let (roster, workspaces) = (Roster::read(&*state).await?, Workspaces::read(&*state).await?);
-        let keyring = Keyring::read(&*state).await?;
+        let (limits, pools, keyring) =
+            (Limits::new(budgets.disk), Pools::new(pool), Keyring::default());
+        #[cfg(feature = "cluster")]
+        let keyring = match fleet.as_ref().filter(|fleet| fleet.node().is_some()) {
+            Some(fleet) => Keyring::only(&fleet.password())?,
+            None => keyring,
+        };
         let engine = Arc::new_cyclic(|engine| Self {
             keyring,
             board: Arc::default(),
@@ -91,8 +96,9 @@ impl Engine {
             budget: Budget::new(budgets),
             pools,
             memory,
-            roster: roster.into(),
-            workspaces,
+            roster: Mutex::default(),
+            workspaces: Default::default(),
+            templates: Mutex::default(),
             backends: Arc::new(Backends {
                 engine: engine.clone(),
                 isolation,
@@ -102,6 +108,9 @@ impl Engine {
                 guest_timeout,
                 tasks: Default::default(),
                 closing: Default::default(),
+                making: Mutex::default(),
+                #[cfg(feature = "cluster")]
+                fleet,
             }),
             home,
             events: tokio::sync::broadcast::Sender::new(EVENTS),
@@ -109,7 +118,6 @@ impl Engine {
             cache: Default::default(),
             cache_limit,
             cache_count: Mutex::default(),
-            making: Mutex::default(),
             state,
             registry: Mutex::default(),
             config: config.into(),
@@ -121,6 +129,7 @@ impl Engine {
         for id in removed.into_iter().filter(|id| engine.catalog.hold(*id).is_none()) {
             engine.state.remove(Document::new(REMOVED, id, 1, "")).await?;
         }
+        if engine.is_in_cluster() { engine.refresh().await } else { engine.read_shared().await }?;
         engine.load(records).await?;
         for cell in engine.cells() {
             let (is_over, is_settled) = {
@@ -138,6 +147,13 @@ impl Engine {
             }
         }
         tokio::spawn(upkeep::run(Arc::downgrade(&engine), engine.closing.clone()));
+        #[cfg(feature = "cluster")]
+        if let Some(fleet) = &engine.fleet {
+            engine.serve_in(fleet);
+            if fleet.node().is_none() {
+                return Ok(engine);
+            }
+        }
         pools::keeper::start(&engine);
         Ok(engine)
     }
@@ -155,10 +171,7 @@ impl Engine {
                 let machine = adopt(volume).await.map_err(|error| error.during(record.id))?;
                 presence = machine.map_or(presence, |machine| Presence::Unclaimed(machine.into()));
             }
-            let pin = record.head_checkpoint().and_then(|id| self.catalog.hold(id));
-            let gate = self.gate_of(&record)?;
-            lock(&self.registry)
-                .insert(Arc::new(Cell::new(record, gate, generation, presence, pin)));
+            self.enrol(record, generation, presence).await?;
         }
         for volume in garbage {
             match adopt(volume.clone()).await {
@@ -168,7 +181,9 @@ impl Engine {
                 }
             }
         }
-        let owners: HashSet<_> = self.catalog.listed().iter().map(|entry| entry.sandbox).collect();
+        // In a cluster they may be another node's.
+        let listed = self.catalog.listed().into_iter().filter(|_| !self.is_in_cluster());
+        let owners: HashSet<_> = listed.map(|entry| entry.sandbox).collect();
         for owner in
             owners.into_iter().filter(|owner| !lock(&self.registry).cells.contains_key(owner))
         {
@@ -180,11 +195,40 @@ impl Engine {
         Ok(())
     }
 
+    /// Makes a stored sandbox one of this runtime's.
+    pub(super) async fn enrol(
+        self: &Arc<Self>,
+        record: Record,
+        generation: u64,
+        presence: Presence,
+    ) -> Result<Arc<Cell>> {
+        let (gate, head) = (self.gate_of(&record)?, record.head_checkpoint());
+        let pin = head.and_then(|id| self.catalog.hold(id));
+        #[cfg(feature = "cluster")]
+        let pin = match &self.fleet {
+            Some(fleet) => {
+                fleet.unseal(&record, &gate)?;
+                self.enter_checkpoint(fleet, head).await?
+            }
+            None => pin,
+        };
+        let cell = Arc::new(Cell::new(record, gate, generation, presence, pin));
+        lock(&self.registry).insert(cell.clone());
+        Ok(cell)
+    }
+
     /// Removes the ephemeral sandboxes, suspends the durable ones if told to, and lets go of the home.
     async fn leave(self: Arc<Self>, suspend: bool) -> Result<()> {
         let _turn = self.turn_to_make(stored::digest(&"leave")?).await;
         if lock(&self.home_lock).is_none() {
             return Ok(());
+        }
+        #[cfg(feature = "cluster")]
+        if self.node().is_some()
+            && suspend
+            && let Err(error) = self.drain().await
+        {
+            tracing::warn!(%error, "the sandboxes that could not move are suspended here");
         }
         let cells = {
             let registry = lock(&self.registry);
@@ -216,6 +260,10 @@ impl Engine {
                 instance.hang_up(closed());
             }
         }
+        #[cfg(feature = "cluster")]
+        if let Some(fleet) = &self.fleet {
+            self.retire(fleet, suspend).await;
+        }
         lock(&self.home_lock).take();
         self.left.cancel();
         outcomes.into_iter().collect()
@@ -235,6 +283,10 @@ impl Caller {
     }
 
     pub(crate) async fn about(self, _: Nothing) -> Result<About> {
+        #[cfg(feature = "cluster")]
+        if let Some((fleet, _)) = self.control() {
+            return self.describe_cluster(fleet).await;
+        }
         Ok(self.description())
     }
 

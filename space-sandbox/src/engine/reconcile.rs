@@ -66,7 +66,11 @@ impl Engine {
                 instance()?.set_paused(true).await
             }
             Step::Resume => instance()?.set_paused(false).await,
-            Step::Save { memory } => self.put_to_rest(cell, &*instance()?, memory).await,
+            Step::Save { memory } => {
+                let (reason, how) =
+                    if memory { (Reason::Suspend, "suspended") } else { (Reason::Stop, "stopped") };
+                self.put_to_rest(cell, &*instance()?, reason, how).await
+            }
             Step::ForgetMemory => {
                 self.commit(
                     cell,
@@ -171,7 +175,12 @@ impl Engine {
     }
 
     /// Ends a VM that no record names any more, and removes its files.
-    async fn dismiss(&self, presence: Presence, vm: Option<Vm>, reason: Error) -> Result<()> {
+    pub(super) async fn dismiss(
+        &self,
+        presence: Presence,
+        vm: Option<Vm>,
+        reason: Error,
+    ) -> Result<()> {
         match (presence, vm) {
             (Presence::Instance(instance), _) => instance.stop(reason).await,
             (Presence::Unclaimed(machine), Some(vm)) => {
@@ -238,9 +247,14 @@ impl Engine {
         Ok(())
     }
 
-    async fn put_to_rest(&self, cell: &Cell, instance: &Instance, memory: bool) -> Result<()> {
-        let (reason, how) =
-            if memory { (Reason::Suspend, "suspended") } else { (Reason::Stop, "stopped") };
+    pub(super) async fn put_to_rest(
+        &self,
+        cell: &Cell,
+        instance: &Instance,
+        reason: Reason,
+        how: &str,
+    ) -> Result<()> {
+        let memory = reason != Reason::Stop;
         self.keep_work_safe(cell).await;
         if !memory && !instance.is_paused() {
             instance.sync(true).await?;
@@ -340,7 +354,11 @@ impl Engine {
         self.dismiss(presence, record.vm, cell.interrupted("removed")).await?;
         self.catalog.drop_automatic(cell.id);
         let collected = self.collect().await;
-        if record.durable {
+        #[cfg(feature = "cluster")]
+        if let Some((fleet, node)) = self.node() {
+            node.remove_row(fleet, cell.id).await;
+        }
+        if record.durable && !self.is_in_cluster() {
             self.state.remove(Document::new(KIND, cell.id, generation, "")).await?;
         }
         space_core::lock(&self.registry).remove(cell);
@@ -384,12 +402,12 @@ impl Engine {
         operation: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let _turn = cell.turn.lock().await;
-        let removed = || {
-            (cell.live().record.desired == Desired::Removed).then(|| cell.interrupted("removed"))
-        };
-        removed().map_or(self.check_open(), Err)?;
+        cell.check_present().and_then(|()| self.check_open())?;
         cell.live().touch();
-        operation.await.map_err(|error| removed().unwrap_or(error))
+        let is_removed = || cell.live().record.desired == Desired::Removed;
+        operation
+            .await
+            .map_err(|error| if is_removed() { cell.interrupted("removed") } else { error })
     }
 
     pub(super) async fn remove(self: &Arc<Self>, cell: &Arc<Cell>) -> Result<()> {

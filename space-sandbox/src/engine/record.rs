@@ -3,7 +3,9 @@
 use std::{collections::BTreeMap, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
-use space_core::{CheckpointId, Digest, IsolationInfo, Name, Result, SandboxId, Shelf, Volume};
+use space_core::{
+    CheckpointId, Digest, GrantId, IsolationInfo, Name, Result, SandboxId, Shelf, Volume,
+};
 
 use super::{Desired, instance::Spec, workspaces::checkout::Checkout};
 use crate::{Ancestor, Grant, Idle, Recovery, Timeline};
@@ -17,10 +19,10 @@ pub(super) struct Record {
     pub(super) name: Option<Name>,
     /// The idempotency key that it was created under, and the digest of that request.
     pub(super) key: Option<(String, Digest)>,
-    /// Only a durable sandbox's record is stored.
+    /// Outside a cluster, only a durable sandbox's record is stored.
     pub(super) durable: bool,
     /// Whether it is there only to have its files read.
-    #[serde(skip)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) frozen: bool,
     /// Whether its working directory may be one that its source lacks.
     #[serde(skip)]
@@ -54,6 +56,35 @@ pub(super) struct Record {
     /// The parent of its next checkpoint.
     pub(super) latest: Option<Ancestor>,
     pub(super) recovery: Option<Recovery>,
+    #[serde(default, skip_serializing_if = "Abroad::is_empty")]
+    pub(super) abroad: Abroad,
+}
+
+/// What another node of a cluster needs to carry a sandbox on.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Abroad {
+    /// The last head that is in the bucket, while a later one is not yet.
+    pub(super) fallback: Option<Box<(Head, Spec)>>,
+    /// The values of its own secrets, encrypted.
+    pub(super) secrets: Option<String>,
+    /// How many handles each session had when an ephemeral sandbox left its node.
+    pub(super) holds: Vec<(u64, usize)>,
+}
+
+impl Abroad {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// What a sandbox can be found by.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Mention<'a> {
+    Agent(&'a str),
+    Grant(GrantId),
+    Workspace(&'a Name),
+    /// It is a fork of this one that was passed to an agent.
+    Delegated(SandboxId),
 }
 
 /// What goes along to a fork, and to another home.
@@ -93,6 +124,14 @@ pub(super) enum Saved {
 }
 
 impl Record {
+    pub(super) fn mentions(&self) -> impl Iterator<Item = Mention<'_>> {
+        let grants = self.grants.iter().flat_map(|grant| {
+            let original = grant.forked_from.map(Mention::Delegated);
+            [Mention::Agent(&grant.agent), Mention::Grant(grant.id)].into_iter().chain(original)
+        });
+        grants.chain(self.checkout.iter().map(|it| Mention::Workspace(&it.workspace)))
+    }
+
     /// The agent that holds it.
     pub(super) fn holder(&self) -> Option<&str> {
         self.grants.last().map(|grant| &*grant.agent)

@@ -7,10 +7,17 @@ use std::{
 
 use space_core::{Error, ErrorKind, Name, Result, Role, SandboxId, lock, random};
 
-use super::{Caller, Engine, cell::Cell, record::Record};
+use super::{
+    Caller, Engine,
+    cell::Cell,
+    record::{Mention, Record},
+};
 use crate::{
     SandboxInfo,
-    api::requests::{Nothing, OnSandbox},
+    api::{
+        Census,
+        requests::{Nothing, OnSandbox},
+    },
 };
 
 #[derive(Debug, Default)]
@@ -34,6 +41,10 @@ fn aliases(record: &Record) -> impl Iterator<Item = (Name, Alias)> {
     aliases.map(|alias| (record.namespace.clone(), alias))
 }
 
+pub(super) fn absent(sandbox: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::NotFound, format!("there is no sandbox {sandbox}, or it was removed"))
+}
+
 impl Registry {
     pub(super) fn by_alias(&self, namespace: &Name, alias: Alias) -> Option<Arc<Cell>> {
         self.cells.get(self.aliases.get(&(namespace.clone(), alias))?).cloned()
@@ -55,7 +66,9 @@ impl Registry {
     }
 
     pub(super) fn remove(&mut self, cell: &Cell) {
-        if self.cells.remove(&cell.id).is_some() {
+        // It may have moved away and come back, as another cell.
+        if self.cells.get(&cell.id).is_some_and(|it| std::ptr::eq(&**it, cell)) {
+            self.cells.remove(&cell.id);
             aliases(&cell.live().record).for_each(|alias| _ = self.aliases.remove(&alias));
         }
     }
@@ -66,15 +79,23 @@ impl Engine {
         lock(&self.registry).cells.values().cloned().collect()
     }
 
-    pub(crate) fn open_session(&self) -> u64 {
+    pub(crate) async fn open_session(&self) -> Result<u64> {
         let session = u64::from_ne_bytes(random());
+        #[cfg(feature = "cluster")]
+        if let Some((fleet, _)) = self.control() {
+            fleet.db.renew_sessions(&[session], fleet.lease).await?;
+        }
         lock(&self.registry).sessions.insert(session);
-        session
+        Ok(session)
     }
 
     /// Removes the ephemeral sandboxes that only this session had handles to.
     pub(crate) async fn end_session(self: Arc<Self>, session: u64) -> Result<()> {
         lock(&self.registry).sessions.remove(&session);
+        #[cfg(feature = "cluster")]
+        if self.control().is_some() {
+            return self.end_session_everywhere(session).await;
+        }
         self.end_loans(session);
         let released = self.cells().into_iter().map(|cell| self.let_go(cell, session, usize::MAX));
         futures::future::join_all(released).await.into_iter().collect()
@@ -115,15 +136,31 @@ impl Caller {
     }
 
     pub(super) fn find(&self, sandbox: &Name) -> Result<Arc<Cell>> {
-        let cell =
-            self.look_up(sandbox).filter(|cell| cell.live().is_visible()).ok_or_else(|| {
-                Error::new(
-                    ErrorKind::NotFound,
-                    format!("there is no sandbox {sandbox}, or it was removed"),
-                )
-            })?;
+        let cell = self.look_up(sandbox).filter(|cell| cell.live().is_visible());
+        let cell = cell.ok_or_else(|| absent(sandbox))?;
         self.check_holder(&cell.live().record)?;
         Ok(cell)
+    }
+
+    /// As [`find`](Self::find), of a sandbox that may be on another node.
+    pub(super) async fn find_record(&self, sandbox: &Name) -> Result<Record> {
+        #[cfg(feature = "cluster")]
+        if let Some(fleet) = self.fleet.as_ref().filter(|_| self.look_up(sandbox).is_none()) {
+            return Ok(self.stored_sandbox(fleet, sandbox).await?.0);
+        }
+        Ok(self.find(sandbox)?.record())
+    }
+
+    /// The records of the namespace that mention something, on any node.
+    pub(super) async fn records(&self, mention: Mention<'_>) -> Result<Vec<Record>> {
+        #[cfg(feature = "cluster")]
+        if let Some(fleet) = &self.fleet {
+            return fleet.records(&self.namespace, mention).await;
+        }
+        let is_meant = |it: &&Arc<Cell>| {
+            it.namespace == self.namespace && it.live().record.mentions().any(|it| it == mention)
+        };
+        Ok(self.cells().iter().filter(is_meant).map(|cell| cell.record()).collect())
     }
 
     /// Counts one more handle of this session, if that is open and the sandbox is ephemeral.
@@ -171,13 +208,21 @@ impl Caller {
         live.is_visible() && !live.record.frozen && self.check_holder(&live.record).is_ok()
     }
 
-    pub(crate) fn census(&self) -> Vec<(String, SandboxInfo)> {
+    pub(crate) async fn census(&self) -> Result<Vec<Census>> {
+        #[cfg(feature = "cluster")]
+        if let Some((fleet, _)) = self.control() {
+            return self.count_stored(fleet).await;
+        }
         let is_known = |it: &Arc<Cell>| self.oversees(it.namespace.as_str()) && self.is_listed(it);
-        let cells = self.cells().into_iter().filter(is_known);
-        cells.map(|cell| (cell.namespace.to_string(), self.describe(&cell))).collect()
+        let count = |cell: Arc<Cell>| Census::of(&cell.namespace, &self.describe(&cell));
+        Ok(self.cells().into_iter().filter(is_known).map(count).collect())
     }
 
     pub(crate) async fn list(self, _: Nothing) -> Result<Vec<SandboxInfo>> {
+        #[cfg(feature = "cluster")]
+        if let Some((fleet, _)) = self.control() {
+            return self.list_stored(fleet).await;
+        }
         let is_listed = |it: &Arc<Cell>| it.namespace == self.namespace && self.is_listed(it);
         let mut all: Vec<_> =
             self.cells().into_iter().filter(is_listed).map(|cell| self.describe(&cell)).collect();

@@ -6,7 +6,11 @@ use space_core::{Error, ErrorKind, Name, Policy, Result, SandboxId, Secret, lock
 use space_net::{Decision, Gate, Grant, Rights, Subject};
 
 use super::{
-    Caller, Engine, approvals::Desk, cell::Cell, record::Record, workspaces::checkout::Checkout,
+    Caller, Engine,
+    approvals::Desk,
+    cell::Cell,
+    record::{Mention, Record},
+    workspaces::checkout::Checkout,
 };
 use crate::api::requests::{
     Access, Audit, Bind, GrantSecret, OnLoan, OnSandbox, OnSecret, SetPolicy,
@@ -22,7 +26,7 @@ pub(crate) struct Endowment {
     pub(crate) rights: Rights,
     pub(super) grants: Vec<crate::Grant>,
     pub(super) checkout: Option<Checkout>,
-    values: Vec<(String, Secret)>,
+    pub(super) values: Vec<(String, Secret)>,
 }
 
 impl Endowment {
@@ -147,7 +151,9 @@ impl Caller {
         check_count(cell.gate.bound().len() + 1)?;
         Gate::check(&secret.0, &value.0)?;
         let bind = |_: &mut _| cell.gate.bind(&secret.0, value.0);
-        self.commit(&cell, |record| make_own(&mut record.rights, &secret.0), bind).await?
+        self.commit(&cell, |record| make_own(&mut record.rights, &secret.0), bind).await??;
+        // A cluster stores the value too, so that it moves with the sandbox.
+        if self.is_in_cluster() { self.commit(&cell, |_| (), |_| ()).await } else { Ok(()) }
     }
 
     pub(crate) async fn grant(
@@ -178,9 +184,8 @@ impl Caller {
             };
             self.engine.commit(&cell, revoke, |_| ()).await
         };
-        let (original, revoked) = (Some(cell.id), revoke(cell).await);
-        let is_delegated =
-            |it: &Arc<Cell>| it.live().record.grants.iter().any(|it| it.forked_from == original);
+        let (original, revoked) = (Mention::Delegated(cell.id), revoke(cell).await);
+        let is_delegated = |it: &Arc<Cell>| it.live().record.mentions().any(|it| it == original);
         let forks: Vec<_> = self.cells().into_iter().filter(is_delegated).map(revoke).collect();
         // One that is being removed needs none.
         let forks = futures::future::join_all(forks).await.into_iter().filter_map(Result::err);
@@ -212,14 +217,23 @@ impl Caller {
         Ok(())
     }
 
+    async fn read_audit(&self, log: &str, last: usize) -> Result<Option<Vec<Decision>>> {
+        #[cfg(feature = "cluster")]
+        if let Some(fleet) = &self.fleet {
+            return fleet.audit(&self.namespace, log, last).await;
+        }
+        self.gateway.audit(&self.namespace, log, last).await
+    }
+
     pub(crate) async fn audit(self, Audit { subject, last }: Audit) -> Result<Vec<Decision>> {
-        let cell =
-            if self.agent.is_some() { Some(self.find(&subject)?) } else { self.look_up(&subject) };
-        let id = cell.as_ref().map(|cell| cell.id).or(subject.as_str().parse::<SandboxId>().ok());
+        let known = match self.find_record(&subject).await {
+            Err(error) if error.kind() == ErrorKind::NotFound && self.agent.is_none() => None,
+            record => Some(record?.id),
+        };
+        let id = known.or(subject.as_str().parse::<SandboxId>().ok());
         let log = id.map_or_else(|| template_log(&subject), |id| id.to_string());
-        let entries =
-            self.gateway.audit(&self.namespace, &log, last.unwrap_or(AUDIT_ENTRIES)).await?;
-        let is_known = cell.is_some() || self.template_path(&subject).exists();
+        let entries = self.read_audit(&log, last.unwrap_or(AUDIT_ENTRIES)).await?;
+        let is_known = known.is_some() || self.has_template(&subject);
         entries.or(is_known.then(Vec::new)).ok_or_else(|| {
             Error::new(
                 ErrorKind::NotFound,

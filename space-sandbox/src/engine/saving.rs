@@ -42,6 +42,7 @@ impl Checkpoint {
             has_memory,
             resources: spec.resources,
             isolation: isolation.clone().into(),
+            uploaded: Default::default(),
         }
     }
 }
@@ -174,8 +175,13 @@ impl Engine {
     ) -> Result<Pin> {
         let (entry, about) =
             (Entry::of(checkpoint), (checkpoint.clone(), namespace.clone(), spec.clone()));
-        Manifest::publish(self, draft, about, &entry.volume()?).await?;
-        Ok(self.catalog.add(entry))
+        let manifest = Manifest::publish(self, draft, about, &entry.volume()?).await?;
+        let pin = self.catalog.enter(entry, manifest.into());
+        #[cfg(feature = "cluster")]
+        if let Some((fleet, node)) = self.node() {
+            self.announce_checkpoint(fleet, node, &pin).await?;
+        }
+        Ok(pin)
     }
 
     /// A new draft with clones of these files.
@@ -200,19 +206,37 @@ impl Engine {
             Error::new(ErrorKind::Corrupt, "the checkpoint that it was to go on from is missing")
                 .with_remedy("rewind to another")
         };
-        let (volume, name) = match record.head.ok_or_else(lost)?.saved {
-            Saved::Template(key) => (crate::template::volume(key)?, "its template".into()),
+        let (directory, name) = match record.head.ok_or_else(lost)?.saved {
+            Saved::Template(key) => {
+                let volume = crate::template::volume(key)?;
+                self.fetch(&record.namespace, &volume).await?;
+                (self.storage.path(&volume), "its template".into())
+            }
             Saved::Checkpoint(id) => {
-                (self.catalog.hold(id).ok_or_else(lost)?.volume()?, id.to_string())
+                (self.files_of(&self.catalog.hold(id).ok_or_else(lost)?).await?, id.to_string())
             }
         };
-        let directory = self.storage.path(&volume);
         let manifest = Manifest::read(&directory).await.map_err(|error| error.during(name))?;
         Ok((directory, manifest))
     }
 
     /// Removes the automatic checkpoints of a sandbox that its timeline has no more use for.
     pub(super) async fn thin(&self, cell: &Cell) {
+        let thin = async {
+            let spare = self.spare(cell, self.history(cell.id).await?);
+            #[cfg(feature = "cluster")]
+            if let Some(fleet) = self.fleet.as_ref().filter(|_| !spare.is_empty()) {
+                fleet.db.remove_checkpoints(&self.catalog.unpinned(spare.clone())).await?;
+            }
+            self.catalog.drop_spare(spare, usize::MAX);
+            self.collect().await
+        };
+        if let Err(error) = thin.await {
+            self.emit(cell, EventKind::Failed { error });
+        }
+    }
+
+    fn spare(&self, cell: &Cell, history: Vec<Entry>) -> Vec<CheckpointId> {
         let (now, reflinks) = (SystemTime::now(), self.storage.info().reflinks);
         let (timeline, is_chosen) = {
             let mut live = cell.live();
@@ -220,11 +244,9 @@ impl Engine {
             (live.record.timeline(reflinks), live.record.habits.timeline.is_some())
         };
         // On a full disk a storage may seem to have no reflinks, which must not cost a week of history.
-        let has_history =
-            || self.catalog.of(cell.id).iter().any(|entry| entry.reason == Reason::Timeline);
+        let has_history = || history.iter().any(|entry| entry.reason == Reason::Timeline);
         let is_unwanted = timeline.is_off() && (is_chosen || !has_history());
-        let automatic =
-            self.catalog.of(cell.id).into_iter().filter(|entry| entry.reason != Reason::Asked);
+        let automatic = history.into_iter().filter(|entry| entry.reason != Reason::Asked);
         let (safety, series): (Vec<_>, Vec<_>) =
             automatic.partition(|entry| matches!(entry.reason, Reason::Undo | Reason::Crash));
         let points: Vec<_> = series.iter().map(|entry| (entry.created, entry.memory)).collect();
@@ -238,10 +260,6 @@ impl Engine {
                         || now.duration_since(entry.created).is_ok_and(|age| age > timeline.reach)
                 })
             });
-        let spare = thinned.map(|(entry, _)| entry.id).chain(surplus.map(|(_, entry)| entry.id));
-        self.catalog.drop_spare(spare, usize::MAX);
-        if let Err(error) = self.collect().await {
-            self.emit(cell, EventKind::Failed { error });
-        }
+        thinned.map(|(entry, _)| entry.id).chain(surplus.map(|(_, entry)| entry.id)).collect()
     }
 }

@@ -13,7 +13,6 @@ use crate::{
     api::requests::{Build, Instruction},
     engine::{Caller, cache, rights::Endowment},
     settings::Sizes,
-    stored,
 };
 
 impl From<Instruction> for Step {
@@ -50,7 +49,7 @@ impl Caller {
     }
 
     async fn assemble(&self, request: Build) -> Result<Template> {
-        let path = self.template_path(&request.name.parse()?);
+        let name = request.name.parse()?;
         let copies = request.steps.iter().any(|step| matches!(step, Instruction::Copy { .. }));
         if copies || request.dockerfile.is_some() {
             self.require(crate::Role::Admin)?;
@@ -65,7 +64,7 @@ impl Caller {
         let source = match (request.image, &dockerfile) {
             (Some(source), _) => source,
             (None, Some(dockerfile)) => {
-                dockerfile.source(&request.name, |name| self.template_path(name).exists())
+                dockerfile.source(&request.name, |name| self.has_template(name))
             }
             (None, None) => {
                 return Err(Error::new(
@@ -104,10 +103,11 @@ impl Caller {
         if service.start.is_some() || service.ready.is_some() {
             record.reach = Some(reach);
         }
-        record.prepare(self, gate, Sizes::default()).await?;
-        let template =
-            blocking(move || stored::replace(&path, &record).map(|()| record.describe())).await?;
-        self.renew_pools(template.name()).await;
-        Ok(template)
+        record.booted = Some(record.prepare(self, gate, Sizes::default()).await?.1);
+        #[cfg(feature = "cluster")]
+        if let Some(fleet) = &self.fleet {
+            self.upload_template(fleet, &self.namespace, &record.volumes(self)?).await?;
+        }
+        self.store_template(&name, Some(&record)).await.map(|()| record.describe())
     }
 }

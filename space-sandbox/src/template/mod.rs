@@ -9,7 +9,7 @@ mod steps;
 mod words;
 
 pub use builder::BuildTemplate;
-pub(crate) use record::{Record, volume};
+pub(crate) use record::{KIND, Library, Record, volume};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use space_core::{Digest, Resources, Result};

@@ -1,16 +1,15 @@
 //! What is stored of a template, and the booted VM that is made from that.
 
 use std::{
-    fs,
-    path::{Path, PathBuf},
-    sync::Arc,
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
 use space_core::{
-    Digest, Error, ErrorKind, Name, Resources, Result, SandboxId, Shelf, Size, Volume, blocking,
-    random,
+    Digest, Document, Error, ErrorKind, Name, Resources, Result, SandboxId, Shelf, Size, Volume,
+    lock, random,
 };
 use space_net::{Authority, Gate, Rights, Subject};
 use space_store::Images;
@@ -37,32 +36,28 @@ pub(crate) struct Record {
     /// case, because that process may have read an authority that no other tenant is to trust.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) reach: Option<(Name, Rights)>,
+    /// The key of the VM that its build booted, by which a cluster knows to keep that.
+    pub(super) booted: Option<Digest>,
+}
+
+pub(crate) const KIND: &str = "template";
+
+/// The document of each template, by namespace and name. One that is damaged spoils no other.
+pub(crate) type Library = Mutex<BTreeMap<(Name, Name), Document>>;
+
+fn decode(document: &Document) -> Result<Record> {
+    stored::decode(document.body.as_bytes(), format_args!("the template {}", document.id))
 }
 
 pub(crate) fn volume(key: Digest) -> Result<Volume> {
     Volume::new(Shelf::Templates, key.hex())
 }
 
-/// What is in a directory, which need not exist.
-fn children(directory: &Path) -> Result<Vec<PathBuf>> {
-    match fs::read_dir(directory) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Vec::new()),
-        entries => entries?.map(|entry| Ok(entry?.path())).collect(),
-    }
-}
-
-fn read_all(directory: &Path) -> Result<Vec<Record>> {
-    let paths = children(directory)?
-        .into_iter()
-        .filter(|path| path.extension().is_some_and(|it| it == "json"));
-    paths.map(|path| stored::read(&path)).collect()
-}
-
 impl Record {
     /// The template of that name, or else one that is only an image and has no name of its own.
     pub(crate) async fn find(caller: &Caller, source: &str) -> Result<Self> {
         if let Some(name) = source.parse().ok().filter(|_| source != "scratch") {
-            return caller.template_record(&name).await;
+            return caller.template_record(&name);
         }
         let image = caller.images.reporting_to(caller.progress.clone()).import(source).await?;
         let (settings, resources) = (Settings::of_image(image.config)?, Resources::default());
@@ -73,16 +68,12 @@ impl Record {
             service: Default::default(),
             authority: None,
         };
-        Ok(Self { name: source.to_owned(), spec, disk: None, reach: None })
+        Ok(Self { name: source.to_owned(), spec, disk: None, reach: None, booted: None })
     }
 
     /// The templates of every namespace.
-    pub(crate) async fn all(engine: &Engine) -> Result<Vec<Self>> {
-        let root = engine.home.join("templates");
-        let all = blocking(move || {
-            children(&root)?.iter().map(|namespace| read_all(namespace)).collect::<Result<Vec<_>>>()
-        });
-        Ok(all.await?.concat())
+    pub(crate) fn all(engine: &Engine) -> Result<Vec<Self>> {
+        lock(&engine.templates).values().map(decode).collect()
     }
 
     /// The gate of the VMs that build and boot it. `access` has the values of secrets.
@@ -109,6 +100,12 @@ impl Record {
         &self.name
     }
 
+    /// Its image, and the key of the VM that its build booted.
+    #[cfg(feature = "cluster")]
+    pub(crate) fn starts_from(&self) -> (Digest, Option<Digest>) {
+        (self.spec.image, self.booted)
+    }
+
     pub(crate) fn resources(&self, sizes: Sizes) -> Result<Resources> {
         sizes.over(self.spec.resources)
     }
@@ -129,6 +126,7 @@ impl Record {
     ) -> Result<(Spec, Digest)> {
         let (spec, key) = self.at(caller, sizes)?;
         let (volume, _turn) = (volume(key)?, caller.turn_to_make(key).await);
+        caller.fetch(&caller.namespace, &volume).await?;
         cache::mark_used(caller, &volume);
         cache::mark_used(caller, &Images::volume(spec.image)?);
         if !caller.storage.path(&volume).exists() {
@@ -173,6 +171,9 @@ impl Record {
         spec: &Spec,
     ) -> Result<Instance> {
         let disk = self.disk.map(volume).transpose()?;
+        if let Some(disk) = &disk {
+            engine.fetch(&gate.subject().namespace, disk).await?;
+        }
         let origin = disk.map_or(Origin::Blank, |disk| Origin::Disk(engine.storage.path(&disk)));
         Instance::start(&engine.backends, gate, spec, origin, false).await
     }
@@ -188,37 +189,61 @@ impl Record {
     }
 }
 
+impl Engine {
+    pub(crate) fn absorb_template(&self, document: &Document) -> Result<()> {
+        let key = stored::names(document)?;
+        match document.body.is_empty() {
+            true => lock(&self.templates).remove(&key),
+            false => lock(&self.templates).insert(key.clone(), document.clone()),
+        };
+        self.renew_pools(&key.0, key.1.as_str());
+        Ok(())
+    }
+}
+
 impl Caller {
-    fn template_directory(&self) -> PathBuf {
-        self.home.join("templates").join(self.namespace.as_str())
+    fn template_document(&self, name: &Name) -> Result<Document> {
+        let document = lock(&self.templates).get(&(self.namespace.clone(), name.clone())).cloned();
+        document.ok_or_else(|| {
+            Error::new(ErrorKind::NotFound, format!("there is no template \"{name}\""))
+                .with_remedy(format!("for an image, write {name}:latest, or tar:FILE"))
+        })
     }
 
-    pub(crate) fn template_path(&self, name: &Name) -> PathBuf {
-        self.template_directory().join(format!("{name}.json"))
+    pub(crate) fn has_template(&self, name: &Name) -> bool {
+        self.template_document(name).is_ok()
     }
 
-    pub(crate) async fn template_record(&self, name: &Name) -> Result<Record> {
-        let path = self.template_path(name);
-        blocking(move || stored::read(&path)).await.map_err(|error| missing(error, name))
+    pub(crate) fn template_record(&self, name: &Name) -> Result<Record> {
+        decode(&self.template_document(name)?)
+    }
+
+    /// Stores a template in place of any other of its name, or with no `record` removes that.
+    pub(super) async fn store_template(&self, name: &Name, record: Option<&Record>) -> Result<()> {
+        let (caller, id) = (self.clone(), format!("{}/{name}", self.namespace));
+        let (name, body) = (name.clone(), record.map(stored::encode).transpose()?);
+        let store = async move {
+            let _turn = caller.turn_to_make(stored::digest(&(KIND, &id))?).await;
+            caller.refresh().await?;
+            let last = caller.template_document(&name).map(|document| document.generation);
+            let generation = if body.is_some() { last.unwrap_or(0) + 1 } else { last? };
+            caller.store(Document::new(KIND, id, generation, body.unwrap_or_default())).await
+        };
+        self.finish(store).await
     }
 
     pub(crate) async fn template(self, request: OnTemplate) -> Result<Template> {
-        Ok(self.template_record(&request.name).await?.describe())
+        Ok(self.template_record(&request.name)?.describe())
     }
 
     pub(crate) async fn templates(self, _: Nothing) -> Result<Vec<Template>> {
-        let mut records = blocking(move || read_all(&self.template_directory())).await?;
-        records.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(records.into_iter().map(Record::describe).collect())
+        let all = lock(&self.engine.templates);
+        let own = all.iter().filter(|((namespace, _), _)| *namespace == self.namespace);
+        own.map(|(_, document)| Ok(decode(document)?.describe())).collect()
     }
 
     pub(crate) async fn delete_template(self, request: OnTemplate) -> Result<()> {
-        let path = self.template_path(&request.name);
-        let remove = async {
-            let removed = blocking(|| fs::remove_file(path)).await;
-            removed.map_err(|error| missing(error.into(), &request.name))
-        };
-        self.remove_pools_and(&request.name, remove).await
+        self.remove_pools_and(&request.name, self.store_template(&request.name, None)).await
     }
 
     pub(crate) async fn prune(self, _: Nothing) -> Result<usize> {
@@ -230,15 +255,5 @@ impl Caller {
             }
         };
         cache::trim(&self, Size::bytes(0)).await
-    }
-}
-
-fn missing(error: Error, name: &Name) -> Error {
-    match error.kind() {
-        ErrorKind::NotFound => {
-            Error::new(ErrorKind::NotFound, format!("there is no template \"{name}\""))
-                .with_remedy(format!("for an image, write {name}:latest, or tar:FILE"))
-        }
-        _ => error,
     }
 }

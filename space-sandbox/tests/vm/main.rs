@@ -4,6 +4,7 @@
 
 mod agents;
 mod browser;
+mod cluster;
 mod durable;
 mod faults;
 mod history;
@@ -16,7 +17,7 @@ mod pools;
 mod recovery;
 mod remote;
 mod roles;
-mod s3;
+
 mod secrets;
 mod served;
 mod services;
@@ -41,7 +42,9 @@ use tokio::sync::OnceCell;
 /// Only a test that hangs takes this long.
 const LIMIT: Duration = Duration::from_secs(900);
 
-/// These run on an embedded runtime and on one that is connected over TLS, as the conformance suite does.
+const CLUSTERED: &str = "slow_cluster::";
+
+/// These run on an embedded runtime, on one that is connected over TLS and on a cluster, as the conformance suite does.
 const BOTH: &[Case<Fixture>] = cases![
     durable::a_name_makes_a_sandbox_durable_and_a_key_makes_it_once,
     durable::a_suspended_sandbox_wakes_on_use_with_its_processes,
@@ -263,7 +266,7 @@ fn assert_fails<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, words: &
 
 fn main() -> std::process::ExitCode {
     let (tokio, home) = (tokio::runtime::Runtime::new().unwrap(), tempfile::tempdir().unwrap());
-    let shared = Arc::new(OnceCell::new());
+    let (shared, fleet) = (Arc::new(OnceCell::new()), Arc::new(OnceCell::new()));
     type Run = Box<dyn FnOnce(Fixture) -> BoxFuture<'static, Result<()>> + Send>;
     let trial = |name: String, run: Run| {
         let (tokio, home, shared) =
@@ -286,9 +289,19 @@ fn main() -> std::process::ExitCode {
             }
             () => "",
         };
-        let is_connected = name.starts_with("connected::");
+        let (is_clustered, fleet) = (name.starts_with(CLUSTERED), fleet.clone());
+        let is_connected = is_clustered || name.starts_with("connected::");
         let test = async move {
-            let fixture = shared.get_or_init(|| Fixture::new(&home)).await.clone()?;
+            let fixture = match is_clustered {
+                true => {
+                    fleet
+                        .get_or_init(async || cluster::fixture(&home.join("cluster")).await)
+                        .await
+                        .clone()?
+                        .0
+                }
+                false => shared.get_or_init(|| Fixture::new(&home)).await.clone()?,
+            };
             let fixture = if is_connected { fixture.connected().await? } else { fixture };
             tokio::time::timeout(LIMIT, run(fixture)).await.expect("the test hangs")
         };
@@ -297,12 +310,18 @@ fn main() -> std::process::ExitCode {
             .with_kind(lacking)
     };
     let mut trials = Vec::new();
-    for (way, own) in [("", OWN), ("connected::", &[])] {
+    for (way, own) in [("", OWN), ("connected::", &[]), (CLUSTERED, OWN)] {
+        let own = own.iter().filter(|it| {
+            way != CLUSTERED || cluster::ALSO.iter().any(|also| it.name().starts_with(also))
+        });
+        // That one looks into the storage.
+        let both =
+            BOTH.iter().filter(|it| way != CLUSTERED || !it.name().ends_with("its_last_handle"));
         for case in ISOLATION.iter().chain(MEMORY) {
             let run = |it: Fixture| Box::pin(case.run(Subject::new(it.runtime, it.template))) as _;
             trials.push(trial(format!("{way}conformance::{}", case.name()), Box::new(run)));
         }
-        for case in BOTH.iter().chain(own) {
+        for case in both.chain(own) {
             trials.push(trial(
                 format!("{way}{}", case.name()),
                 Box::new(|it| Box::pin(case.run(it))),
@@ -314,6 +333,11 @@ fn main() -> std::process::ExitCode {
     if let Some(Ok(Fixture { runtime, storage, .. })) = shared.get() {
         tokio.block_on(runtime.clone().close()).unwrap();
         assert_eq!(tokio.block_on(storage.list(Shelf::Scratch)).unwrap(), []);
+    }
+    if let Some(Ok((fixture, nodes, postgres))) = fleet.get() {
+        let close = nodes.iter().chain([&fixture.runtime]).map(|it| it.clone().detach());
+        tokio.block_on(futures::future::try_join_all(close)).unwrap();
+        postgres.service.signal(Signal::QUIT);
     }
     // The VM of a durable sandbox outlives a test that fails, and would outlive this process.
     let children = std::fs::read_dir("/proc/self/task")

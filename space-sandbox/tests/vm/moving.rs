@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::FileExt};
 
 use space_sandbox::{Bucket, ErrorKind::*, Result, Size, backend::Shelf};
 
-use crate::{Adder, Fixture, assert_fails, builder, s3::S3, sh, small_root};
+use crate::{Adder, Fixture, assert_fails, builder, sh, small_root};
 
 pub(crate) async fn an_archive_moves_a_process_and_is_verified(fixture: Fixture) -> Result<()> {
     let (home, runtime) = (tempfile::tempdir()?, fixture.tenant().await?);
@@ -52,18 +52,21 @@ pub(crate) async fn an_archive_moves_a_process_and_is_verified(fixture: Fixture)
 }
 
 pub(crate) async fn a_push_through_s3_sends_only_what_changed(fixture: Fixture) -> Result<()> {
-    let (home, s3) = (tempfile::tempdir()?, S3::start().await?);
+    let (home, s3) =
+        (tempfile::tempdir()?, tokio::task::block_in_place(space_testbed::S3::start).unwrap());
+    let bucket = space_sandbox::Bucket::new("s3://space/some/prefix");
+    let bucket = s3.options().into_iter().fold(bucket, |it, (name, value)| it.option(name, value));
     let sandbox = fixture.runtime.sandboxes().create(small_root()).memory(Size::mib(256)).await?;
     let mut adder = Adder::start(&sandbox).await?;
     adder.add(&sandbox, 40).await?;
     assert_fails(
-        sandbox.push(&s3.bucket().option("AWS_SECRET_ACCESS_KEY", "wrong")).await,
+        sandbox.push(&bucket.clone().option("AWS_SECRET_ACCESS_KEY", "wrong")).await,
         PermissionDenied,
         "cannot push to s3://",
     );
-    let first = sandbox.push(&s3.bucket()).await?;
+    let first = sandbox.push(&bucket).await?;
     let sum = sh(&sandbox, "head -c 10000000 /dev/urandom | tee /random | md5sum").await?;
-    let second = sandbox.push(&s3.bucket()).await?;
+    let second = sandbox.push(&bucket).await?;
     println!(
         "the first push sent {} bytes, and the second {}",
         first.size.as_bytes(),
@@ -73,7 +76,7 @@ pub(crate) async fn a_push_through_s3_sends_only_what_changed(fixture: Fixture) 
     sandbox.remove().await?;
 
     let other = builder(home.path()).open().await?;
-    let pulled = other.sandboxes().pull(&s3.bucket(), second.name).await?;
+    let pulled = other.sandboxes().pull(&bucket, second.name).await?;
     assert_eq!((adder.add(&pulled, 2).await?, sh(&pulled, "md5sum < /random").await?), (42, sum));
     other.close().await
 }

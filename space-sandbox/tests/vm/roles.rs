@@ -23,6 +23,10 @@ viewer DELETE /v1/sessions
 viewer GET /v1/events
 viewer GET /v1/quota
 admin PUT /v1/quota
+admin GET /v1/nodes
+admin PUT /v1/nodes/{node}/drain
+admin DELETE /v1/nodes/{node}/drain
+admin POST /v1/sandboxes/{sandbox}/relocate
 operator GET /v1/keys
 operator POST /v1/keys
 operator DELETE /v1/keys/{key}

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use async_trait::async_trait;
+use futures::{StreamExt, TryStreamExt, stream};
 use object_store::{
     ObjectStore, ObjectStoreExt, RetryConfig,
     aws::{
@@ -68,6 +69,24 @@ impl Bucket {
                 )))
             }
         }
+    }
+
+    /// The keys below a directory.
+    pub async fn list(&self, directory: &str) -> Result<Vec<String>> {
+        let listed = self.0.list(Some(&directory.into())).map_ok(|it| it.location.into());
+        listed.try_collect().await.map_err(failed)
+    }
+
+    /// Deletes objects, which need not exist.
+    pub async fn delete(&self, keys: Vec<String>) -> Result<()> {
+        let mut outcomes =
+            self.0.delete_stream(stream::iter(keys).map(|key| Ok(key.into())).boxed());
+        while let Some(outcome) = outcomes.next().await {
+            if !matches!(outcome, Err(object_store::Error::NotFound { .. })) {
+                outcome.map_err(failed)?;
+            }
+        }
+        Ok(())
     }
 
     /// Whether `name` is an option of [`open`](Self::open).

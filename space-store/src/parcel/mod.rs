@@ -29,7 +29,7 @@ use crate::sparse;
 const FORMAT: u32 = 1;
 const MAX_CHUNK: u64 = 1 << 20;
 /// Enough for 400 GiB of data that changes.
-const MAX_INDEX: u64 = 256 << 20;
+pub(crate) const MAX_INDEX: u64 = 256 << 20;
 const AT_ONCE: usize = 16;
 
 /// Where parcels are kept, as objects under keys.
@@ -83,7 +83,14 @@ impl Layout {
         self.chunk * self.chunks.len() as u64
     }
 
-    fn is_sound(&self) -> bool {
+    /// The offset, length and digest of each chunk.
+    pub(crate) fn chunks(&self) -> impl Iterator<Item = (u64, u64, Digest)> {
+        self.chunks
+            .iter()
+            .map(|(offset, name)| (*offset, self.chunk.min(self.length - offset), *name))
+    }
+
+    pub(crate) fn is_sound(&self) -> bool {
         (4096..=MAX_CHUNK).contains(&self.chunk)
             && self.chunks.keys().all(|offset| *offset < self.length && offset % self.chunk == 0)
     }
@@ -93,9 +100,9 @@ impl Layout {
         let file = Arc::new(File::create_new(path)?);
         file.set_len(self.length)?;
         let task = format!("receiving {}", path.file_name().unwrap_or_default().display());
-        let mut written = stream::iter(self.chunks.clone())
-            .map(|(offset, name)| {
-                let (file, length) = (file.clone(), self.chunk.min(self.length - offset));
+        let mut written = stream::iter(Vec::from_iter(self.chunks()))
+            .map(|(offset, length, name)| {
+                let file = file.clone();
                 async move {
                     let packed = depot.get(&chunk_key(name), 2 * MAX_CHUNK).await?;
                     let packed =
@@ -220,7 +227,7 @@ fn index_key(name: &Name) -> String {
     format!("sandboxes/{name}")
 }
 
-fn damaged(message: String) -> Error {
+pub(crate) fn damaged(message: String) -> Error {
     Error::new(ErrorKind::Corrupt, message)
 }
 

@@ -1,4 +1,4 @@
-mod notes;
+pub(crate) mod notes;
 
 use std::{
     path::Path,
@@ -107,7 +107,7 @@ impl StateStore for Sqlite {
     }
 }
 
-fn stale(Document { kind, id, generation, .. }: &Document) -> Error {
+pub(crate) fn stale(Document { kind, id, generation, .. }: &Document) -> Error {
     Error::new(
         ErrorKind::Conflict,
         format!("generation {generation} of the {kind} {id} is out of date"),

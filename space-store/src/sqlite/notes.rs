@@ -1,6 +1,6 @@
 //! Notes, ranked by SQLite's full-text search.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use async_trait::async_trait;
 use rusqlite::{Row, Transaction, TransactionBehavior::Immediate, params};
@@ -24,11 +24,19 @@ pub(super) const SCHEMA: &str = "
 
 const COLUMNS: &str = "notebook, notes.key, notes.text, notes.tags, version, author, nanoseconds";
 const THE_NOTE: &str = "namespace = ?1 AND notebook = ?2 AND key = ?3";
-const MAX_VERSIONS: u64 = 100;
+pub(crate) const MAX_VERSIONS: u64 = 100;
 /// What all versions in a notebook may add up to.
-const MAX_BYTES: usize = 256 << 20;
+pub(crate) const MAX_BYTES: i64 = 256 << 20;
 /// What a version counts for, beside its text.
 const OVERHEAD: usize = 1024;
+
+pub(crate) fn size(text: &str, tags: &[String]) -> i64 {
+    (text.len() + tags.concat().len() + OVERHEAD).try_into().unwrap_or(MAX_BYTES)
+}
+
+pub(crate) fn nanoseconds(time: SystemTime) -> i64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().try_into().unwrap_or(i64::MAX)
+}
 
 fn note(row: &Row<'_>) -> rusqlite::Result<Note> {
     let text = |column| row.get::<_, String>(column);
@@ -50,8 +58,7 @@ impl Memory for Sqlite {
     async fn write(&self, namespace: &str, note: Note, expected: Option<u64>) -> Result<u64> {
         let (namespace, Note { notebook, key, text, tags, author, time, .. }) =
             (namespace.to_owned(), note);
-        let time = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-        let time = i64::try_from(time).unwrap_or(i64::MAX);
+        let time = nanoseconds(time);
         let write = move |db: &rusqlite::Connection| {
             let (db, name) =
                 (Transaction::new_unchecked(db, Immediate)?, [&*namespace, &notebook, &key]);
@@ -69,8 +76,8 @@ impl Memory for Sqlite {
             )?;
             let used =
                 "SELECT coalesce(sum(size), 0) FROM notes WHERE namespace = ? AND notebook = ?";
-            let used: usize = db.query_row(used, [&namespace, &notebook], |row| row.get(0))?;
-            let size = text.len() + tags.concat().len() + OVERHEAD;
+            let used: i64 = db.query_row(used, [&namespace, &notebook], |row| row.get(0))?;
+            let size = size(&text, &tags);
             if used + size > MAX_BYTES {
                 let message = format!("the notebook {notebook} is at its limit of 256 MiB");
                 return Ok(Err(

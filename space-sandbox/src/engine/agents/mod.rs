@@ -11,8 +11,8 @@ pub(super) use handoff::Passing;
 pub(super) use roster::Roster;
 use serde::{Deserialize, Serialize};
 use space_core::{
-    CheckpointId, Document, Error, ErrorKind, GrantId, Name, Permissions, Result, SandboxId,
-    StateStore, lock, random,
+    CheckpointId, Document, Error, ErrorKind, GrantId, Name, Permissions, Result, SandboxId, lock,
+    random,
 };
 use space_net::{Outcome, Rights};
 
@@ -21,7 +21,7 @@ use super::{
     catalog::{Pin, missing},
     cell::{Cell, Live},
     manifest::Manifest,
-    record::Record,
+    record::{Mention, Record},
 };
 use crate::{
     Grant,
@@ -30,13 +30,18 @@ use crate::{
 };
 
 pub(super) const AGENT: &str = "agent";
-const REVOKED: &str = "revoked-grant";
+pub(super) const REVOKED: &str = "revoked-grant";
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
-    namespace: Name,
-    name: String,
     ceiling: Arc<Permissions>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Revocation {
+    namespace: Name,
+    /// Who made it, in the words of the audit log.
+    by: String,
 }
 
 impl Grant {
@@ -55,21 +60,57 @@ impl Grant {
     }
 }
 
-impl Roster {
-    pub(super) async fn read(state: &dyn StateStore) -> Result<Self> {
-        let mut roster = Self::default();
-        for Document { id, generation, body, .. } in state.list(AGENT).await? {
-            let Stored { namespace, name, ceiling } =
-                stored::decode(body.as_bytes(), format_args!("the agent {id}"))?;
-            roster.agents.insert((namespace, name), (generation, ceiling));
-        }
-        roster.revoked =
-            state.list(REVOKED).await?.iter().map(|it| it.id.parse()).collect::<Result<_>>()?;
-        Ok(roster)
-    }
-}
-
 impl Engine {
+    pub(super) fn absorb_agent(&self, document: &Document) -> Result<()> {
+        let (namespace, agent) = stored::names(document)?;
+        let key = (namespace.clone(), agent.to_string());
+        let action = match stored::content(document)? {
+            Some(Stored { ceiling }) => {
+                lock(&self.roster).agents.insert(key, (document.generation, ceiling));
+                format!("set the ceiling of {agent}")
+            }
+            None => {
+                lock(&self.roster).agents.remove(&key);
+                format!("remove the agent {agent}")
+            }
+        };
+        self.reconsider(&namespace, &action, "by the operator", |it| it.agent == agent.as_str());
+        Ok(())
+    }
+
+    pub(super) fn absorb_revocation(&self, document: &Document) -> Result<()> {
+        let id: GrantId = document.id.parse()?;
+        if let Some(Revocation { namespace, by }) = stored::content(document)?
+            && { lock(&self.roster).revoked.insert(id) }
+        {
+            for cell in self.reconsider(&namespace, &format!("revoke {id}"), &by, |it| it.id == id)
+            {
+                self.end_hold(&cell, &mut cell.live(), "revoked");
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies a change of the roster to the sandboxes here that it bears on, and gives those.
+    fn reconsider(
+        &self,
+        namespace: &Name,
+        action: &str,
+        by: &str,
+        is_meant: impl Fn(&Grant) -> bool,
+    ) -> Vec<Arc<Cell>> {
+        let mut cells = self.cells();
+        cells.retain(|it| {
+            it.namespace == *namespace && it.live().record.grants.iter().any(&is_meant)
+        });
+        for cell in &cells {
+            self.enforce(cell, &cell.live());
+            // A log that cannot be written must not keep a door open.
+            let _ = cell.gate.log(action.into(), Outcome::Allowed, by);
+        }
+        cells
+    }
+
     /// Tells a sandbox's gate what it may do. Holding `live` keeps an older word from coming later.
     pub(super) fn enforce(&self, cell: &Cell, live: &Live) {
         let Record { rights, grants, .. } = &live.record;
@@ -150,27 +191,20 @@ impl Caller {
     /// An agent sees only the checkpoints of the sandboxes that it holds.
     pub(super) async fn visible(&self, id: CheckpointId) -> Result<(Pin, Arc<Manifest>)> {
         let (pin, manifest) = self.checkpoint_in(&self.namespace, id).await?;
-        if self.holds(manifest.checkpoint.sandbox) { Ok((pin, manifest)) } else { Err(missing(id)) }
+        let is_held = self.may_see(manifest.checkpoint.sandbox).await?;
+        if is_held { Ok((pin, manifest)) } else { Err(missing(id)) }
     }
 
-    /// Each sandbox of the namespace, with each of its grants that `is_meant`.
-    fn grants(&self, is_meant: impl Fn(&Grant) -> bool) -> Vec<(Arc<Cell>, Grant)> {
-        let of = |cell: Arc<Cell>| {
-            let live = cell.live();
-            let meant = live.record.grants.iter().filter(|grant| is_meant(grant));
-            meant.map(|grant| (cell.clone(), grant.clone())).collect::<Vec<_>>()
-        };
-        self.cells().into_iter().filter(|it| it.namespace == self.namespace).flat_map(of).collect()
-    }
-
-    /// Applies a change of the roster to the sandboxes that it bears on.
-    fn reconsider(&self, action: &str, is_meant: impl Fn(&Grant) -> bool) {
-        let mut affected = self.grants(is_meant);
-        affected.dedup_by_key(|(cell, _)| cell.id);
-        for (cell, _) in affected {
-            self.enforce(&cell, &cell.live());
-            // A log that cannot be written must not keep a door open.
-            let _ = cell.gate.log(action.into(), Outcome::Allowed, self.by());
+    /// As [`holds`](Self::holds), of a sandbox that may be on another node.
+    pub(super) async fn may_see(&self, sandbox: SandboxId) -> Result<bool> {
+        if self.agent.is_none() {
+            return Ok(true);
+        }
+        match self.find_record(&sandbox.to_string().parse()?).await {
+            Err(it) if matches!(it.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => {
+                Ok(false)
+            }
+            found => found.map(|_| true),
         }
     }
 
@@ -190,44 +224,36 @@ impl Caller {
     pub(crate) async fn set_agent(self, SetAgent { agent, ceiling }: SetAgent) -> Result<()> {
         ceiling.check().map_err(|error| error.during("the ceiling"))?;
         let _turn = self.turn_to_make(stored::digest(&AGENT)?).await;
-        let (namespace, name, ceiling) =
-            (self.namespace.clone(), agent.to_string(), Arc::new(ceiling));
-        let key = (namespace.clone(), name.clone());
+        let key = (self.namespace.clone(), agent.to_string());
         let generation = lock(&self.roster).agents.get(&key).map_or(1, |(last, _)| last + 1);
-        let id = format!("{namespace}/{name}");
-        let body = stored::encode(&Stored { namespace, name, ceiling: ceiling.clone() })?;
-        self.state.write(Document::new(AGENT, id, generation, body)).await?;
-        lock(&self.roster).agents.insert(key, (generation, ceiling));
-        self.reconsider(&format!("set the ceiling of {agent}"), |it| it.agent == agent.as_str());
-        Ok(())
+        let body = stored::encode(&Stored { ceiling: ceiling.into() })?;
+        self.store(Document::new(AGENT, format!("{}/{agent}", self.namespace), generation, body))
+            .await
     }
 
     /// Its keys and grants are revoked, so that a later agent of the same name gets nothing from them.
     pub(crate) async fn remove_agent(self, OnAgent { agent }: OnAgent) -> Result<()> {
         let _turn = self.turn_to_make(stored::digest(&AGENT)?).await;
-        let (key, is_own) =
-            ((self.namespace.clone(), agent.to_string()), |it: &Grant| it.agent == agent.as_str());
+        let key = (self.namespace.clone(), agent.to_string());
         lock(&self.roster).ceiling(&self.namespace, agent.as_str())?;
         self.discard_keys(|it| it.key.agent.as_deref() == Some(agent.as_str())).await?;
-        for (_, grant) in self.grants(is_own) {
+        let records = self.records(Mention::Agent(agent.as_str())).await?;
+        let grants = records.iter().flat_map(|record| &record.grants);
+        for grant in Vec::from_iter(grants.filter(|it| it.agent == agent.as_str())) {
             self.withdraw(grant.id).await?;
         }
-        let generation = lock(&self.roster).agents[&key].0;
-        let id = format!("{}/{agent}", self.namespace);
-        self.state.remove(Document::new(AGENT, id, generation, "")).await?;
-        lock(&self.roster).agents.remove(&key);
-        self.reconsider(&format!("remove the agent {agent}"), is_own);
-        Ok(())
+        let generation = lock(&self.roster).agents.get(&key).map_or(0, |(last, _)| *last);
+        self.store(Document::new(AGENT, format!("{}/{agent}", self.namespace), generation, ""))
+            .await
     }
 
     pub(crate) async fn revoke_grant(self, OnGrant { grant: id }: OnGrant) -> Result<()> {
-        let is_above = |agent: &Name, cell: &Cell| {
-            let live = cell.live();
-            let mut since = live.record.grants.iter().skip_while(|it| it.agent != agent.as_str());
+        let is_above = |agent: &Name, record: &Record| {
+            let mut since = record.grants.iter().skip_while(|it| it.agent != agent.as_str());
             since.any(|grant| grant.id == id)
         };
-        let mut holders = self.grants(|grant| grant.id == id).into_iter();
-        if !holders.any(|(cell, _)| self.agent.iter().all(|agent| is_above(agent, &cell))) {
+        let holders = self.records(Mention::Grant(id)).await?;
+        if !holders.iter().any(|record| self.agent.iter().all(|agent| is_above(agent, record))) {
             let message = format!("no sandbox has a grant {id} that can be revoked {}", self.by());
             return Err(Error::new(ErrorKind::NotFound, message));
         }
@@ -236,13 +262,10 @@ impl Caller {
 
     /// It takes effect before it is stored, and even if it cannot be.
     async fn withdraw(&self, id: GrantId) -> Result<()> {
-        if lock(&self.roster).revoked.insert(id) {
-            self.reconsider(&format!("revoke {id}"), |grant| grant.id == id);
-            for (cell, _) in self.grants(|grant| grant.id == id) {
-                self.end_hold(&cell, &mut cell.live(), "revoked");
-            }
-        }
-        match self.state.write(Document::new(REVOKED, id, 1, "{}")).await {
+        let revocation = Revocation { namespace: self.namespace.clone(), by: self.by() };
+        let document = Document::new(REVOKED, id, 1, stored::encode(&revocation)?);
+        self.absorb(&document)?;
+        match self.store(document).await {
             Err(error) if error.kind() == ErrorKind::Conflict => Ok(()),
             written => written,
         }

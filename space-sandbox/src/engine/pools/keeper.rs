@@ -24,7 +24,7 @@ pub(in crate::engine) fn start(engine: &Arc<Engine>) {
 async fn run(engine: Weak<Engine>, mut work: watch::Receiver<()>) {
     loop {
         let Some(engine) = engine.upgrade() else { return };
-        let Ok(rest) = engine.while_open(async { Ok(engine.restock().await) }).await else {
+        let Ok(rest) = engine.while_open(async { Ok(engine.restock()) }).await else {
             return;
         };
         engine.pools.looked.notify_waiters();
@@ -34,10 +34,10 @@ async fn run(engine: Weak<Engine>, mut work: watch::Receiver<()>) {
 }
 
 impl Rack {
-    fn survey(&self) -> Stock {
+    fn survey(&self, share: impl Fn(u32) -> u32) -> Stock {
         let Order { namespace, template, size, max, .. } = &self.order;
         let mut stock = match self.recipe {
-            Some(recipe) => Stock::new(recipe.resources, *size, *max),
+            Some(recipe) => Stock::new(recipe.resources, share(*size), share(*max)),
             None => Stock::new(Default::default(), 0, 0),
         };
         (stock.namespace, stock.template) = (namespace.to_string(), template.to_string());
@@ -74,14 +74,16 @@ impl Rack {
 
 impl Engine {
     /// Starts and ends members, and says how soon to look again.
-    async fn restock(self: &Arc<Self>) -> Duration {
+    fn restock(self: &Arc<Self>) -> Duration {
         if self.pools.is_empty() {
             return Duration::MAX;
         }
-        self.read_recipes().await;
+        self.read_recipes();
         let budget = self.room_for_pools();
         let mut racks = lock(&self.pools.racks);
-        let survey = Survey::new(racks.values().map(Rack::survey).collect(), budget);
+        let stocks =
+            racks.iter().map(|(id, rack)| rack.survey(|count| self.share(Some(id), count)));
+        let survey = Survey::new(stocks.collect(), budget);
         let mut spare = Vec::new();
         for (rack, target) in racks.values_mut().zip(survey.fit(&self.pools.planner.plan(&survey)))
         {
@@ -114,20 +116,14 @@ impl Engine {
         Caller { namespace: order.namespace.clone(), ..Caller::owner(self.clone()) }
     }
 
-    pub(super) async fn read_recipes(self: &Arc<Self>) {
-        let unread = |(id, rack): (&String, &Rack)| {
-            (rack.recipe.is_none() && rack.may_retry()).then(|| (id.clone(), rack.order.clone()))
-        };
-        let unread: Vec<_> = lock(&self.pools.racks).iter().filter_map(unread).collect();
-        for (id, order) in unread {
-            let caller = self.on_behalf_of(&order);
-            let _turn = self.pools.turn.lock().await;
-            let template = caller.template_record(&order.template).await;
-            let recipe = template.and_then(|template| Recipe::of(self, &template, order.sizes));
-            if let Some(rack) = lock(&self.pools.racks).get_mut(&id) {
-                rack.recipe = rack.note(recipe);
-                rack.resources = rack.recipe.map_or(rack.resources, |recipe| recipe.resources);
-            }
+    pub(super) fn read_recipes(self: &Arc<Self>) {
+        let mut racks = lock(&self.pools.racks);
+        for rack in racks.values_mut().filter(|rack| rack.recipe.is_none() && rack.may_retry()) {
+            let template = self.on_behalf_of(&rack.order).template_record(&rack.order.template);
+            let recipe =
+                template.and_then(|template| Recipe::of(self, &template, rack.order.sizes));
+            rack.recipe = rack.note(recipe);
+            rack.resources = rack.recipe.map_or(rack.resources, |recipe| recipe.resources);
         }
     }
 }

@@ -44,7 +44,7 @@ pub(in crate::engine) struct Member {
 impl Member {
     pub(super) async fn make(caller: &Caller, order: &Order) -> Result<Self> {
         let _cache = caller.cache.read().await;
-        let template = caller.template_record(&order.template).await?;
+        let template = caller.template_record(&order.template)?;
         let recipe = Recipe::of(caller, &template, order.sizes)?;
         let seed = caller.seed_of_template(&template, order.sizes, true).await?;
         let (began, sandbox) = (Instant::now(), SandboxId::from_bytes(random()));

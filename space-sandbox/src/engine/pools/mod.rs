@@ -108,7 +108,7 @@ pub(super) struct Pools {
     /// By the ids of their documents.
     racks: Mutex<BTreeMap<String, Rack>>,
     planner: Arc<dyn Pool>,
-    /// Held while pools are stored, and while a template is read for one.
+    /// Held while pools are stored.
     turn: tokio::sync::Mutex<()>,
     /// Wakes the keeper.
     work: watch::Sender<()>,
@@ -117,14 +117,31 @@ pub(super) struct Pools {
 }
 
 impl Pools {
-    pub(super) fn new(orders: Vec<Document>, planner: Arc<dyn Pool>) -> Result<Self> {
-        let read = |it: Document| {
-            let order = stored::decode(it.body.as_bytes(), format!("the pool {}", it.id))?;
-            Ok((it.id, Rack::new(order, it.generation)))
-        };
-        let racks = orders.into_iter().map(read).collect::<Result<BTreeMap<_, _>>>()?;
-        let (turn, work, looked) = Default::default();
-        Ok(Self { racks: racks.into(), planner, turn, work, looked })
+    pub(super) fn new(planner: Arc<dyn Pool>) -> Self {
+        let (racks, turn, work, looked) = Default::default();
+        Self { racks, planner, turn, work, looked }
+    }
+
+    /// The members of a pool that is removed end as they are dropped.
+    pub(super) fn absorb(&self, document: &Document) -> Result<()> {
+        let (Document { id, generation, .. }, mut racks) = (document, lock(&self.racks));
+        if let Some(order) = stored::content::<Order>(document)? {
+            let rack = racks.entry(id.clone()).or_insert_with(|| Rack::new(order.clone(), 0));
+            (rack.order, rack.generation, rack.is_planned) = (order, *generation, false);
+            (rack.recipe, rack.failure) = (None, None);
+        } else {
+            racks.remove(id);
+        }
+        self.nudge();
+        Ok(())
+    }
+
+    /// The namespace and template of each pool that has a member ready.
+    #[cfg(feature = "cluster")]
+    pub(super) fn stocked(&self) -> Vec<(Name, Name)> {
+        let racks = lock(&self.racks);
+        let stocked = racks.values().filter(|rack| rack.ready() > 0);
+        stocked.map(|rack| (rack.order.namespace.clone(), rack.order.template.clone())).collect()
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -206,14 +223,25 @@ impl Caller {
         rack.claims.drain(..rack.claims.len().saturating_sub(CLAIMS));
         Ok(Some(Claim { engine: self.engine.clone(), rack: id.clone(), member }))
     }
+}
 
+impl Engine {
     /// Has the pools of a template follow its latest build.
-    pub(crate) async fn renew_pools(&self, template: &str) {
-        let _turn = self.pools.turn.lock().await;
+    pub(crate) fn renew_pools(&self, namespace: &Name, template: &str) {
         let mut racks = lock(&self.pools.racks);
-        for rack in racks.values_mut().filter(|rack| rack.is_of(&self.namespace, template)) {
+        for rack in racks.values_mut().filter(|rack| rack.is_of(namespace, template)) {
             (rack.recipe, rack.failure) = (None, None);
         }
         self.pools.nudge();
+    }
+
+    /// This host's part of a `count` of members of the pool `id`. With no id, the largest part.
+    #[cfg_attr(not(feature = "cluster"), expect(unused_variables))]
+    fn share(&self, id: Option<&str>, count: u32) -> u32 {
+        #[cfg(feature = "cluster")]
+        if let Some((_, node)) = self.node() {
+            return node.share(id, count);
+        }
+        count
     }
 }

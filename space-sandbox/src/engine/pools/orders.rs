@@ -13,13 +13,17 @@ use crate::{
 const MAX_MEMBERS: u32 = 1024;
 const MAX_POOLS: usize = 256;
 
+fn removed() -> Error {
+    Error::new(ErrorKind::Interrupted, "the pool was removed")
+}
+
 impl Caller {
     pub(crate) async fn set_pool(self, request: SetPool) -> Result<PoolInfo> {
         let SetPool { name, size, max, warm, sizes } = request;
         let (namespace, template, max) =
             (self.namespace.clone(), name.parse()?, max.unwrap_or(size));
         let order = Order { namespace, template, sizes, size, max, warm };
-        let template = self.template_record(&order.template).await?;
+        let template = self.template_record(&order.template)?;
         let resources = template.resources(sizes)?;
         self.check_order(&order, resources)?;
         let is_replaced = |rack: &Rack| {
@@ -32,7 +36,7 @@ impl Caller {
             return Ok(Rack { resources, ..Rack::new(order, 0) }.describe());
         }
         let turn = self.turn_to_make(stored::digest(&(KIND, &self.namespace))?).await;
-        self.check_pool_quota(resources, self.memory_in_pools(max, resources, is_replaced).await)?;
+        self.check_pool_quota(resources, self.memory_in_pools(max, resources, is_replaced))?;
         // A first member shows that the order can be met, before it replaces one that could.
         let is_proven = |rack: &Rack| is_replaced(rack) && rack.order.warm == order.warm;
         let is_proven = lock(&self.pools.racks).values().any(is_proven);
@@ -41,7 +45,7 @@ impl Caller {
             let _room = self.room(resources, Deadline::after(None)).await?;
             first = Some(Member::make(&self, &order).await?);
         }
-        let (id, made) = self.store(order, first, is_replaced).await?;
+        let (id, made) = self.place_order(order, first, is_replaced).await?;
         drop(turn);
         self.while_open(self.filled(&id, made)).await
     }
@@ -55,17 +59,17 @@ impl Caller {
             );
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        self.check_pool_budget(size.max(max.min(1)), resources)
+        self.check_pool_budget(self.share(None, size.max(max.min(1))), resources)
     }
 
     /// The most that the namespace's pools could come to, with a new one of `max` members.
-    async fn memory_in_pools(
+    fn memory_in_pools(
         &self,
         max: u32,
         resources: Resources,
         is_replaced: impl Fn(&Rack) -> bool,
     ) -> Size {
-        self.read_recipes().await;
+        self.read_recipes();
         let racks = lock(&self.pools.racks);
         let own = racks.values().filter(|rack| rack.order.namespace == self.namespace);
         let kept = own.filter(|rack| !is_replaced(rack)).map(|it| (it.order.max, it.resources));
@@ -74,14 +78,14 @@ impl Caller {
     }
 
     /// Returns the pool's id, and how many members it has had.
-    async fn store(
+    async fn place_order(
         &self,
         order: Order,
         first: Option<Member>,
         is_replaced: impl Fn(&Rack) -> bool,
     ) -> Result<(String, u64)> {
         let _turn = self.pools.turn.lock().await;
-        self.template_record(&order.template).await?;
+        self.template_record(&order.template)?;
         let (id, generation) = {
             let racks = lock(&self.pools.racks);
             let own = racks.values().filter(|rack| rack.order.namespace == self.namespace);
@@ -96,11 +100,9 @@ impl Caller {
                 }
             }
         };
-        self.state.write(Document::new(KIND, &id, generation, stored::encode(&order)?)).await?;
+        self.store(Document::new(KIND, &id, generation, stored::encode(&order)?)).await?;
         let mut racks = lock(&self.pools.racks);
-        let rack = racks.entry(id.clone()).or_insert_with(|| Rack::new(order.clone(), generation));
-        (rack.order, rack.generation, rack.recipe, rack.failure) = (order, generation, None, None);
-        rack.is_planned = false;
+        let rack = racks.get_mut(&id).ok_or_else(removed)?;
         let made = rack.made;
         first.into_iter().for_each(|member| rack.add(member));
         self.pools.nudge();
@@ -113,7 +115,7 @@ impl Caller {
             let looked = self.pools.looked.notified();
             {
                 let racks = lock(&self.pools.racks);
-                let removed = || Error::new(ErrorKind::Interrupted, "the pool was removed");
+
                 let rack = racks.get(id).ok_or_else(removed)?;
                 let pool = rack.describe();
                 if let Some(error) = pool.failure {
@@ -129,7 +131,13 @@ impl Caller {
     }
 
     pub(crate) async fn list_pools(self, _: Nothing) -> Result<Vec<PoolInfo>> {
-        self.read_recipes().await;
+        // A node that has just heard of a pool does not know its share yet.
+        let looked = self.pools.looked.notified();
+        if self.is_in_cluster() && lock(&self.pools.racks).values().any(|rack| !rack.is_planned) {
+            self.pools.nudge();
+            self.closing.run_until_cancelled(looked).await;
+        }
+        self.read_recipes();
         let racks = lock(&self.pools.racks);
         let own = racks.values().filter(|rack| rack.order.namespace == self.namespace);
         let mut pools: Vec<_> = own.map(Rack::describe).collect();
@@ -159,11 +167,12 @@ impl Caller {
         };
         let documents: Vec<_> = lock(&self.pools.racks).iter().filter_map(document).collect();
         for document in documents {
-            self.state.remove(document.clone()).await?;
-            let rack = lock(&self.pools.racks).remove(&document.id);
-            Member::dismiss(rack.into_iter().flat_map(|rack| rack.members).collect()).await;
+            let take = |rack: &mut Rack| std::mem::take(&mut rack.members);
+            let members = lock(&self.pools.racks).get_mut(&document.id).map(take);
+            let removed = self.store(document).await;
+            Member::dismiss(members.unwrap_or_default().into()).await;
+            removed?;
         }
-        self.pools.nudge();
         Ok(())
     }
 }

@@ -10,25 +10,24 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use space_core::{
-    Aspect, Context, Document, Error, ErrorKind, Name, Result, StateStore, blocking, lock,
-};
+use space_core::{Aspect, Context, Document, Error, ErrorKind, Name, Result, blocking, lock};
 use space_git::{Branch, Commit, Directory, Repository, Submission, Upstream};
 use tokio::sync::OnceCell;
 
-use super::{Caller, Engine};
+use super::{Caller, Engine, record::Mention};
 use crate::{
     Workspace,
     api::requests::{CreateWorkspace, Exchange, Nothing, OnWork, OnWorkspace},
     stored,
 };
 
-const KIND: &str = "workspace";
+pub(super) const KIND: &str = "workspace";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Entry {
-    namespace: Name,
-    name: Name,
+    /// What a cluster knows its repository by.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    stored: Option<Name>,
     upstream: Option<String>,
     /// With the commit that it was taken as.
     directory: Option<(PathBuf, Commit)>,
@@ -36,20 +35,27 @@ pub(super) struct Entry {
     repository: OnceCell<Repository>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Workspaces(Mutex<BTreeMap<(Name, Name), Arc<Entry>>>);
 
 impl Workspaces {
-    pub(super) async fn read(state: &dyn StateStore) -> Result<Self> {
-        let read = |Document { id, body, .. }| {
-            let entry: Entry = stored::decode(body.as_bytes(), format_args!("the workspace {id}"))?;
-            Ok(((entry.namespace.clone(), entry.name.clone()), Arc::new(entry)))
+    pub(super) fn absorb(&self, document: &Document) -> Result<()> {
+        let key = stored::names(document)?;
+        match stored::content::<Entry>(document)? {
+            Some(entry) => lock(&self.0).insert(key, entry.into()),
+            None => lock(&self.0).remove(&key),
         };
-        Ok(Self(Mutex::new(state.list(KIND).await?.into_iter().map(read).collect::<Result<_>>()?)))
+        Ok(())
+    }
+
+    /// What a cluster knows their repositories by.
+    #[cfg(feature = "cluster")]
+    pub(super) fn stored(&self) -> Vec<Name> {
+        lock(&self.0).values().filter_map(|entry| entry.stored.clone()).collect()
     }
 }
 
-async fn clear(path: &Path) -> Result<()> {
+pub(super) async fn clear(path: &Path) -> Result<()> {
     let target = path.to_owned();
     match blocking(move || std::fs::remove_dir_all(target)).await {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
@@ -68,9 +74,17 @@ impl Engine {
             .ok_or_else(|| Error::new(ErrorKind::NotFound, format!("there is no workspace {name}")))
     }
 
-    async fn repository(&self, namespace: &Name, name: &Name) -> Result<Repository> {
+    pub(super) async fn repository(&self, namespace: &Name, name: &Name) -> Result<Repository> {
         let (entry, path) = (self.entry(namespace, name)?, self.repository_path(namespace, name));
-        entry.repository.get_or_try_init(|| Repository::open(&path)).await.cloned()
+        let open = async || {
+            #[cfg(feature = "cluster")]
+            if let Some((fleet, id)) = self.fleet.as_ref().zip(entry.stored.as_ref()) {
+                return self.mirror(fleet, namespace, id).await;
+            }
+            Repository::open(&path).await
+        };
+        let repository = entry.repository.get_or_try_init(open).await?;
+        repository.catch_up().await.map(|()| repository.clone())
     }
 }
 
@@ -157,16 +171,16 @@ impl Caller {
         let repository = self.while_open(make).await?;
         let (id, directory) =
             (format!("{namespace}/{name}"), directory.zip(repository.resolve("HEAD").await?));
-        let key = (namespace.clone(), name.clone());
-        let entry = Entry {
-            namespace,
-            name: name.clone(),
-            upstream,
-            directory,
-            repository: repository.into(),
+        let entry = Entry { stored: None, upstream, directory, repository: OnceCell::new() };
+        #[cfg(feature = "cluster")]
+        let entry = match &self.fleet {
+            Some(fleet) => {
+                let stored = fleet.upload_repository(&namespace, &id, &repository).await;
+                Entry { stored: Some(clear(&path).await.and(stored)?), ..entry }
+            }
+            None => entry,
         };
-        self.state.write(Document::new(KIND, id, 1, stored::encode(&entry)?)).await?;
-        lock(&self.workspaces.0).insert(key, entry.into());
+        self.store(Document::new(KIND, id, 1, stored::encode(&entry)?)).await?;
         self.workspace(OnWorkspace { workspace: name }).await
     }
 
@@ -177,19 +191,14 @@ impl Caller {
         let namespace = self.namespace.clone();
         let _turn = self.turn_to_make(stored::digest(&(KIND, &namespace, &name))?).await;
         self.entry(&namespace, &name)?;
-        let user = self.cells().into_iter().find(|cell| {
-            let live = cell.live();
-            cell.namespace == namespace
-                && live.record.checkout.iter().any(|it| it.workspace == name)
-        });
-        if let Some(user) = user {
+        if let Some(user) = self.records(Mention::Workspace(&name)).await?.first() {
             let message = format!("{} has a checkout of the workspace {name}", user.id);
             return Err(Error::new(ErrorKind::Conflict, message).with_remedy("remove that first"));
         }
-        self.state.remove(Document::new(KIND, format!("{namespace}/{name}"), 1, "")).await?;
-        let path = self.repository_path(&namespace, &name);
-        lock(&self.workspaces.0).remove(&(namespace, name));
-        clear(&path).await
+        self.store(Document::new(KIND, format!("{namespace}/{name}"), 1, "")).await?;
+        #[cfg(feature = "cluster")]
+        self.evict_mirrors().await?;
+        clear(&self.repository_path(&namespace, &name)).await
     }
 
     pub(crate) async fn saved_work(

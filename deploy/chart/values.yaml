@@ -1,0 +1,44 @@
+# Built from deploy/Containerfile, and pushed where the cluster can pull it.
+image: ""
+# s3://BUCKET/PREFIX
+bucket: ""
+# A Secret of variables: SPACE_DATABASE, and the bucket's, such as AWS_ACCESS_KEY_ID.
+credentialsSecret: space-credentials
+# A Secret whose entry `key` has the cluster's key.
+keySecret: space-key
+lease: 30s
+
+control:
+  replicas: 2
+  port: 7700
+  # A Secret of type kubernetes.io/tls. Without one, allowPlainHttp must be true.
+  tlsSecret: ""
+  allowPlainHttp: false
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+
+controller:
+  enabled: true
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+
+node:
+  port: 7701
+  # Best on Btrfs that is mounted with user_subvol_rm_allowed. Without reflinks there is no default timeline.
+  hostPath: /var/lib/space
+  # The device plugin's resource that gives a pod /dev/kvm.
+  kvmResource: devices.kubevirt.io/kvm
+  # In place of a device plugin. It also lets the node mount Btrfs in a loop image.
+  privileged: false
+  # Runs VMs without KVM, which is no security boundary.
+  allowEmulation: false
+  # Such as 200G. By default it is all of the host's memory.
+  memoryBudget: ""
+  # How long a node has to move its sandboxes, when its pod is ended.
+  drainSeconds: 900
+  # The text of config.toml, and a Secret of the variables that it names.
+  config: ""
+  configSecret: ""
+  nodeSelector: {}
+  tolerations: []
+  resources: {}

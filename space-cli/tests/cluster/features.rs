@@ -1,0 +1,221 @@
+//! What one runtime can do, where that takes more than one node.
+
+use std::{collections::BTreeSet, fs, process::Command, sync::Arc};
+
+use futures::{StreamExt, future::try_join_all};
+use space_sandbox::{
+    Answer, ErrorKind::*, EventKind, Outcome, Permissions, Policy, Quota, Result, Role, Rule,
+    Runtime, Sandbox, Size, Submission,
+};
+use tokio::task::block_in_place;
+
+use crate::*;
+
+pub(crate) async fn members_know_each_other_and_share_their_keys(rig: Arc<Rig>) -> Result<()> {
+    let ([first, second], url) = (&rig.clients, rig.cluster().controls[1].url.clone());
+    let key = first.namespace("tenant")?.keys().create(Role::Operator).await?;
+    let tenant = Runtime::connect(&url).key(&*key.secret).await?;
+    // Its role goes along to the node.
+    assert_fails(tenant.sandboxes().create(root()).await, PermissionDenied, "an admin");
+    assert_fails(tenant.sandboxes().create("debian").await, NotFound, "no template");
+    assert_fails(tenant.nodes().list().await, PermissionDenied, "an admin");
+    first.namespace("tenant")?.keys().revoke(key.key.id).await?;
+    assert_fails(tenant.sandboxes().list().await, Unauthenticated, "revoked");
+
+    // A node lets no client in, not even an admin.
+    let (node, mut curl) = (rig.cluster().nodes[0].url.clone(), Command::new("curl"));
+    curl.args([
+        "-sk",
+        "--noproxy",
+        "*",
+        "--oauth2-bearer",
+        &rig.key,
+        &format!("{node}/v1/sandboxes"),
+    ]);
+    assert!(String::from_utf8_lossy(&curl.output()?.stdout).contains("unauthenticated"));
+    // A control plane tells nothing to a server that has another certificate.
+    let copy =
+        "INSERT INTO space.nodes SELECT 'x', 'impostor', 'URL', isolation, 0, 0, has, true, expires
+        FROM space.nodes LIMIT 1";
+    rig.sql(&copy.replace("URL", &format!("https://{}", rig.origin.https)));
+    assert_fails(second.nodes().drain("impostor").await, Unavailable, "certificate");
+    rig.sql("DELETE FROM space.nodes WHERE id = 'x'");
+
+    let cluster = rig.cluster();
+    let complaint = |command: &mut Command| {
+        let output = block_in_place(|| command.output()).unwrap();
+        assert_eq!(output.status.code(), Some(125));
+        String::from_utf8(output.stderr).unwrap()
+    };
+    let (own, mut stranger) = (
+        fs::read(cluster.home("key"))?,
+        cluster.serve("control", "other", &cluster.postgres.url()),
+    );
+    fs::write(cluster.home("key"), "another key, which is just as long as that")?;
+    assert!(complaint(&mut stranger).contains("not the key of this database's cluster"));
+    Ok(fs::write(cluster.home("key"), own)?)
+}
+
+/// Moves sandboxes until no two share a node.
+pub(crate) async fn spread(sandboxes: &[Sandbox]) -> Result<()> {
+    let mut taken = BTreeSet::new();
+    for sandbox in sandboxes {
+        while !taken.insert(node_of(sandbox).await?) {
+            sandbox.relocate().await?;
+        }
+    }
+    Ok(())
+}
+
+pub(crate) async fn slow_a_team_works_across_nodes(rig: Arc<Rig>) -> Result<()> {
+    let [first, second] = &rig.clients;
+    let mut events = second.events().await?;
+    first.workspaces().create("team").await?;
+    let team =
+        try_join_all(["a", "b", "c"].map(|name| rig.create(name).workspace("team").into_future()))
+            .await?;
+    spread(&team).await?;
+    assert_fails(second.sandboxes().create("debian").name("a").await, AlreadyExists, "named a");
+    assert_fails(second.workspaces().remove("team").await, Conflict, "has a checkout");
+
+    let work = async |sandbox: &Sandbox| {
+        for round in 0..2 {
+            sh(sandbox, &format!("touch {}{round}", sandbox.name().unwrap())).await?;
+            assert!(matches!(sandbox.submit("Work").await?, Submission::Landed { .. }));
+        }
+        Ok::<_, space_sandbox::Error>(())
+    };
+    try_join_all(Vec::from_iter(team.iter().map(work))).await?;
+    let mut submitters = BTreeSet::new();
+    while submitters.len() < 3 {
+        let event = events.next().await.unwrap()?;
+        submitters
+            .extend(matches!(event.kind, EventKind::Submitted { .. }).then_some(event.sandbox));
+    }
+    // A node's repository is only a cache.
+    let node = node_of(&team[0]).await?;
+    rig.with(&node, Member::crash);
+    fs::remove_dir_all(rig.cluster().home(&node).join("mirrors"))?;
+    rig.restart(&node);
+    let _ = team[0].sync().await?;
+    assert_eq!(sh(&team[0], "echo *").await?, "a0 a1 b0 b1 c0 c1");
+
+    sh(
+        &team[0],
+        "curl -fsS -X PUT -d 'Indexes come first.' http://space.internal/notes/team/advice",
+    )
+    .await?;
+    assert!(
+        sh(&team[1], "curl -fsS 'http://space.internal/notes?q=index'")
+            .await?
+            .contains("come first")
+    );
+
+    // It is asked on one node, answered through any control plane, and logged for good.
+    team[1].set_policy(Policy::new().ask(Rule::host(API).secret("TOKEN"))).await?;
+    let answer = async {
+        until(async || !second.approvals().list().await.unwrap().is_empty()).await;
+        second.approvals().answer(first.approvals().list().await?[0].id, Answer::Always).await
+    };
+    tokio::try_join!(sh(&team[1], CALL), answer)?;
+    team[1].relocate().await?;
+    sh(&team[1], CALL).await?;
+    let approved = async || {
+        let log = rig.twin(&team[1]).await.unwrap().audit().await.unwrap();
+        log.iter().filter(|it| it.outcome == Outcome::Approved && it.secrets == ["TOKEN"]).count()
+    };
+    until(async || approved().await == 2).await;
+
+    // What is revoked is refused at once, wherever a sandbox or its fork has gone.
+    first.agents().set("helper", Permissions::all()).await?;
+    team[2].delegate("helper", "fork").await?;
+    let (fork, grant) = (first.sandboxes().get("fork").await?, team[0].hand_off("helper").await?);
+    spread(&[team[2].clone(), fork.clone()]).await?;
+    tokio::try_join!(sh(&fork, CALL), sh(&team[0], CALL))?;
+    rig.twin(&team[2]).await?.secret("TOKEN").revoke().await?;
+    second.agents().revoke(grant.id).await?;
+    for sandbox in [&fork, &team[0]] {
+        assert_eq!(sandbox.shell(CALL).status().await?.code(), Some(22));
+    }
+    let held = second.agent("helper")?.sandboxes().list().await?;
+    assert_eq!(Vec::from_iter(held.iter().map(|it| it.id)), [fork.id()]);
+    assert!(!rig.sql("SELECT body FROM space.sandboxes").contains(TOKEN));
+    rig.empty().await?;
+    second.workspaces().remove("team").await
+}
+
+pub(crate) async fn slow_a_full_node_gives_way_and_pools_are_shared(rig: Arc<Rig>) -> Result<()> {
+    let [first, second] = &rig.clients;
+    let pool = first.pools().set("debian", 3).await?;
+    assert_eq!((pool.ready, pool.target), (3, 3));
+    assert!(rig.cluster().nodes.iter().all(|node| node.children().len() == 1));
+    let original = rig.create("original").await?;
+    assert_eq!(second.pools().list().await?[0].hits, 1);
+    second.pools().remove("debian").await?;
+    start_counter(&original).await?;
+    let (before, home) = (count(&original).await?, node_of(&original).await?);
+
+    // Its node has room for two of these.
+    let mut nodes = Vec::new();
+    for fork in original.fork().name("fork").many(4).await? {
+        let fork = fork?;
+        assert_counts_on(&fork, before).await.and(sh(&fork, CALL).await)?;
+        nodes.push(node_of(&fork).await?);
+    }
+    assert_eq!(nodes.iter().filter(|node| **node == home).count(), 2, "{nodes:?}");
+
+    original.suspend().await?;
+    let near = nodes.iter().position(|node| *node == home).unwrap() + 1;
+    let last = first.sandboxes().get(format!("fork-{near}")).await?.fork().name("last").await?;
+    assert_eq!(node_of(&last).await?, home);
+    assert_counts_on(&original, before).await?;
+    assert_ne!(node_of(&original).await?, home);
+
+    first.set_quota(Quota::default().sandboxes(6)).await?;
+    assert_fails(second.sandboxes().create("debian").await, QuotaExceeded, "7 would be over");
+    first.set_quota(Quota::default()).await?;
+    assert_fails(
+        second.sandboxes().create("debian").memory(Size::gib(1)).await,
+        HostFull,
+        "no node has room",
+    );
+    Ok(())
+}
+
+pub(crate) async fn slow_another_cluster_starts_from_a_checkpoint_that_is_then_collected(
+    rig: Arc<Rig>,
+) -> Result<()> {
+    let sandbox = rig.create("traveller").await?;
+    start_counter(&sandbox).await?;
+    let (before, checkpoint) = (count(&sandbox).await?, sandbox.checkpoint().await?);
+    assert!(!checkpoint.is_uploaded());
+    rig.uploaded(&checkpoint).await;
+
+    let (members, key) = block_in_place(|| {
+        let cluster = rig.cluster();
+        let database = cluster.postgres.database("abroad").unwrap();
+        let members = ["control", "node"]
+            .map(|role| cluster.member(role, role, &database, &["--backend=qemu"]).unwrap());
+        let key = cluster.admin_key(&members[0]).unwrap();
+        (members, key)
+    });
+    let abroad = Runtime::connect(&members[0].url).key(key).await?;
+    let stranger = abroad.namespace("other")?.sandboxes().create(&checkpoint).await;
+    assert_fails(stranger, NotFound, "no checkpoint");
+    let copy = abroad.sandboxes().create(&checkpoint).name("copy").await?;
+    assert_counts_on(&copy, before).await?;
+    copy.suspend().await?;
+    abroad.nodes().drain("node").await?;
+
+    rig.empty().await?;
+    let left = "SELECT (SELECT count(*) FROM space.parcels WHERE name LIKE 'cp-%'),
+        (SELECT count(*) FROM space.objects WHERE users = 0)";
+    until(async || rig.sql(left) == "0|0").await;
+    assert_fails(abroad.sandboxes().create(&checkpoint).name("late").await, Unavailable, "no node");
+    abroad.nodes().admit("node").await?;
+    until(async || copy.resume().await.is_ok()).await;
+    assert_fails(abroad.sandboxes().create(&checkpoint).await, NotFound, "no checkpoint");
+    // The collector has left what the other cluster has, and the template.
+    assert_counts_on(&copy, before).await?;
+    sh(&rig.create("later").await?, "true").await.map(drop)
+}

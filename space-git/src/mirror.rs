@@ -1,0 +1,96 @@
+//! A repository that is a cache, of refs and objects that are kept elsewhere.
+
+use std::{fmt, fs, io, path::Path, sync::Arc};
+
+use async_trait::async_trait;
+use space_core::Result;
+
+use crate::{Commit, Repository};
+
+/// The file that names the commits whose parents a shallow repository lacks.
+const SHALLOW: &str = "shallow";
+
+/// What decides where the refs of a mirror point.
+#[async_trait]
+pub trait Ledger: fmt::Debug + Send + Sync {
+    /// Brings the mirror up to date.
+    async fn catch_up(&self, mirror: &Repository) -> Result<()>;
+
+    /// Stores a move of a ref with its objects, and says whether the ref was at `old`. The mirror is
+    /// up to date afterwards either way.
+    async fn swap(
+        &self,
+        mirror: &Repository,
+        reference: &str,
+        old: Option<&Commit>,
+        new: &Commit,
+    ) -> Result<bool>;
+}
+
+impl Repository {
+    /// Makes an empty repository that follows `ledger`.
+    pub async fn mirror(path: &Path, ledger: Arc<dyn Ledger>) -> Result<Self> {
+        fs::create_dir_all(path)?;
+        let mirror = Self::at(std::path::absolute(path)?, Some(ledger));
+        mirror.git().verb("init --quiet --bare --template=").run().await.map(|_| mirror)
+    }
+
+    /// Brings a mirror up to date. Any other repository is that.
+    pub async fn catch_up(&self) -> Result<()> {
+        match &self.0.ledger {
+            Some(ledger) => ledger.catch_up(self).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Each ref that a ledger keeps, with its target. That of `HEAD` is a name.
+    pub async fn refs(&self) -> Result<Vec<(String, String)>> {
+        let list = self.git().verb("for-each-ref --format=%(objectname):%(refname)");
+        let list = list.args(["refs/heads", "refs/tags", "refs/space"]).text().await?;
+        let refs = list.lines().filter_map(|line| line.split_once(':'));
+        let head = ("HEAD".into(), self.default_branch().await?.reference());
+        Ok(refs.map(|(id, name)| (name.into(), id.into())).chain([head]).collect())
+    }
+
+    /// Points refs at objects that it has.
+    pub async fn set_refs(&self, refs: &[(String, String)]) -> Result<()> {
+        let (head, refs): (Vec<_>, Vec<_>) = refs.iter().partition(|(name, _)| name == "HEAD");
+        let updates: String =
+            refs.iter().map(|(name, id)| format!("update {name}\0{id}\0\0")).collect();
+        let update = self.git().patient().setting("core.filesRefLockTimeout=10000");
+        update.verb("update-ref --stdin -z").input(updates).run().await?;
+        for (_, branch) in head {
+            self.git().verb("symbolic-ref HEAD").arg(branch).run().await?;
+        }
+        Ok(())
+    }
+
+    /// Writes files with all that is `wanted` and not `had`, into a directory of the same filesystem.
+    pub async fn bundle(&self, directory: &Path, wanted: &[String], had: &[String]) -> Result<()> {
+        let lines = wanted
+            .iter()
+            .map(|id| format!("{id}\n"))
+            .chain(had.iter().map(|id| format!("^{id}\n")));
+        let pack = self.git().patient().setting("pack.writeReverseIndex=false");
+        let pack = pack.verb("pack-objects --quiet --revs --non-empty --delta-base-offset");
+        pack.arg(directory.join("pack")).input(lines.collect::<String>()).run().await?;
+        match fs::copy(self.path().join(SHALLOW), directory.join(SHALLOW)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Moves the files of a [`bundle`](Self::bundle) in.
+    pub fn absorb(&self, directory: &Path) -> Result<()> {
+        let mut names =
+            fs::read_dir(directory)?.map(|it| Ok(it?.file_name())).collect::<Result<Vec<_>>>()?;
+        // Git finds a pack by its `.idx`, so that comes after the `.pack`.
+        names.sort();
+        for name in names.iter().rev() {
+            let place = if name == SHALLOW { "" } else { "objects/pack" };
+            fs::rename(directory.join(name), self.path().join(place).join(name))?;
+        }
+        self.tidy();
+        Ok(())
+    }
+}

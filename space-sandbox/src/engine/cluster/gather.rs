@@ -1,0 +1,197 @@
+//! What a control plane asks of every node: questions, pools and events live in their memory.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, future::join_all, stream};
+use serde_json::{Value, json};
+use space_core::{Error, ErrorKind, Result};
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{control::Peer, routing::Router};
+use crate::{
+    Event, Events, PoolInfo,
+    api::{
+        Operation, Route,
+        client::decode,
+        op,
+        requests::{Attend, Nothing, Question},
+    },
+    engine::Caller,
+};
+
+/// How long a pool that has been set is waited for, and how often it is looked at.
+const FILLING: (Duration, Duration) = (Duration::from_secs(600), Duration::from_millis(200));
+/// A node that joins is asked for its questions at the latest after this long.
+const POLL: Duration = Duration::from_secs(5);
+
+/// A node that is away or closing has nothing that anyone could use.
+fn answers<T>(outcomes: Vec<Result<T>>) -> Result<Vec<T>> {
+    let is_away =
+        |error: &Error| matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Interrupted);
+    outcomes.into_iter().filter(|it| !it.as_ref().is_err_and(is_away)).collect()
+}
+
+impl Router<'_> {
+    async fn urls(&self) -> Result<Vec<String>> {
+        let live = self.fleet.db.nodes().await?.into_iter().filter(|node| node.is_live);
+        Ok(live.filter_map(|node| node.url).collect())
+    }
+
+    async fn peers(&self) -> Result<Vec<Peer>> {
+        Ok(self.urls().await?.iter().map(|url| self.peer(url)).collect())
+    }
+
+    pub(super) async fn gather<O: Operation>(&self, fields: &Value) -> Result<Vec<O::Reply>> {
+        let call = |peer: Peer| async move { peer.call::<O>(decode(fields.clone())?).await };
+        answers(join_all(self.peers().await?.into_iter().map(call)).await)
+    }
+
+    /// For what only one node knows. No other holds that one up.
+    pub(super) async fn on_whichever(&self, route: &Route, fields: Value) -> Result<Value> {
+        let peers = self.peers().await?;
+        let mut calls = stream::FuturesUnordered::from_iter(
+            peers.iter().map(|it| it.send(route, fields.clone())),
+        );
+        let mut last = Error::new(ErrorKind::NotFound, "nothing waits, as the cluster has no node");
+        while let Some(outcome) = calls.next().await {
+            match outcome {
+                Err(error) if error.kind() == ErrorKind::Unavailable => last = error,
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    last = if last.kind() == ErrorKind::NotFound { error } else { last };
+                }
+                outcome => return outcome,
+            }
+        }
+        Err(last)
+    }
+
+    pub(super) async fn questions(&self, request: Attend) -> Result<Vec<Question>> {
+        let (peers, request) = (self.peers().await?, &request);
+        let ask = async |peer: &Peer, known| {
+            peer.call::<op::Questions>(Attend { known, ..request.clone() }).await
+        };
+        // One that is frozen does not keep the others' questions from being answered.
+        let look = async |peer| match tokio::time::timeout(POLL, ask(peer, None)).await {
+            Ok(open) => answers(vec![open]).map(|mut open| open.pop()),
+            Err(_) => Ok(None),
+        };
+        let look = async || {
+            join_all(Vec::from_iter(peers.iter().map(look)))
+                .await
+                .into_iter()
+                .collect::<Result<Vec<_>>>()
+        };
+        let ids = |open: &Vec<Question>| BTreeSet::from_iter(open.iter().map(Question::id));
+        let mut open = look().await?;
+        if request.known == Some(open.iter().flatten().flat_map(ids).collect()) {
+            let heard = peers
+                .iter()
+                .zip(&open)
+                .filter_map(|(peer, open)| Some((peer, ids(open.as_ref()?))));
+            let changes = stream::FuturesUnordered::from_iter(
+                heard.map(|(peer, known)| ask(peer, Some(known))),
+            );
+            let _ = tokio::time::timeout(POLL, changes.chain(stream::pending()).next()).await;
+            open = look().await?;
+        }
+        Ok(open.into_iter().flatten().flatten().collect())
+    }
+
+    pub(super) async fn pools(&self) -> Result<Vec<PoolInfo>> {
+        let mut pools: Vec<PoolInfo> = Vec::new();
+        for part in self.gather::<op::Pools>(&json!(Nothing {})).await?.concat() {
+            match pools
+                .iter_mut()
+                .find(|it| (&it.template, it.resources) == (&part.template, part.resources))
+            {
+                Some(pool) => {
+                    (pool.target, pool.ready) =
+                        (pool.target + part.target, pool.ready + part.ready);
+                    (pool.hits, pool.misses) = (pool.hits + part.hits, pool.misses + part.misses);
+                    pool.failure = pool.failure.take().or(part.failure);
+                }
+                None => pools.push(part),
+            }
+        }
+        Ok(pools)
+    }
+
+    /// Waits until every node has its share of a pool that was `set`, or would but for claims.
+    pub(super) async fn fill(&self, set: PoolInfo) -> Result<Value> {
+        let (began, mut claimed) = (Instant::now(), None);
+        loop {
+            let is_it =
+                |it: &PoolInfo| (&it.template, it.resources) == (&set.template, set.resources);
+            let Some(pool) = self.pools().await?.into_iter().find(is_it) else {
+                return Ok(json!(set));
+            };
+            let taken = pool.hits.saturating_sub(*claimed.get_or_insert(pool.hits));
+            if let Some(error) = pool.failure {
+                return Err(error.during("the pool is set, and cannot be filled"));
+            } else if u64::from(pool.ready) + taken >= pool.target.into()
+                || began.elapsed() > FILLING.0
+            {
+                return Ok(json!(pool));
+            }
+            tokio::time::sleep(FILLING.1).await;
+        }
+    }
+
+    /// Listens to each node that is not listened to yet.
+    async fn listen(
+        &self,
+        tasks: &mut HashMap<String, AbortOnDropHandle<()>>,
+        to: &mpsc::Sender<Result<Event>>,
+    ) -> Result<()> {
+        tasks.retain(|_, task| !task.is_finished());
+        let listen = |url: String| async move {
+            let (peer, to) = (self.peer(&url), to.clone());
+            let events =
+                tokio::time::timeout(POLL, peer.wire.events(&peer.party)).await.ok()?.ok()?;
+            let mut events = Box::pin(events.take_until(peer.lost.cancelled_owned()));
+            let relay = async move {
+                while let Some(event) = events.next().await {
+                    let is_broken = event.as_ref().is_err_and(|it| it.kind() != ErrorKind::Lagged);
+                    if is_broken || to.send(event).await.is_err() {
+                        return;
+                    }
+                }
+            };
+            Some((url, AbortOnDropHandle::new(tokio::spawn(relay))))
+        };
+        let new =
+            Vec::from_iter(self.urls().await?.into_iter().filter(|url| !tasks.contains_key(url)));
+        tasks.extend(join_all(new.into_iter().map(listen)).await.into_iter().flatten());
+        Ok(())
+    }
+}
+
+impl Caller {
+    /// Has every node take in what was just stored. One that cannot be told does so with its next
+    /// renewal, or else loses its lease.
+    pub(super) async fn tell_nodes(&self) -> Result<()> {
+        let owner = Caller::owner(self.engine.clone());
+        let Some(router) = owner.router() else { return Ok(()) };
+        router.gather::<op::GetQuota>(&json!(Nothing {})).await.map(drop)
+    }
+
+    pub(crate) async fn events_everywhere(&self) -> Result<Events> {
+        let ((sender, mut events), mut tasks) = (mpsc::channel(1), HashMap::new());
+        let (caller, left) = (self.clone(), self.left.clone());
+        if let Some(router) = self.router() {
+            router.listen(&mut tasks, &sender).await?;
+        }
+        let follow = async move {
+            while let Some(router) = caller.router() {
+                tokio::time::sleep(router.fleet.beat()).await;
+                let _ = router.listen(&mut tasks, &sender).await;
+            }
+        };
+        let task = AbortOnDropHandle::new(tokio::spawn(left.run_until_cancelled_owned(follow)));
+        Ok(Events::new(stream::poll_fn(move |cx| (&task, events.poll_recv(cx)).1)))
+    }
+}

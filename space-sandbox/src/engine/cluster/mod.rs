@@ -1,0 +1,264 @@
+//! The engine as a member of a cluster.
+//!
+//! A [`node`] is the embedded engine with its records in PostgreSQL and its volumes cached from a
+//! bucket. A [`control`] plane is the same engine with no VM. It performs the operations that need
+//! only the database, and sends each other one to a node.
+
+mod checkpoints;
+mod control;
+mod gather;
+mod identity;
+mod moves;
+mod node;
+mod repository;
+mod routing;
+mod rows;
+mod volumes;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+pub(crate) use control::{Control, Nowhere};
+pub(crate) use node::Node;
+pub(super) use rows::Standing;
+use space_core::{Document, Error, ErrorKind, Name, Result, blocking};
+use space_store::{
+    Postgres,
+    fleet::{Key, NodeRow, Vault},
+    parcel::Bucket,
+};
+
+use super::{Backends, Caller, Engine, Parts};
+use crate::{
+    Cluster, NodeInfo, Pending,
+    api::{Operation, client::decode},
+};
+
+/// What a member has of its cluster.
+#[derive(Debug)]
+pub(crate) struct Fleet {
+    pub(crate) id: String,
+    pub(crate) db: Postgres,
+    pub(crate) lease: Duration,
+    vault: Vault,
+    key: Key,
+    duty: Duty,
+    /// The version of the documents that it has, and when it last began to ask for news.
+    seen: tokio::sync::Mutex<(i64, Instant)>,
+}
+
+#[derive(Debug)]
+enum Duty {
+    Control(Control),
+    Node(Arc<Node>),
+}
+
+impl Fleet {
+    /// With no `node`, it is a control plane's.
+    pub(crate) async fn connect(cluster: Cluster, node: Option<Arc<Node>>) -> Result<Arc<Self>> {
+        let Cluster { database, bucket, key, lease } = cluster;
+        if !(2..=3600).contains(&lease.as_secs()) {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "a lease is from 2 seconds to an hour",
+            ));
+        }
+        let (key, shown) = (Key::new(key.expose())?, bucket.location.clone());
+        let bucket = blocking(move || Bucket::open(&bucket.location, &bucket.options)).await;
+        let bucket =
+            bucket.map_err(|error| error.during(format!("cannot open the bucket {shown}")))?;
+        let db = Postgres::connect(&database).await?;
+        let id = db.found(&key).await?;
+        let (db, duty) = match node {
+            Some(node) => (db.as_node(&node.id), Duty::Node(node)),
+            None => (db, Duty::Control(Control::new(&key, &id)?)),
+        };
+        let (vault, seen) =
+            (Vault::new(db.clone(), bucket, key.clone()), (0, Instant::now()).into());
+        Ok(Arc::new(Self { id, db, lease, vault, key, duty, seen }))
+    }
+
+    /// Enrols a node, and gives the records of the sandboxes that it has had.
+    pub(crate) async fn enter(self: Arc<Self>, mut parts: Parts) -> Result<(Parts, Vec<Document>)> {
+        let mut records = Vec::new();
+        if let Some(node) = self.node() {
+            let memory = *parts.budgets.memory.get_or_insert_with(super::host_memory);
+            node.join(&self, parts.isolation.info(), memory).await?;
+            records = self.db.records(true).await?;
+        }
+        Ok((Parts { fleet: Some(self), ..parts }, records))
+    }
+
+    pub(crate) fn node(&self) -> Option<&Node> {
+        match &self.duty {
+            Duty::Node(node) => Some(node),
+            Duty::Control(_) => None,
+        }
+    }
+
+    /// How often a lease is renewed, and the cluster is looked over.
+    fn beat(&self) -> Duration {
+        (self.lease / 8).min(Duration::from_secs(1))
+    }
+
+    /// A node that is replaced shares its name with its successor until its lease has run out.
+    pub(super) async fn named(&self, name: &Name) -> Result<Vec<NodeRow>> {
+        let mut nodes = self.db.nodes().await?;
+        nodes.retain(|node| node.name == name.as_str());
+        let missing = || Error::new(ErrorKind::NotFound, format!("there is no node {name}"));
+        if nodes.is_empty() { Err(missing()) } else { Ok(nodes) }
+    }
+
+    pub(super) async fn describe_nodes(&self) -> Result<Vec<NodeInfo>> {
+        let mut all = Vec::new();
+        for NodeRow { id, name, url, isolation, memory, used, draining, is_live } in
+            self.db.nodes().await?
+        {
+            let ((sandboxes, local_checkpoints), url) =
+                (self.db.load_of(&id).await?, url.filter(|_| is_live));
+            all.push(NodeInfo {
+                name,
+                url,
+                draining,
+                isolation,
+                memory,
+                used,
+                sandboxes,
+                local_checkpoints,
+            });
+        }
+        Ok(all)
+    }
+}
+
+impl Backends {
+    pub(crate) fn node(&self) -> Option<(&Arc<Fleet>, &Node)> {
+        self.fleet.as_ref().and_then(|fleet| Some((fleet, fleet.node()?)))
+    }
+
+    pub(crate) fn control(&self) -> Option<(&Arc<Fleet>, &Control)> {
+        let fleet = self.fleet.as_ref()?;
+        match &fleet.duty {
+            Duty::Control(control) => Some((fleet, control)),
+            Duty::Node(_) => None,
+        }
+    }
+}
+
+impl Engine {
+    /// Calls that overlap share one query.
+    pub(super) async fn read_news(self: &Arc<Self>, fleet: &Arc<Fleet>) -> Result<()> {
+        let (engine, fleet, asked) = (self.clone(), fleet.clone(), Instant::now());
+        let read = async move {
+            let mut seen = tokio::time::timeout(NEWS, fleet.seen.lock()).await.map_err(|_| {
+                Error::new(
+                    ErrorKind::Unavailable,
+                    "the database cannot be reached: it does not answer",
+                )
+            })?;
+            if seen.1 > asked {
+                return Ok(());
+            }
+            let (began, (version, has_arrivals)) = (Instant::now(), fleet.db.news().await?);
+            if version > seen.0 {
+                for (version, document) in fleet.db.changes(seen.0).await? {
+                    engine.absorb(&document)?;
+                    seen.0 = version;
+                }
+                seen.0 = seen.0.max(version);
+            }
+            if has_arrivals {
+                engine.welcome_all().await?;
+            }
+            seen.1 = began;
+            Ok(())
+        };
+        space_core::uninterrupted(read).await
+    }
+
+    /// Begins its work in the background.
+    pub(super) fn serve_in(self: &Arc<Self>, fleet: &Arc<Fleet>) {
+        match &fleet.duty {
+            Duty::Control(_) => control::start(self, fleet),
+            Duty::Node(node) => node::start(self, fleet, node),
+        }
+    }
+
+    /// Its last words. What cannot be said is left to the leases.
+    pub(super) async fn retire(self: &Arc<Self>, fleet: &Fleet, is_for_good: bool) {
+        let retire = async {
+            let Some(node) = fleet.node() else {
+                let sessions = Vec::from_iter(space_core::lock(&self.registry).sessions.drain());
+                let ends = sessions.into_iter().map(|id| self.end_session_everywhere(id));
+                return futures::future::try_join_all(ends).await.map(drop);
+            };
+            node.ship_audit(fleet).await?;
+            if is_for_good { fleet.db.leave().await } else { Ok(()) }
+        };
+        if let Err(error) = retire.await {
+            tracing::warn!(%error, "the cluster was not told that this member has ended");
+        }
+    }
+}
+
+/// How long a call waits for the news that another is reading.
+const NEWS: Duration = Duration::from_secs(10);
+
+/// Performs an operation on up-to-date documents, and `here` unless it belongs elsewhere.
+pub(crate) fn perform<O: Operation>(
+    caller: Caller,
+    request: O::Request,
+    here: fn(Caller, O::Request) -> Pending<O::Reply>,
+) -> Pending<O::Reply> {
+    Box::pin(async move {
+        let route = &O::ROUTE;
+        if matches!(route.name, "Shutdown" | "Describe" | "EndSession") {
+            return here(caller, request).await;
+        }
+        caller.check_open().and(caller.refresh().await)?;
+        if let Some((fleet, node)) = caller.node() {
+            caller.join_session(fleet, node).await?;
+            return here(caller, request).await;
+        }
+        let fields = crate::api::client::encode(&request)?;
+        if let Some(reply) = caller.while_open(Box::pin(caller.route(route, fields))).await? {
+            return decode(reply);
+        }
+        let reply = here(caller.clone(), request).await?;
+        if matches!(route.name, "SetAgent" | "RemoveAgent" | "RevokeGrant") {
+            caller.tell_nodes().await?;
+        }
+        Ok(reply)
+    })
+}
+
+/// Does `work` again and again, until the engine is gone or has left. A lasting failure is logged once.
+fn repeat<F: Future<Output = Result<()>> + Send>(
+    engine: &Arc<Engine>,
+    what: &'static str,
+    rest: impl Fn() -> futures::future::BoxFuture<'static, ()> + Send + 'static,
+    mut work: impl FnMut(Arc<Engine>) -> F + Send + 'static,
+) {
+    let (left, engine) = (engine.left.clone(), Arc::downgrade(engine));
+    let run = async move {
+        let mut has_failed = false;
+        while let Some(engine) = engine.upgrade() {
+            let outcome = work(engine).await;
+            match (&outcome, std::mem::replace(&mut has_failed, outcome.is_err())) {
+                (Err(error), false) => {
+                    tracing::warn!(%error, "{what} has failed, and is tried again")
+                }
+                (Ok(()), true) => tracing::info!("{what} works again"),
+                _ => {}
+            }
+            rest().await;
+        }
+    };
+    tokio::spawn(left.run_until_cancelled_owned(run));
+}
+
+fn every(time: Duration) -> impl Fn() -> futures::future::BoxFuture<'static, ()> {
+    move || Box::pin(tokio::time::sleep(time))
+}

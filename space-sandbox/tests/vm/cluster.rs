@@ -1,0 +1,55 @@
+//! The fixture as a cluster in this process, so that the tests of one runtime run on that too.
+
+use std::{fs, os::unix::fs::symlink, path::Path, sync::Arc, time::Duration};
+
+use space_sandbox::{Bucket, Cluster, Result, Runtime, Size, backend::Directory};
+use space_server::{Api, Listen, Server};
+use space_testbed::Postgres;
+
+use crate::{Fixture, builder, remote, root};
+
+/// These have no use for the home or the storage of their runtime.
+pub(crate) const ALSO: [&str; 7] = [
+    "agents::no_sequence_of_steps",
+    "network::a_build_has",
+    "remote::a_token_leads",
+    "roles::",
+    "secrets::curl_and_git",
+    "workspaces::stale_work",
+    "workspaces::work_in_progress",
+];
+
+/// Its nodes read the configuration in `home`, which is that of the control plane.
+pub(crate) async fn fixture(home: &Path) -> Result<(Fixture, Vec<Runtime>, Arc<Postgres>)> {
+    let postgres = tokio::task::block_in_place(Postgres::start).unwrap();
+    fs::create_dir_all(home.join("bucket"))?;
+    fs::write(home.join("config.toml"), "# Nothing yet.")?;
+    let bucket = Bucket::new(home.join("bucket").to_string_lossy());
+    let cluster =
+        Cluster::new(postgres.url(), bucket, "k".repeat(32)).lease(Duration::from_secs(120));
+    let (runtime, mut nodes) = (builder(home).control(cluster.clone()).open().await?, Vec::new());
+    for name in ["one", "two"] {
+        fs::create_dir(home.join(name))?;
+        for file in ["config.toml", "ca.pem"] {
+            symlink(home.join(file), home.join(name).join(file))?;
+        }
+        let node = builder(&home.join(name)).node(cluster.clone(), name).open().await?;
+        tokio::spawn(Server::bind(&node)?.listen(Listen::on(([127, 0, 0, 1], 0)))?.run());
+        nodes.push(node);
+    }
+    while runtime.nodes().list().await?.iter().any(|node| node.url.is_none()) {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    let template = runtime.templates().build("debian").image(root()).memory(Size::mib(256)).await?;
+    let (url, storage) =
+        (remote::serve(Api::new(&runtime)?, home)?, Directory::open(&home.join("control"))?);
+    let fixture = Fixture {
+        runtime,
+        template,
+        storage: Arc::new(storage),
+        url,
+        home: home.into(),
+        routes: Arc::default(),
+    };
+    Ok((fixture, nodes, postgres.into()))
+}

@@ -1,0 +1,177 @@
+//! Makes the templates, pools and sandboxes that Kubernetes resources describe.
+
+mod resources;
+
+use std::{fmt::Debug, sync::Arc, time::Duration};
+
+use futures::StreamExt;
+use k8s_openapi::{
+    NamespaceResourceScope,
+    apimachinery::pkg::apis::meta::v1::{Condition, Time},
+    jiff::Timestamp,
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{Patch, PatchParams},
+    runtime::{
+        controller::{self, Action},
+        finalizer::{self, Event, finalizer},
+        watcher,
+    },
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use space_core::root_cause;
+use space_sandbox::{Error, ErrorKind, Result, Runtime, api::Served};
+
+const FINALIZER: &str = "space.internal/remove";
+/// How soon a resource is looked at again, and how soon after a failure.
+const AGAIN: [Duration; 2] = [Duration::from_secs(30), Duration::from_secs(5)];
+/// How many resources of one kind are worked on at once.
+const AT_ONCE: u16 = 32;
+
+/// The controller of `SandboxTemplate`, `SandboxPool` and `Sandbox`. Run one at a time.
+///
+/// A resource acts as the operator of the namespace that has the name of its own.
+#[derive(Debug)]
+pub struct Controller(Served);
+
+struct Context {
+    served: Served,
+    client: Client,
+}
+
+/// The status of each kind. A field that is `None` is cleared.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    /// The generation that was last made true.
+    observed_generation: Option<i64>,
+    conditions: Vec<Condition>,
+    id: Option<String>,
+    state: Option<String>,
+    node: Option<String>,
+    ready: Option<u32>,
+}
+
+trait Described:
+    Resource<DynamicType = (), Scope = NamespaceResourceScope>
+    + Clone
+    + Debug
+    + Serialize
+    + DeserializeOwned
+    + Send
+    + Sync
+    + 'static
+{
+    fn status(&self) -> Option<&Status>;
+
+    /// Makes what is missing, and all that it says if it `has_changed`.
+    fn make(
+        &self,
+        runtime: &Runtime,
+        has_changed: bool,
+    ) -> impl Future<Output = Result<Status>> + Send;
+
+    fn remove(&self, runtime: &Runtime) -> impl Future<Output = Result<()>> + Send;
+}
+
+fn failed(error: impl std::error::Error + 'static) -> Error {
+    Error::new(ErrorKind::Unavailable, format!("Kubernetes failed: {}", root_cause(&error)))
+}
+
+impl Controller {
+    /// For an embedded runtime, which may be a control plane.
+    pub fn new(runtime: &Runtime) -> Result<Self> {
+        Served::new(runtime).map(Self)
+    }
+
+    /// Runs until the runtime is closed. It finds the API server as `kubectl` does, or as a pod does.
+    pub async fn run(self) -> Result<()> {
+        let client = Client::try_default().await.map_err(failed)?;
+        let context = Arc::new(Context { served: self.0.clone(), client });
+        tokio::select! {
+            () = watch::<resources::SandboxTemplate>(context.clone()) => {}
+            () = watch::<resources::SandboxPool>(context.clone()) => {}
+            () = watch::<resources::Sandbox>(context) => {}
+            () = self.0.left() => {}
+        }
+        Ok(())
+    }
+}
+
+async fn watch<K: Described>(context: Arc<Context>) {
+    let all = kube::runtime::Controller::new(
+        Api::<K>::all(context.client.clone()),
+        watcher::Config::default(),
+    );
+    let all = all.with_config(controller::Config::default().concurrency(AT_ONCE));
+    let outcomes = all.run(reconcile, |_, _, _| Action::requeue(AGAIN[1]), context);
+    let log = async |outcome| match outcome {
+        Ok(_) | Err(controller::Error::ObjectNotFound(_)) => {}
+        Err(error) => {
+            tracing::warn!(kind = %K::kind(&()), error = root_cause(&error), "a resource is not in step")
+        }
+    };
+    outcomes.for_each(log).await
+}
+
+async fn reconcile<K: Described>(
+    resource: Arc<K>,
+    context: Arc<Context>,
+) -> Result<Action, finalizer::Error<Error>> {
+    let namespace = resource.namespace().unwrap_or_default();
+    let api = Api::<K>::namespaced(context.client.clone(), &namespace);
+    let runtime = || {
+        Ok::<_, Error>(
+            context.served.on_behalf(Some(&namespace), None, None, Some("operator"))?.runtime(),
+        )
+    };
+    let handle = async |event| match event {
+        Event::Apply(resource) => apply(&api, &*resource, &runtime()?).await,
+        // One that has a name that SPACE refuses has made nothing.
+        Event::Cleanup(resource) => match K::remove(&resource, &runtime()?).await {
+            Err(error)
+                if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) =>
+            {
+                Err(error)
+            }
+            _ => Ok(Action::await_change()),
+        },
+    };
+    finalizer(&api, FINALIZER, resource, handle).await
+}
+
+async fn apply<K: Described>(api: &Api<K>, resource: &K, runtime: &Runtime) -> Result<Action> {
+    let (before, generation) =
+        (resource.status().cloned().unwrap_or_default(), resource.meta().generation);
+    let made = resource.make(runtime, before.observed_generation != generation).await;
+    let (mut status, is_ready, reason, message) = match &made {
+        Ok(status) => (
+            Status { observed_generation: generation, ..status.clone() },
+            "True",
+            "Made".into(),
+            String::new(),
+        ),
+        Err(error) => (before.clone(), "False", format!("{:?}", error.kind()), error.to_string()),
+    };
+    let since = before
+        .conditions
+        .iter()
+        .find(|it| it.status == is_ready)
+        .map(|it| it.last_transition_time.clone());
+    status.conditions = vec![Condition {
+        type_: "Ready".into(),
+        status: is_ready.into(),
+        reason,
+        message,
+        observed_generation: generation,
+        last_transition_time: since.unwrap_or(Time(Timestamp::now())),
+    }];
+    if status != before {
+        let patch = Patch::Merge(serde_json::json!({ "status": status }));
+        api.patch_status(&resource.name_any(), &PatchParams::default(), &patch)
+            .await
+            .map_err(failed)?;
+    }
+    made.map(|_| Action::requeue(AGAIN[0]))
+}

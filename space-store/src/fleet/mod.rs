@@ -1,0 +1,75 @@
+//! What a cluster keeps in PostgreSQL and in its bucket.
+//!
+//! A sandbox's row names its node, and only that node writes its record, while it has a lease.
+//! Control planes give sandboxes to nodes, and take them from a node whose lease has run out.
+//! Records are opaque here. Beside each are the few columns that placement and quotas need.
+
+mod audit;
+mod checkpoints;
+mod nodes;
+mod placement;
+mod refs;
+mod sandboxes;
+mod seal;
+mod sessions;
+mod vault;
+
+pub use audit::AuditLine;
+pub use checkpoints::CheckpointRow;
+pub use nodes::{Beat, NodeRow};
+pub use placement::{Pass, Wish};
+pub use refs::Changes;
+pub use sandboxes::{Census, Location, SandboxRow, Which, Writing};
+pub use seal::Key;
+use space_core::{Document, Error, ErrorKind, Result, random};
+pub use vault::{Upload, Vault};
+
+use crate::{Postgres, postgres::sql};
+
+fn token() -> String {
+    hex::encode(random::<16>())
+}
+
+impl Postgres {
+    /// Makes this the database of a cluster that has `key`, unless it is, and gives that cluster's id.
+    pub async fn found(&self, key: &Key) -> Result<String> {
+        let found = "INSERT INTO space.cluster (id, key_check) VALUES ($1, $2)
+            ON CONFLICT (is_one) DO UPDATE SET is_one = true RETURNING id, key_check";
+        let check = hex::encode(key.derive("check"));
+        let rows: Vec<(String, String)> = sql!(self, found, token(), &check).await?;
+        let id = rows.into_iter().find_map(|(id, stored)| (stored == check).then_some(id));
+        id.ok_or_else(|| {
+            Error::new(
+                ErrorKind::PermissionDenied,
+                "that is not the key of this database's cluster",
+            )
+        })
+    }
+
+    /// The same database, for a node. Its writes fail once its lease has run out.
+    #[must_use]
+    pub fn as_node(&self, id: &str) -> Self {
+        Self { pool: self.pool.clone(), writer: Some(id.into()) }
+    }
+
+    /// The version of the documents, and whether this node has been given a sandbox.
+    pub async fn news(&self) -> Result<(i64, bool)> {
+        let news =
+            "SELECT version, EXISTS (SELECT FROM space.sandboxes WHERE node = $1 AND NOT arrived)
+            FROM space.cluster";
+        Ok(sql!(self, news, &self.writer).await?.pop().unwrap_or_default())
+    }
+
+    /// The documents that have changed after a version, in order, each with its version. One that
+    /// was removed has an empty body.
+    pub async fn changes(&self, after: i64) -> Result<Vec<(i64, Document)>> {
+        let changes =
+            "SELECT version, kind, id, generation, coalesce(body, '') FROM space.documents
+            WHERE version > $1 AND (body IS NOT NULL OR $1 > 0) ORDER BY version";
+        let rows: Vec<(i64, String, String, i64, String)> = sql!(self, changes, after).await?;
+        let change = |(version, kind, id, generation, body): (_, String, String, i64, String)| {
+            (version, Document::new(kind, id, generation.cast_unsigned(), body))
+        };
+        Ok(rows.into_iter().map(change).collect())
+    }
+}

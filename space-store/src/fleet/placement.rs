@@ -1,0 +1,204 @@
+//! Chooses a node for a sandbox.
+
+use space_core::{Error, ErrorKind, IsolationInfo, Result, SandboxId, Size, random};
+
+use super::{
+    NodeRow,
+    nodes::{node, signed},
+};
+use crate::{Postgres, postgres::sql};
+
+/// How many sandboxes one pass places at most.
+const BATCH: i64 = 256;
+/// What each counts for, against the share of a node's memory that is free.
+const NEAR: f64 = 0.5;
+const WARM: f64 = 0.25;
+/// Keeps control planes that choose at the same moment from all choosing alike.
+const JITTER: f64 = 0.02;
+
+/// What a sandbox needs of a node, and what would make it start sooner.
+#[derive(Clone, Debug, Default)]
+pub struct Wish {
+    /// Its memory.
+    pub memory: u64,
+    /// What saved the memory that it starts from.
+    pub needs: Option<IsolationInfo>,
+    /// The node that has its checkpoint.
+    pub near: Option<String>,
+    /// Its image, its booted template and its pool.
+    pub likes: Vec<String>,
+    /// The nodes that have refused it.
+    pub avoid: Vec<String>,
+}
+
+/// What a pass of the control plane did.
+#[derive(Debug, Default, PartialEq)]
+pub struct Pass {
+    /// How many sandboxes it gave to a node.
+    pub placed: usize,
+    /// How many no node had room for.
+    pub waiting: usize,
+}
+
+/// The nodes that can take it, the best first. Each comes with the number of its likes that it has.
+fn rank(
+    wish: &Wish,
+    nodes: Vec<(NodeRow, i64)>,
+    mut luck: impl FnMut() -> f64,
+) -> Result<Vec<NodeRow>> {
+    let mut nodes = nodes;
+    nodes.retain(|(node, _)| node.is_live && !node.draining && node.url.is_some());
+    if nodes.is_empty() {
+        return Err(Error::new(
+            ErrorKind::Unavailable,
+            "the cluster has no node that takes sandboxes",
+        ));
+    }
+    if let Some(needs) = &wish.needs {
+        nodes.retain(|(node, _)| node.isolation.is_like(needs));
+        // Another version may be able to restore it, which only its node can tell.
+        if nodes.iter().any(|(node, _)| node.isolation.version == needs.version) {
+            nodes.retain(|(node, _)| node.isolation.version == needs.version);
+        } else if nodes.is_empty() {
+            let message =
+                format!("no node runs {needs} on {:?}, which saved its memory", needs.cpu);
+            return Err(Error::new(ErrorKind::Incompatible, message)
+                .with_remedy("add one, or start from its disk with `cold_boot` or `stop`"));
+        }
+    }
+    let score = |(node, likes): (NodeRow, i64)| {
+        let free = node.memory.as_bytes().saturating_sub(node.used.as_bytes());
+        let share = free.checked_sub(wish.memory)? as f64 / node.memory.as_bytes().max(1) as f64;
+        let near = if wish.near.as_ref() == Some(&node.id) { NEAR } else { 0.0 };
+        let score = share + near + WARM * likes as f64 + JITTER * luck();
+        (!wish.avoid.contains(&node.id)).then_some((score, node))
+    };
+    let mut scored: Vec<_> = nodes.into_iter().filter_map(score).collect();
+    scored.sort_by(|one, other| other.0.total_cmp(&one.0));
+    Ok(scored.into_iter().map(|(_, node)| node).collect())
+}
+
+impl Postgres {
+    /// Counts `wish` against the best node that has room, and gives that node. If there is a
+    /// `sandbox`, and no node has it, it is that node's from now on.
+    pub async fn choose(&self, wish: &Wish, sandbox: Option<SandboxId>) -> Result<NodeRow> {
+        let list = "SELECT id, name, url, isolation, memory, used, draining, expires > now(),
+                (SELECT count(*) FROM unnest($1) AS liked WHERE liked = ANY (has)) FROM space.nodes";
+        let row = |(a, b, c, d, e, f, g, h, likes)| Some((node((a, b, c, d, e, f, g, h))?, likes));
+        let nodes = sql!(self, list, &wish.likes).await?.into_iter().filter_map(row).collect();
+        // Its generation leaps, so that no write of an earlier stay on the same node can come late.
+        let take = "WITH taken AS (UPDATE space.nodes SET used = used + $2
+                WHERE id = $1 AND NOT draining AND ($2 = 0 OR used + $2 <= memory) RETURNING id),
+            given AS (UPDATE space.sandboxes s
+                SET node = taken.id, arrived = false, moves = moves + 1, generation = generation + 1000
+                FROM taken WHERE s.id = $3 AND node IS NULL)
+            SELECT id FROM taken";
+        let (memory, id) = (Size::bytes(wish.memory), sandbox.map(|id| id.to_string()));
+        for node in rank(wish, nodes, || f64::from(random::<1>()[0]) / 255.0)? {
+            let taken: Vec<(String,)> = sql!(self, take, &node.id, signed(memory), &id).await?;
+            if !taken.is_empty() {
+                return Ok(node);
+            }
+        }
+        Err(Error::new(ErrorKind::HostFull, format!("no node has room for {memory}"))
+            .with_remedy("suspend or remove a sandbox, add a node, or create with `wait`"))
+    }
+
+    /// Gives a sandbox to a node that is not to be `avoid`ed, unless one has it. One that is at rest,
+    /// or that someone has `asked` for, goes even where it could not run, so that it can be changed.
+    pub async fn place(&self, id: SandboxId, avoid: &[String], asked: bool) -> Result<()> {
+        let find = "SELECT memory, needs, last_node, mentions, has_vm FROM space.sandboxes
+            WHERE id = $1 AND node IS NULL";
+        type Row = (i64, Option<String>, Option<String>, Vec<String>, bool);
+        let found: Option<Row> = sql!(self, find, id.to_string()).await?.pop();
+        let Some((memory, needs, near, likes, has_vm)) = found else { return Ok(()) };
+        let needs = needs.and_then(|needs| serde_json::from_str(&needs).ok());
+        let wish = Wish { memory: memory.cast_unsigned(), needs, near, likes, avoid: avoid.into() };
+        match self.choose(&wish, Some(id)).await {
+            Err(error) if is_refusal(&error) && avoid.is_empty() && (asked || !has_vm) => {
+                self.choose(&Wish { memory: 0, needs: None, ..wish }, Some(id)).await.map(drop)
+            }
+            chosen => chosen.map(drop),
+        }
+    }
+
+    /// Places the sandboxes that need a node and have none. It reads no other.
+    pub async fn reconcile(&self) -> Result<Pass> {
+        // They are put off first, so that control planes share them, and none holds up the rest.
+        let due =
+            "UPDATE space.sandboxes SET due = now() + interval '5 seconds' WHERE id = ANY (ARRAY(
+                SELECT id FROM space.sandboxes WHERE node IS NULL AND due <= now()
+                ORDER BY due LIMIT $1 FOR UPDATE SKIP LOCKED))
+            RETURNING id";
+        let (due, mut pass): (Vec<(String,)>, _) = (sql!(self, due, BATCH).await?, Pass::default());
+        for (id,) in due {
+            match self.place(id.parse()?, &[], false).await {
+                Ok(()) => pass.placed += 1,
+                Err(error) if is_refusal(&error) => pass.waiting += 1,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(pass)
+    }
+}
+
+fn is_refusal(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::HostFull | ErrorKind::Incompatible)
+}
+
+#[cfg(test)]
+mod tests {
+    use space_core::IsolationLevel;
+
+    use super::*;
+
+    fn backend(cpu: &str, version: &str) -> IsolationInfo {
+        let mut info = IsolationInfo::new("firecracker", version, IsolationLevel::Hardware);
+        info.cpu = cpu.into();
+        info
+    }
+
+    fn host(id: &str, used: u64, isolation: IsolationInfo) -> NodeRow {
+        let (id, name, url) = (id.into(), id.into(), Some(String::new()));
+        let (memory, used) = (Size::gib(100), Size::gib(used));
+        NodeRow { id, name, url, isolation, memory, used, draining: false, is_live: true }
+    }
+
+    #[test]
+    fn a_node_needs_room_and_the_right_backend_and_is_liked_for_what_it_has() {
+        let usual = || backend("amd", "1");
+        let nodes = vec![
+            (host("empty", 0, usual()), 0),
+            (host("warm", 20, usual()), 1),
+            (host("busy", 40, usual()), 0),
+            (host("full", 99, usual()), 2),
+            (host("intel", 10, backend("intel", "1")), 0),
+            (host("newer", 15, backend("amd", "2")), 0),
+            (NodeRow { draining: true, ..host("draining", 0, usual()) }, 2),
+            (NodeRow { is_live: false, ..host("silent", 0, usual()) }, 2),
+        ];
+        let order = |wish: Wish| {
+            let ranked = rank(&Wish { memory: 2 << 30, ..wish }, nodes.clone(), || 0.0);
+            ranked
+                .map(|it| Vec::from_iter(it.into_iter().map(|it| it.id)).join(" "))
+                .map_err(|it| it.kind())
+        };
+        let needing = |needs| Wish { needs: Some(needs), ..Wish::default() };
+        assert_eq!(order(Wish::default()).unwrap(), "warm empty intel newer busy");
+        assert_eq!(order(needing(usual())).unwrap(), "warm empty busy");
+        assert_eq!(
+            order(Wish { near: Some("busy".into()), ..needing(usual()) }).unwrap(),
+            "busy warm empty"
+        );
+        assert_eq!(
+            order(Wish { avoid: vec!["warm".into()], ..needing(usual()) }).unwrap(),
+            "empty busy"
+        );
+        assert_eq!(order(needing(backend("amd", "0"))).unwrap(), "warm empty newer busy");
+        assert_eq!(order(needing(backend("arm", "1"))), Err(ErrorKind::Incompatible));
+        assert_eq!(
+            rank(&Wish::default(), Vec::new(), || 0.0).unwrap_err().kind(),
+            ErrorKind::Unavailable
+        );
+    }
+}

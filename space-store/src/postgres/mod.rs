@@ -1,0 +1,166 @@
+mod notes;
+
+use std::{fmt, time::Duration};
+
+use async_trait::async_trait;
+use space_core::{Document, Error, ErrorKind, Result, StateStore};
+use sqlx::{
+    ConnectOptions, Connection, PgPool,
+    postgres::{PgConnectOptions, PgPoolOptions},
+};
+
+use crate::sqlite::stale;
+
+/// The format of a database is the number of these that it has had.
+const MIGRATIONS: [&str; 2] = [include_str!("1-state.sql"), include_str!("2-cluster.sql")];
+/// How long a call waits for a connection, and then for its answer.
+const PATIENCE: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(30)];
+const CONNECTIONS: u32 = 8;
+
+/// A statement with its values. It gives a `Vec` of rows, each a tuple.
+macro_rules! sql {
+    ($db:expr, $text:expr $(, $value:expr)* $(,)?) => {
+        $crate::postgres::answer(sqlx::query_as($text)$(.bind($value))*.fetch_all(&$db.pool))
+    };
+}
+
+/// A statement with its values. It gives the number of rows that it changed.
+macro_rules! change {
+    ($db:expr, $text:expr $(, $value:expr)* $(,)?) => {
+        futures::TryFutureExt::map_ok(
+            $crate::postgres::answer(sqlx::query($text)$(.bind($value))*.execute(&$db.pool)),
+            |done| done.rows_affected(),
+        )
+    };
+}
+pub(crate) use {change, sql};
+
+/// Desired state and notes in the schema `space` of a PostgreSQL database, version 13 or later.
+///
+/// While the database is away, calls fail with [`ErrorKind::Unavailable`].
+#[derive(Clone)]
+pub struct Postgres {
+    pub(crate) pool: PgPool,
+    /// The node whose lease each write needs.
+    pub(crate) writer: Option<String>,
+}
+
+impl Postgres {
+    /// Connects to `postgres://USER:PASSWORD@HOST/DATABASE`, and makes or migrates the schema.
+    ///
+    /// The URL takes libpq's `sslmode` and `sslrootcert`. What it leaves out comes from the `PG` variables.
+    pub async fn connect(url: &str) -> Result<Self> {
+        // The cause is left out, as it may quote the password.
+        let invalid = || {
+            Error::new(ErrorKind::InvalidInput, "that is not the URL of a database")
+                .with_remedy("write postgres://USER:PASSWORD@HOST/DATABASE")
+        };
+        let url = Some(url.trim()).filter(|url| url.starts_with("postgres")).ok_or_else(invalid)?;
+        let options: PgConnectOptions = url.parse().map_err(|_| invalid())?;
+        let options = options.disable_statement_logging();
+        migrate(&options, &MIGRATIONS).await?;
+        let pool = PgPoolOptions::new().max_connections(CONNECTIONS).acquire_timeout(PATIENCE[0]);
+        Ok(Self { pool: pool.connect_lazy_with(options), writer: None })
+    }
+
+    async fn put(&self, document: &Document, body: Option<&str>) -> Result<()> {
+        let Document { kind, id, generation, .. } = document;
+        let put = "SELECT space.put_document($1, $2, $3, $4, $5)";
+        let stored: Vec<(bool,)> =
+            sql!(self, put, &self.writer, kind, id, generation.cast_signed(), body).await?;
+        if stored == [(true,)] { Ok(()) } else { Err(stale(document)) }
+    }
+}
+
+/// All that are missing are applied in one transaction, by one process at a time.
+async fn migrate(options: &PgConnectOptions, migrations: &[&'static str]) -> Result<()> {
+    let mut connection = answer(options.connect()).await?;
+    let migrate = async {
+        let mut db = connection.begin().await?;
+        let begin = "SET LOCAL idle_in_transaction_session_timeout = '10s';
+            SET LOCAL client_min_messages = warning;
+            SELECT pg_advisory_xact_lock(hashtextextended('space', 0));
+            CREATE SCHEMA IF NOT EXISTS space;
+            CREATE TABLE IF NOT EXISTS space.migrations (format bigint PRIMARY KEY)";
+        sqlx::raw_sql(begin).execute(&mut *db).await?;
+        let count = sqlx::query_scalar("SELECT count(*) FROM space.migrations");
+        let found: i64 = count.fetch_one(&mut *db).await?;
+        for (format, migration) in (1..).zip(migrations).filter(|(format, _)| *format > found) {
+            sqlx::raw_sql(*migration).execute(&mut *db).await?;
+            let note = sqlx::query("INSERT INTO space.migrations VALUES ($1)").bind(format);
+            note.execute(&mut *db).await?;
+        }
+        db.commit().await.map(|()| found)
+    };
+    let (found, known) = (migrate.await.map_err(failed)?, migrations.len());
+    if found.cast_unsigned() > known as u64 {
+        let message =
+            format!("the database has format {found}, and this release reads format {known}");
+        return Err(Error::new(ErrorKind::Incompatible, message).with_remedy("use a newer release"));
+    }
+    answer(connection.close()).await
+}
+
+#[async_trait]
+impl StateStore for Postgres {
+    async fn write(&self, document: Document) -> Result<()> {
+        self.put(&document, Some(&document.body)).await
+    }
+
+    async fn remove(&self, document: Document) -> Result<()> {
+        self.put(&document, None).await
+    }
+
+    async fn list(&self, kind: &str) -> Result<Vec<Document>> {
+        let list = "SELECT id, generation, body FROM space.documents
+            WHERE kind = $1 AND body IS NOT NULL ORDER BY id";
+        let rows: Vec<(String, i64, String)> = sql!(self, list, kind).await?;
+        let document =
+            |(id, n, body): (_, i64, _)| Document::new(kind, id, n.cast_unsigned(), body);
+        Ok(rows.into_iter().map(document).collect())
+    }
+}
+
+/// The pool's options hold the password.
+impl fmt::Debug for Postgres {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Postgres").finish_non_exhaustive()
+    }
+}
+
+pub(crate) async fn answer<T>(query: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+    let late = |_| Err(sqlx::Error::Io(std::io::ErrorKind::TimedOut.into()));
+    tokio::time::timeout(PATIENCE[1], query).await.unwrap_or_else(late).map_err(failed)
+}
+
+fn failed(error: sqlx::Error) -> Error {
+    let away = |why: &dyn fmt::Display| {
+        Error::new(ErrorKind::Unavailable, format!("the database cannot be reached: {why}"))
+    };
+    let error = match error {
+        sqlx::Error::Database(error) => error,
+        sqlx::Error::PoolTimedOut => return away(&format!("no connection in {:?}", PATIENCE[0])),
+        error @ (sqlx::Error::Io(_) | sqlx::Error::Tls(_) | sqlx::Error::Protocol(_)) => {
+            return away(&error);
+        }
+        error => return Error::new(ErrorKind::Io, format!("the database failed: {error}")),
+    };
+    let (code, message) = (error.code().unwrap_or_default(), error.message());
+    let kind = match &*code {
+        // The schema's own functions raise these.
+        "SPCON" => return Error::new(ErrorKind::Conflict, message),
+        "SPLEA" => return Error::new(ErrorKind::Unavailable, message),
+        "SPQUO" => return Error::new(ErrorKind::QuotaExceeded, message),
+        "23505" => ErrorKind::AlreadyExists,
+        "53100" => ErrorKind::StorageFull,
+        "3D000" => ErrorKind::NotFound,
+        "42501" | "28000" | "28P01" => ErrorKind::PermissionDenied,
+        // A deadlock, a node that was lost meanwhile, and a primary that has become a standby.
+        "40P01" | "23503" | "25006" => ErrorKind::Unavailable,
+        code if ["08", "53", "57"].iter().any(|class| code.starts_with(class)) => {
+            return away(&message);
+        }
+        _ => ErrorKind::Io,
+    };
+    Error::new(kind, format!("the database refused: {message}"))
+}

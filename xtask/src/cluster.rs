@@ -1,0 +1,26 @@
+//! A cluster on loopback, to try things on.
+
+use anyhow::Result;
+use signal_hook::{consts::TERM_SIGNALS, iterator::Signals};
+use space_testbed::Cluster;
+use xshell::Shell;
+
+use crate::build::Programs;
+
+/// Runs until it is interrupted, and leaves nothing.
+pub(crate) fn run(sh: &Shell, programs: &Programs) -> Result<()> {
+    for name in ["SPACE_TOOLS", "SPACE_TEST_POSTGRES", "SPACE_TEST_WEED"] {
+        // SAFETY: this program has no other thread.
+        unsafe { std::env::set_var(name, sh.var(name)?) };
+    }
+    let (mut signals, space) = (Signals::new(TERM_SIGNALS)?, programs.path("space")?);
+    let mut cluster = Cluster::start(space, "30s")?;
+    cluster.grow(2, 3, &[])?;
+    let (key, [first, second]) =
+        (cluster.admin_key(&cluster.controls[0])?, [0, 1].map(|n| &cluster.controls[n].url));
+    println!("export SPACE_URL={first} SPACE_KEY={key} # or {second}");
+    println!("{} run tar:{} -- uname -a", space.display(), sh.var("SPACE_TEST_ROOT")?);
+    println!("The homes and the logs are in {}. Ctrl-C ends it all.", cluster.home("").display());
+    signals.forever().next();
+    Ok(())
+}
