@@ -2,6 +2,7 @@
 
 mod ageing;
 mod bare;
+mod cluster;
 mod density;
 mod fleet;
 mod gateway;
@@ -90,6 +91,7 @@ enum Part {
     Replay,
     Submit,
     Server,
+    Cluster,
 }
 
 struct Bench {
@@ -183,6 +185,7 @@ async fn main() -> Result<()> {
             (Part::Replay, _) => replay::run(&history, 4 * samples).await?,
             (Part::Submit, _) => submit::run(&bench).await?,
             (Part::Server, _) => server::run(&bench, Duration::from_secs(load.into())).await?,
+            (Part::Cluster, _) => cluster::run(&bench, &image).await?,
             (Part::Images, _) => images::run(&bench, &root).await?,
         }
     }

@@ -32,7 +32,7 @@ node:
   privileged: false
   # Runs VMs without KVM, which is no security boundary.
   allowEmulation: false
-  # Such as 200G. By default it is all of the host's memory.
+  # What its sandboxes may have, such as 200Gi. The pod requests as much.
   memoryBudget: ""
   # How long a node has to move its sandboxes, when its pod is ended.
   drainSeconds: 900

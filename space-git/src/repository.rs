@@ -119,6 +119,12 @@ impl Repository {
         self.resolve(&saved_reference(sandbox)).await
     }
 
+    /// Puts that on a ref of its own, for a mirror has no log of its refs.
+    pub async fn keep_saved_work(&self, sandbox: SandboxId) -> Result<()> {
+        let Some(work) = self.saved_work(sandbox).await? else { return Ok(()) };
+        self.set(&format!("refs/space/{sandbox}/kept/{work}"), &work).await
+    }
+
     /// The last of a sandbox's work that was applied to a directory.
     pub async fn applied(&self, sandbox: SandboxId) -> Result<Option<Commit>> {
         self.resolve(&format!("refs/space/{sandbox}/applied")).await

@@ -297,7 +297,7 @@ impl RuntimeBuilder {
         if node.is_some() || !engine.is_in_cluster() {
             chosen.keep(&*state, HomeSettings { backend, budgets, node }).await?;
         }
-        let session = Some(engine.open_session().await?);
+        let session = Some(engine.open_session(None).await?);
         Ok(Runtime::embedded(Caller { session, progress, ..Caller::owner(engine) }))
     }
 
@@ -313,7 +313,10 @@ impl RuntimeBuilder {
                 .with_remedy("use a new home, and move sandboxes with `push` and `pull`"));
         }
         let node = name.map(|name| Node::new(id.map(|(_, id)| id), &name));
-        if node.is_none() {
+        if node.is_some() {
+            // One that Kubernetes has made is for all to read.
+            std::fs::set_permissions(home, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+        } else {
             let storage = space_store::Directory::open(&home.join("control"))?;
             self.isolation = Some(Arc::new(Nowhere::default()));
             self.storage = Some(Arc::new(storage));

@@ -112,6 +112,9 @@ impl IntoFuture for Connect {
                 let attend = hooks.attend(client.wire.clone());
                 tokio::spawn(client.closed().run_until_cancelled_owned(attend));
             }
+            if about.is_cluster {
+                client.keep_session();
+            }
             Ok(Runtime::remote(client, about))
         })
     }

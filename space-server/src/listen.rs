@@ -100,6 +100,9 @@ impl Listen {
         };
         let allows_plain = self.allows_plain || pems.is_some();
         Self { allows_plain, ..self.clone() }.check(served.runtime().isolation().level)?;
+        if !self.allows_emulation && !self.address.ip().to_canonical().is_loopback() {
+            served.need_hardware();
+        }
         let tls = pems.map(configure).transpose()?;
         let listen = || {
             let socket = match self.address {

@@ -42,7 +42,7 @@ pub(crate) fn routes() -> Vec<Route> {
     let streams = [
         Route::new("POST", api::SESSIONS, Need::Key(Role::Viewer), session).about(About::other(
             "OpenSession",
-            "Opens a session, whose id is the first line. It lasts as long as the response.",
+            "Opens a session, whose id is the first line. It lasts as long as the response. A cluster resumes the one that the header names.",
             api::NOTICES,
         )),
         Route::new("GET", api::EVENTS, Need::Key(Role::Viewer), events).about(About::other(

@@ -117,9 +117,13 @@ impl Cluster {
     pub fn serve(&self, role: &str, name: &str, database: &str) -> Command {
         let mut command = Command::new(&self.space);
         command
-            .args(["serve", "--role", role, "--lease", &self.lease, "--log=info", "--home"])
+            .args(["serve", "--role", role, "--lease", &self.lease, "--home"])
             .arg(self.home(name));
         command.args(["--bucket=s3://space/cluster", "--cluster-key"]).arg(self.home("key"));
+        // Its temporary files have a path that leads elsewhere for any other member, as on another host.
+        if role == "control" && fs::create_dir_all(self.home(name)).is_ok() {
+            command.current_dir(self.home(name)).env("TMPDIR", "/proc/self/cwd");
+        }
         command
             .env("SPACE_DATABASE", database)
             .env("SPACE_NODE_NAME", name)

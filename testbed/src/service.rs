@@ -3,7 +3,6 @@
 use std::{
     fs::{self, File},
     net::TcpListener,
-    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     sync::atomic::{AtomicU16, Ordering::Relaxed},
@@ -50,9 +49,9 @@ pub(crate) fn run(command: &mut Command) -> Result<String> {
 }
 
 impl Service {
-    /// Starts `command`, which writes to `log`. A terminal's Ctrl-C does not reach it.
+    /// Starts `command`, which writes to `log`.
     pub fn start(mut command: Command, log: PathBuf) -> Result<Self> {
-        command.stdin(Stdio::null()).process_group(0);
+        command.stdin(Stdio::null());
         let mut service = Self { command, end: Signal::KILL, log, child: None };
         service.restart().map(|()| service)
     }

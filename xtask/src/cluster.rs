@@ -1,7 +1,10 @@
 //! A cluster on loopback, to try things on.
 
 use anyhow::Result;
-use signal_hook::{consts::TERM_SIGNALS, iterator::Signals};
+use signal_hook::{
+    consts::{SIGHUP, SIGINT, SIGTERM},
+    iterator::Signals,
+};
 use space_testbed::Cluster;
 use xshell::Shell;
 
@@ -13,7 +16,7 @@ pub(crate) fn run(sh: &Shell, programs: &Programs) -> Result<()> {
         // SAFETY: this program has no other thread.
         unsafe { std::env::set_var(name, sh.var(name)?) };
     }
-    let (mut signals, space) = (Signals::new(TERM_SIGNALS)?, programs.path("space")?);
+    let (mut signals, space) = (Signals::new([SIGHUP, SIGINT, SIGTERM])?, programs.path("space")?);
     let mut cluster = Cluster::start(space, "30s")?;
     cluster.grow(2, 3, &[])?;
     let (key, [first, second]) =

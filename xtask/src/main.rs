@@ -39,6 +39,7 @@ fn main() -> Result<()> {
             sh.set_var("SPACE_TEST_SLOW", "1");
             let programs = prepare(&sh, "dev")?;
             test(&sh, &programs)?;
+            sh.cmd(programs.path("space-bench")?).arg("cluster").run()?;
             chaos(&sh, &programs, &[])?;
             Lab::new(&sh, &programs)?.chaos(&[])
         }

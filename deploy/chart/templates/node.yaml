@@ -1,6 +1,7 @@
 {{- $it := list . "node" }}
 {{- $node := .Values.node }}
-{{- $resources := deepCopy $node.resources }}
+{{- $budget := required "set `node.memoryBudget`, such as 200Gi" $node.memoryBudget }}
+{{- $resources := merge (deepCopy $node.resources) (dict "requests" (dict "memory" $budget)) }}
 {{- if not (or $node.privileged $node.allowEmulation) }}
 {{- $resources = merge $resources (dict "limits" (dict $node.kvmResource 1)) }}
 {{- end }}
@@ -32,7 +33,7 @@ spec:
             - --role=node
             - --lease={{ .Values.lease }}
             - --listen=$(POD_IP):{{ $node.port }}
-            - --memory-budget={{ $node.memoryBudget | default "none" }}
+            - --memory-budget={{ $budget }}
             {{- if $node.allowEmulation }}
             - --allow-emulation
             {{- end }}

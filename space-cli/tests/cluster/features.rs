@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, fs, process::Command, sync::Arc};
 
 use futures::{StreamExt, future::try_join_all};
 use space_sandbox::{
-    Answer, ErrorKind::*, EventKind, Outcome, Permissions, Policy, Quota, Result, Role, Rule,
-    Runtime, Sandbox, Size, Submission,
+    Answer, ErrorKind::*, EventKind, Outcome, Policy, Quota, Result, Role, Rule, Runtime, Sandbox,
+    Size, Submission,
 };
 use tokio::task::block_in_place;
 
@@ -19,7 +19,9 @@ pub(crate) async fn members_know_each_other_and_share_their_keys(rig: Arc<Rig>) 
     assert_fails(tenant.sandboxes().create(root()).await, PermissionDenied, "an admin");
     assert_fails(tenant.sandboxes().create("debian").await, NotFound, "no template");
     assert_fails(tenant.nodes().list().await, PermissionDenied, "an admin");
+    let mut stream = tenant.events().await?;
     first.namespace("tenant")?.keys().revoke(key.key.id).await?;
+    assert!(stream.next().await.unwrap().is_err());
     assert_fails(tenant.sandboxes().list().await, Unauthenticated, "revoked");
 
     // A node lets no client in, not even an admin.
@@ -56,14 +58,51 @@ pub(crate) async fn members_know_each_other_and_share_their_keys(rig: Arc<Rig>) 
     Ok(fs::write(cluster.home("key"), own)?)
 }
 
-/// Moves sandboxes until no two share a node.
-pub(crate) async fn spread(sandboxes: &[Sandbox]) -> Result<()> {
-    let mut taken = BTreeSet::new();
-    for sandbox in sandboxes {
-        while !taken.insert(node_of(sandbox).await?) {
-            sandbox.relocate().await?;
-        }
-    }
+pub(crate) async fn slow_e2b_builds_from_files_that_a_control_plane_got(
+    rig: Arc<Rig>,
+) -> Result<()> {
+    let (url, files) = (rig.cluster().controls[0].url.clone(), tempfile::tempdir()?);
+    let curl = |method: &str, path: &str, body: &str| {
+        let mut curl = Command::new("curl");
+        curl.args([
+            "-fsS",
+            "--noproxy",
+            "*",
+            "--oauth2-bearer",
+            &rig.key,
+            "-X",
+            method,
+            "--data-binary",
+            body,
+        ]);
+        let output =
+            block_in_place(|| curl.arg(format!("{url}{path}")).current_dir(&files).output())
+                .unwrap();
+        assert!(output.status.success(), "{path}: {output:?}");
+        serde_json::from_slice::<serde_json::Value>(&output.stdout).unwrap_or_default()
+    };
+    fs::write(files.path().join("note"), "copied")?;
+    assert!(
+        Command::new("tar")
+            .args(["-cf", "files.tar", "note"])
+            .current_dir(&files)
+            .status()?
+            .success()
+    );
+    let build = curl("POST", "/v3/templates", r#"{"name": "copier"}"#)["buildID"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    curl("PUT", &format!("/uploads/{build}/abc"), "@files.tar");
+    let recipe = r#"{"fromTemplate": "debian", "steps": [{"type": "COPY", "args": ["note", "/note"], "filesHash": "abc"}]}"#;
+    curl("POST", &format!("/v2/templates/copier/builds/{build}"), recipe);
+    let status = || curl("GET", &format!("/templates/copier/builds/{build}/status"), "");
+    until(async || status()["status"] != "building").await;
+    assert_eq!(status()["status"], "ready", "{}", status());
+    let made = curl("POST", "/v2/sandboxes", r#"{"templateID": "copier"}"#);
+    let sandbox = rig.clients[1].sandboxes().get(made["sandboxID"].as_str().unwrap()).await?;
+    assert_eq!(sh(&sandbox, "cat /note").await?, "copied");
+    assert_fails(sandbox.export("/tmp/archive").await, Unsupported, "push it");
     Ok(())
 }
 
@@ -74,7 +113,7 @@ pub(crate) async fn slow_a_team_works_across_nodes(rig: Arc<Rig>) -> Result<()> 
     let team =
         try_join_all(["a", "b", "c"].map(|name| rig.create(name).workspace("team").into_future()))
             .await?;
-    spread(&team).await?;
+    rig.spread(&team).await?;
     assert_fails(second.sandboxes().create("debian").name("a").await, AlreadyExists, "named a");
     assert_fails(second.workspaces().remove("team").await, Conflict, "has a checkout");
 
@@ -92,6 +131,7 @@ pub(crate) async fn slow_a_team_works_across_nodes(rig: Arc<Rig>) -> Result<()> 
         submitters
             .extend(matches!(event.kind, EventKind::Submitted { .. }).then_some(event.sandbox));
     }
+    assert!(!team[1].shell("git push origin HEAD:refs/heads/main/x").status().await?.success());
     // A node's repository is only a cache.
     let node = node_of(&team[0]).await?;
     rig.with(&node, Member::crash);
@@ -130,7 +170,7 @@ pub(crate) async fn slow_a_team_works_across_nodes(rig: Arc<Rig>) -> Result<()> 
     first.agents().set("helper", Permissions::all()).await?;
     team[2].delegate("helper", "fork").await?;
     let (fork, grant) = (first.sandboxes().get("fork").await?, team[0].hand_off("helper").await?);
-    spread(&[team[2].clone(), fork.clone()]).await?;
+    rig.spread(&[team[2].clone(), fork.clone()]).await?;
     tokio::try_join!(sh(&fork, CALL), sh(&team[0], CALL))?;
     rig.twin(&team[2]).await?.secret("TOKEN").revoke().await?;
     second.agents().revoke(grant.id).await?;
@@ -139,7 +179,8 @@ pub(crate) async fn slow_a_team_works_across_nodes(rig: Arc<Rig>) -> Result<()> 
     }
     let held = second.agent("helper")?.sandboxes().list().await?;
     assert_eq!(Vec::from_iter(held.iter().map(|it| it.id)), [fork.id()]);
-    assert!(!rig.sql("SELECT body FROM space.sandboxes").contains(TOKEN));
+    let stored = rig.sql("SELECT body, encode(decode(body::json #>> '{abroad,secrets}', 'base64'), 'escape') FROM space.sandboxes");
+    assert!(stored.contains("\"secrets\":\"") && !stored.contains(TOKEN));
     rig.empty().await?;
     second.workspaces().remove("team").await
 }

@@ -45,6 +45,11 @@ apiVersion: space.internal/v1
 kind: Sandbox
 metadata: {name: taken}
 spec: {template: debian}
+---
+apiVersion: space.internal/v1
+kind: SandboxTemplate
+metadata: {name: endless}
+spec: {image: debian, run: [sleep 9999]}
 ";
 
 /// Starts what the first container of a workload would run, on loopback.
@@ -79,7 +84,7 @@ pub(crate) async fn slow_the_chart_installs_and_a_resource_becomes_a_vm(
         |tool, line: &str| block_in_place(|| server.run(tool, &Vec::from_iter(line.split(' '))));
     let kubectl = |line: &str| attempt("kubectl", line).unwrap();
     let install = format!(
-        "upgrade --install it {CHART} -n space --create-namespace --set image=space,bucket=s3://space/cluster"
+        "upgrade --install it {CHART} -n space --create-namespace --set image=space,bucket=s3://space/cluster,node.memoryBudget=1Gi"
     );
     assert!(attempt("helm", &install).unwrap_err().to_string().contains("in the clear"));
     let all = "control.tlsSecret=tls,node.privileged=true,node.configSecret=more,node.config=#";
@@ -134,6 +139,8 @@ pub(crate) async fn slow_the_chart_installs_and_a_resource_becomes_a_vm(
         (sandbox.state().await?, sandbox.policy().await?),
         (State::Suspended, Policy::new())
     );
+
+    kubectl("delete sandboxtemplate/endless --timeout=600s");
 
     // The finalizer holds the resource until a controller has removed the VM.
     sandbox.resume().await?;

@@ -13,7 +13,7 @@ use std::{
 use rustix::process::Signal;
 use space_sandbox::{Answer, ErrorKind::*, Policy, Result, Rule, Runtime, Sandbox, State};
 
-use crate::{features::spread, *};
+use crate::*;
 
 /// Waits until it runs on another node, without a call that would wake it.
 async fn moved(sandbox: &Sandbox, from: &str) {
@@ -69,11 +69,16 @@ pub(crate) async fn slow_a_control_plane_is_killed_in_a_request(rig: Arc<Rig>) -
     };
     let (bystander, ephemeral) =
         (rig.create("bystander").await?, first.sandboxes().create("debian").await?);
+    let url = rig.cluster().controls[0].url.clone();
+    let leaver = Runtime::connect(&url).key(&*rig.key).await?;
+    let abandoned = leaver.sandboxes().create("debian").await?;
     start_counter(&bystander).await?;
     let (before, request) = (count(&bystander).await?, tokio::spawn(create(first)));
     until(async || !second.approvals().list().await.unwrap().is_empty()).await;
     rig.with("control-1", Member::kill);
     assert_fails(request.await.unwrap(), Unavailable, "lost");
+    let _ = leaver.close().await;
+    rig.restart("control-1");
 
     let approve = async {
         second.approvals().answer(second.approvals().list().await?[0].id, Answer::Approve).await
@@ -81,11 +86,18 @@ pub(crate) async fn slow_a_control_plane_is_killed_in_a_request(rig: Arc<Rig>) -
     let (again, ()) = tokio::try_join!(create(second), approve)?;
     assert_eq!((sh(&again, "echo 1").await?, rig.origin.seen().len()), ("1".into(), 1));
     assert_counts_on(&rig.twin(&bystander).await?, before).await?;
-    // Only what lived by a connection to it goes, once that has run out.
-    until(async || rig.twin(&ephemeral).await.is_err_and(|it| it.kind() == NotFound)).await;
+    // A client that comes back keeps its ephemeral sandboxes, and one that does not loses them.
+    until(async || {
+        second.sandboxes().list().await.unwrap().iter().all(|it| it.id != abandoned.id())
+    })
+    .await;
+    assert!(rig.with("control-1", |it| it.service.stop(Signal::TERM)));
     rig.restart("control-1");
     let all = first.sandboxes().list().await?;
-    assert_eq!(Vec::from_iter(all.iter().map(|it| it.id)), [bystander.id(), again.id()]);
+    assert_eq!(
+        Vec::from_iter(all.iter().map(|it| it.id)),
+        [bystander.id(), ephemeral.id(), again.id()]
+    );
     assert_counts_on(&bystander, before).await
 }
 
@@ -122,9 +134,10 @@ pub(crate) async fn slow_a_killed_nodes_sandboxes_come_back(rig: Arc<Rig>) -> Re
     start_counter(&saved).await?;
     let (before, node) = (count(&saved).await?, node_of(&saved).await?);
     let unsaved = rig.create("unsaved").await?;
-    while node_of(&unsaved).await? != node {
-        unsaved.relocate().await?;
-    }
+    rig.put_on(&unsaved, &node).await?;
+    // It has no checkpoint with memory that counts, and a later one of its disk.
+    unsaved.stop().await.and(sh(&unsaved, "touch /kept").await)?;
+    rig.uploaded(&unsaved.checkpoint().disk_only().await?).await;
     let (ephemeral, uploaded) = (saved.fork().await?, saved.checkpoint().await?);
     rig.uploaded(&uploaded).await;
     // With the bucket away, the next one stays local.
@@ -138,7 +151,8 @@ pub(crate) async fn slow_a_killed_nodes_sandboxes_come_back(rig: Arc<Rig>) -> Re
     let recovery = saved.inspect().await?.recovery.unwrap();
     assert_eq!((recovery.checkpoint, &*recovery.cause), (Some(uploaded.id()), "its node was lost"));
     assert_counts_on(&saved, before).await?;
-    sh(&saved, "test ! -e /later").await.and(sh(&unsaved, CALL).await)?;
+    sh(&saved, "test ! -e /later").await?;
+    sh(&unsaved, &format!("test -e /kept && {CALL}")).await?;
     assert_eq!(ephemeral.state().await?, State::Removed);
     assert_fails(saved.rewind(&local).await, Unavailable, "is not uploaded");
 
@@ -159,7 +173,7 @@ pub(crate) async fn slow_a_frozen_node_has_no_outside_effect(rig: Arc<Rig>) -> R
         rig.create("zombie").workspace("fenced").policy(policy).await?,
         rig.create("other").await?,
     );
-    spread(&[sandbox.clone(), other.clone()]).await?;
+    rig.spread(&[sandbox.clone(), other.clone()]).await?;
     rig.uploaded(&sandbox.checkpoint().await?).await;
 
     // Only this copy has these processes, as no checkpoint has them.

@@ -18,7 +18,8 @@ use libtest_mimic::{Arguments, Trial};
 use space_core::{Case, cases, lock};
 use space_origin::Origin;
 use space_sandbox::{
-    Checkpoint, CreateSandbox, ErrorKind, Policy, Result, Rule, Runtime, Sandbox, Size, Timeline,
+    Checkpoint, CreateSandbox, ErrorKind, Permissions, Policy, Result, Rule, Runtime, Sandbox,
+    Size, Timeline,
 };
 use space_testbed::{Cluster, Member};
 use tokio::task::block_in_place;
@@ -33,6 +34,7 @@ const CASES: &[Case<Arc<Rig>>] = cases![
     features::members_know_each_other_and_share_their_keys,
     losses::a_drained_nodes_processes_go_on_elsewhere,
     features::slow_a_team_works_across_nodes,
+    features::slow_e2b_builds_from_files_that_a_control_plane_got,
     features::slow_a_full_node_gives_way_and_pools_are_shared,
     features::slow_another_cluster_starts_from_a_checkpoint_that_is_then_collected,
     losses::slow_a_control_plane_is_killed_in_a_request,
@@ -100,7 +102,30 @@ impl Rig {
     fn create(&self, name: &str) -> CreateSandbox {
         let policy = Policy::new().allow(Rule::host(API).secret("TOKEN"));
         let create = self.clients[0].sandboxes().create("debian").name(name);
-        create.timeline(Timeline::off()).policy(policy).secret("TOKEN", TOKEN)
+        create
+            .permissions(Permissions::all())
+            .timeline(Timeline::off())
+            .policy(policy)
+            .secret("TOKEN", TOKEN)
+    }
+
+    /// Moves a sandbox to a node, while the others seem to have no room.
+    async fn put_on(&self, sandbox: &Sandbox, node: &str) -> Result<()> {
+        if node_of(sandbox).await? != node {
+            self.sql(&format!("UPDATE space.nodes SET memory = 0 WHERE name <> '{node}'"));
+            sandbox.relocate().await.and(sandbox.resume().await)?;
+            self.sql("UPDATE space.nodes SET memory = 768 << 20");
+        }
+        assert_eq!(node_of(sandbox).await?, node);
+        Ok(())
+    }
+
+    /// Gives each of these a node of its own.
+    async fn spread(&self, sandboxes: &[Sandbox]) -> Result<()> {
+        for (n, sandbox) in (1..).zip(sandboxes) {
+            self.put_on(sandbox, &format!("node-{n}")).await?;
+        }
+        Ok(())
     }
 
     /// The same sandbox, through the other control plane.
@@ -120,6 +145,7 @@ impl Rig {
         for checkpoint in self.clients[1].checkpoints().list().await? {
             self.clients[1].checkpoints().remove(checkpoint.id()).await?;
         }
+        self.origin.seen();
         let nodes = async || self.clients[1].nodes().list().await.unwrap();
         until(async || nodes().await.iter().all(|it| it.sandboxes == 0 && it.used.as_bytes() == 0))
             .await;

@@ -9,7 +9,7 @@ use futures::future::try_join_all;
 use space_core::lock;
 use space_sandbox::{Checkpoint, Error, ErrorKind, Result, Runtime, Sandbox, Submission};
 
-use crate::{features::spread, *};
+use crate::*;
 
 /// What one worker was told.
 #[derive(Debug, Default)]
@@ -45,7 +45,7 @@ pub(crate) async fn slow_the_database_and_the_bucket_are_restarted_under_load(
     let workers =
         try_join_all(["a", "b"].map(|name| rig.create(name).workspace("load").into_future()))
             .await?;
-    spread(&workers).await?;
+    rig.spread(&workers).await?;
     let mut before = Vec::new();
     for worker in &workers {
         start_counter(worker).await?;

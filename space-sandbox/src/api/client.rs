@@ -8,7 +8,7 @@ use std::{
 };
 
 use base64::prelude::*;
-use futures::{StreamExt, TryStreamExt, stream::BoxStream};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream::BoxStream};
 use http_body_util::BodyExt;
 use reqwest::{
     Certificate, ClientBuilder, Method, RequestBuilder, Response, StatusCode, Upgraded, Url, header,
@@ -29,6 +29,7 @@ use tokio_util::{
 use super::{Listener, Notice, Operation, Route, op, relay, requests::Nothing, socket_address};
 use crate::{Connect, Event, Events, connect::Address, engine::closed, runtime::Party};
 
+const RESUMING: Duration = Duration::from_secs(1);
 const UNANSWERED: &str = "no runtime answers";
 const CONNECTING: Duration = Duration::from_secs(30);
 /// Less than a server keeps an idle connection for, so that no request meets it closing.
@@ -306,6 +307,16 @@ impl Client {
         self.closed.clone()
     }
 
+    /// Finds another control plane for the session when its own has gone, even if no call is made.
+    pub(crate) fn keep_session(self: &Arc<Self>) {
+        let client = Arc::downgrade(self);
+        tokio::spawn(self.closed().run_until_cancelled_owned(async move {
+            while let Some(client) = tokio::time::sleep(RESUMING).map(|()| client.upgrade()).await {
+                let _ = client.session().await;
+            }
+        }));
+    }
+
     /// A session is opened on first use, and again after the server was restarted.
     async fn session(&self) -> Result<String> {
         let (wire, mut session) = (&self.wire, self.session.lock().await);
@@ -314,8 +325,9 @@ impl Client {
         } else if let Some((id, _)) = session.as_ref().filter(|(_, task)| !task.is_finished()) {
             return Ok(id.clone());
         }
-        let mut notices =
-            notices(wire.send(wire.request(Method::POST, super::SESSIONS, None)).await?);
+        let request = wire.request(Method::POST, super::SESSIONS, None);
+        let request = session.iter().fold(request, |it, (id, _)| it.header(super::SESSION, id));
+        let mut notices = notices(wire.send(request).await?);
         let id: String = wire.reply(&mut notices, None).await?;
         *session = Some((
             id.clone(),

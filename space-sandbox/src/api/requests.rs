@@ -426,6 +426,8 @@ pub(crate) struct About {
     pub(crate) namespace: Name,
     pub(crate) agent: Option<Name>,
     pub(crate) role: Role,
+    /// Whether it is a member of a cluster, where a session can be resumed.
+    pub(crate) is_cluster: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

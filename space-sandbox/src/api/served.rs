@@ -127,7 +127,8 @@ impl Served {
     /// A build for this client, to which the server may add files of the host that it has made itself.
     pub fn build(&self, name: &str, source: &str) -> Result<BuildTemplate> {
         self.require(Role::Operator).and(self.0.check_source(source))?;
-        let trusted = Runtime::embedded(Caller { role: Role::Admin, ..self.0.clone() });
+        let trusted =
+            Runtime::embedded(Caller { role: Role::Admin, has_own_files: true, ..self.0.clone() });
         Ok(trusted.templates().build(name).image(source))
     }
 
@@ -138,7 +139,17 @@ impl Served {
 
     /// Takes in the keys that other control planes have made or revoked.
     pub async fn refresh(&self) -> Result<()> {
+        #[cfg(feature = "cluster")]
+        self.0.control().iter().try_for_each(|(_, control)| control.check_isolation())?;
         if self.is_node() { Ok(()) } else { self.0.refresh().await }
+    }
+
+    /// Has a control plane refuse its clients while a node's emulation has nobody's consent.
+    pub fn need_hardware(&self) {
+        #[cfg(feature = "cluster")]
+        if let Some((_, control)) = self.0.control() {
+            control.needs_hardware.store(true, std::sync::atomic::Ordering::Relaxed);
+        }
     }
 
     /// Whether it is a cluster's node, whose only clients are control planes.
@@ -209,7 +220,7 @@ impl Served {
     /// The id of a new session, and what ends it. Until that is polled, it lasts.
     pub async fn open_session(&self) -> Result<(String, Pending<()>)> {
         self.0.check_open()?;
-        let session = self.0.open_session().await?;
+        let session = self.0.open_session(self.0.session).await?;
         Ok((session.to_string(), Box::pin(self.0.engine.clone().end_session(session))))
     }
 

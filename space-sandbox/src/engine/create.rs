@@ -275,6 +275,10 @@ impl Caller {
         if created.is_err() {
             // An import has a checkpoint by now.
             self.catalog.drop_automatic(id);
+            #[cfg(feature = "cluster")]
+            if let Some(fleet) = &self.fleet {
+                let _ = fleet.forget(id).await;
+            }
             let _ = self.collect().await;
         }
         cache::trim_if_grown(&self).await;

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use futures::{StreamExt, stream};
+use futures::{StreamExt, future::OptionFuture, stream};
 use space_core::{CheckpointId, Error, ErrorKind, Name, Result, SandboxId, random};
 use space_store::Draft;
 use tracing::Instrument;
@@ -113,6 +113,7 @@ impl Caller {
                 record.spec = Spec { settings: record.spec.settings.clone(), ..seed.spec.clone() };
                 record.desired = Desired::Running;
             };
+            cell.live().work.has_gone_back = true;
             self.start(&cell, seed.origin.clone(), None, rewind).await?;
             let (to, undo) = (pin.id, undo.map(|(_, checkpoint)| checkpoint));
             self.emit(&cell, EventKind::Rewound { to, undo: undo.as_ref().map(Checkpoint::id) });
@@ -174,9 +175,7 @@ impl Caller {
         let names: Vec<Option<Name>> = (1..=count).map(name).collect::<Result<_>>()?;
         self.check_access(&request.access).await?;
         let cell = self.find(&request.sandbox)?;
-        let _source =
-            futures::future::OptionFuture::from(request.from.map(|when| self.resolve(&cell, when)))
-                .await;
+        let _source = OptionFuture::from(request.from.map(|when| self.resolve(&cell, when))).await;
         self.make_room().await?;
         let (_cache, mut draft) = (self.cache.read().await, None);
         let forks = async {
@@ -194,6 +193,9 @@ impl Caller {
                 if let Some(pin) = seed._pin.as_ref().filter(|_| room.is_err()) {
                     self.upload_checkpoint(pin, None).await?;
                 }
+                // One that starts elsewhere cannot catch up, so its original loses no right meanwhile.
+                let _unchanged =
+                    OptionFuture::from(room.is_err().then(|| cell.writing.lock())).await;
                 let endowment = || Endowment::of(&cell).with(&request.access);
                 let seed = Seed { endowment: endowment(), ..seed.clone() };
                 let mut record = self.draft(

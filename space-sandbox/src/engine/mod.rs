@@ -222,13 +222,27 @@ pub(crate) struct Caller {
     pub(crate) progress: Progress,
     /// Gets what the steps of a build print.
     pub(crate) output: Option<Listener>,
+    /// Whether the files that its build copies are ones that this process has made.
+    #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
+    pub(crate) has_own_files: bool,
 }
 
 impl Caller {
     /// An admin in the default namespace, with no session.
     pub(crate) fn owner(engine: Arc<Engine>) -> Self {
-        let (namespace, agent, proof, session, progress, output) = Default::default();
-        Self { engine, namespace, agent, role: Role::Admin, proof, session, progress, output }
+        let (namespace, agent, proof, session, progress, output, has_own_files) =
+            Default::default();
+        Self {
+            engine,
+            namespace,
+            agent,
+            role: Role::Admin,
+            proof,
+            session,
+            progress,
+            output,
+            has_own_files,
+        }
     }
 }
 

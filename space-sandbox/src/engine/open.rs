@@ -279,6 +279,7 @@ impl Caller {
             namespace: self.namespace.clone(),
             agent: self.agent.clone(),
             role: self.role(),
+            is_cluster: self.is_in_cluster(),
         }
     }
 

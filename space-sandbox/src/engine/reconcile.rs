@@ -339,6 +339,7 @@ impl Engine {
             }
         };
         let old = self.commit(cell, recover, |live| std::mem::take(&mut live.presence)).await?;
+        cell.live().work.has_gone_back = true;
         self.emit(cell, EventKind::Recovered { recovery });
         self.dismiss(old, Some(vm), cell.interrupted("recovered")).await?;
         self.thin(cell).await;

@@ -79,11 +79,17 @@ impl Engine {
         lock(&self.registry).cells.values().cloned().collect()
     }
 
-    pub(crate) async fn open_session(&self) -> Result<u64> {
-        let session = u64::from_ne_bytes(random());
+    /// In a cluster, a session that is still open is `resumed`.
+    #[cfg_attr(not(feature = "cluster"), expect(unused_variables, unused_mut))]
+    pub(crate) async fn open_session(&self, resumed: Option<u64>) -> Result<u64> {
+        let mut session = u64::from_ne_bytes(random());
         #[cfg(feature = "cluster")]
-        if let Some((fleet, _)) = self.control() {
-            fleet.db.renew_sessions(&[session], fleet.lease).await?;
+        if let Some((fleet, control)) = self.control() {
+            match resumed {
+                Some(id) if fleet.db.resume_session(id, fleet.lease).await? => session = id,
+                _ => fleet.db.renew_sessions(&[session], fleet.lease).await?,
+            }
+            control.own_session.get_or_init(|| session);
         }
         lock(&self.registry).sessions.insert(session);
         Ok(session)
@@ -94,7 +100,12 @@ impl Engine {
         lock(&self.registry).sessions.remove(&session);
         #[cfg(feature = "cluster")]
         if self.control().is_some() {
-            return self.end_session_everywhere(session).await;
+            // If it is this end that hangs up, the client has a lease to find another.
+            return if self.check_open().is_ok() {
+                self.close_session(session).await
+            } else {
+                Ok(())
+            };
         }
         self.end_loans(session);
         let released = self.cells().into_iter().map(|cell| self.let_go(cell, session, usize::MAX));

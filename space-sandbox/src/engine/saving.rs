@@ -131,6 +131,10 @@ impl Engine {
                 )
             }
         };
+        if cell.live().moved {
+            draft.discard().await;
+            return Err(super::registry::absent(cell.id));
+        }
         let checkpoint = Checkpoint { label, parent: record.latest, ..checkpoint };
         let pin = self.publish(draft, &checkpoint, &record.namespace, &record.spec).await?;
         {

@@ -54,6 +54,10 @@ impl Caller {
         if copies || request.dockerfile.is_some() {
             self.require(crate::Role::Admin)?;
         }
+        #[cfg(feature = "cluster")]
+        let mut request = request;
+        #[cfg(feature = "cluster")]
+        let _files = self.receive_files(&mut request).await?;
         request.image.iter().try_for_each(|image| self.check_source(image))?;
         request.sizes.over(Default::default())?;
         self.check_access(&request.access).await?;

@@ -253,7 +253,8 @@ pub(crate) async fn what_another_tenant_has_looks_absent(fixture: Fixture) -> Re
         for [_, _, path, _] in lists().filter(|[_, _, path, _]| path.starts_with("/v1/")) {
             all += &http.send("GET", path, &as_owner, "").await.text;
         }
-        // Only the time of last use moves by itself.
+        // Only the time of last use moves by itself, and in a cluster where a checkpoint is.
+        let all = all.replace(r#""uploaded":true"#, r#""uploaded":false"#);
         let (start, rest) = all.split_once(r#""used":"#).unwrap();
         format!("{start}{}", rest.split_once(',').unwrap().1)
     };

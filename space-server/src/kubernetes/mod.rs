@@ -16,6 +16,7 @@ use kube::{
     runtime::{
         controller::{self, Action},
         finalizer::{self, Event, finalizer},
+        wait::await_condition,
         watcher,
     },
 };
@@ -27,7 +28,7 @@ const FINALIZER: &str = "space.internal/remove";
 /// How soon a resource is looked at again, and how soon after a failure.
 const AGAIN: [Duration; 2] = [Duration::from_secs(30), Duration::from_secs(5)];
 /// How many resources of one kind are worked on at once.
-const AT_ONCE: u16 = 32;
+const AT_ONCE: u16 = 256;
 
 /// The controller of `SandboxTemplate`, `SandboxPool` and `Sandbox`. Run one at a time.
 ///
@@ -144,7 +145,16 @@ async fn reconcile<K: Described>(
 async fn apply<K: Described>(api: &Api<K>, resource: &K, runtime: &Runtime) -> Result<Action> {
     let (before, generation) =
         (resource.status().cloned().unwrap_or_default(), resource.meta().generation);
-    let made = resource.make(runtime, before.observed_generation != generation).await;
+    let is_outdated = |now: Option<&K>| now.is_none_or(|now| now.meta().generation != generation);
+    let outdated = async {
+        tokio::time::sleep(AGAIN[1]).await;
+        await_condition(api.clone(), &resource.name_any(), is_outdated).await
+    };
+    // A build that never ends must not keep its resource from being changed or deleted.
+    let made = tokio::select! {
+        made = resource.make(runtime, before.observed_generation != generation) => made,
+        Ok(_) = outdated => return Ok(Action::requeue(Duration::ZERO)),
+    };
     let (mut status, is_ready, reason, message) = match &made {
         Ok(status) => (
             Status { observed_generation: generation, ..status.clone() },

@@ -31,6 +31,10 @@ macro_rules! sized {
     }};
 }
 
+fn was_made(resource: &impl Described) -> bool {
+    resource.status().is_some_and(|it| it.observed_generation.is_some())
+}
+
 /// It is read here, so that a mistake fails its own resource and not the watch of all.
 fn policy(policy: &Option<Value>) -> Result<Option<Policy>> {
     let read = |it: &Value| {
@@ -74,8 +78,7 @@ impl Described for SandboxTemplate {
     }
 
     async fn remove(&self, runtime: &Runtime) -> Result<()> {
-        let is_built = self.status.as_ref().is_some_and(|it| it.observed_generation.is_some());
-        if is_built { runtime.templates().remove(&self.name_any()).await } else { Ok(()) }
+        if was_made(self) { runtime.templates().remove(&self.name_any()).await } else { Ok(()) }
     }
 }
 
@@ -111,7 +114,11 @@ impl Described for SandboxPool {
     }
 
     async fn remove(&self, runtime: &Runtime) -> Result<()> {
-        runtime.pools().set(&self.spec.template, 0).await.map(drop)
+        if was_made(self) {
+            runtime.pools().set(&self.spec.template, 0).await.map(drop)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -175,8 +182,8 @@ impl Described for Sandbox {
             None => {
                 let create = sized!(runtime.sandboxes().create(&spec.template), spec.sizes);
                 let create = spec.env.iter().fold(create, |it, (name, value)| it.env(name, value));
-                let create =
-                    create.name(self.name_any()).label(OWNER, self.uid().unwrap_or_default());
+                let uid = self.uid().unwrap_or_default();
+                let create = create.name(self.name_any()).label(OWNER, &uid).idempotency_key(uid);
                 (create.policy(policy.clone()).await?, true)
             }
         };
@@ -196,6 +203,15 @@ impl Described for Sandbox {
     }
 
     async fn remove(&self, runtime: &Runtime) -> Result<()> {
+        // A creation whose end was not seen may be under way. To repeat it is to wait for that.
+        let reason = self.status.iter().flat_map(|it| &it.conditions).map(|it| &*it.reason).next();
+        if !was_made(self)
+            && matches!(reason, None | Some("Unavailable" | "Interrupted"))
+            && let Err(error) = self.make(runtime, false).await
+            && error.kind() == ErrorKind::Unavailable
+        {
+            return Err(error);
+        }
         match self.find(runtime).await {
             Ok(Some(sandbox)) => sandbox.remove().await,
             Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),

@@ -95,6 +95,15 @@ impl Postgres {
         Ok(select!(self, "sandbox = $1 AND removed IS NULL", sandbox.to_string()))
     }
 
+    /// Those of them that can be had: they are uploaded, or their node is not lost.
+    pub async fn reachable_of(&self, sandbox: SandboxId) -> Result<Vec<CheckpointRow>> {
+        Ok(select!(
+            self,
+            "sandbox = $1 AND removed IS NULL AND (is_uploaded OR node IN (SELECT id FROM space.nodes))",
+            sandbox.to_string()
+        ))
+    }
+
     /// The checkpoints that this node has yet to upload.
     pub async fn local_checkpoints(&self) -> Result<Vec<CheckpointRow>> {
         Ok(select!(self, "node = $1 AND NOT is_uploaded AND removed IS NULL", &self.writer))

@@ -119,11 +119,18 @@ impl Postgres {
         Ok((sandboxes.cast_unsigned(), checkpoints.cast_unsigned()))
     }
 
-    /// Declares the nodes lost whose leases have run out, and gives their names. Sessions end likewise.
-    pub async fn expire(&self) -> Result<Vec<String>> {
-        let expire = "WITH ended AS (DELETE FROM space.sessions WHERE expires < now())
-            DELETE FROM space.nodes WHERE expires < now() RETURNING name";
-        Ok(sql!(self, expire).await?.into_iter().map(|(name,)| name).collect())
+    /// The time by the database's clock.
+    pub async fn now(&self) -> Result<f64> {
+        let (now,) = sql!(self, "SELECT extract(epoch FROM now())::float8").await?.swap_remove(0);
+        Ok(now)
+    }
+
+    /// Declares the nodes lost whose leases had run out by `then`, and gives their names. Sessions end
+    /// likewise. So no node is lost because this statement was held up on its way.
+    pub async fn expire(&self, then: f64) -> Result<Vec<String>> {
+        let expire = "WITH ended AS (DELETE FROM space.sessions WHERE expires < to_timestamp($1))
+            DELETE FROM space.nodes WHERE expires < to_timestamp($1) RETURNING name";
+        Ok(sql!(self, expire, then).await?.into_iter().map(|(name,)| name).collect())
     }
 }
 

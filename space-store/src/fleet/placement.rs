@@ -6,7 +6,10 @@ use super::{
     NodeRow,
     nodes::{node, signed},
 };
-use crate::{Postgres, postgres::sql};
+use crate::{
+    Postgres,
+    postgres::{change, sql},
+};
 
 /// How many sandboxes one pass places at most.
 const BATCH: i64 = 256;
@@ -102,6 +105,13 @@ impl Postgres {
         }
         Err(Error::new(ErrorKind::HostFull, format!("no node has room for {memory}"))
             .with_remedy("suspend or remove a sandbox, add a node, or create with `wait`"))
+    }
+
+    /// Takes back what was counted against a node for a sandbox that did not start.
+    pub async fn refund(&self, node: &str, wish: &Wish) -> Result<()> {
+        let refund = "UPDATE space.nodes SET used = greatest(used - $2,
+            (SELECT coalesce(sum(memory), 0) FROM space.sandboxes WHERE node = $1 AND has_vm)) WHERE id = $1";
+        change!(self, refund, node, signed(Size::bytes(wish.memory))).await.map(drop)
     }
 
     /// Gives a sandbox to a node that is not to be `avoid`ed, unless one has it. One that is at rest,

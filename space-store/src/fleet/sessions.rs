@@ -21,6 +21,13 @@ impl Postgres {
         change!(self, renew, signed(ids), lease.as_secs_f64()).await.map(drop)
     }
 
+    /// Gives a session that is open a new lease, and says whether it was.
+    pub async fn resume_session(&self, id: u64, lease: Duration) -> Result<bool> {
+        let resume =
+            "UPDATE space.sessions SET expires = now() + make_interval(secs => $2) WHERE id = $1";
+        Ok(change!(self, resume, id.cast_signed(), lease.as_secs_f64()).await? > 0)
+    }
+
     /// Notes that a session may hold something on this node, and says whether it is open.
     pub async fn join_session(&self, id: u64) -> Result<bool> {
         let join = "UPDATE space.sessions SET nodes = array_remove(nodes, $2) || $2 WHERE id = $1";

@@ -280,17 +280,20 @@ impl Vault {
                 WHERE namespace = p.namespace AND mentions @> ARRAY[p.name COLLATE \"default\"])";
         let unfinished = "DELETE FROM space.parcels WHERE writer IS NOT NULL AND used < now() - interval '1 day'";
         let (db, grace) = (&self.db, grace.as_secs_f64());
-        change!(db, checkpoints, grace).await?;
-        change!(db, repositories, grace).await?;
-        change!(db, cached, grace * CACHED).await?;
-        change!(db, unfinished).await?;
+        // One that fails does not keep the others from freeing what they can.
+        let stages = [
+            change!(db, checkpoints, grace).await,
+            change!(db, repositories, grace).await,
+            change!(db, cached, grace * CACHED).await,
+            change!(db, unfinished).await,
+        ];
         let mut count = 0;
         loop {
             let unused =
                 sql!(db, "SELECT key FROM space.objects WHERE users = 0 LIMIT 1000").await?;
             let keys: Vec<String> = unused.into_iter().map(|(key,)| key).collect();
             if keys.is_empty() {
-                return Ok(count);
+                return stages.into_iter().try_fold(count, |count, stage| stage.map(|_| count));
             }
             self.bucket.delete(keys.clone()).await.map_err(away)?;
             count += keys.len();

@@ -218,6 +218,7 @@ CREATE FUNCTION space.move_refs(
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     n bigint;
+    clash text;
 BEGIN
     INSERT INTO space.repositories SELECT repo, doc, 0 WHERE expected IS NULL;
     SELECT seq + 1 INTO n FROM space.repositories WHERE id = repo FOR NO KEY UPDATE;
@@ -228,6 +229,12 @@ BEGIN
     IF expected <> coalesce((SELECT target FROM space.refs WHERE (repository, name) = (repo, names[1])), '')
     THEN
         RETURN NULL;
+    END IF;
+    -- Git keeps refs as files, so none can be the directory of another.
+    SELECT name INTO clash FROM space.refs WHERE repository = repo AND expected = ''
+        AND (starts_with(name, names[1] || '/') OR starts_with(names[1], name || '/'));
+    IF FOUND THEN
+        RAISE '% cannot be made beside %', names[1], clash USING ERRCODE = 'SPCON';
     END IF;
     UPDATE space.parcels SET writer = NULL, repository = repo, seq = n WHERE id = parcel;
     IF NOT FOUND THEN

@@ -59,8 +59,15 @@ impl Postgres {
         let options: PgConnectOptions = url.parse().map_err(|_| invalid())?;
         let options = options.disable_statement_logging();
         migrate(&options, &MIGRATIONS).await?;
-        let pool = PgPoolOptions::new().max_connections(CONNECTIONS).acquire_timeout(PATIENCE[0]);
-        Ok(Self { pool: pool.connect_lazy_with(options), writer: None })
+        Ok(Self { pool: pool(options, CONNECTIONS), writer: None })
+    }
+
+    /// The same database, on so many connections of its own.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn apart(&self, connections: u32) -> Self {
+        let options = PgConnectOptions::clone(&self.pool.connect_options());
+        Self { pool: pool(options, connections), writer: self.writer.clone() }
     }
 
     async fn put(&self, document: &Document, body: Option<&str>) -> Result<()> {
@@ -70,6 +77,13 @@ impl Postgres {
             sql!(self, put, &self.writer, kind, id, generation.cast_signed(), body).await?;
         if stored == [(true,)] { Ok(()) } else { Err(stale(document)) }
     }
+}
+
+fn pool(options: PgConnectOptions, connections: u32) -> PgPool {
+    PgPoolOptions::new()
+        .max_connections(connections)
+        .acquire_timeout(PATIENCE[0])
+        .connect_lazy_with(options)
 }
 
 /// All that are missing are applied in one transaction, by one process at a time.

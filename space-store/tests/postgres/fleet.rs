@@ -97,8 +97,13 @@ pub(crate) async fn a_node_writes_only_its_own_and_only_under_its_lease(url: Str
     assert_eq!(one.renew(beat()).await?, Some(false));
     write(&one, 4).await?;
 
+    let earlier = two.now().await?;
     lapse(&url, "one").await;
-    assert_eq!((two.expire().await?, one.renew(beat()).await?), (vec!["one".into()], None));
+    assert!(two.expire(earlier).await?.is_empty());
+    assert_eq!(
+        (two.expire(two.now().await?).await?, one.renew(beat()).await?),
+        (vec!["one".into()], None)
+    );
     // It joins anew and is given the same sandbox. What it sent before is still out of date.
     let one = node(&url, "one", 4).await?;
     one.place(sandbox(1).id, &["two".into()], false).await?;
@@ -118,9 +123,12 @@ pub(crate) async fn a_lost_nodes_sandboxes_go_where_there_is_room(url: String) -
     for row in [sandbox(1), sandbox(2), at_rest, ephemeral, unborn] {
         add(&one, &row).await?;
     }
-    assert_eq!((two.expire().await?.len(), two.reconcile().await?), (0, Pass::default()));
+    assert_eq!(
+        (two.expire(two.now().await?).await?.len(), two.reconcile().await?),
+        (0, Pass::default())
+    );
     lapse(&url, "one").await;
-    two.expire().await?;
+    two.expire(two.now().await?).await?;
     assert_eq!(places(&two).await?, "- - -");
     assert_eq!(
         (two.reconcile().await?, two.news().await?.1),

@@ -182,6 +182,11 @@ pub(crate) async fn one_of_two_moves_of_a_ref_wins(url: String) -> Result<()> {
     assert_eq!((changes.seq, changes.parcels.len()), (2, 1));
     assert_eq!(changes.refs, main(if b.is_some() { "b" } else { "c" }));
 
+    let (upload, below) = (rig.send("default", "git", &[]).await?, [("main/x".into(), "e".into())]);
+    let clash = rig.db.move_refs(("repository", ""), &upload, &below, Some("")).await;
+    assert_fails(clash, Conflict, "beside main");
+    rig.vault.discard(&upload).await;
+
     let whole = rig.send("default", "git", &[]).await?;
     rig.db.repack("repository", &whole, 2).await?;
     assert_eq!(rig.db.ref_changes("repository", 0).await?.parcels, [whole.id]);

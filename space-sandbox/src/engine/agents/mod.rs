@@ -39,7 +39,6 @@ struct Stored {
 
 #[derive(Serialize, Deserialize)]
 struct Revocation {
-    namespace: Name,
     /// Who made it, in the words of the audit log.
     by: String,
 }
@@ -74,34 +73,35 @@ impl Engine {
                 format!("remove the agent {agent}")
             }
         };
-        self.reconsider(&namespace, &action, "by the operator", |it| it.agent == agent.as_str());
+        self.reconsider(&action, "by the operator", |of, it| {
+            *of == namespace && it.agent == agent.as_str()
+        });
         Ok(())
     }
 
     pub(super) fn absorb_revocation(&self, document: &Document) -> Result<()> {
         let id: GrantId = document.id.parse()?;
-        if let Some(Revocation { namespace, by }) = stored::content(document)?
-            && { lock(&self.roster).revoked.insert(id) }
-        {
-            for cell in self.reconsider(&namespace, &format!("revoke {id}"), &by, |it| it.id == id)
-            {
+        let read = stored::content::<Revocation>(document);
+        let by = read.iter().flatten().next().map_or("by someone", |it| &it.by);
+        let is_news = lock(&self.roster).revoked.insert(id);
+        if is_news {
+            for cell in self.reconsider(&format!("revoke {id}"), by, |_, it| it.id == id) {
                 self.end_hold(&cell, &mut cell.live(), "revoked");
             }
         }
-        Ok(())
+        read.map(drop)
     }
 
     /// Applies a change of the roster to the sandboxes here that it bears on, and gives those.
     fn reconsider(
         &self,
-        namespace: &Name,
         action: &str,
         by: &str,
-        is_meant: impl Fn(&Grant) -> bool,
+        is_meant: impl Fn(&Name, &Grant) -> bool,
     ) -> Vec<Arc<Cell>> {
         let mut cells = self.cells();
         cells.retain(|it| {
-            it.namespace == *namespace && it.live().record.grants.iter().any(&is_meant)
+            it.live().record.grants.iter().any(|grant| is_meant(&it.namespace, grant))
         });
         for cell in &cells {
             self.enforce(cell, &cell.live());
@@ -114,7 +114,11 @@ impl Engine {
     /// Tells a sandbox's gate what it may do. Holding `live` keeps an older word from coming later.
     pub(super) fn enforce(&self, cell: &Cell, live: &Live) {
         let Record { rights, grants, .. } = &live.record;
-        cell.gate.set_rights(&lock(&self.roster).apply(&cell.namespace, rights, grants));
+        let mut rights = lock(&self.roster).apply(&cell.namespace, rights, grants);
+        if live.moved {
+            rights.bind("what is left to a copy on a node that has lost it", Arc::default());
+        }
+        cell.gate.set_rights(&rights);
     }
 
     /// Ends the loans, approvals, calls and streams of whoever has held a sandbox.
@@ -262,7 +266,7 @@ impl Caller {
 
     /// It takes effect before it is stored, and even if it cannot be.
     async fn withdraw(&self, id: GrantId) -> Result<()> {
-        let revocation = Revocation { namespace: self.namespace.clone(), by: self.by() };
+        let revocation = Revocation { by: self.by() };
         let document = Document::new(REVOKED, id, 1, stored::encode(&revocation)?);
         self.absorb(&document)?;
         match self.store(document).await {

@@ -16,8 +16,9 @@ use crate::{
         Caller, Engine,
         catalog::{Entry, Pin, missing},
         cell::Cell,
+        instance::Spec,
         manifest::{MANIFEST, Manifest},
-        record::{Record, Saved},
+        record::{Head, Record, Saved},
     },
     stored, template,
 };
@@ -42,10 +43,33 @@ fn entry(row: &CheckpointRow) -> Option<Entry> {
 
 impl Fleet {
     pub(in crate::engine) async fn history(&self, sandbox: SandboxId) -> Result<Vec<Entry>> {
-        let mut all =
-            Vec::from_iter(self.db.checkpoints_of(sandbox).await?.iter().filter_map(entry));
+        let mut all = Vec::from_iter(self.db.reachable_of(sandbox).await?.iter().filter_map(entry));
         all.sort_by_key(|entry| entry.created);
         Ok(all)
+    }
+
+    /// The last checkpoint in a sandbox's line of history that is uploaded, if that is after its head.
+    pub(super) async fn latest_uploaded(&self, record: &Record) -> Result<Option<(Head, Spec)>> {
+        let rows = self.db.checkpoints_of(record.id).await?;
+        let mut next = record.latest.map(|it| it.checkpoint);
+        while let Some(row) = next.and_then(|id| rows.iter().find(|row| row.id == id.to_string())) {
+            let Manifest { checkpoint, spec, .. } = manifest(row)?;
+            if Some(checkpoint.id) == record.head_checkpoint() && row.is_uploaded {
+                break;
+            } else if row.is_uploaded {
+                let head =
+                    Head { saved: Saved::Checkpoint(checkpoint.id), memory: checkpoint.has_memory };
+                return Ok(Some((head, spec)));
+            }
+            next = checkpoint.parent.map(|it| it.checkpoint);
+        }
+        Ok(None)
+    }
+
+    /// Removes the checkpoints of a sandbox that never came to be.
+    pub(in crate::engine) async fn forget(&self, sandbox: SandboxId) -> Result<()> {
+        let ids = Vec::from_iter(self.history(sandbox).await?.iter().map(|it| it.id));
+        self.db.remove_checkpoints(&ids).await
     }
 
     pub(in crate::engine) async fn checkpoints(

@@ -2,7 +2,10 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -33,6 +36,12 @@ pub(crate) struct Control {
     calls: Mutex<HashMap<String, (Instant, CancellationToken)>>,
     /// Since when the database has answered each time.
     heard: Mutex<Option<Instant>>,
+    /// That of its own handles. Those of its clients outlive it.
+    pub(in crate::engine) own_session: OnceLock<u64>,
+    /// Whether it serves beyond loopback, and has not been told that emulation may be served there.
+    pub(crate) needs_hardware: AtomicBool,
+    /// A node that is emulated, and has not been asked about that, as it listens on loopback.
+    emulated: Mutex<Option<String>>,
 }
 
 /// The backend of a control plane.
@@ -89,7 +98,20 @@ impl Control {
     pub(super) fn new(key: &Key, cluster: &str) -> Result<Self> {
         let authority = identity::authority(key, cluster)?.pem();
         let wire = Wire::to_nodes(&authority, identity::password(key, cluster).into())?;
-        Ok(Self { wire, calls: Mutex::default(), heard: Mutex::default() })
+        let (calls, heard, own_session, needs_hardware, emulated) = Default::default();
+        Ok(Self { wire, calls, heard, own_session, needs_hardware, emulated })
+    }
+
+    pub(crate) fn check_isolation(&self) -> Result<()> {
+        let Some(node) = lock(&self.emulated).clone().filter(|_| self.needs_hardware.load(Relaxed))
+        else {
+            return Ok(());
+        };
+        let message = format!(
+            "this is beyond loopback, and the emulation of the node {node} is no security boundary"
+        );
+        Err(Error::new(ErrorKind::HostSetup, message)
+            .with_remedy("end that node, or allow emulation"))
     }
 
     pub(super) fn peer(&self, caller: &Caller, url: &str) -> Peer {
@@ -108,6 +130,8 @@ impl Control {
 
 pub(super) fn start(engine: &Arc<Engine>, fleet: &Fleet) {
     repeat(engine, "watching the nodes", every(fleet.beat()), |engine| engine.watch_nodes());
+    // A key that is revoked elsewhere ends its streams here, even if no request comes.
+    repeat(engine, "reading the news", every(fleet.beat()), async |engine| engine.refresh().await);
     repeat(engine, "placing sandboxes", every(fleet.beat()), |engine| engine.place_due());
     repeat(engine, "collecting garbage", every(fleet.lease), |engine| engine.collect_garbage());
 }
@@ -118,14 +142,19 @@ impl Engine {
         let (began, heard) = (Instant::now(), lock(&control.heard).take());
         let sessions = Vec::from_iter(lock(&self.registry).sessions.clone());
         if !sessions.is_empty() {
-            fleet.db.renew_sessions(&sessions, fleet.lease).await?;
+            fleet.line.renew_sessions(&sessions, fleet.lease).await?;
         }
-        let nodes = fleet.db.nodes().await?;
+        let (nodes, now) = (fleet.line.nodes().await?, fleet.line.now().await?);
+        let is_near =
+            |url: &String| ["https://127.", "https://[::1]"].iter().any(|it| url.starts_with(it));
+        let emulated = nodes.iter().filter(|it| it.isolation.level < IsolationLevel::Hardware);
+        *lock(&control.emulated) =
+            { emulated }.find(|it| it.url.iter().any(is_near)).map(|it| it.name.clone());
         // Nodes cannot renew while the database is away, so they get a whole lease once it is back.
         let heard =
             heard.filter(|_| began.elapsed() < fleet.lease / 2).unwrap_or_else(Instant::now);
         if heard.elapsed() > fleet.lease {
-            for node in fleet.db.expire().await? {
+            for node in fleet.line.expire(now).await? {
                 tracing::warn!(node, "a node is lost, as its lease has run out");
             }
         }
@@ -150,10 +179,7 @@ impl Engine {
     }
 
     /// A node that cannot be told finds out by itself.
-    pub(in crate::engine) async fn end_session_everywhere(
-        self: &Arc<Self>,
-        session: u64,
-    ) -> Result<()> {
+    pub(in crate::engine) async fn close_session(self: &Arc<Self>, session: u64) -> Result<()> {
         let Some((fleet, control)) = self.control() else { return Ok(()) };
         let caller = Caller { session: Some(session), ..Caller::owner(self.clone()) };
         let end = async |url: String| {

@@ -15,9 +15,7 @@ use super::{control::Peer, routing::Router};
 use crate::{
     Event, Events, PoolInfo,
     api::{
-        Operation, Route,
-        client::decode,
-        op,
+        Operation, Route, op,
         requests::{Attend, Nothing, Question},
     },
     engine::Caller,
@@ -25,8 +23,8 @@ use crate::{
 
 /// How long a pool that has been set is waited for, and how often it is looked at.
 const FILLING: (Duration, Duration) = (Duration::from_secs(600), Duration::from_millis(200));
-/// A node that joins is asked for its questions at the latest after this long.
-const POLL: Duration = Duration::from_secs(5);
+/// How long a node has to say what it knows. One that joins is asked for its questions after as long.
+pub(super) const POLL: Duration = Duration::from_secs(5);
 
 /// A node that is away or closing has nothing that anyone could use.
 fn answers<T>(outcomes: Vec<Result<T>>) -> Result<Vec<T>> {
@@ -45,8 +43,15 @@ impl Router<'_> {
         Ok(self.urls().await?.iter().map(|url| self.peer(url)).collect())
     }
 
-    pub(super) async fn gather<O: Operation>(&self, fields: &Value) -> Result<Vec<O::Reply>> {
-        let call = |peer: Peer| async move { peer.call::<O>(decode(fields.clone())?).await };
+    /// The replies that come within the time of `patience`.
+    pub(super) async fn gather<O: Operation<Request = Nothing>>(
+        &self,
+        patience: Duration,
+    ) -> Result<Vec<O::Reply>> {
+        let late = |_| Error::new(ErrorKind::Unavailable, "the node does not answer");
+        let call = |peer: Peer| async move {
+            tokio::time::timeout(patience, peer.call::<O>(Nothing {})).await.map_err(late)?
+        };
         answers(join_all(self.peers().await?.into_iter().map(call)).await)
     }
 
@@ -103,7 +108,7 @@ impl Router<'_> {
 
     pub(super) async fn pools(&self) -> Result<Vec<PoolInfo>> {
         let mut pools: Vec<PoolInfo> = Vec::new();
-        for part in self.gather::<op::Pools>(&json!(Nothing {})).await?.concat() {
+        for part in self.gather::<op::Pools>(POLL).await?.concat() {
             match pools
                 .iter_mut()
                 .find(|it| (&it.template, it.resources) == (&part.template, part.resources))
@@ -176,7 +181,7 @@ impl Caller {
     pub(super) async fn tell_nodes(&self) -> Result<()> {
         let owner = Caller::owner(self.engine.clone());
         let Some(router) = owner.router() else { return Ok(()) };
-        router.gather::<op::GetQuota>(&json!(Nothing {})).await.map(drop)
+        router.gather::<op::GetQuota>(POLL).await.map(drop)
     }
 
     pub(crate) async fn events_everywhere(&self) -> Result<Events> {

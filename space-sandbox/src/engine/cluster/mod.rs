@@ -36,6 +36,10 @@ use crate::{
     api::{Operation, client::decode},
 };
 
+/// How long a call waits for the news that another is reading.
+const NEWS: Duration = Duration::from_secs(10);
+const NODE_CONNECTIONS: u32 = 3;
+
 /// What a member has of its cluster.
 #[derive(Debug)]
 pub(crate) struct Fleet {
@@ -45,8 +49,18 @@ pub(crate) struct Fleet {
     vault: Vault,
     key: Key,
     duty: Duty,
-    /// The version of the documents that it has, and when it last began to ask for news.
-    seen: tokio::sync::Mutex<(i64, Instant)>,
+    /// The database, on a connection that no load can take from the lease.
+    line: Postgres,
+    seen: tokio::sync::Mutex<Seen>,
+}
+
+/// The last news.
+#[derive(Debug, Default)]
+struct Seen {
+    /// That of the documents.
+    version: i64,
+    asked: Option<Instant>,
+    has_arrivals: bool,
 }
 
 #[derive(Debug)]
@@ -72,12 +86,11 @@ impl Fleet {
         let db = Postgres::connect(&database).await?;
         let id = db.found(&key).await?;
         let (db, duty) = match node {
-            Some(node) => (db.as_node(&node.id), Duty::Node(node)),
+            Some(node) => (db.as_node(&node.id).apart(NODE_CONNECTIONS), Duty::Node(node)),
             None => (db, Duty::Control(Control::new(&key, &id)?)),
         };
-        let (vault, seen) =
-            (Vault::new(db.clone(), bucket, key.clone()), (0, Instant::now()).into());
-        Ok(Arc::new(Self { id, db, lease, vault, key, duty, seen }))
+        let (vault, line) = (Vault::new(db.clone(), bucket, key.clone()), db.apart(1));
+        Ok(Arc::new(Self { id, db, lease, vault, key, duty, line, seen: Default::default() }))
     }
 
     /// Enrols a node, and gives the records of the sandboxes that it has had.
@@ -148,34 +161,47 @@ impl Backends {
 }
 
 impl Engine {
-    /// Calls that overlap share one query.
-    pub(super) async fn read_news(self: &Arc<Self>, fleet: &Arc<Fleet>) -> Result<()> {
-        let (engine, fleet, asked) = (self.clone(), fleet.clone(), Instant::now());
-        let read = async move {
-            let mut seen = tokio::time::timeout(NEWS, fleet.seen.lock()).await.map_err(|_| {
-                Error::new(
-                    ErrorKind::Unavailable,
-                    "the database cannot be reached: it does not answer",
-                )
-            })?;
-            if seen.1 > asked {
-                return Ok(());
-            }
-            let (began, (version, has_arrivals)) = (Instant::now(), fleet.db.news().await?);
-            if version > seen.0 {
-                for (version, document) in fleet.db.changes(seen.0).await? {
-                    engine.absorb(&document)?;
-                    seen.0 = version;
-                }
-                seen.0 = seen.0.max(version);
-            }
-            if has_arrivals {
-                engine.welcome_all().await?;
-            }
-            seen.1 = began;
-            Ok(())
+    pub(super) async fn read_news(self: &Arc<Self>, fleet: &Fleet) -> Result<()> {
+        if self.read_documents(fleet).await? {
+            let engine = self.clone();
+            space_core::uninterrupted(async move { engine.welcome_all().await }).await?;
+        }
+        Ok(())
+    }
+
+    /// Says whether this node has been given sandboxes. Calls that overlap share one query.
+    async fn read_documents(&self, fleet: &Fleet) -> Result<bool> {
+        let silent = |_| {
+            Error::new(ErrorKind::Unavailable, "the database cannot be reached: it does not answer")
         };
-        space_core::uninterrupted(read).await
+        let called = Instant::now();
+        let mut seen = tokio::time::timeout(NEWS, fleet.seen.lock()).await.map_err(silent)?;
+        if seen.asked < Some(called) {
+            let (asked, (version, has_arrivals)) = (Some(Instant::now()), fleet.line.news().await?);
+            if version > seen.version {
+                for (version, document) in fleet.line.changes(seen.version).await? {
+                    self.absorb_or_drop(document);
+                    seen.version = version;
+                }
+            }
+            *seen = Seen { version: seen.version.max(version), asked, has_arrivals };
+        }
+        Ok(seen.has_arrivals)
+    }
+
+    /// What a later release has written must neither stop this one, nor leave an older word in force.
+    fn absorb_or_drop(&self, document: Document) {
+        if let Err(error) = self.absorb(&document) {
+            tracing::warn!(%error, "a document cannot be read");
+            if document.kind != super::admission::KIND {
+                let _ = self.absorb(&Document::new(
+                    document.kind,
+                    document.id,
+                    document.generation,
+                    "",
+                ));
+            }
+        }
     }
 
     /// Begins its work in the background.
@@ -190,9 +216,11 @@ impl Engine {
     pub(super) async fn retire(self: &Arc<Self>, fleet: &Fleet, is_for_good: bool) {
         let retire = async {
             let Some(node) = fleet.node() else {
-                let sessions = Vec::from_iter(space_core::lock(&self.registry).sessions.drain());
-                let ends = sessions.into_iter().map(|id| self.end_session_everywhere(id));
-                return futures::future::try_join_all(ends).await.map(drop);
+                let own =
+                    self.control().and_then(|(_, control)| control.own_session.get().copied());
+                return futures::future::try_join_all(own.map(|id| self.close_session(id)))
+                    .await
+                    .map(drop);
             };
             node.ship_audit(fleet).await?;
             if is_for_good { fleet.db.leave().await } else { Ok(()) }
@@ -203,16 +231,13 @@ impl Engine {
     }
 }
 
-/// How long a call waits for the news that another is reading.
-const NEWS: Duration = Duration::from_secs(10);
-
 /// Performs an operation on up-to-date documents, and `here` unless it belongs elsewhere.
 pub(crate) fn perform<O: Operation>(
     caller: Caller,
     request: O::Request,
     here: fn(Caller, O::Request) -> Pending<O::Reply>,
 ) -> Pending<O::Reply> {
-    Box::pin(async move {
+    let perform = async move {
         let route = &O::ROUTE;
         if matches!(route.name, "Shutdown" | "Describe" | "EndSession") {
             return here(caller, request).await;
@@ -231,7 +256,12 @@ pub(crate) fn perform<O: Operation>(
             caller.tell_nodes().await?;
         }
         Ok(reply)
-    })
+    };
+    if O::IS_ABORTABLE {
+        Box::pin(perform)
+    } else {
+        Box::pin(async { space_core::uninterrupted(perform).await })
+    }
 }
 
 /// Does `work` again and again, until the engine is gone or has left. A lasting failure is logged once.

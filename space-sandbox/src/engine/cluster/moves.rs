@@ -26,12 +26,18 @@ use crate::{
 /// A sandbox that has been at rest this long leaves its node, and costs nothing but its row.
 const RESTING: Duration = Duration::from_secs(3600);
 
+/// A head that is lost here is no worse off elsewhere.
+fn unless_lost(error: Error) -> Result<()> {
+    if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) }
+}
+
 impl Engine {
     /// Takes in the sandboxes that a control plane has given to this node.
     pub(super) async fn welcome_all(self: &Arc<Self>) -> Result<()> {
         let Some((fleet, node)) = self.node().filter(|(_, node)| node.is_open.load(Relaxed)) else {
             return Ok(());
         };
+        let _door = node.door.lock().await;
         for document in fleet.db.records(false).await? {
             match self.welcome(fleet, node, &document).await {
                 Ok(()) => fleet.db.arrived(&[document.id]).await?,
@@ -67,6 +73,7 @@ impl Engine {
         cell.live().holds.extend(holds.clone());
         lock(&node.sessions).extend(holds.into_iter().map(|(session, _)| session));
         if let Some(recovery) = recovery.filter(|_| !is_removed) {
+            cell.live().work.has_gone_back = true;
             self.emit(&cell, EventKind::Recovered { recovery });
             // If this fails, it is written again in the background.
             let _ = self.commit(&cell, |_| (), |_| ()).await;
@@ -78,21 +85,33 @@ impl Engine {
     /// Makes a record go on from the last head that can be had, if its node was lost with anything later.
     async fn recover(&self, fleet: &Fleet, record: &mut Record) -> Result<Option<Recovery>> {
         let mut has_lost = record.vm.take().is_some();
-        if let (Some(head), Some(fallback)) = (record.head, record.abroad.fallback.clone()) {
-            let volume = match head.saved {
+        let is_at_hand = async |saved: Saved| {
+            let volume = match saved {
                 Saved::Template(key) => Some(template::volume(key)?),
                 Saved::Checkpoint(id) => {
                     self.catalog.hold(id).map(|pin| pin.volume()).transpose()?
                 }
             };
             let is_here = volume.is_some_and(|volume| self.storage.path(&volume).exists());
-            if !is_here
-                && fleet.vault.find(&record.namespace, &head.saved.parcel()?).await?.is_none()
-            {
-                let (head, spec) = *fallback;
-                record.spec = Spec { settings: record.spec.settings.clone(), ..spec };
-                (record.head, record.abroad.fallback, has_lost) = (Some(head), None, true);
-            }
+            Ok::<_, Error>(
+                is_here || fleet.vault.find(&record.namespace, &saved.parcel()?).await?.is_some(),
+            )
+        };
+        let mut back = None;
+        if let Some((head, fallback)) = record.head.zip(record.abroad.fallback.clone())
+            && !is_at_hand(head.saved).await?
+            && is_at_hand(fallback.0.saved).await?
+        {
+            back = Some(*fallback);
+        }
+        // With no processes to bring back, the latest disk is the best there is.
+        if has_lost && !back.as_ref().map(|it| it.0).or(record.head).is_some_and(|head| head.memory)
+        {
+            back = fleet.latest_uploaded(record).await?.or(back);
+        }
+        if let Some((head, spec)) = back {
+            record.spec = Spec { settings: record.spec.settings.clone(), ..spec };
+            (record.head, record.abroad.fallback, has_lost) = (Some(head), None, true);
         }
         if !has_lost {
             return Ok(None);
@@ -126,22 +145,19 @@ impl Engine {
     }
 
     async fn hand_back(self: &Arc<Self>, cell: &Arc<Cell>) -> Result<()> {
-        let Some((fleet, _)) = self.node() else { return Ok(()) };
+        let Some((fleet, node)) = self.node() else { return Ok(()) };
         cell.check_present()?;
         if matches!(cell.live().observed(), Observed::Lost | Observed::Unclaimed) {
             self.settle(cell).await?;
         }
         if let Some(instance) = cell.instance() {
             // Most of it goes up while it runs, and a bucket that is away does not stop it at all.
+            self.secure(cell).await.or_else(unless_lost)?;
             self.advance(cell, Reason::Move, None, true).await?;
             self.secure(cell).await?;
             self.put_to_rest(cell, &instance, Reason::Move, "moved to another node").await?;
         }
-        match self.secure(cell).await {
-            // What is lost here is no worse off elsewhere.
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-            _ => {}
-        }
+        self.secure(cell).await.or_else(unless_lost)?;
         let holds = Vec::from_iter(cell.live().holds.clone());
         self.commit(cell, |record| record.abroad.holds = holds, |_| ()).await?;
         // Until the database has answered, nobody can tell whose it is.
@@ -151,11 +167,11 @@ impl Engine {
             (live.moved, live.gone, live.pin) = (true, true, None);
             live.generation
         };
-        let _news = loop {
-            let news = fleet.seen.lock().await;
+        let _door = loop {
+            let door = node.door.lock().await;
             match fleet.db.release(cell.id, generation).await {
-                Err(_) if self.check_open().is_ok() => drop(news),
-                released => break released.map(|()| news)?,
+                Err(_) if self.check_open().is_ok() => drop(door),
+                released => break released.map(|()| door)?,
             }
             tokio::time::sleep(fleet.beat()).await;
         };
@@ -228,6 +244,8 @@ impl Engine {
             let (presence, vm) = {
                 let mut live = cell.live();
                 (live.moved, live.gone, live.pin) = (true, true, None);
+                // A VM that is being started is out of reach, and must be able to do nothing.
+                self.enforce(&cell, &live);
                 (std::mem::take(&mut live.presence), live.record.vm.clone())
             };
             lock(&self.registry).remove(&cell);

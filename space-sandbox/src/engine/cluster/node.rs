@@ -5,7 +5,7 @@ use std::{
     io,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -42,6 +42,10 @@ pub(crate) struct Node {
     /// Whether it has loaded what it had, and can take more in.
     pub(super) is_open: AtomicBool,
     is_listed: AtomicBool,
+    /// How often it has been taken for lost.
+    pub(super) losses: AtomicU64,
+    /// Held while sandboxes come in or go out.
+    pub(super) door: tokio::sync::Mutex<()>,
     /// The ids of the nodes that take sandboxes.
     peers: Mutex<Vec<String>>,
     /// What it has last said that it can start from at once.
@@ -174,7 +178,13 @@ pub(super) fn start(engine: &Arc<Engine>, fleet: &Fleet, node: &Node) {
         let told = uploads.clone().notified_owned();
         Box::pin(async { _ = tokio::time::timeout(UPLOADS, told).await }) as _
     };
-    repeat(engine, "uploading", rest, async |engine| engine.while_open(engine.upload_some()).await);
+    repeat(engine, "uploading", rest, async |engine| {
+        let uploaded = engine.while_open(engine.upload_some()).await;
+        if uploaded.is_err() {
+            tokio::time::sleep(UPLOADS).await;
+        }
+        uploaded.or_else(|error| engine.check_open().map_or(Ok(()), |()| Err(error)))
+    });
 }
 
 impl Engine {
@@ -192,17 +202,18 @@ impl Engine {
         let is_news = lock(&node.has).as_ref() != Some(&has);
         let (asked, url) = (uptime(), lock(&node.url).clone());
         let beat = Beat { lease: fleet.lease, url: url.as_deref(), has: is_news.then_some(&has) };
-        let Some(draining) = fleet.db.renew(beat).await? else {
+        let Some(draining) = fleet.line.renew(beat).await? else {
             *lock(&node.until) = Duration::ZERO;
             tracing::warn!("this node was taken for lost, so it ends its sandboxes and joins anew");
-            let _news = fleet.seen.lock().await;
+            node.losses.fetch_add(1, Relaxed);
+            let _door = node.door.lock().await;
             self.abandon_all().await;
             return node.join(fleet, self.isolation.info(), self.capacity()).await;
         };
         *lock(&node.has) = Some(has);
         node.draining.store(draining, Relaxed);
         // What was revoked while it was away takes effect before anything goes out again.
-        self.refresh().await?;
+        self.read_documents(fleet).await?;
         node.extend(asked, fleet.lease);
         node.is_listed.store(url.is_some(), Relaxed);
         Ok(())
@@ -214,6 +225,7 @@ impl Engine {
 
     async fn keep_up(self: Arc<Self>) -> Result<()> {
         let Some((fleet, node)) = self.node() else { return Ok(()) };
+        self.refresh().await?;
         let peers = fleet.db.peers().await?;
         if std::mem::replace(&mut *lock(&node.peers), peers.clone()) != peers {
             self.pools.nudge();

@@ -2,12 +2,12 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt, stream};
-use space_core::{ErrorKind, Name, Result, random};
+use space_core::{Error, ErrorKind, Name, Result, random};
 use space_git::{Commit, Ledger, Repository};
 use space_store::fleet::{Changes, Upload};
 use tempfile::TempDir;
@@ -121,14 +121,22 @@ impl Ledger for Stored {
         old: Option<&Commit>,
         new: &Commit,
     ) -> Result<bool> {
+        let losses = || self.fleet.node().map(|node| node.losses.load(Relaxed));
+        let before = losses();
         // Branches only go forward, so no repack drops what they have. Other refs may go anywhere.
         let (branches, bundle) = (mirror.branches().await?, scratch(mirror)?);
         let had = Vec::from_iter(branches.values().chain(old).map(ToString::to_string));
         mirror.bundle(bundle.path(), &[new.to_string()], &had).await?;
         let upload = self.fleet.send_objects((&self.namespace, &self.id), bundle.path()).await?;
         let (refs, old) = ([(reference.into(), new.to_string())], old.map_or("", Commit::as_str));
-        let moved =
-            self.fleet.db.move_refs((self.id.as_str(), ""), &upload, &refs, Some(old)).await;
+        let moved = match losses() == before {
+            true => {
+                self.fleet.db.move_refs((self.id.as_str(), ""), &upload, &refs, Some(old)).await
+            }
+            false => {
+                Err(Error::new(ErrorKind::Unavailable, "its node was taken for lost meanwhile"))
+            }
+        };
         if !matches!(moved, Ok(Some(_))) {
             self.fleet.vault.discard(&upload).await;
         }

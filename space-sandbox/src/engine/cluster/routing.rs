@@ -10,7 +10,7 @@ use space_store::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Control, Fleet, checkpoints, control::Peer, rows::key_digest, volumes};
+use super::{Control, Fleet, checkpoints, control::Peer, gather::POLL, rows::key_digest, volumes};
 use crate::{
     SandboxInfo, State,
     api::{
@@ -36,6 +36,14 @@ pub(super) fn pool(namespace: &Name, template: &Name) -> String {
 
 fn name(fields: &Value, field: &str) -> Result<Name> {
     fields[field].as_str().unwrap_or_default().parse()
+}
+
+fn on_no_host(what: &str, remedy: &str) -> Error {
+    Error::new(
+        ErrorKind::Unsupported,
+        format!("a cluster has no one host on which {what} could be"),
+    )
+    .with_remedy(remedy)
 }
 
 /// Whether another node may do better.
@@ -91,13 +99,23 @@ impl Caller {
                 }
             }
             "DrainNode" => router.drain(decode(fields)?).await?,
+            "ExportSandbox" => return Err(on_no_host("a file", "push it to a bucket")),
+            "MakeWorkspace" if !fields["directory"].is_null() => {
+                return Err(on_no_host("a directory", "make the workspace from an upstream"));
+            }
+            "BuildTemplate" if self.has_own_files => {
+                let request = self.send_files(router.fleet, decode(fields)?).await?;
+                router.on_any(route, json!(request), "name").await?
+            }
             "BuildTemplate" | "RemoveTemplate" | "RemovePools" => {
                 router.on_any(route, fields, "name").await?
             }
             "SetPool" => router.fill(decode(router.on_any(route, fields, "name").await?)?).await?,
             "Pools" => json!(router.pools().await?),
-            "Prune" => json!(router.gather::<op::Prune>(&fields).await?.into_iter().sum::<usize>()),
-            "Approvals" => json!(router.gather::<op::Approvals>(&fields).await?.concat()),
+            "Prune" => {
+                json!(router.gather::<op::Prune>(Duration::MAX).await?.into_iter().sum::<usize>())
+            }
+            "Approvals" => json!(router.gather::<op::Approvals>(POLL).await?.concat()),
             "AnswerApproval" | "ProvideSecret" => router.on_whichever(route, fields).await?,
             "Questions" => json!(router.questions(decode(fields)?).await?),
             _ if is_of_workspace => router.on_any(route, fields, "workspace").await?,
@@ -138,13 +156,17 @@ impl Router<'_> {
         wakes: bool,
         attempt: impl Fn(Peer) -> F,
     ) -> Result<T> {
-        let (db, mut avoid, mut missed) = (&self.fleet.db, Vec::new(), None);
+        let (db, mut avoid, mut missed, mut refusal) =
+            (&self.fleet.db, Vec::new(), None, None::<Error>);
         for _ in 0..HOPS {
             let found =
                 db.locate(&self.caller.namespace, Which::Named(sandbox), false).await?.pop();
             let location = found.ok_or_else(|| absent(sandbox))?;
             let Some((node, shown)) = location.node else {
-                db.place(location.id, &avoid, true).await?;
+                let placed = db.place(location.id, &avoid, true).await;
+                placed.map_err(|error| {
+                    refusal.take().filter(|it| it.kind() != ErrorKind::HostFull).unwrap_or(error)
+                })?;
                 continue;
             };
             // It has not moved, so what was missing was something else.
@@ -162,10 +184,17 @@ impl Router<'_> {
                 Err(error) if error.kind() == ErrorKind::NotFound => {
                     missed = Some((location.moves, error))
                 }
+                // It is placed where its memory can be restored, so one more try is enough.
+                Err(error) if error.kind() == ErrorKind::Incompatible && refusal.is_some() => {
+                    return Err(error);
+                }
                 Err(error) if wakes && is_refusal(&error) && !avoid.contains(&node) => {
                     let (peer, sandbox) = (self.control.peer(&self.admin(), &url), sandbox.clone());
-                    peer.call::<op::Relocate>(OnSandbox { sandbox }).await.map_err(|_| error)?;
+                    peer.call::<op::Relocate>(OnSandbox { sandbox })
+                        .await
+                        .map_err(|_| error.clone())?;
                     avoid.push(node);
+                    refusal = Some(error);
                 }
                 outcome => return outcome,
             }
@@ -188,7 +217,10 @@ impl Router<'_> {
         let mut outcome = Err(Error::new(ErrorKind::Unavailable, "the cluster has no node"));
         for url in nodes.into_iter().filter(|node| node.is_live).filter_map(|node| node.url) {
             outcome = self.peer(&url).send(route, fields.clone()).await;
-            if !outcome.as_ref().is_err_and(is_unanswered) {
+            if !outcome
+                .as_ref()
+                .is_err_and(|it| is_unanswered(it) || it.kind() == ErrorKind::HostFull)
+            {
                 break;
             }
         }
@@ -252,7 +284,12 @@ impl Router<'_> {
             let chosen = self.fleet.db.choose(&wish, None).await;
             let node = chosen
                 .map_err(|error| refusal.take().filter(|_| is_refusal(&error)).unwrap_or(error))?;
-            match self.peer(&node.url.unwrap_or_default()).send(route, fields.clone()).await {
+            let started =
+                self.peer(&node.url.unwrap_or_default()).send(route, fields.clone()).await;
+            if started.is_err() {
+                let _ = self.fleet.db.refund(&node.id, &wish).await;
+            }
+            match started {
                 Err(error) if is_refusal(&error) || is_unanswered(&error) => {
                     refusal = (error.kind() != ErrorKind::HostFull).then_some(error);
                 }

@@ -1,11 +1,19 @@
 //! Volumes on their way to and from the bucket. A node's storage is a cache of that.
 
-use space_core::{Error, ErrorKind, Name, Result, Volume};
+use space_core::{Error, ErrorKind, Name, Result, Volume, random};
 use space_net::Lease;
 use space_store::Draft;
 
 use super::Fleet;
-use crate::{engine::Backends, stored};
+use crate::{
+    api::requests::{Build, Instruction},
+    engine::{Backends, Caller},
+    stored,
+};
+
+/// What a path begins with if it stands for the parcel with the name that follows.
+const SENT: &str = "in the bucket:";
+const FILE: &str = "file";
 
 /// The name of the parcel of an image or a template.
 pub(super) fn name(volume: &Volume) -> String {
@@ -88,5 +96,36 @@ impl Backends {
             self.upload(fleet, (namespace, &names[n]), volume, &names[..n]).await?;
         }
         Ok(())
+    }
+}
+
+impl Caller {
+    /// Puts the files that a build copies where a node finds them. They are collected as images are.
+    pub(super) async fn send_files(&self, fleet: &Fleet, mut request: Build) -> Result<Build> {
+        for step in &mut request.steps {
+            let Instruction::Copy { from, .. } = step else { continue };
+            let directory = tempfile::tempdir_in(from.with_file_name(""))?;
+            std::fs::hard_link(&from, directory.path().join(FILE))?;
+            let name = format!("files-{:032x}", u128::from_ne_bytes(random()));
+            fleet.vault.send((&self.namespace, &name), directory.path(), &[], &|| Ok(())).await?;
+            *from = format!("{SENT}{name}").into();
+        }
+        Ok(request)
+    }
+
+    /// Gets those files. They stay for as long as the drafts do.
+    pub(crate) async fn receive_files(&self, request: &mut Build) -> Result<Vec<Draft>> {
+        let (Some(fleet), mut drafts) = (&self.fleet, Vec::new()) else { return Ok(Vec::new()) };
+        for step in &mut request.steps {
+            let Instruction::Copy { from, .. } = step else { continue };
+            let Some(name) = from.to_str().and_then(|it| it.strip_prefix(SENT)) else { continue };
+            let gone = || Error::new(ErrorKind::NotFound, "the files of the build are gone");
+            let parcel = fleet.vault.find(&self.namespace, name).await?.ok_or_else(gone)?;
+            let draft = Draft::create(&self.storage).await?;
+            fleet.vault.receive(&self.namespace, &parcel, &draft.path()).await?;
+            *from = draft.path().join(FILE);
+            drafts.push(draft);
+        }
+        Ok(drafts)
     }
 }

@@ -48,6 +48,8 @@ pub(in crate::engine) struct Work {
     saving: Arc<tokio::sync::Mutex<String>>,
     /// When the last save began.
     saved: Option<SystemTime>,
+    /// Whether the work that was last saved may be later than its present.
+    pub(in crate::engine) has_gone_back: bool,
     pub(super) outcomes: Vec<(Commit, Result<Submission>)>,
 }
 
@@ -115,6 +117,11 @@ impl Engine {
         let saving = cell.live().work.saving.clone();
         let mut last = saving.lock().await;
         cell.live().work.saved = Some(SystemTime::now());
+        if self.is_in_cluster() && cell.live().work.has_gone_back {
+            let workspace = cell.checkout()?.workspace;
+            self.repository(&cell.namespace, &workspace).await?.keep_saved_work(cell.id).await?;
+            cell.live().work.has_gone_back = false;
+        }
         let before = instance.activity().await?.cpu;
         let saved = cell.run(guest, "save", &std::mem::take(&mut *last), "").await;
         let spent = instance.activity().await?.cpu.saturating_sub(before);

@@ -218,7 +218,10 @@ impl Caller {
                 )
             })?;
         let upstream = Upstream { location, token: token.map(|token| token.0) };
-        Ok((self.repository(&self.namespace, &workspace).await?, upstream))
+        let repository = self.repository(&self.namespace, &workspace).await?;
+        #[cfg(feature = "cluster")]
+        self.fleet.iter().try_for_each(|fleet| fleet.permit())?;
+        Ok((repository, upstream))
     }
 
     pub(crate) async fn pull_workspace(self, request: Exchange) -> Result<Submission> {
