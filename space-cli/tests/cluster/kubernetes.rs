@@ -86,7 +86,8 @@ pub(crate) async fn slow_the_chart_installs_and_a_resource_becomes_a_vm(
     let install = format!(
         "upgrade --install it {CHART} -n space --create-namespace --set image=space,bucket=s3://space/cluster,node.memoryBudget=1Gi"
     );
-    assert!(attempt("helm", &install).unwrap_err().to_string().contains("in the clear"));
+    let refusal = attempt("helm", &install).unwrap_err().to_string();
+    assert!(refusal.contains("in the clear"), "{refusal}");
     let all = "control.tlsSecret=tls,node.privileged=true,node.configSecret=more,node.config=#";
     attempt("helm", &format!("{install},{all}")).unwrap();
     attempt("helm", &format!("{install},control.allowPlainHttp=true")).unwrap();

@@ -140,7 +140,10 @@ impl Rig {
 
     async fn empty(&self) -> Result<()> {
         for info in self.clients[1].sandboxes().list().await? {
-            self.clients[1].sandboxes().get(info.id).await?.remove().await?;
+            // An ephemeral one may be on its way out.
+            if let Ok(sandbox) = self.clients[1].sandboxes().get(info.id).await {
+                sandbox.remove().await?;
+            }
         }
         for checkpoint in self.clients[1].checkpoints().list().await? {
             self.clients[1].checkpoints().remove(checkpoint.id()).await?;

@@ -89,9 +89,11 @@ impl Postgres {
                 (SELECT count(*) FROM unnest($1) AS liked WHERE liked = ANY (has)) FROM space.nodes";
         let row = |(a, b, c, d, e, f, g, h, likes)| Some((node((a, b, c, d, e, f, g, h))?, likes));
         let nodes = sql!(self, list, &wish.likes).await?.into_iter().filter_map(row).collect();
-        // Its generation leaps, so that no write of an earlier stay on the same node can come late.
-        let take = "WITH taken AS (UPDATE space.nodes SET used = used + $2
-                WHERE id = $1 AND NOT draining AND ($2 = 0 OR used + $2 <= memory) RETURNING id),
+        // The rows count too, as a node's own forks and wakes are not in `used` until it renews.
+        // The generation leaps, so that no write of an earlier stay on the same node can come late.
+        let take = "WITH taken AS (UPDATE space.nodes SET used = greatest(used, sum) + $2
+                FROM (SELECT sum(memory) FROM space.sandboxes WHERE node = $1 AND has_vm) AS now
+                WHERE id = $1 AND NOT draining AND ($2 = 0 OR greatest(used, sum) + $2 <= memory) RETURNING id),
             given AS (UPDATE space.sandboxes s
                 SET node = taken.id, arrived = false, moves = moves + 1, generation = generation + 1000
                 FROM taken WHERE s.id = $3 AND node IS NULL)

@@ -50,6 +50,8 @@ pub(in crate::engine) struct Work {
     saved: Option<SystemTime>,
     /// Whether the work that was last saved may be later than its present.
     pub(in crate::engine) has_gone_back: bool,
+    /// Why its Git was turned away, if the repository of a cluster could not be had.
+    pub(super) outage: Option<Error>,
     pub(super) outcomes: Vec<(Commit, Result<Submission>)>,
 }
 
@@ -74,7 +76,10 @@ impl Cell {
         let run = command.current_dir("/").input(input).output();
         let late =
             |_| Error::new(ErrorKind::TimedOut, format!("Git took over {LIMIT:?} in the guest"));
-        tokio::time::timeout(LIMIT, run).await.map_err(late)?
+        self.live().work.outage = None;
+        let output = tokio::time::timeout(LIMIT, run).await.map_err(late)??;
+        let outage = self.live().work.outage.clone().filter(|_| !output.status.success());
+        outage.map_or(Ok(output), Err)
     }
 }
 

@@ -81,7 +81,11 @@ pub(in crate::engine) async fn serve(engine: Arc<Engine>, cell: Arc<Cell>, strea
     };
     let (repository, workspace) = match open.await {
         Ok(opened) => opened,
-        Err(error) => return drop(Repository::refuse(stream, &error).await),
+        Err(error) => {
+            cell.live().work.outage =
+                Some(error.clone()).filter(|it| it.kind() == ErrorKind::Unavailable);
+            return drop(Repository::refuse(stream, &error).await);
+        }
     };
     let visit = Arc::new(Visit { engine: Arc::downgrade(&engine), cell: cell.clone(), workspace });
     drop(engine);
