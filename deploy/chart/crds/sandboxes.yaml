@@ -29,15 +29,20 @@ spec:
               x-kubernetes-validations:
                 - message: only the state and the policy of a sandbox can change
                   rule: >-
-                    self.template == oldSelf.template && self.?env == oldSelf.?env && self.?cpus == oldSelf.?cpus
-                    && self.?memory == oldSelf.?memory && self.?disk == oldSelf.?disk
+                    has(self.env) == has(oldSelf.env) && has(self.cpus) == has(oldSelf.cpus)
+                    && has(self.memory) == has(oldSelf.memory) && has(self.disk) == has(oldSelf.disk)
               properties:
-                template: {type: string, maxLength: 512, description: 'A template, a checkpoint or a registry reference.'}
+                template:
+                  description: A template, a checkpoint or a registry reference.
+                  type: string
+                  maxLength: 512
+                  x-kubernetes-validations: &fixed
+                    - {rule: self == oldSelf, message: only the state and the policy of a sandbox can change}
                 state: {type: string, enum: [Running, Paused, Suspended, Stopped], default: Running}
-                env: {type: object, additionalProperties: {type: string}}
-                cpus: {type: integer, minimum: 1, maximum: 1024}
-                memory: {type: string, maxLength: 32, description: Such as 512Mi.}
-                disk: {type: string, maxLength: 32, description: Such as 4Gi.}
+                env: {type: object, maxProperties: 1024, additionalProperties: {type: string}, x-kubernetes-validations: *fixed}
+                cpus: {type: integer, minimum: 1, maximum: 1024, x-kubernetes-validations: *fixed}
+                memory: {type: string, maxLength: 32, description: Such as 512Mi., x-kubernetes-validations: *fixed}
+                disk: {type: string, maxLength: 32, description: Such as 4Gi., x-kubernetes-validations: *fixed}
                 policy:
                   description: What it may reach, with the keys of a policy file.
                   type: object

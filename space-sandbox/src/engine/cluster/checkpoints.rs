@@ -179,7 +179,8 @@ impl Engine {
                 return Err(Error::new(ErrorKind::Unavailable, message)
                     .with_remedy("bring that node back, or use a checkpoint that is uploaded"));
             }
-            self.while_open(async { Ok(tokio::time::sleep(WAIT.1).await) }).await?;
+            self.check_open()?;
+            tokio::time::sleep(WAIT.1).await;
         }
         Ok(())
     }

@@ -65,7 +65,7 @@ struct Seen {
 
 #[derive(Debug)]
 enum Duty {
-    Control(Control),
+    Control(Box<Control>),
     Node(Arc<Node>),
 }
 
@@ -87,7 +87,7 @@ impl Fleet {
         let id = db.found(&key).await?;
         let (db, duty) = match node {
             Some(node) => (db.as_node(&node.id).apart(NODE_CONNECTIONS), Duty::Node(node)),
-            None => (db, Duty::Control(Control::new(&key, &id)?)),
+            None => (db, Duty::Control(Control::new(&key, &id)?.into())),
         };
         let (vault, line) = (Vault::new(db.clone(), bucket, key.clone()), db.apart(1));
         Ok(Arc::new(Self { id, db, lease, vault, key, duty, line, seen: Default::default() }))

@@ -328,7 +328,7 @@ impl Router<'_> {
             self.follow(&id, false, |peer| async move { peer.send(route, fields.clone()).await })
                 .await
         };
-        patiently(wait, || attempt()).await
+        patiently(wait, attempt).await
     }
 
     /// The forks that its own node has no room for start on others.
@@ -347,7 +347,7 @@ impl Router<'_> {
                 self.fleet.db.place(fork.id, &[], false).await?;
                 self.on_owner(&op::Resume::ROUTE, &fields, "sandbox").await
             };
-            if let Err(error) = patiently(wait, || resume()).await {
+            if let Err(error) = patiently(wait, resume).await {
                 return self.on_owner(&op::Remove::ROUTE, &fields, "sandbox").await.and(Err(error));
             }
             self.inspect(&op::Inspect::ROUTE, fields).await
