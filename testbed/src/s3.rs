@@ -77,8 +77,8 @@ impl S3 {
 fn request(port: u16, line: &str) -> Result<()> {
     let (mut stream, mut answer) = (TcpStream::connect(("127.0.0.1", port))?, String::new());
     // One that comes while the server starts may never be answered.
-stream.set_read_timeout(Some(std::time::Duration::from_secs(2)))?;
-stream.write_all(format!("{line} HTTP/1.0\r\nContent-Length: 0\r\n\r\n").as_bytes())?;
+    stream.set_read_timeout(Some(std::time::Duration::from_secs(2)))?;
+    stream.write_all(format!("{line} HTTP/1.0\r\nContent-Length: 0\r\n\r\n").as_bytes())?;
     stream.read_to_string(&mut answer)?;
     let status = answer.split(' ').nth(1).unwrap_or_default();
     ensure!(status.starts_with('2') || status == "409", "{line} gave {status}");
