@@ -9,8 +9,7 @@ use space_testbed::Postgres;
 use crate::{Fixture, builder, remote, root};
 
 /// These have no use for the home or the storage of their runtime.
-pub(crate) const ALSO: [&str; 7] = [
-    "agents::no_sequence_of_steps",
+pub(crate) const ALSO: [&str; 6] = [
     "network::a_build_has",
     "remote::a_token_leads",
     "roles::",
