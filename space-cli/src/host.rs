@@ -15,9 +15,9 @@ pub(crate) async fn doctor(builder: &RuntimeBuilder, json: bool) -> Result<u8> {
     }
     for finding in findings.iter().filter(|_| !json) {
         let mark = format!("{:?}", finding.severity).to_lowercase();
-        print(format_args!("{mark:8}{:13}{}", finding.subject, finding.detail));
+        print(format_args!("{mark:8}{:17}{}", finding.subject, finding.detail));
         if let Some(remedy) = &finding.remedy {
-            print(format_args!("{:21}remedy: {remedy}", ""));
+            print(format_args!("{:25}remedy: {remedy}", ""));
         }
     }
     Ok(findings.iter().any(|finding| finding.severity == Severity::Error).into())

@@ -14,7 +14,9 @@ use humantime::parse_duration as duration;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Deserialize;
 use serde_json::json;
-use space_sandbox::{Backend, Connect, Error, ErrorKind, Result, Runtime, RuntimeBuilder, Size};
+use space_sandbox::{
+    Backend, Connect, Error, ErrorKind, Result, Runtime, RuntimeBuilder, Size, Wall,
+};
 use space_server::{Api, Listen, Server};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
@@ -45,6 +47,12 @@ pub(crate) struct Serve {
     /// The same for the members of its pools, where none is half of the host's memory
     #[arg(long, value_name = "SIZE", value_parser = or_none)]
     pool_budget: Option<Size>,
+    /// How much a guest may read and write in a second, on each disk [default: 1G]
+    #[arg(long, value_name = "SIZE")]
+    disk_rate: Option<Size>,
+    /// Refuse to start unless these walls stand round each VMM. Without WALLS, all that `doctor` lists
+    #[arg(long, value_name = "WALLS", num_args = 0..=1, value_delimiter = ',')]
+    require_walls: Option<Vec<Wall>>,
     /// Serve on TCP too, to those who have a key. Without ADDR that is 127.0.0.1:7700
     #[arg(long, value_name = "ADDR", num_args = 0..=1, default_missing_value = "127.0.0.1:7700")]
     listen: Option<SocketAddr>,
@@ -102,6 +110,10 @@ pub(crate) async fn serve(builder: RuntimeBuilder, options: Serve, output: &Outp
     let builder = given(options.disk_budget).fold(builder, RuntimeBuilder::disk_budget);
     let builder = given(options.memory_budget).fold(builder, RuntimeBuilder::memory_budget);
     let builder = given(options.pool_budget).fold(builder, RuntimeBuilder::pool_budget);
+    let builder = options.disk_rate.into_iter().fold(builder, RuntimeBuilder::disk_rate);
+    let walls =
+        options.require_walls.as_deref().map(|it| if it.is_empty() { Wall::ALL } else { it });
+    let builder = walls.into_iter().fold(builder, RuntimeBuilder::require_walls);
     let runtime =
         options.membership.apply(builder)?.wait(options.wait).setup().await?.open().await?;
     // Until here a signal ends the process, which leaves the sandboxes as they are.
@@ -122,11 +134,11 @@ pub(crate) async fn serve(builder: RuntimeBuilder, options: Serve, output: &Outp
             _ = hangup.recv() => true,
         };
         tokio::select! {
-                    // A node serves on while its sandboxes move.
-        () = async { if !is_node { api.drain(options.drain).await } } => {}
-        // Whoever presses Ctrl-C again does not want to wait.
-                    _ = interrupt.recv() => {}
-                }
+            // A node serves on while its sandboxes move.
+            () = async { if !is_node { api.drain(options.drain).await } } => {}
+            // Whoever presses Ctrl-C again does not want to wait.
+            _ = interrupt.recv() => {}
+        }
         end(runtime.clone(), detach).await
     };
     let control = async {

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::{Digest, Error, ErrorKind, Resources, Result, Storage};
+use crate::{Digest, Error, ErrorKind, Resources, Result, Size, Storage, Wall};
 
 /// A way to run VMs.
 ///
@@ -24,6 +24,11 @@ pub trait Isolation: fmt::Debug + Send + Sync {
     /// On failure no process is left. On success the machine must keep working even if the
     /// directory that it was restored from is removed.
     async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>>;
+
+    /// The walls that will stand round each VMM that it starts.
+    fn walls(&self) -> Vec<Wall> {
+        Vec::new()
+    }
 
     /// What runs a VM that is restored from memory that `saved` wrote, or `None` if nothing can.
     fn restorer(&self, saved: &IsolationInfo) -> Option<IsolationInfo> {
@@ -91,6 +96,11 @@ pub trait Machine: fmt::Debug + Send + Sync {
     /// The host process that runs the VM, if there is one.
     fn pid(&self) -> Option<u32> {
         None
+    }
+
+    /// The walls that stand round that process.
+    fn walls(&self) -> Vec<Wall> {
+        Vec::new()
     }
 }
 
@@ -184,6 +194,8 @@ pub struct Launch {
     pub disk: PathBuf,
     /// Processors and memory.
     pub resources: Resources,
+    /// How much the guest may read and write in a second, on each disk.
+    pub disk_rate: Size,
     /// A directory written by [`Machine::save`], or `None` for a cold boot.
     pub restore: Option<PathBuf>,
     /// The program of the [`restorer`](Isolation::restorer), if it has one.
@@ -191,9 +203,9 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// A cold boot.
+    /// A cold boot, with a disk rate of 1 GiB.
     pub fn new(dir: PathBuf, base: PathBuf, disk: PathBuf, resources: Resources) -> Self {
-        Self { dir, base, disk, resources, restore: None, program: None }
+        Self { dir, base, disk, resources, disk_rate: Size::gib(1), restore: None, program: None }
     }
 }
 

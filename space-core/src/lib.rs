@@ -21,6 +21,7 @@ mod state;
 mod storage;
 mod support;
 mod text;
+mod wall;
 
 pub use case::Case;
 pub use error::{Context, Error, ErrorKind, Result};
@@ -44,3 +45,4 @@ pub use storage::{Shelf, Storage, StorageInfo, Volume};
 pub use support::{blocking, lock, random, root_cause, uninterrupted};
 #[doc(hidden)]
 pub use text::from_toml;
+pub use wall::Wall;

@@ -13,6 +13,9 @@ use crate::{Error, ErrorKind, Result, Size};
 ///
 /// A volume starts as a writable draft on [`Shelf::Scratch`]. It is then either removed, or
 /// published: from then on it is whole, durable and never changes.
+///
+/// A VMM may run as a user of its own, and is handed its files open. So keep other users out of the
+/// directories, and let all read the files of a volume whose modes cannot be changed later.
 #[async_trait]
 pub trait Storage: fmt::Debug + Send + Sync {
     /// What this storage is and can do.

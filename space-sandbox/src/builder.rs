@@ -1,5 +1,6 @@
 use std::{
     fs::DirBuilder,
+    ops::RangeInclusive,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -8,7 +9,7 @@ use std::{
 
 use space_core::{
     Approver, Context, Credentials, Error, ErrorKind, Inspector, Isolation, IsolationInfo,
-    IsolationLevel, Memory, Pool, Progress, Result, Rule, Size, StateStore, Step, Storage,
+    IsolationLevel, Memory, Pool, Progress, Result, Rule, Size, StateStore, Step, Storage, Wall,
     blocking,
 };
 use space_net::{Gateway, Hooks, Network};
@@ -27,6 +28,7 @@ use crate::{
 };
 
 const DATABASE: &str = "state.sqlite";
+const DISK_RATES: RangeInclusive<Size> = Size::mib(1)..=Size::gib(1024);
 
 /// The settings of a [`Runtime`].
 #[derive(Clone, Debug, Default)]
@@ -46,6 +48,8 @@ pub struct RuntimeBuilder {
     memory_budget: Option<Option<Size>>,
     pool_budget: Option<Option<Size>>,
     least_isolation: Option<IsolationLevel>,
+    least_walls: Vec<Wall>,
+    disk_rate: Option<Size>,
     guest_timeout: Option<Duration>,
     cache_limit: Option<Size>,
     progress: Progress,
@@ -155,6 +159,20 @@ impl RuntimeBuilder {
         self
     }
 
+    /// Refuses to open where one of `walls` could not stand round each VMM. Without this, those stand
+    /// that the host allows, and [`doctor`](Self::doctor) says which. [`Wall::ALL`] takes root.
+    pub fn require_walls(mut self, walls: &[Wall]) -> Self {
+        self.least_walls.extend(walls);
+        self
+    }
+
+    /// How much a guest may read and write in a second, on each of its two disks: from 1 MiB to 1 TiB.
+    /// By default 1 GiB. It applies to the VMs that start from now on.
+    pub fn disk_rate(mut self, per_second: Size) -> Self {
+        self.disk_rate = Some(per_second);
+        self
+    }
+
     /// How long a guest may take to boot, or stay silent, before calls on it fail with
     /// [`ErrorKind::TimedOut`]. A command that prints nothing is not silence. By default 2 minutes.
     pub fn guest_timeout(mut self, timeout: Duration) -> Self {
@@ -234,7 +252,8 @@ impl RuntimeBuilder {
     /// Looks at the host, and says what it lacks and what to do about it. It changes nothing.
     pub async fn doctor(&self) -> Result<Vec<Finding>> {
         let (host, home, backend) = (self.host()?, self.home_path()?, self.backend);
-        Ok(blocking(move || doctor::examine(&host, &home, backend)).await)
+        let required = self.least_walls.clone();
+        Ok(blocking(move || doctor::examine(&host, &home, backend, &required)).await)
     }
 
     /// Opens the runtime. This downloads nothing. Durable sandboxes that the runtime before left
@@ -319,6 +338,7 @@ impl RuntimeBuilder {
         } else {
             let storage = space_store::Directory::open(&home.join("control"))?;
             self.isolation = Some(Arc::new(Nowhere::default()));
+            self.least_walls.clear();
             self.storage = Some(Arc::new(storage));
         }
         self.hooks.lease = node.clone().map(|node| node as _);
@@ -339,6 +359,15 @@ impl RuntimeBuilder {
         let isolation =
             self.isolation.clone().map_or_else(|| self.host()?.open(&home.join(PROGRAMS)), Ok)?;
         self.check(isolation.info())?;
+        let standing = isolation.walls();
+        if let Some(wall) = self.least_walls.iter().find(|wall| !standing.contains(wall)) {
+            let message = format!("the wall {wall} is required, and cannot stand on this host");
+            return Err(Error::new(ErrorKind::HostSetup, message).with_remedy("see `space doctor`"));
+        }
+        if let Some(rate) = self.disk_rate.filter(|it| !DISK_RATES.contains(it)) {
+            let message = format!("a disk rate is from 1 MiB to 1 TiB, not {rate}");
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
         let storage = self.storage.map_or_else(|| space_store::open(&home), Ok)?;
         // On a connection of its own, no search holds up a change of state.
         let default = || Sqlite::open(&home.join(DATABASE)).map(|it| Arc::new(it) as _);
@@ -351,6 +380,7 @@ impl RuntimeBuilder {
             state,
             oversight,
             guest_timeout: self.guest_timeout.unwrap_or(Duration::from_secs(120)),
+            disk_rate: self.disk_rate,
             cache_limit: self.cache_limit.unwrap_or(Size::gib(20)),
             budgets,
             pool: self.pool.unwrap_or_else(|| Arc::new(ByDemand)),

@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use serde::Serialize;
-use space_core::Result;
+use space_core::{Result, Wall};
 use space_vmm::{Backend, Host};
 
 /// How much a [`Finding`] matters.
@@ -31,7 +31,12 @@ pub struct Finding {
     pub remedy: Option<String>,
 }
 
-pub(crate) fn examine(host: &Host, home: &Path, backend: Backend) -> Vec<Finding> {
+pub(crate) fn examine(
+    host: &Host,
+    home: &Path,
+    backend: Backend,
+    required: &[Wall],
+) -> Vec<Finding> {
     let open = |kept: tempfile::TempDir| Ok(host.open(kept.path())?.info().to_string());
     let chosen = tempfile::tempdir().map_err(Into::into).and_then(open);
     let checks = host.inspect().into_iter().chain(space_store::inspect(home));
@@ -39,7 +44,8 @@ pub(crate) fn examine(host: &Host, home: &Path, backend: Backend) -> Vec<Finding
         let optional = match subject {
             "kvm" | "firecracker" => backend != Backend::Firecracker,
             "qemu" => backend != Backend::Qemu,
-            _ => subject == "storage",
+            "storage" => true,
+            _ => subject.parse().is_ok_and(|it| it != Wall::Landlock && !required.contains(&it)),
         };
         let (severity, detail, remedy) = match outcome {
             Ok(detail) => (Severity::Ok, detail, None),

@@ -9,7 +9,7 @@ use std::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use space_core::{
-    CheckpointId, Digest, Error, Resources, SandboxId,
+    CheckpointId, Digest, Error, Resources, SandboxId, Wall,
     schema::{Span, Time},
 };
 
@@ -96,6 +96,8 @@ pub struct SandboxInfo {
     pub node: Option<String>,
     /// The process that runs its VM, on the runtime's host, for monitoring.
     pub vmm_pid: Option<u32>,
+    /// The walls that stand round that process.
+    pub walls: Vec<Wall>,
     /// Why it has [failed](State::Failed).
     pub failure: Option<Error>,
 }

@@ -114,7 +114,7 @@ pub use space_core::{
     Answer, Approval, ApprovalId, Approver, Aspect, Attempt, CheckpointId, Credentials, Digest,
     Dropped, Error, ErrorKind, GrantId, Inspection, Inspector, IsolationInfo, IsolationLevel,
     KeyId, Note, Permissions, Policy, Resources, Result, Role, Rule, SandboxId, Secret,
-    SecretRequest, Size, Step, StorageInfo,
+    SecretRequest, Size, Step, StorageInfo, Wall,
 };
 pub use space_git::{Commit, Conflict, Hunk, Submission};
 pub use space_net::{Decision, Network, Outcome, SecretSource};

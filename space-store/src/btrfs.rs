@@ -1,7 +1,10 @@
 use std::{
     fs::{self, File},
     io,
-    os::fd::{AsRawFd, OwnedFd},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::fs::PermissionsExt,
+    },
     path::{Path, PathBuf},
 };
 
@@ -94,7 +97,10 @@ impl Storage for Btrfs {
         let publish = move || {
             // A snapshot commits everything in one transaction, but reports no failed write.
             for entry in fs::read_dir(&from)? {
-                write_out(&File::open(entry?.path())?)?;
+                let file = File::open(entry?.path())?;
+                // Whatever the umask. In a snapshot it would be too late.
+                file.set_permissions(PermissionsExt::from_mode(0o644))?;
+                write_out(&file)?;
             }
             cause(cause(Subvolume::get(&*from))?.snapshot(&*to, SnapshotFlags::READ_ONLY, None))
         };

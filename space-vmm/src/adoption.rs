@@ -13,6 +13,8 @@ use std::{
 use rustix::process::{Pid, PidfdFlags};
 use serde::{Deserialize, Serialize};
 
+use crate::process::Walled;
+
 const NOTE: &str = "process.json";
 const FORMAT: u64 = 1;
 
@@ -20,7 +22,7 @@ const FORMAT: u64 = 1;
 pub(crate) struct Note {
     format: u64,
     pub(crate) vmm: String,
-    pub(crate) pid: u32,
+    pub(crate) process: Walled,
     /// The size of the guest's memory.
     pub(crate) memory: u64,
     /// Tells the process from any other that has had its id.
@@ -28,8 +30,14 @@ pub(crate) struct Note {
 }
 
 impl Note {
-    pub(crate) fn write(directory: &Path, vmm: &str, pid: u32, memory: u64) -> io::Result<()> {
-        let note = Self { format: FORMAT, vmm: vmm.into(), pid, memory, birth: birth(pid)? };
+    pub(crate) fn write(
+        directory: &Path,
+        vmm: &str,
+        process: Walled,
+        memory: u64,
+    ) -> io::Result<()> {
+        let birth = birth(process.pid)?;
+        let note = Self { format: FORMAT, vmm: vmm.into(), process, memory, birth };
         fs::write(directory.join(NOTE), serde_json::to_vec(&note)?)
     }
 
@@ -46,9 +54,10 @@ impl Note {
                 );
             }
             let note: Self = serde_json::from_value(note)?;
-            let pid = Pid::from_raw(note.pid.cast_signed()).ok_or(io::ErrorKind::InvalidData)?;
+            let id = note.process.pid;
+            let pid = Pid::from_raw(id.cast_signed()).ok_or(io::ErrorKind::InvalidData)?;
             let process = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
-            io::Result::Ok((birth(note.pid)? == note.birth).then_some((note, process)))
+            io::Result::Ok((birth(id)? == note.birth).then_some((note, process)))
         };
         find().or_else(|error| match error.raw_os_error() {
             None if error.kind() == io::ErrorKind::Other => Err(error),
@@ -59,7 +68,7 @@ impl Note {
 
     /// Opens for reading what the process has as `descriptor`.
     pub(crate) fn open(&self, descriptor: i32) -> io::Result<File> {
-        let path = format!("/proc/{}/fd/{descriptor}", self.pid);
+        let path = format!("/proc/{}/fd/{descriptor}", self.process.pid);
         File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
     }
 

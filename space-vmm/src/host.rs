@@ -6,15 +6,15 @@ use std::{
 };
 
 use semver::Version;
-use space_core::{Error, ErrorKind, Isolation, IsolationLevel, Progress, Result, blocking};
+use space_core::{Error, ErrorKind, Isolation, IsolationLevel, Progress, Result, Wall, blocking};
 
 use crate::{
-    confine::Rules,
     firecracker::{self, Firecracker},
     kernel::Kernel,
     kvm,
     qemu::{self, Qemu},
     setup,
+    walls::Walls,
 };
 
 /// Which VMM runs the sandboxes.
@@ -97,21 +97,31 @@ impl Host {
         }
         let level = if kvm.is_ok() { IsolationLevel::Hardware } else { IsolationLevel::Emulated };
         let (program, version) = qemu()?;
-        Ok(Arc::new(Qemu::new(program, &version, self.kernel()?, level)))
+        Ok(Arc::new(Qemu::new(program, &version, self.kernel()?, level)?))
     }
 
     /// Each thing that a backend needs, and what was found or what is wrong. This blocks.
     pub fn inspect(&self) -> Vec<(&'static str, Result<String>)> {
         let found =
             |(program, version): (PathBuf, _)| format!("{version} at {}", program.display());
-        let confinement = Rules::to_run(Path::new("/")).and_then(Rules::seal);
-        vec![
-            ("kvm", kvm::probe().map(|()| "runs a guest".into())),
-            ("firecracker", self.firecracker().map(found)),
-            ("qemu", qemu().map(found)),
+        let (kvm, firecracker, qemu) = (kvm::probe(), self.firecracker(), qemu());
+        let usable =
+            firecracker.as_ref().ok().filter(|_| kvm.is_ok() && self.backend != Backend::Qemu);
+        let walls = usable.or(qemu.as_ref().ok()).map(|(program, _)| Walls::probe(program));
+        let mut findings = vec![
+            ("kvm", kvm.map(|()| "runs a guest".into())),
+            ("firecracker", firecracker.map(found)),
+            ("qemu", qemu.map(found)),
             ("kernel", self.kernel().map(|kernel| kernel.image().display().to_string())),
-            ("confinement", confinement.map(|_| "Landlock and seccomp".into())),
-        ]
+        ];
+        match walls {
+            Some(Ok(walls)) => findings.extend(
+                Wall::ALL.iter().map(|wall| (wall.name(), walls.examine(*wall).map(String::from))),
+            ),
+            Some(Err(error)) => findings.push((Wall::Landlock.name(), Err(error))),
+            None => {}
+        }
+        findings
     }
 
     /// Gets what is missing: a guest kernel, and Firecracker if it could run here. With `kernel`,

@@ -5,7 +5,6 @@
 compile_error!("SPACE runs VMs on x86-64 Linux only");
 
 mod adoption;
-mod confine;
 mod console;
 mod firecracker;
 mod host;
@@ -19,5 +18,6 @@ mod process;
 mod qemu;
 mod setup;
 mod vm;
+mod walls;
 
 pub use host::{Backend, Host};

@@ -13,13 +13,14 @@ use std::{
 use command_fds::{CommandFdExt, FdMapping};
 use landlock::{AccessFs, BitFlags};
 use rustix::process::{Pid, PidfdFlags, Signal};
-use space_core::{Context, Error, ErrorKind, Result, blocking};
+use serde::{Deserialize, Serialize};
+use space_core::{Context, Error, ErrorKind, Result, Wall, blocking};
 use tokio::{io::unix::AsyncFd, net::unix::pipe, process::Command, sync::watch};
 
 use crate::{
     adoption::Note,
-    confine::{self, Rules},
     console::Console,
+    walls::{self, Plan},
 };
 
 const F_SETSIG: libc::c_int = 10;
@@ -54,16 +55,20 @@ pub(crate) struct Launcher {
     name: &'static str,
     program: PathBuf,
     directory: File,
-    rules: Rules,
+    plan: Plan,
     descriptors: Vec<FdMapping>,
 }
 
 impl Launcher {
-    pub(crate) fn new(name: &'static str, program: &Path, directory: &File) -> Result<Self> {
-        let mut rules = Rules::to_run(program)?;
-        rules.allow(directory, confine::LISTEN)?;
+    pub(crate) fn new(
+        name: &'static str,
+        program: &Path,
+        directory: &File,
+        mut plan: Plan,
+    ) -> Result<Self> {
+        plan.allow(directory, walls::LISTEN)?;
         let (program, directory) = (program.to_owned(), directory.try_clone()?);
-        Ok(Self { name, program, directory, rules, descriptors: Vec::new() })
+        Ok(Self { name, program, directory, plan, descriptors: Vec::new() })
     }
 
     /// Hands over a socket, or a file that lives in memory.
@@ -78,7 +83,7 @@ impl Launcher {
         file: File,
         access: BitFlags<AccessFs>,
     ) -> Result<()> {
-        self.rules.allow(&file, access)?;
+        self.plan.allow(&file, access)?;
         self.give(slot, file);
         Ok(())
     }
@@ -90,7 +95,7 @@ impl Launcher {
         let output = pipe::Receiver::from_owned_fd(output.into())?;
         let tether_fd = tether.as_raw_fd();
         self.give(Slot::Lifeline, tether.try_clone()?);
-        let (confinement, directory) = (self.rules.seal()?, self.directory);
+        let ((confinement, limits), directory) = (self.plan.seal()?, self.directory);
         let prepare = move || {
             rustix::process::setsid()?;
             rustix::process::fchdir(&directory)?;
@@ -105,6 +110,10 @@ impl Launcher {
         // SAFETY: `prepare` makes system calls and nothing else, which is safe after a fork.
         unsafe { command.pre_exec(prepare) };
         command.fd_mappings(self.descriptors).map_err(io::Error::other)?;
+        // Handing descriptors over takes numbers that are above the limit.
+        let lowered = limits.clone();
+        // SAFETY: as above.
+        unsafe { command.pre_exec(move || lowered.lower()) };
         let mut child = blocking(move || command.spawn())
             .await
             .context(|| format!("cannot run {}", self.program.display()))?;
@@ -113,9 +122,18 @@ impl Launcher {
         let pid = pid.ok_or(io::Error::from(io::ErrorKind::NotFound))?;
         let handle =
             rustix::process::pidfd_open(pid, PidfdFlags::empty()).map_err(io::Error::from)?;
-        let status = async move { child.wait().await };
-        let process =
-            Process::watch(self.name, pid.as_raw_pid().cast_unsigned(), handle, output, status);
+        let pid = pid.as_raw_pid().cast_unsigned();
+        let walled = Walled { pid, walls: limits.walls.clone(), cgroups: limits.cgroups(pid) };
+        // The guest does not wait for its cgroups, and does not live on without them.
+        let status = async move {
+            let imposed = blocking(move || limits.impose(pid)).await;
+            let is_running = imposed.is_err() && matches!(child.try_wait(), Ok(None));
+            match imposed {
+                Err(error) if is_running => child.kill().await.and(Err(error.into())),
+                _ => child.wait().await,
+            }
+        };
+        let process = Process::watch(self.name, walled, handle, output, status);
         Ok(Process { lifeline: Some((tether, lifeline)), ..process })
     }
 }
@@ -144,10 +162,18 @@ fn explain(name: &str, status: io::Result<ExitStatus>, console: &Console) -> Err
     Error::new(ErrorKind::VmFailed, message).with_console(console.tail())
 }
 
+/// A process, and what has been put round it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Walled {
+    pub(crate) pid: u32,
+    pub(crate) walls: Vec<Wall>,
+    cgroups: Vec<PathBuf>,
+}
+
 #[derive(Debug)]
 pub(crate) struct Process {
     name: &'static str,
-    pub(crate) pid: u32,
+    pub(crate) walled: Walled,
     pub(crate) console: Console,
     handle: OwnedFd,
     exited: watch::Receiver<Option<Error>>,
@@ -157,19 +183,22 @@ pub(crate) struct Process {
 impl Process {
     fn watch(
         name: &'static str,
-        pid: u32,
+        walled: Walled,
         handle: OwnedFd,
         output: pipe::Receiver,
         status: impl Future<Output = io::Result<ExitStatus>> + Send + 'static,
     ) -> Self {
         let (console, (exit, exited)) = (Console::default(), watch::channel(None));
-        let process = Self { name, pid, console: console.clone(), handle, exited, lifeline: None };
+        let cgroups = walled.cgroups.clone();
+        let process =
+            Self { name, walled, console: console.clone(), handle, exited, lifeline: None };
         tokio::spawn(async move {
             let record = async {
                 // Once this handle is gone, the console is for whoever adopts the process.
                 tokio::select! { () = console.record(output) => {}, () = exit.closed() => {} }
             };
             let (status, ()) = tokio::join!(status, record);
+            blocking(move || cgroups.iter().for_each(|it| _ = std::fs::remove_dir(it))).await;
             exit.send_replace(Some(explain(name, status, &console)));
         });
         process
@@ -184,7 +213,12 @@ impl Process {
             drop(death.readable().await?);
             Err(io::Error::other("only the runtime that started it could learn why"))
         };
-        Ok(Self::watch(name, note.pid, handle, output, status))
+        Ok(Self::watch(name, note.process.clone(), handle, output, status))
+    }
+
+    /// Where a VMM makes its own sockets. In a jail that is not the VM's directory.
+    pub(crate) fn working_directory(&self) -> io::Result<File> {
+        File::open(format!("/proc/{}/cwd", self.walled.pid))
     }
 
     /// Disarms the lifeline. Both processes share the flags of its reading end.

@@ -4,7 +4,7 @@ use std::{
     fmt,
     fs::File,
     io::{self, Read, Seek},
-    os::fd::AsRawFd,
+    os::{fd::AsRawFd, unix::fs::PermissionsExt},
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -12,17 +12,17 @@ use std::{
 
 use async_trait::async_trait;
 use space_core::{
-    Adopt, Context, Error, ErrorKind, Launch, Machine, Result, Save, Transport, blocking,
+    Adopt, Context, Error, ErrorKind, Launch, Machine, Result, Save, Transport, Wall, blocking,
 };
 use tokio::{net::UnixStream, sync::Mutex};
 
 use crate::{
     adoption::Note,
-    confine::{READ, WRITE},
     kernel::Kernel,
     memory::{Memory, file_in_ram},
     prefetch,
     process::{Launcher, Process, Slot},
+    walls::{READ, WRITE, Walls},
 };
 
 const MEMORY: &str = "memory";
@@ -31,14 +31,14 @@ const MAX_STATE: u64 = 64 << 20;
 
 /// The part of a [`Machine`] that differs from one VMM to the next.
 #[async_trait]
-pub(crate) trait Driver: fmt::Debug + Send + Sync + 'static {
+pub(crate) trait Driver: Sized + fmt::Debug + Send + Sync + 'static {
     const NAME: &str;
     /// Whether a capture finds all that differs from the mapped memory file, and not only what has
     /// changed since the capture before.
     const COMPARES_WITH_FILE: bool;
 
-    /// The driver of a process that runs.
-    fn new(sockets: Sockets, pid: u32, memory: u64) -> Self;
+    /// The driver of a process that runs, from the VM's `directory`.
+    fn new(directory: Sockets, process: &Process, memory: u64) -> io::Result<Self>;
 
     /// Takes the new process to a running VM.
     async fn start(&self, launch: &Launch) -> Result<()>;
@@ -51,9 +51,9 @@ pub(crate) trait Driver: fmt::Debug + Send + Sync + 'static {
     async fn capture(&self, changes: Arc<File>, whole: bool) -> Result<()>;
 }
 
-/// A VM's directory, by a path that is short enough for a socket's address.
+/// A directory, by a path that is short enough for a socket's address.
 #[derive(Debug)]
-pub(crate) struct Sockets(File);
+pub(crate) struct Sockets(pub(crate) File);
 
 impl Sockets {
     pub(crate) fn path(&self, name: &str) -> PathBuf {
@@ -80,24 +80,35 @@ impl Files {
         name: &'static str,
         program: &Path,
         kernel: &Kernel,
+        walls: &Arc<Walls>,
         launch: &Launch,
     ) -> Result<Self> {
         let (program, kernel, launch) = (program.to_owned(), kernel.clone(), launch.clone());
-        blocking(move || Self::open_now(name, &program, &kernel, &launch)).await
+        let walls = walls.clone();
+        blocking(move || Self::open_now(name, &program, &kernel, &walls, &launch)).await
     }
 
     fn open_now(
         name: &'static str,
         program: &Path,
         kernel: &Kernel,
+        walls: &Walls,
         launch: &Launch,
     ) -> Result<Self> {
-        let open = |path: &Path, write| {
-            let file = File::options().read(true).write(write).open(path);
-            file.context(|| format!("cannot open {}", path.display()))
+        let is_foreign = walls.examine(Wall::OwnUser).is_ok();
+        let open = |path: &Path, write: bool| {
+            let open = || {
+                let file = File::options().read(true).write(write).open(path)?;
+                let mode = file.metadata()?.permissions().mode();
+                if is_foreign && !write && mode & 0o004 == 0 {
+                    file.set_permissions(PermissionsExt::from_mode(mode | 0o004))?;
+                }
+                io::Result::Ok(file)
+            };
+            open().context(|| format!("cannot open {} for the VMM", path.display()))
         };
-        let directory = open(&launch.dir, false)?;
-        let mut launcher = Launcher::new(name, program, &directory)?;
+        let (directory, plan) = (File::open(&launch.dir)?, walls.plan(program, launch.resources)?);
+        let mut launcher = Launcher::new(name, program, &directory, plan)?;
         launcher.share(Slot::Base, open(&launch.base, false)?, READ)?;
         launcher.share(Slot::Disk, open(&launch.disk, true)?, WRITE)?;
         let size = launch.resources.memory().as_bytes();
@@ -140,10 +151,11 @@ pub(crate) struct Vm<D> {
 impl<D: Driver> Vm<D> {
     pub(crate) async fn start(
         process: Process,
-        driver: D,
+        driver: io::Result<D>,
         saved: Saved,
         launch: &Launch,
     ) -> Result<Box<dyn Machine>> {
+        let driver = process.within(Duration::MAX, async { Ok(driver?) }).await?;
         let (directory, memory) = (launch.dir.clone(), launch.resources.memory().as_bytes());
         let vm = Self { process, driver, saved, directory, memory };
         if let Err(error) = vm.process.within(vm.patience(), vm.driver.start(launch)).await {
@@ -155,7 +167,7 @@ impl<D: Driver> Vm<D> {
 
     pub(crate) fn adopt(Adopt { dir: directory, .. }: Adopt) -> Result<Option<Box<dyn Machine>>> {
         let Some((note, handle)) = Note::find(&directory)? else { return Ok(None) };
-        let (pid, memory) = (note.pid, note.memory);
+        let (pid, memory) = (note.process.pid, note.memory);
         let adopt = || {
             let (baseline, state) =
                 (note.open(Slot::Memory as i32)?, note.open_in_ram(Slot::NewState as i32)?);
@@ -168,8 +180,8 @@ impl<D: Driver> Vm<D> {
                 Memory::new(memory, Some(baseline), note.open_in_ram(Slot::Changes as i32)?)?;
             let saved = if D::COMPARES_WITH_FILE { saved } else { saved.lost() };
             let saved = Saved { memory: Mutex::new(saved), state };
-            let driver = D::new(Sockets(File::open(&directory)?), pid, memory);
             let process = Process::adopt(D::NAME, &note, handle)?;
+            let driver = D::new(Sockets(File::open(&directory)?), &process, memory)?;
             Ok(Self { process, driver, saved, directory, memory })
         };
         match adopt() {
@@ -221,13 +233,13 @@ impl<D: Driver> Machine for Vm<D> {
             io::copy(&mut state.take(MAX_STATE), &mut File::create_new(path)?).map(drop)
         };
         blocking(copy).await.context(|| "cannot save the VM's devices")?;
-        let (pid, size, directory) = (self.process.pid, self.memory, request.dir.to_owned());
+        let (pid, size, directory) = (self.process.walled.pid, self.memory, request.dir.to_owned());
         let record = blocking(move || prefetch::record(pid, size, &directory));
         record.await.context(|| "cannot note which memory the VM has touched")
     }
 
     fn release(&self) -> Result<()> {
-        let noted = Note::write(&self.directory, D::NAME, self.process.pid, self.memory);
+        let noted = Note::write(&self.directory, D::NAME, self.process.walled.clone(), self.memory);
         noted.and_then(|()| self.process.release()).context(|| "cannot release the VMM")
     }
 
@@ -244,6 +256,10 @@ impl<D: Driver> Machine for Vm<D> {
     }
 
     fn pid(&self) -> Option<u32> {
-        Some(self.process.pid)
+        Some(self.process.walled.pid)
+    }
+
+    fn walls(&self) -> Vec<Wall> {
+        self.process.walled.walls.clone()
     }
 }

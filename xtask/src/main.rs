@@ -110,11 +110,12 @@ fn test(sh: &Shell, programs: &Programs) -> Result<()> {
 fn test_on_qemu(sh: &Shell, programs: &Programs) -> Result<()> {
     fixtures::make_large(sh)?;
     sh.set_var("SPACE_TEST_EXAMPLE", programs.path("credentials")?);
-    let tests = cmd!(sh, "cargo test --workspace --all-features --no-fail-fast");
-    // The Btrfs tests mount loop images.
+    // The Btrfs tests mount loop images, and those of the walls make users and cgroups.
     let runner = (!system::is_root(sh))
         .then_some(("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo -E"));
-    tests.envs(runner).env("SPACE_TEST_BACKEND", "qemu").run()?;
+    let tests = || cmd!(sh, "cargo test --workspace --all-features --no-fail-fast").envs(runner);
+    tests().env("SPACE_TEST_BACKEND", "qemu").run()?;
+    tests().args(["--lib", "--quiet", "--", "--ignored", "walls::"]).run()?;
     chaos(sh, programs, &["--kills=30"])
 }
 

@@ -293,9 +293,11 @@ impl Engine {
     pub(super) fn describe(&self, cell: &Cell) -> SandboxInfo {
         let live = cell.live();
         let (instance, fate) = (live.instance(), live.instance().and_then(|it| it.fate()));
+        let machine = instance.filter(|_| fate.is_none()).map(|it| &it.machine);
         SandboxInfo {
             used: live.pulse.used,
-            vmm_pid: instance.filter(|_| fate.is_none()).and_then(|it| it.machine.pid()),
+            vmm_pid: machine.and_then(|it| it.pid()),
+            walls: machine.map(|it| it.walls()).unwrap_or_default(),
             failure: live.failure.clone().or(fate),
             #[cfg(feature = "cluster")]
             node: self.node().map(|(_, node)| node.name.clone()),
@@ -328,6 +330,7 @@ impl Engine {
             grants: record.grants.iter().map(as_it_stands).collect(),
             node: None,
             vmm_pid: None,
+            walls: Vec::new(),
             failure: None,
         }
     }

@@ -360,6 +360,7 @@ async fn launch(
     })?;
     let (path, size) = (directory.join(DISK), spec.resources.disk());
     let mut launch = Launch::new(directory.to_owned(), image, path.clone(), spec.resources);
+    launch.disk_rate = backends.disk_rate.unwrap_or(launch.disk_rate);
     match &origin {
         Origin::Blank => blocking(move || space_store::make_disk(&path, size)).await?,
         Origin::Disk(saved) | Origin::Whole(saved, _) => {

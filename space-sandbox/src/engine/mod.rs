@@ -83,6 +83,7 @@ pub(crate) struct Backends {
     /// What serves a guest its workspace and its notes.
     engine: Weak<Engine>,
     pub(crate) guest_timeout: Duration,
+    pub(crate) disk_rate: Option<Size>,
     /// The host work that closing waits for.
     pub(crate) tasks: TaskTracker,
     pub(crate) closing: CancellationToken,

@@ -1,7 +1,5 @@
 //! What runtimes and sandboxes leave on the host.
 
-use std::fs;
-
 use futures::FutureExt;
 use space_sandbox::{
     ErrorKind::*,
@@ -11,24 +9,10 @@ use space_sandbox::{
 
 use crate::{Fixture, assert_fails, builder, process_of, sh, small_root, until};
 
-pub(crate) async fn the_vmm_is_confined(fixture: Fixture) -> Result<()> {
-    let sandbox = fixture.sandbox().await?;
-    let process = process_of(&sandbox).await?;
-    for thread in fs::read_dir(process.join("task"))? {
-        let Ok(status) = fs::read_to_string(thread?.path().join("status")) else { continue };
-        for line in ["CapPrm:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"] {
-            assert!(status.contains(line), "{line} is not in {status}");
-        }
-    }
-    assert_eq!(fs::read(process.join("environ"))?, b"");
-    assert_eq!(sh(&sandbox, "ls /sys/class/net").await?, "lo");
-    Ok(())
-}
-
 pub(crate) async fn a_sandbox_goes_with_its_last_handle(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
     let (id, process) = (sandbox.id(), process_of(&sandbox).await?);
-    let directory = fs::read_link(process.join("cwd"))?;
+    let directory = crate::directory_of(&process).unwrap();
     let volume = Volume::new(Shelf::Scratch, directory.file_name().unwrap().to_str().unwrap())?;
     let child = sandbox.command("sleep").arg("600").spawn().await?;
     drop(sandbox);

@@ -22,6 +22,7 @@ mod secrets;
 mod served;
 mod services;
 mod templates;
+mod walls;
 mod web;
 mod workspaces;
 
@@ -115,7 +116,8 @@ const OWN: &[Case<Fixture>] = cases![
     templates::a_build_that_fails_says_why,
     templates::eviction_spares_what_is_needed,
     templates::a_backend_with_no_memory_checkpoints_conforms,
-    lifecycle::the_vmm_is_confined,
+    walls::every_wall_that_is_reported_stands,
+    walls::a_guest_keeps_to_the_disk_rate,
     lifecycle::a_home_keeps_templates_and_checkpoints_for_one_runtime_at_a_time,
     memory::a_checkpoint_stores_no_untouched_memory,
     memory::forks_share_the_pages_of_one_capture,
@@ -202,6 +204,11 @@ fn serve(runtime: &Runtime) -> Result<String> {
 /// The directory of its VMM in `/proc`.
 async fn process_of(sandbox: &Sandbox) -> Result<PathBuf> {
     Ok(format!("/proc/{}", sandbox.inspect().await?.vmm_pid.unwrap()).into())
+}
+
+/// The volume that a VMM has its disk in.
+fn directory_of(process: &std::path::Path) -> Option<PathBuf> {
+    Some(std::fs::read_link(process.join("fd/101")).ok()?.parent()?.into())
 }
 
 async fn signal_vmm(sandbox: &Sandbox, signal: Signal) -> Result<()> {

@@ -39,7 +39,7 @@ async fn pool_with(runtime: &Runtime, condition: impl Fn(&PoolInfo) -> bool) -> 
 async fn vmms(storage: &dyn Storage) -> Result<Vec<i32>> {
     let volumes = storage.list(Shelf::Scratch).await?;
     let vmm = |process: std::fs::DirEntry| {
-        let directory = std::fs::read_link(process.path().join("cwd")).ok()?;
+        let directory = crate::directory_of(&process.path())?;
         volumes.iter().find(|volume| directory.ends_with(volume.key()))?;
         process.file_name().to_str()?.parse().ok()
     };

@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use sha2::{Digest as _, Sha256};
 use space_core::{
     Adopt, Context, Digest, Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Launch,
-    Machine, Result, lock,
+    Machine, Result, Wall, lock,
 };
 use space_guest::VSOCK_PORT;
 use tokio::{
@@ -32,8 +32,9 @@ use tokio::{
 use crate::{
     kernel::Kernel,
     kvm,
-    process::{Slot, version_of},
+    process::{Process, Slot, version_of},
     vm::{Driver, Files, Sockets, Vm},
+    walls::Walls,
 };
 
 const API: &str = "api.sock";
@@ -49,6 +50,7 @@ pub(crate) struct Firecracker {
     /// Has a directory for each build, by its digest.
     kept: PathBuf,
     kernel: Kernel,
+    walls: Arc<Walls>,
     info: IsolationInfo,
 }
 
@@ -66,7 +68,8 @@ impl Firecracker {
         let digest = keep(program, kept)
             .context(|| format!("cannot keep a copy of {}", program.display()))?;
         info.program = Some(digest);
-        Ok(Self { kept: kept.to_owned(), kernel, info })
+        let walls = Arc::new(Walls::probe(&copy_of(kept, digest))?);
+        Ok(Self { kept: kept.to_owned(), kernel, walls, info })
     }
 }
 
@@ -80,9 +83,8 @@ fn keep(program: &Path, kept: &Path) -> io::Result<Digest> {
     let (copy, directory) = (copy_of(kept, digest), kept.join(digest.hex()));
     if !copy.exists() {
         fs::create_dir_all(&directory)?;
-        let mut draft = tempfile::Builder::new()
-            .permissions(Permissions::from_mode(0o700))
-            .tempfile_in(&directory)?;
+        let mut draft = tempfile::NamedTempFile::new_in(&directory)?;
+        draft.as_file().set_permissions(Permissions::from_mode(0o755))?;
         draft.write_all(&content).and_then(|()| draft.as_file().sync_all())?;
         draft.into_temp_path().persist(copy)?;
         directory
@@ -112,11 +114,21 @@ impl Isolation for Firecracker {
 
     async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
         let digest = launch.program.or(self.info.program).expect("this backend has a program");
-        let Files { launcher, sockets, saved } =
-            Files::open(Control::NAME, &copy_of(&self.kept, digest), &self.kernel, &launch).await?;
+        let Files { launcher, sockets, saved } = Files::open(
+            Control::NAME,
+            &copy_of(&self.kept, digest),
+            &self.kernel,
+            &self.walls,
+            &launch,
+        )
+        .await?;
         let process = launcher.spawn(&["--api-sock", API, "--level", "Error"]).await?;
-        let driver = Control::new(sockets, process.pid, launch.resources.memory().as_bytes());
+        let driver = Control::new(sockets, &process, launch.resources.memory().as_bytes());
         Vm::start(process, driver, saved, &launch).await
+    }
+
+    fn walls(&self) -> Vec<Wall> {
+        self.walls.standing()
     }
 
     fn restorer(&self, saved: &IsolationInfo) -> Option<IsolationInfo> {
@@ -141,8 +153,12 @@ struct Control {
 }
 
 impl Control {
+    async fn call(&self, method: Method, route: &str, body: Value) -> Result<()> {
+        api::call(&self.sockets.path(API), method, route, body).await
+    }
+
     async fn put(&self, route: &str, body: Value) -> Result<()> {
-        api::call(&self.sockets.path(API), Method::PUT, route, body).await
+        self.call(Method::PUT, route, body).await
     }
 
     async fn try_connect(&self) -> io::Result<UnixStream> {
@@ -163,11 +179,14 @@ impl Driver for Control {
     const NAME: &str = "Firecracker";
     const COMPARES_WITH_FILE: bool = false;
 
-    fn new(sockets: Sockets, _: u32, _: u64) -> Self {
-        Self { sockets, paused: watch::Sender::new(false), channel: Mutex::default() }
+    fn new(_: Sockets, process: &Process, _: u64) -> io::Result<Self> {
+        let sockets = Sockets(process.working_directory()?);
+        Ok(Self { sockets, paused: watch::Sender::new(false), channel: Mutex::default() })
     }
 
     async fn start(&self, launch: &Launch) -> Result<()> {
+        let limiter =
+            json!({ "bandwidth": { "size": launch.disk_rate.as_bytes(), "refill_time": 1000 } });
         if launch.restore.is_some() {
             let load = json!({
                 "snapshot_path": Slot::SavedState.path(),
@@ -175,7 +194,13 @@ impl Driver for Control {
                 "track_dirty_pages": true,
                 "resume_vm": true,
             });
-            return self.put("/snapshot/load", load).await;
+            self.put("/snapshot/load", load).await?;
+            // The saved state has the rate of the host that saved it.
+            for id in ["base", "disk"] {
+                let drive = json!({ "drive_id": id, "rate_limiter": limiter });
+                self.call(Method::PATCH, &format!("/drives/{id}"), drive).await?;
+            }
+            return Ok(());
         }
         let machine = json!({
             "vcpu_count": launch.resources.cpus(),
@@ -196,6 +221,7 @@ impl Driver for Control {
                 "is_root_device": false,
                 "is_read_only": read_only,
                 "cache_type": if read_only { "Unsafe" } else { "Writeback" },
+                "rate_limiter": limiter,
             });
             self.put(&format!("/drives/{id}"), drive).await?;
         }
@@ -220,7 +246,7 @@ impl Driver for Control {
 
     async fn set_paused(&self, paused: bool) -> Result<()> {
         let state = json!({ "state": if paused { "Paused" } else { "Resumed" } });
-        api::call(&self.sockets.path(API), Method::PATCH, "/vm", state).await?;
+        self.call(Method::PATCH, "/vm", state).await?;
         self.paused.send_replace(paused);
         Ok(())
     }

@@ -5,6 +5,7 @@ mod qmp;
 
 use std::{
     fs::File,
+    io,
     os::unix::net::UnixListener,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
@@ -16,7 +17,7 @@ use semver::Version;
 use serde_json::json;
 use space_core::{
     Adopt, Context, Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Launch, Machine,
-    Result, blocking, lock,
+    Result, Wall, blocking, lock,
 };
 use tokio::{net::UnixStream, sync::OnceCell};
 
@@ -24,8 +25,9 @@ use self::{pages::Pages, qmp::Qmp};
 use crate::{
     kernel::Kernel,
     kvm,
-    process::{Slot, version_of},
+    process::{Process, Slot, version_of},
     vm::{Driver, Files, Sockets, Vm},
+    walls::Walls,
 };
 
 const CONTROL: &str = "qmp.sock";
@@ -41,6 +43,7 @@ pub(crate) const REMEDY: &str =
 pub(crate) struct Qemu {
     program: PathBuf,
     kernel: Kernel,
+    walls: Arc<Walls>,
     info: IsolationInfo,
 }
 
@@ -59,12 +62,12 @@ impl Qemu {
         version: &Version,
         kernel: Kernel,
         level: IsolationLevel,
-    ) -> Self {
+    ) -> Result<Self> {
         let mut info = IsolationInfo::new("qemu", version.to_string(), level);
         info.cpu =
             if level == IsolationLevel::Emulated { EMULATED_CPU.into() } else { kvm::processor() };
         (info.boot, info.memory_checkpoints) = (kernel.boot_id(), true);
-        Self { program, kernel, info }
+        Ok(Self { walls: Arc::new(Walls::probe(&program)?), program, kernel, info })
     }
 
     async fn arguments(&self, launch: &Launch) -> Vec<String> {
@@ -85,7 +88,8 @@ impl Qemu {
              -global virtio-mmio.force-legacy=false -global migration.send-configuration=off
              -blockdev file,node-name=base,filename={base},locking=off,read-only=on
              -blockdev file,node-name=disk,filename={disk},locking=off,discard=unmap
-             -device virtio-blk-device,drive=base -device virtio-blk-device,drive=disk,werror=report
+             -device virtio-blk-device,id=base,drive=base
+             -device virtio-blk-device,id=disk,drive=disk,werror=report
              -device virtio-rng-device -device virtio-serial-device,max_ports=2
              -chardev socket,id=channel,fd={channel},server=on,wait=off
              -device virtserialport,chardev=channel
@@ -138,7 +142,7 @@ impl Isolation for Qemu {
 
     async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
         let Files { mut launcher, sockets, saved } =
-            Files::open(Control::NAME, &self.program, &self.kernel, &launch).await?;
+            Files::open(Control::NAME, &self.program, &self.kernel, &self.walls, &launch).await?;
         // Listening before QEMU starts leaves nothing to poll for.
         launcher.give(Slot::Control, UnixListener::bind(sockets.path(CONTROL))?);
         launcher.give(Slot::Channel, UnixListener::bind(sockets.path(CHANNEL))?);
@@ -146,8 +150,12 @@ impl Isolation for Qemu {
         let first = Mutex::new(Some(UnixStream::connect(sockets.path(CHANNEL)).await?));
         let process = launcher.spawn(&self.arguments(&launch).await).await?;
         let memory = launch.resources.memory().as_bytes();
-        let driver = Control { first, ..Control::new(sockets, process.pid, memory) };
+        let driver = Control::new(sockets, &process, memory).map(|it| Control { first, ..it });
         Vm::start(process, driver, saved, &launch).await
+    }
+
+    fn walls(&self) -> Vec<Wall> {
+        self.walls.standing()
     }
 
     /// QEMU loads the state of its earlier versions, and says so if it cannot.
@@ -184,9 +192,9 @@ impl Driver for Control {
     const NAME: &str = "QEMU";
     const COMPARES_WITH_FILE: bool = true;
 
-    fn new(sockets: Sockets, pid: u32, memory: u64) -> Self {
-        let pages = Arc::new(Pages::new(pid, memory).into());
-        Self { sockets, qmp: OnceCell::new(), first: Mutex::default(), pages }
+    fn new(sockets: Sockets, process: &Process, memory: u64) -> io::Result<Self> {
+        let pages = Arc::new(Pages::new(process.walled.pid, memory).into());
+        Ok(Self { sockets, qmp: OnceCell::new(), first: Mutex::default(), pages })
     }
 
     async fn start(&self, launch: &Launch) -> Result<()> {
@@ -194,6 +202,13 @@ impl Driver for Control {
         if launch.restore.is_some() {
             qmp.load(&Slot::SavedState.path()).await?;
             qmp.execute("cont", json!({})).await?;
+        }
+        for id in ["base", "disk"] {
+            let rates = json!({
+                "id": id, "bps": launch.disk_rate.as_bytes(),
+                "bps_rd": 0, "bps_wr": 0, "iops": 0, "iops_rd": 0, "iops_wr": 0,
+            });
+            qmp.execute("block_set_io_throttle", rates).await?;
         }
         Ok(())
     }

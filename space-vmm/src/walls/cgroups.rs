@@ -1,0 +1,183 @@
+//! Limits on a VMM's memory and processor time, by a cgroup of either version.
+//!
+//! No VMM gets out from under a limit that the runtime has. In version 1 its cgroup is below the
+//! runtime's. Version 2 allows that only at the root. Elsewhere it is beside the runtime's, which must
+//! then have no limit of its own.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use space_core::{Context, Error, ErrorKind, Resources, Result, Wall};
+
+const MOUNT: &str = "/sys/fs/cgroup";
+/// What a cgroup is named, before the process id of its VMM.
+const PREFIX: &str = "space-vmm-";
+/// Beside the guest's memory and the copy that a checkpoint makes, for code, translations and buffers.
+const OVERHEAD: u64 = 512 << 20;
+const PERIOD_MICROSECONDS: u64 = 100_000;
+const REMEDY: &str = "run as root, or as a service with Delegate=yes and DelegateSubgroup=runtime";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Controller {
+    Memory,
+    Cpu,
+}
+
+impl Controller {
+    pub(super) fn wall(self) -> Wall {
+        if self == Self::Memory { Wall::MemoryLimit } else { Wall::CpuLimit }
+    }
+
+    fn name(self) -> &'static str {
+        if self == Self::Memory { "memory" } else { "cpu" }
+    }
+}
+
+/// Where one controller's cgroups are made.
+#[derive(Clone, Debug)]
+pub(super) struct Place {
+    controller: Controller,
+    parent: PathBuf,
+    is_unified: bool,
+}
+
+impl Place {
+    /// Tries it out, and removes the cgroups that a runtime did not live to remove.
+    pub(super) fn find(controller: Controller) -> Result<Self> {
+        let find = || {
+            let own = fs::read_to_string("/proc/self/cgroup")?;
+            let place = Self::locate(controller, Path::new(MOUNT), &own)?;
+            place.sweep()?;
+            // No VMM has the id of this thread.
+            let trial = place.group(rustix::thread::gettid().as_raw_pid().cast_unsigned());
+            let outcome = place.make(&trial, Resources::default());
+            let _ = fs::remove_dir(trial);
+            let writable = fs::File::options().write(true).open(place.parent.join("cgroup.procs"));
+            outcome.and(writable).map(|_| place)
+        };
+        find().map_err(|error: io::Error| {
+            let message = format!("cannot make a {} cgroup", controller.name());
+            Error::new(ErrorKind::HostSetup, message).caused_by(error).with_remedy(REMEDY)
+        })
+    }
+
+    /// `own` is what `/proc/self/cgroup` says.
+    fn locate(controller: Controller, mount: &Path, own: &str) -> io::Result<Self> {
+        let name = controller.name();
+        let path_of = |wanted: &str| {
+            let mut lines = own.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+            let line = lines.find(|(names, _)| names.split(',').any(|it| it == wanted));
+            line.map(|(_, path)| path.trim_start_matches('/'))
+        };
+        if let Some(own) = path_of(name) {
+            // A container has its own cgroup mounted, though it is told the host's name for that.
+            let (top, own) = (mount.join(name), mount.join(name).join(own));
+            let parent = if own.exists() { own } else { top };
+            return Ok(Self { controller, parent, is_unified: false });
+        }
+        let own = mount.join(path_of("").ok_or(io::ErrorKind::NotFound)?);
+        let parent = own.parent().filter(|_| own != mount).unwrap_or(mount).to_owned();
+        let is_set = |limit| fs::read(own.join(limit)).is_ok_and(|it| !it.starts_with(b"max"));
+        if own != parent && ["memory.max", "memory.high", "cpu.max"].into_iter().any(is_set) {
+            return Err(io::Error::other("one beside the runtime's would escape its limits"));
+        }
+        // Where systemd has not handed the parent over, its choice of controllers stands.
+        let is_marked = |mark| rustix::fs::getxattr(&parent, mark, &mut [0_u8; 1]).is_ok();
+        let switches = parent.join("cgroup.subtree_control");
+        if !fs::read_to_string(&switches)?.split_whitespace().any(|it| it == name) {
+            if own != parent && !["user.delegate", "trusted.delegate"].into_iter().any(is_marked) {
+                return Err(io::Error::other(format!("it is off in {}", switches.display())));
+            }
+            fs::write(switches, format!("+{name}"))?;
+        }
+        Ok(Self { controller, parent, is_unified: true })
+    }
+
+    fn sweep(&self) -> io::Result<()> {
+        for entry in fs::read_dir(&self.parent)?.flatten() {
+            let name = entry.file_name();
+            let pid = name.to_str().and_then(|name| name.strip_prefix(PREFIX));
+            if pid.is_some_and(|pid| !Path::new("/proc").join(pid).exists()) {
+                let _ = fs::remove_dir(entry.path());
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn group(&self, pid: u32) -> PathBuf {
+        self.parent.join(format!("{PREFIX}{pid}"))
+    }
+
+    fn make(&self, group: &Path, resources: Resources) -> io::Result<()> {
+        fs::create_dir_all(group)?;
+        let set = |file, value: u64| fs::write(group.join(file), value.to_string());
+        let memory = 2 * resources.memory().as_bytes() + OVERHEAD;
+        // The one more is for the VMM's devices.
+        let time = u64::from(resources.cpus() + 1) * PERIOD_MICROSECONDS;
+        match (self.controller, self.is_unified) {
+            // A kernel that does not count swap has no file for it.
+            (Controller::Memory, true) => {
+                set("memory.max", memory).map(|()| _ = set("memory.swap.max", memory))
+            }
+            (Controller::Memory, false) => set("memory.limit_in_bytes", memory)
+                .map(|()| _ = set("memory.memsw.limit_in_bytes", 2 * memory)),
+            (Controller::Cpu, true) => set("cpu.max", time),
+            // It is refused only where a tighter limit holds already.
+            (Controller::Cpu, false) => set("cpu.cfs_quota_us", time).or_else(|error| {
+                if error.kind() == io::ErrorKind::InvalidInput { Ok(()) } else { Err(error) }
+            }),
+        }
+    }
+}
+
+/// Puts a process under the limits for a guest with `resources`. The kernel may take a grace period
+/// of some milliseconds over it.
+pub(super) fn limit(places: &[Place], pid: u32, resources: Resources) -> Result<()> {
+    let limit = || {
+        places.iter().try_for_each(|place| place.make(&place.group(pid), resources))?;
+        let enter =
+            |place: &Place| fs::write(place.group(pid).join("cgroup.procs"), pid.to_string());
+        places.iter().try_for_each(enter)
+    };
+    limit().context(|| "cannot put the VMM in a cgroup")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The tests on VMs meet only the layout of the host that they run on.
+    #[test]
+    fn a_cgroup_goes_where_it_escapes_no_limit_and_overrules_no_manager() {
+        let mount = tempfile::tempdir().unwrap();
+        let write = |path: &str, content: &str| {
+            let path = mount.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, content).unwrap();
+        };
+        let parent = |controller, own| {
+            let place =
+                Place::locate(controller, mount.path(), own).map_err(|it| it.to_string())?;
+            Ok::<_, String>(place.parent.strip_prefix(&mount).unwrap().display().to_string())
+        };
+        write("cpu/job/tasks", "");
+        assert_eq!(
+            parent(Controller::Cpu, "3:cpuset:/\n2:cpuacct,cpu:/job\n0::/").unwrap(),
+            "cpu/job"
+        );
+        assert_eq!(parent(Controller::Cpu, "2:cpu:/docker/1f").unwrap(), "cpu");
+
+        write("cgroup.subtree_control", "");
+        assert_eq!(parent(Controller::Cpu, "0::/").unwrap(), "");
+        assert_eq!(fs::read(mount.path().join("cgroup.subtree_control")).unwrap(), b"+cpu");
+
+        write("slice/cgroup.subtree_control", "memory pids\n");
+        write("slice/unit/memory.max", "max\n");
+        assert_eq!(parent(Controller::Memory, "0::/slice/unit").unwrap(), "slice");
+        assert!(parent(Controller::Cpu, "0::/slice/unit").unwrap_err().contains("is off"));
+        write("slice/unit/cpu.max", "50000 100000\n");
+        assert!(parent(Controller::Memory, "0::/slice/unit").unwrap_err().contains("escape"));
+    }
+}

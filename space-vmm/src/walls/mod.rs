@@ -1,0 +1,225 @@
+//! What a VMM process may do, in case a guest takes it over.
+//!
+//! Landlock, seccomp and the loss of all capabilities need no privilege, and no VMM runs without
+//! them. The other walls are tried out once, and go up wherever the host allows.
+
+mod cgroups;
+mod files;
+mod jail;
+mod seccomp;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    fs::File,
+    io,
+    os::{fd::AsFd, unix::process::CommandExt},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use landlock::{AccessFs, BitFlags};
+use rustix::{
+    process::{Resource, Rlimit},
+    thread::{CapabilitySet, CapabilitySets},
+};
+use seccompiler::BpfProgram;
+use space_core::{Error, ErrorKind, Resources, Result, Wall};
+
+pub(crate) use self::files::{LISTEN, READ, WRITE};
+use self::{
+    cgroups::{Controller, Place},
+    files::{Rules, Sealed},
+    jail::{Jail, User},
+};
+
+const MAX_DESCRIPTORS: u64 = 512;
+/// Beside one for each processor. QEMU's pool for disk requests has up to 64.
+const MAX_THREADS: u64 = 128;
+
+/// The walls that can stand on this host, and why the others cannot.
+#[derive(Debug)]
+pub(crate) struct Walls {
+    jail: Result<User>,
+    cgroups: [(Controller, Result<Place>); 2],
+}
+
+impl Walls {
+    /// Runs `program --version` in the best jail that works. This blocks.
+    pub(crate) fn probe(program: &Path) -> Result<Self> {
+        Rules::new(&[])?.seal()?;
+        // Not only to build the jail: another user's process must be read, signalled and connected to.
+        let needed = CapabilitySet::SYS_PTRACE | CapabilitySet::KILL | CapabilitySet::CHOWN;
+        let held = rustix::thread::capabilities(None).map_err(io::Error::from)?.effective;
+        let own = held.contains(needed | CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER);
+        let jail = match own && try_out(program, User::Own).is_ok() {
+            true => Ok(User::Own),
+            false => try_out(program, User::Runtime).map(|()| User::Runtime),
+        };
+        Ok(Self {
+            jail,
+            cgroups: [Controller::Memory, Controller::Cpu].map(|it| (it, Place::find(it))),
+        })
+    }
+
+    /// What `wall` is made of here, or why it does not stand.
+    pub(crate) fn examine(&self, wall: Wall) -> Result<&'static str> {
+        let needs =
+            |what: &str, remedy| Err(Error::new(ErrorKind::HostSetup, what).with_remedy(remedy));
+        let root = "run as root, with all its capabilities";
+        match (wall, self.jail.clone()) {
+            (Wall::Seccomp, _) => Ok("refuses the network and other processes"),
+            (Wall::NoCapabilities, _) => Ok("all are dropped"),
+            (Wall::Landlock, _) => Ok("allows a VMM its own files"),
+            (Wall::DiskRateLimit, _) => Ok("by the VMM's own limiter"),
+            (Wall::Namespaces, jail) => jail.map(|_| "of mounts, network, IPC and host name"),
+            (Wall::OwnUser, Ok(User::Own)) => Ok("one for each VMM"),
+            (Wall::OwnUser, _) => needs("VMMs run as the runtime's user", root),
+            // The kernel counts threads by user and namespace, and does not hold root to the count.
+            (Wall::ProcessLimit, Ok(user))
+                if user == User::Own || !rustix::process::getuid().is_root() =>
+            {
+                Ok("no process, and few threads")
+            }
+            (Wall::ProcessLimit, _) => needs(
+                "a VMM can start no process, but any number of threads",
+                "run as root with all its capabilities, or as another user with user namespaces",
+            ),
+            (wall, _) => match self.cgroups.iter().find(|(it, _)| it.wall() == wall) {
+                Some((_, place)) => place.clone().map(|_| "by a cgroup"),
+                None => needs("this backend does not have it", "use another backend"),
+            },
+        }
+    }
+
+    pub(crate) fn standing(&self) -> Vec<Wall> {
+        Wall::ALL.iter().copied().filter(|wall| self.examine(*wall).is_ok()).collect()
+    }
+
+    /// The walls for one run of `program`.
+    pub(crate) fn plan(&self, program: &Path, resources: Resources) -> Result<Plan> {
+        let mut plan = Plan::new(program, self.jail.clone().ok())?;
+        plan.limits = Limits {
+            resources,
+            walls: self.standing(),
+            places: self.cgroups.iter().filter_map(|(_, place)| place.clone().ok()).collect(),
+        };
+        Ok(plan)
+    }
+}
+
+fn try_out(program: &Path, user: User) -> Result<()> {
+    let (confinement, _) = Plan::new(program, Some(user))?.seal()?;
+    let mut command = Command::new(program);
+    // SAFETY: `enter` makes system calls and nothing else, which is safe after a fork.
+    unsafe { command.pre_exec(move || confinement.enter()) };
+    let outcome = command.arg("--version").env_clear().output().and_then(|output| {
+        let complaint = || io::Error::other(String::from_utf8_lossy(&output.stderr).trim());
+        output.status.success().then_some(()).ok_or_else(complaint)
+    });
+    outcome.map_err(|error| {
+        Error::new(ErrorKind::HostSetup, "cannot run a VMM in namespaces")
+            .caused_by(error)
+            .with_remedy("allow this program user namespaces, or run as root with CAP_SYS_ADMIN")
+    })
+}
+
+/// The walls of a VMM that is still being given its files.
+pub(crate) struct Plan {
+    rules: Rules,
+    jail: Option<Jail>,
+    disk: Option<File>,
+    limits: Limits,
+}
+
+impl Plan {
+    fn new(program: &Path, user: Option<User>) -> Result<Self> {
+        let needed = files::needed_by(program);
+        let jail = user.map(|user| Jail::new(user, &needed)).transpose()?;
+        Ok(Self { rules: Rules::new(&needed)?, jail, disk: None, limits: Limits::default() })
+    }
+
+    /// Lets the VMM open `file` again. The one that it may write becomes its user's.
+    pub(crate) fn allow(&mut self, file: &File, access: BitFlags<AccessFs>) -> Result<()> {
+        if access == WRITE {
+            self.disk = Some(file.try_clone()?);
+        }
+        self.rules.allow(file, access)
+    }
+
+    pub(crate) fn seal(self) -> Result<(Confinement, Limits)> {
+        let Self { rules, jail, disk, limits } = self;
+        let (rules, filter) = (rules.seal()?, seccomp::filter().map_err(failed)?);
+        Ok((Confinement { rules, filter, jail, disk }, limits))
+    }
+}
+
+pub(crate) struct Confinement {
+    rules: Sealed,
+    filter: BpfProgram,
+    jail: Option<Jail>,
+    disk: Option<File>,
+}
+
+impl Confinement {
+    /// Confines the calling process for good. It allocates nothing, so it can follow a fork.
+    pub(crate) fn enter(&self) -> io::Result<()> {
+        if let Some(jail) = &self.jail {
+            jail.enter(&self.rules, self.disk.as_ref().map(File::as_fd))?;
+        }
+        // With no new privileges, not even root gets its capabilities back from `exec`.
+        rustix::thread::set_no_new_privs(true)?;
+        let none = CapabilitySet::empty();
+        let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
+        rustix::thread::set_capabilities(None, sets)?;
+        self.rules.enforce()?;
+        seccompiler::apply_filter(&self.filter).map_err(|_| io::Error::last_os_error())
+    }
+}
+
+/// How much of the host a VMM may use.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Limits {
+    resources: Resources,
+    places: Vec<Place>,
+    pub(crate) walls: Vec<Wall>,
+}
+
+impl Limits {
+    /// Lowers the limits of the calling process. It allocates nothing.
+    pub(crate) fn lower(&self) -> io::Result<()> {
+        let Self { resources, walls, .. } = self;
+        let threads = walls.contains(&Wall::ProcessLimit);
+        let limits = [
+            (Resource::Core, 0),
+            (Resource::Nofile, MAX_DESCRIPTORS),
+            (Resource::Fsize, resources.disk().max(resources.memory()).as_bytes()),
+            (Resource::Nproc, MAX_THREADS + u64::from(resources.cpus())),
+        ];
+        for (resource, limit) in limits.into_iter().filter(|it| it.0 != Resource::Nproc || threads)
+        {
+            let limit = rustix::process::getrlimit(resource).maximum.unwrap_or(limit).min(limit);
+            let limit = Rlimit { current: Some(limit), maximum: Some(limit) };
+            rustix::process::setrlimit(resource, limit)?;
+        }
+        Ok(())
+    }
+
+    /// Puts the process in its cgroups. This blocks.
+    pub(crate) fn impose(&self, pid: u32) -> Result<()> {
+        cgroups::limit(&self.places, pid, self.resources)
+    }
+
+    /// The directories to remove once the process is gone.
+    pub(crate) fn cgroups(&self, pid: u32) -> Vec<PathBuf> {
+        self.places.iter().map(|place| place.group(pid)).collect()
+    }
+}
+
+fn checked(outcome: libc::c_long) -> io::Result<()> {
+    if outcome == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+fn failed(error: impl std::error::Error + Send + Sync + 'static) -> Error {
+    Error::new(ErrorKind::HostSetup, "cannot confine the VMM").caused_by(error)
+}

@@ -1,0 +1,106 @@
+//! What the walls do to a stand-in for a VMM. That they stand round real ones is tested on VMs.
+
+use std::{
+    fs,
+    net::{TcpListener, TcpStream},
+    os::unix::{
+        fs::PermissionsExt,
+        net::{UnixDatagram, UnixListener, UnixStream},
+    },
+};
+
+use space_core::Size;
+
+use super::*;
+use crate::process::{Launcher, Slot};
+
+#[test]
+fn only_what_was_handed_over_can_be_reached() {
+    let home = tempfile::tempdir().unwrap();
+    let path = |name| home.path().join(name);
+    fs::create_dir(path("own")).unwrap();
+    let mut plan = Plan::new("/usr/bin/true".as_ref(), None).unwrap();
+    plan.allow(&File::open(path("own")).unwrap(), LISTEN).unwrap();
+    plan.allow(&File::create(path("base")).unwrap(), READ).unwrap();
+    plan.allow(&File::create(path("disk")).unwrap(), WRITE).unwrap();
+    File::create(path("other")).unwrap();
+    let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
+    let _unix = UnixListener::bind(path("socket")).unwrap();
+    let (confinement, _) = plan.seal().unwrap();
+
+    let confined = || {
+        confinement.enter().unwrap();
+        let write = |name| File::options().write(true).open(path(name)).map(drop);
+        fs::read(path("base")).unwrap();
+        write("disk").unwrap();
+        UnixListener::bind(path("own/socket")).unwrap();
+        std::thread::spawn(|| ()).join().unwrap();
+        let attempts = [
+            write("base"),
+            fs::read(path("other")).map(drop),
+            fs::remove_file(path("disk")),
+            fs::set_permissions(path("other"), fs::Permissions::from_mode(0o777)),
+            std::os::unix::fs::symlink("../other", path("own/link")),
+            TcpStream::connect(tcp.local_addr().unwrap()).map(drop),
+            UnixStream::connect(path("socket")).map(drop),
+            UnixDatagram::unbound().map(drop),
+            Command::new("/usr/bin/true").status().map(drop),
+            std::env::set_current_dir("."),
+        ];
+        for (index, attempt) in attempts.into_iter().enumerate() {
+            let denied = Err(io::ErrorKind::PermissionDenied);
+            assert_eq!(attempt.map_err(|error| error.kind()), denied, "{index}");
+        }
+        assert!(rustix::thread::capabilities(None).unwrap().permitted.is_empty());
+    };
+    std::thread::scope(|scope| _ = scope.spawn(confined));
+}
+
+const SHELL: &str = "/usr/bin/bash";
+
+/// Runs `script` as a VMM is run, and returns how it ended and its console. `$1` is another's file.
+async fn run(walls: &Walls, script: &str) -> (String, String) {
+    let (home, size) = (tempfile::tempdir().unwrap(), Size::mib(128));
+    let plan = walls.plan(SHELL.as_ref(), Resources::new(1, size, size).unwrap()).unwrap();
+    let directory = File::open(&home).unwrap();
+    let mut launcher = Launcher::new("the shell", SHELL.as_ref(), &directory, plan).unwrap();
+    launcher.share(Slot::Disk, File::create(home.path().join("disk")).unwrap(), WRITE).unwrap();
+    let other = tempfile::NamedTempFile::new().unwrap();
+    let arguments = ["--norc", "-c", script, "sh", other.path().to_str().unwrap()];
+    let process = launcher.spawn(&arguments).await.unwrap();
+    let cgroups = walls.plan(SHELL.as_ref(), Resources::default()).unwrap().limits;
+    let end = process.exited().await.message().to_owned();
+    assert!(cgroups.cgroups(process.walled.pid).iter().all(|group| !group.exists()));
+    (end, process.console.tail().trim().to_owned())
+}
+
+#[tokio::test]
+#[ignore = "needs root; `cargo xtask test` runs it"]
+async fn a_jail_hides_the_host_as_root_and_in_a_user_namespace() {
+    let script = r#"for path in "$1" /etc/passwd /proc/1 /sys /run/lock /proc/self/fd/101; do
+            test -e "$path" && echo -n "${path/#$1/other} "
+        done
+        echo saved >> /proc/self/fd/101 && echo -n "$((UID - $$ * (UID > 65534))) $HOSTNAME""#;
+    let mut walls = Walls::probe(SHELL.as_ref()).unwrap();
+    assert_eq!(run(&walls, script).await.1, "/proc/self/fd/101 1879048192 space");
+    walls.jail = Ok(User::Runtime);
+    assert_eq!(run(&walls, script).await.1, "/proc/self/fd/101 65534 space");
+    assert!(!walls.standing().contains(&Wall::OwnUser));
+    walls.jail = Err(Error::new(ErrorKind::HostSetup, "no namespaces"));
+    assert!(run(&walls, script).await.1.starts_with("other /etc/passwd /proc/1 /sys"));
+    assert!(!walls.standing().contains(&Wall::Namespaces));
+}
+
+#[tokio::test]
+#[ignore = "needs root; `cargo xtask test` runs it"]
+async fn a_vmm_that_takes_too_much_is_ended() {
+    let walls = Walls::probe(SHELL.as_ref()).unwrap();
+    walls.examine(Wall::MemoryLimit).unwrap();
+    // The limit is 768 MiB, and the loop would end at 2 GiB.
+    let greedy = r#"printf -v a %16777216s; for i in {1..128}; do b[i]=$a; done; echo survived"#;
+    let (end, console) = run(&walls, greedy).await;
+    assert!(end.contains("SIGKILL") && console.is_empty(), "{end}: {console}");
+    let filling = r#"printf -v a %1048576s; for i in {1..129}; do echo "$a"; done >&101"#;
+    let (end, _) = run(&walls, &format!("trap - XFSZ; {filling}")).await;
+    assert!(end.contains("SIGXFSZ"), "{end}");
+}
