@@ -52,7 +52,7 @@ pub(crate) async fn perform(
         }
         Some(ApprovalAction::Deny { id }) => (id, Answer::Deny),
     };
-    runtime.approvals().answer(id, answer).await?;
+    runtime.approvals().answer(id, answer.clone()).await?;
     output.show(&json!({ "id": id, "answer": answer }), "");
     Ok(())
 }

@@ -391,10 +391,10 @@ pub(crate) struct Choices {
     pub(crate) label: Vec<(String, String)>,
     /// How often memory and disk are saved, or never [default: 1m, with reflinks]
     #[arg(long, value_name = "TIME", value_parser = or_never)]
-    pub(crate) save_every: Option<Duration>,
+    pub(crate) checkpoint_every: Option<Duration>,
     /// How often the disk alone is saved, or never [default: 20s, with reflinks]
     #[arg(long, value_name = "TIME", value_parser = or_never)]
-    pub(crate) save_disk_every: Option<Duration>,
+    pub(crate) checkpoint_disk_every: Option<Duration>,
     /// How far back those checkpoints reach [default: 7d]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub(crate) reach: Option<Duration>,

@@ -16,10 +16,10 @@ use crate::{
 impl Choices {
     fn timeline(&self, base: Timeline) -> Option<Timeline> {
         let timeline = base
-            .every(over(self.save_every, base.every))
-            .disk_every(over(self.save_disk_every, base.disk_every));
-        self.save_every
-            .or(self.save_disk_every)
+            .every(over(self.checkpoint_every, base.every))
+            .disk_every(over(self.checkpoint_disk_every, base.disk_every));
+        self.checkpoint_every
+            .or(self.checkpoint_disk_every)
             .or(self.reach)
             .map(|_| timeline.reach(self.reach.unwrap_or(base.reach)))
     }

@@ -15,7 +15,7 @@ pub(crate) enum KeyAction {
         #[arg(long)]
         role: Role,
         /// The agent that a key with that role acts as
-        #[arg(long = "for", value_name = "AGENT")]
+        #[arg(long = "for-agent", value_name = "AGENT")]
         holder: Option<String>,
         /// What it is for
         #[arg(long)]

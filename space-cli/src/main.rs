@@ -5,6 +5,7 @@ mod agent;
 mod approvals;
 mod arguments;
 mod cluster;
+mod connect;
 mod copy;
 mod create;
 mod host;
@@ -73,8 +74,8 @@ async fn perform(arguments: Arguments, output: &Output) -> Result<u8> {
         }
         Action::Serve(options) => serve::serve(builder, *options, output).await?,
         Action::Shutdown { detach } => match &arguments.url {
-            Some(url) => serve::end(serve::reach(url, output).await?, detach).await?,
-            None => serve::shutdown(builder, arguments.backend, detach).await?,
+            Some(url) => connect::end(connect::reach(url, output).await?, detach).await?,
+            None => connect::shutdown(builder, arguments.backend, detach).await?,
         },
         Action::Openapi => output::print(space_server::Api::openapi()),
         Action::Completions { shell } => {
@@ -89,9 +90,10 @@ async fn perform(arguments: Arguments, output: &Output) -> Result<u8> {
         }
         Action::Request(request) => {
             let runtime = match &arguments.url {
-                Some(url) => serve::reach(url, output).await?,
+                Some(url) => connect::reach(url, output).await?,
                 None => {
-                    serve::connect(builder, arguments.backend, &request.secret_variables()).await?
+                    connect::connect(builder, arguments.backend, &request.secret_variables())
+                        .await?
                 }
             };
             let runtime =

@@ -135,7 +135,7 @@ pub(crate) async fn perform(runtime: &Runtime, request: Request, output: &Output
                 ChangeKind::Removed => "removed",
                 _ => "modified",
             };
-            let changes = runtime.checkpoints().diff(from, to).await?;
+            let changes = runtime.checkpoints().changes(from, to).await?;
             let changes: Vec<_> = changes
                 .iter()
                 .map(|change| (kind(change.kind), change.path.to_string_lossy()))

@@ -1,37 +1,21 @@
-//! The runtime that serves a home: in the foreground, or started on first use.
+//! `space serve`.
 
-use std::{
-    fs::File,
-    net::SocketAddr,
-    num::NonZeroU32,
-    path::PathBuf,
-    process::Stdio,
-    time::{Duration, Instant},
-};
+use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
 
 use clap::Args;
 use humantime::parse_duration as duration;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use serde::Deserialize;
 use serde_json::json;
-use space_sandbox::{
-    Backend, Connect, Error, ErrorKind, Result, Runtime, RuntimeBuilder, Size, Wall,
-};
+use space_sandbox::{Result, RuntimeBuilder, Size, Wall};
 use space_server::{Api, Listen, Server};
-use tokio::{
-    io::{AsyncBufReadExt, BufReader},
-    signal::unix::{SignalKind, signal},
-};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
     arguments::or_none,
     cluster::{Membership, Role},
+    connect::end,
     output::Output,
 };
-
-/// How long a home may be open without being served, as while a runtime starts or ends.
-const PATIENCE: Duration = Duration::from_secs(10);
-const LOG: &str = "runtime.log";
 
 #[derive(Debug, Args)]
 pub(crate) struct Serve {
@@ -50,9 +34,9 @@ pub(crate) struct Serve {
     /// How much a guest may read and write in a second, on each disk [default: 1G]
     #[arg(long, value_name = "SIZE")]
     disk_rate: Option<Size>,
-    /// Refuse to start unless these walls stand round each VMM. Without WALLS, all that `doctor` lists
-    #[arg(long, value_name = "WALLS", num_args = 0..=1, value_delimiter = ',')]
-    require_walls: Option<Vec<Wall>>,
+    /// Refuse to start unless these walls stand round each VMM, such as own_user,memory_limit. See `doctor`
+    #[arg(long, value_name = "WALLS", value_delimiter = ',')]
+    require_walls: Vec<Wall>,
     /// Serve on TCP too, to those who have a key. Without ADDR that is 127.0.0.1:7700
     #[arg(long, value_name = "ADDR", num_args = 0..=1, default_missing_value = "127.0.0.1:7700")]
     listen: Option<SocketAddr>,
@@ -111,9 +95,7 @@ pub(crate) async fn serve(builder: RuntimeBuilder, options: Serve, output: &Outp
     let builder = given(options.memory_budget).fold(builder, RuntimeBuilder::memory_budget);
     let builder = given(options.pool_budget).fold(builder, RuntimeBuilder::pool_budget);
     let builder = options.disk_rate.into_iter().fold(builder, RuntimeBuilder::disk_rate);
-    let walls =
-        options.require_walls.as_deref().map(|it| if it.is_empty() { Wall::ALL } else { it });
-    let builder = walls.into_iter().fold(builder, RuntimeBuilder::require_walls);
+    let builder = builder.require_walls(&options.require_walls);
     let runtime =
         options.membership.apply(builder)?.wait(options.wait).setup().await?.open().await?;
     // Until here a signal ends the process, which leaves the sandboxes as they are.
@@ -156,115 +138,4 @@ pub(crate) async fn serve(builder: RuntimeBuilder, options: Serve, output: &Outp
         left = signalled => left.and(run.await),
         served = &mut run => served,
     }
-}
-
-/// Connects to a server by its URL.
-pub(crate) async fn reach(url: &str, output: &Output) -> Result<Runtime> {
-    let connect = std::env::var("SPACE_KEY").into_iter().fold(Runtime::connect(url), Connect::key);
-    connect.progress(output.reporter.listener()).await
-}
-
-pub(crate) async fn end(runtime: Runtime, detach: bool) -> Result<()> {
-    if detach { runtime.shutdown().detach().await } else { runtime.shutdown().await }
-}
-
-/// Connects to the runtime of the home, and starts one, without the `hidden` variables, if there is none.
-pub(crate) async fn connect(
-    builder: RuntimeBuilder,
-    backend: Backend,
-    hidden: &[&str],
-) -> Result<Runtime> {
-    let mut first_try = None;
-    let runtime = loop {
-        let mut has_waited =
-            |patience| first_try.get_or_insert_with(Instant::now).elapsed() > patience;
-        match builder.clone().connect().await {
-            // A runtime that is suspending its sandboxes takes as long as it takes.
-            Err(error) if error.kind() == ErrorKind::Interrupted => first_try = None,
-            Err(error) if is_absent(&error) => {
-                match start(builder.clone().setup().await?, backend, hidden).await {
-                    Ok(()) if has_waited(6 * PATIENCE) => return Err(error),
-                    Ok(()) => continue,
-                    Err(error) if error.kind() == ErrorKind::Busy && !has_waited(PATIENCE) => {}
-                    Err(error) => return Err(error),
-                }
-            }
-            connected => break connected?,
-        }
-        tokio::time::sleep(Duration::from_millis(50)).await;
-    };
-    if backend != Backend::Auto && backend.to_string() != runtime.isolation().name {
-        let message =
-            format!("the runtime of this home uses {}, and not {backend}", runtime.isolation());
-        return Err(
-            Error::new(ErrorKind::Conflict, message).with_remedy("end it with `space shutdown`")
-        );
-    }
-    Ok(runtime)
-}
-
-fn is_absent(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Interrupted)
-}
-
-/// The runtime prints one line, once it listens or has failed.
-async fn start(builder: RuntimeBuilder, backend: Backend, hidden: &[&str]) -> Result<()> {
-    #[derive(Deserialize)]
-    struct Started {
-        error: Option<Error>,
-    }
-    let home = builder.home_path()?;
-    let log = home.join(LOG);
-    let mut command = tokio::process::Command::new(std::env::current_exe()?);
-    command
-        .args(["serve", "--background", "--json", "--backend", &backend.to_string(), "--home"])
-        .arg(home);
-    // It must keep neither the caller's directory busy, nor the caller's locks and pipes open.
-    for name in ["SPACE_TOOLS", "SPACE_FIRECRACKER", "SPACE_QEMU", "DOCKER_CONFIG"] {
-        command.envs(
-            std::env::var_os(name).and_then(|path| Some((name, std::fs::canonicalize(path).ok()?))),
-        );
-    }
-    hidden.iter().for_each(|name| _ = command.env_remove(name));
-    // SAFETY: the hook makes one system call, which takes no pointer.
-    unsafe {
-        command.pre_exec(|| {
-            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
-            Ok(())
-        })
-    };
-    let mut child = command
-        .current_dir("/")
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(File::options().append(true).create(true).open(&log)?)
-        .spawn()?;
-    let mut line = String::new();
-    if let Some(stdout) = child.stdout.take() {
-        BufReader::new(stdout).read_line(&mut line).await?;
-    }
-    let silent = |_| {
-        Error::new(ErrorKind::Io, "the background runtime ended without a word")
-            .with_remedy(format!("see {}", log.display()))
-    };
-    serde_json::from_str::<Started>(&line).map_err(silent)?.error.map_or(Ok(()), Err)
-}
-
-pub(crate) async fn shutdown(
-    builder: RuntimeBuilder,
-    backend: Backend,
-    detach: bool,
-) -> Result<()> {
-    let runtime = match builder.clone().connect().await {
-        Err(error)
-            if is_absent(&error)
-                && (detach || !builder.home_path()?.join("state.sqlite").exists()) =>
-        {
-            return Ok(());
-        }
-        // A runtime that was killed or detached may have left VMs running.
-        Err(error) if is_absent(&error) => connect(builder, backend, &[]).await?,
-        connected => connected?,
-    };
-    end(runtime, detach).await
 }

@@ -9,7 +9,8 @@ use std::{
 use clap::{Args, Subcommand};
 use serde_json::json;
 use space_sandbox::{
-    CreateSandbox, ErrorKind, Result, Runtime, Sandbox, Submission, Workspace, Workspaces,
+    CreateSandbox, ErrorKind, PullWorkspace, PushWorkspace, Result, Runtime, Sandbox, Submission,
+    Workspace, Workspaces,
 };
 
 use crate::{
@@ -41,7 +42,7 @@ pub(crate) enum WorkspaceAction {
         /// The path or URL of its upstream
         #[arg(long, value_name = "REPO")]
         from: Option<String>,
-        #[arg(long, value_name = "VARIABLE", help = TOKEN)]
+        #[arg(long = "token-env", value_name = "VARIABLE", help = TOKEN)]
         token: Option<String>,
     },
     /// List the workspaces
@@ -62,7 +63,7 @@ pub(crate) struct Exchange {
     /// By default the workspace's own
     #[arg(long)]
     branch: Option<String>,
-    #[arg(long, value_name = "VARIABLE", help = TOKEN)]
+    #[arg(long = "token-env", value_name = "VARIABLE", help = TOKEN)]
     token: Option<String>,
 }
 
@@ -184,12 +185,16 @@ pub(crate) async fn manage(
         }
         WorkspaceAction::Pull(ref exchange) | WorkspaceAction::Push(ref exchange) => {
             let Exchange { name, branch, token } = exchange;
-            let branch = branch.clone().unwrap_or(workspaces.get(name).await?.branch);
             let token = token.as_deref().map(from_shell).transpose()?;
             if matches!(action, WorkspaceAction::Pull(_)) {
-                return Ok(show(&workspaces.pull(name, &branch, token).await?, output));
+                let pull = branch.iter().fold(workspaces.pull(name), PullWorkspace::branch);
+                return Ok(show(
+                    &token.into_iter().fold(pull, PullWorkspace::token).await?,
+                    output,
+                ));
             }
-            let head = workspaces.push(name, &branch, token).await?;
+            let push = branch.iter().fold(workspaces.push(name), PushWorkspace::branch);
+            let head = token.into_iter().fold(push, PushWorkspace::token).await?;
             output.show(&json!({ "head": head }), head.as_str());
         }
     }

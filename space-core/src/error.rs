@@ -55,7 +55,7 @@ pub enum ErrorKind {
     Lagged,
     /// No answer came in time.
     TimedOut,
-    /// Any other failure of the operating system.
+    /// Any other failure of the operating system, or a kind that only a newer server knows.
     #[serde(other)]
     Io,
 }

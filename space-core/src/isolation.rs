@@ -121,9 +121,14 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 #[non_exhaustive]
 pub enum IsolationLevel {
     /// An emulated processor. Every feature works, but it is not a security boundary.
-    Emulated,
+    Emulated = 100,
     /// The processor's own virtualization.
-    Hardware,
+    Hardware = 200,
+    /// One that a newer server has.
+    #[doc(hidden)]
+    #[serde(other)]
+    #[schemars(skip)]
+    Unknown = 0,
 }
 
 impl fmt::Display for IsolationLevel {
@@ -131,6 +136,7 @@ impl fmt::Display for IsolationLevel {
         f.pad(match self {
             Self::Emulated => "emulated",
             Self::Hardware => "hardware",
+            Self::Unknown => "unknown",
         })
     }
 }

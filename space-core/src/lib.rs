@@ -7,7 +7,7 @@ mod case;
 mod error;
 mod id;
 mod isolation;
-mod memory;
+mod notes;
 mod oversight;
 mod policy;
 mod pool;
@@ -29,8 +29,8 @@ pub use id::{ApprovalId, CheckpointId, Digest, GrantId, KeyId, Name, SandboxId};
 pub use isolation::{
     Adopt, Isolation, IsolationInfo, IsolationLevel, Launch, Machine, Save, Transport,
 };
-pub use memory::{Memory, Note, Query};
-pub use oversight::{Answer, Approval, Approver, Attempt, Inspection, Inspector};
+pub use notes::{Note, NoteStore, Query};
+pub use oversight::{Answer, Approval, Approver, Attempt, Inspection, Inspector, Ruling};
 #[doc(hidden)]
 pub use policy::judge;
 pub use policy::{Aspect, Dropped, Permissions, Policy, Rule};

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ApprovalId, SandboxId, schema::Time};
+use crate::{ApprovalId, Result, SandboxId, schema::Time};
 
 /// A connection or a request that a sandbox tried to make. The guest chose all of it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -78,15 +78,21 @@ pub struct Approval {
 }
 
 impl Approval {
-    #[doc(hidden)]
-    pub fn new(namespace: String, sandbox: SandboxId, attempt: Attempt, rule: String) -> Self {
+    /// One with a new id, as for a test of an [`Approver`]. Set the other fields as they apply.
+    pub fn new(
+        namespace: impl Into<String>,
+        sandbox: SandboxId,
+        attempt: Attempt,
+        rule: impl Into<String>,
+    ) -> Self {
+        let (namespace, rule) = (namespace.into(), rule.into());
         let (id, expires) = (ApprovalId::from_bytes(crate::random()), SystemTime::now());
         Self { id, namespace, sandbox, attempt, body: None, rule, needs_admin: false, expires }
     }
 }
 
 /// The answer to an [`Approval`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Answer {
@@ -109,9 +115,19 @@ pub trait Approver: fmt::Debug + Send + Sync {
 /// Reads the bodies of requests, to refuse what rules cannot describe, such as SQL that writes.
 #[async_trait]
 pub trait Inspector: fmt::Debug + Send + Sync {
-    /// Lets the request go on, or refuses it with a reason that the guest is told. The body is whole
-    /// and decompressed.
-    async fn inspect(&self, request: &Inspection<'_>) -> Result<(), String>;
+    /// The body is whole and decompressed. An error refuses the request too, and goes to the audit log
+    /// alone.
+    async fn inspect(&self, request: &Inspection<'_>) -> Result<Ruling>;
+}
+
+/// What an [`Inspector`] decides.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ruling {
+    /// The request goes on.
+    Allow,
+    /// It is refused, for a reason that the guest is told.
+    Refuse(String),
 }
 
 /// What an [`Inspector`] is shown.

@@ -20,7 +20,7 @@ pub enum Wall {
     Landlock,
     /// It sees no other files, no network interface, and no other process's shared memory.
     Namespaces,
-    /// It has a user id that nothing else on the host has.
+    /// It has a user id that no other VMM of the runtime has.
     OwnUser,
     /// Its memory is limited.
     MemoryLimit,
@@ -30,10 +30,16 @@ pub enum Wall {
     ProcessLimit,
     /// Its guest reads and writes its disks only so fast.
     DiskRateLimit,
+    /// One that a newer server has.
+    #[doc(hidden)]
+    #[serde(other)]
+    #[schemars(skip)]
+    Unknown,
 }
 
 impl Wall {
-    /// Every wall that this release knows.
+    /// A program that required these would stop working when a release adds one.
+    #[doc(hidden)]
     pub const ALL: &[Self] = &[
         Self::Seccomp,
         Self::NoCapabilities,
@@ -58,6 +64,7 @@ impl Wall {
             Self::CpuLimit => "cpu_limit",
             Self::ProcessLimit => "process_limit",
             Self::DiskRateLimit => "disk_rate_limit",
+            Self::Unknown => "unknown",
         }
     }
 }

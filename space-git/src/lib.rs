@@ -25,6 +25,8 @@ pub use merge::{Conflict, Hunk};
 pub use mirror::Ledger;
 pub use names::{Branch, Commit};
 pub use queue::Submission;
+#[doc(hidden)]
+pub use receive::updates;
 pub use repository::Repository;
 pub use serve::Visitor;
 pub use upstream::Upstream;

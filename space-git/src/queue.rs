@@ -39,6 +39,11 @@ pub enum Submission {
         /// The ref that keeps the work.
         kept: String,
     },
+    /// One that a newer server has.
+    #[doc(hidden)]
+    #[serde(other)]
+    #[schemars(skip)]
+    Unknown,
 }
 
 impl fmt::Display for Submission {
@@ -54,6 +59,7 @@ impl fmt::Display for Submission {
                 let first = if kept.starts_with("refs/heads/") { "merge that" } else { "sync" };
                 write!(f, "rejected, and kept on {kept}: {first}, resolve the conflicts and submit")
             }
+            Self::Unknown => f.write_str("an outcome that only a newer release knows"),
         }
     }
 }

@@ -134,7 +134,9 @@ impl Repository {
 }
 
 /// Each ref with its new commit, and whether the client reads bands.
-async fn updates(stream: &mut (impl AsyncRead + Unpin)) -> Result<(Vec<(String, Commit)>, bool)> {
+pub async fn updates(
+    stream: &mut (impl AsyncRead + Unpin),
+) -> Result<(Vec<(String, Commit)>, bool)> {
     let (mut updates, mut has_bands) = (Vec::new(), false);
     while let Some(line) = packet::read(stream).await? {
         let (command, capabilities) = line.split_once('\0').unwrap_or((&line, ""));

@@ -216,3 +216,21 @@ proptest! {
         });
     }
 }
+
+#[test]
+fn a_reader_yields_though_there_is_always_more() {
+    run(async {
+        let guest = echoing_guest();
+        let link = Link::start(brittle(&guest, u64::MAX, u64::MAX)).await.unwrap();
+        let mut stream = link.channel().open().unwrap();
+        tokio::spawn(link.run());
+        stream.write_all(&[0; 10_000]).await.unwrap();
+        // The clock moves only once all of it is back.
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        let other = tokio::spawn(async {});
+        for _ in 0..10_000 {
+            stream.read_u8().await.unwrap();
+        }
+        assert!(other.is_finished());
+    });
+}

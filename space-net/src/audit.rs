@@ -54,8 +54,12 @@ pub enum Outcome {
     /// It was under way when its permission was withdrawn.
     Cut,
     /// It was permitted, and the server or a secret could not be had.
-    #[serde(other)]
     Failed,
+    /// One that a newer server has.
+    #[doc(hidden)]
+    #[serde(other)]
+    #[schemars(skip)]
+    Unknown,
 }
 
 impl fmt::Display for Outcome {

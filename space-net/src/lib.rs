@@ -34,6 +34,8 @@ pub use config::Network;
 pub use dial::Dialer;
 pub use gate::{Gate, MAX_CONNECTIONS, Subject};
 pub use gateway::{Gateway, Hooks};
+#[doc(hidden)]
+pub use http::mask::{Mask, Masker};
 pub use lease::Lease;
 pub use rights::{Bound, Grant, Rights};
 pub use source::SecretSource;

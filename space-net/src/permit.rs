@@ -235,10 +235,10 @@ impl Warden {
                 gate.rules().settings.network.approvals.timeout,
             );
             let mut approval = Approval::new(
-                gate.subject.namespace.to_string(),
+                gate.subject.namespace.as_str(),
                 gate.subject.sandbox,
                 attempt.clone(),
-                rule.into(),
+                rule,
             );
             // A rule that is named after the ceiling only makes itself harder to approve.
             approval.needs_admin = rule.contains(crate::rules::CEILING);

@@ -83,7 +83,7 @@ impl SandboxSecret {
     pub async fn lend(&self) -> Result<Loan> {
         let (sandbox, request) = (self.sandbox.clone(), self.request()?);
         uninterrupted(async move {
-            let id = sandbox.runtime().call::<op::Lend>(request).await?;
+            let id = sandbox.runtime().call::<op::LendSecret>(request).await?;
             let request = Some(OnLoan { sandbox: sandbox.key(), loan: id });
             Ok(Loan {
                 runtime: sandbox.runtime().clone(),
@@ -167,7 +167,7 @@ pub struct Approvals(Runtime);
 impl Approvals {
     /// Those that wait now, the oldest first.
     pub async fn list(&self) -> Result<Vec<Approval>> {
-        self.0.call::<op::Approvals>(Nothing {}).await
+        self.0.call::<op::ListApprovals>(Nothing {}).await
     }
 
     /// Answers one. If it waits no longer, this fails with [`ErrorKind::NotFound`].

@@ -35,7 +35,7 @@ impl Agents {
 
     /// Each agent's ceiling, by name. An agent sees its own alone.
     pub async fn list(&self) -> Result<BTreeMap<String, Permissions>> {
-        self.0.call::<op::Agents>(Nothing {}).await
+        self.0.call::<op::ListAgents>(Nothing {}).await
     }
 
     /// Removes an agent, with its keys, and [revokes](Self::revoke) its grants. Its sandboxes stay.
@@ -129,6 +129,6 @@ impl IntoFuture for HandOff {
     type IntoFuture = Pending<Grant>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move { self.runtime.call::<op::HandOver>(self.request).await })
+        Box::pin(async move { self.runtime.call::<op::HandOffSandbox>(self.request).await })
     }
 }

@@ -158,7 +158,7 @@ impl AsyncWrite for Call {
     ) -> Poll<io::Result<usize>> {
         Poll::Ready(ready!(Pin::new(&mut self.stream).poll_write(cx, data)).map_err(|error| {
             // A guest that hangs up has said why first.
-            let last = packet::receive(&mut self.stream).now_or_never();
+            let last = tokio::task::unconstrained(packet::receive(&mut self.stream)).now_or_never();
             match last {
                 Some(Ok(Packet::Message(Reply::Failed(failure)))) => io::Error::new(
                     io::Error::from_raw_os_error(failure.errno).kind(),

@@ -72,6 +72,6 @@ impl Sandbox {
     /// [changes](Self::diff) it makes no branch.
     pub async fn keep_work(&self, branch: &str) -> Result<Option<PathBuf>> {
         let request = requests::KeepWork { sandbox: self.key(), branch: branch.parse()? };
-        self.runtime().call::<op::BranchWork>(request).await
+        self.runtime().call::<op::KeepWork>(request).await
     }
 }

@@ -75,6 +75,11 @@ pub enum Reason {
     Undo,
     /// Its VM had died, and left this disk.
     Crash,
+    /// One that a newer server has.
+    #[doc(hidden)]
+    #[serde(other)]
+    #[schemars(skip)]
+    Unknown,
 }
 
 impl fmt::Display for Reason {
@@ -168,7 +173,7 @@ impl Checkpoints {
     /// Every checkpoint that can be read, the oldest first. [`get`](Self::get) says what is wrong
     /// with any other.
     pub async fn list(&self) -> Result<Vec<Checkpoint>> {
-        self.0.call::<op::Checkpoints>(Nothing {}).await
+        self.0.call::<op::ListCheckpoints>(Nothing {}).await
     }
 
     /// Removes a checkpoint, if it exists. Nothing that was made from it is affected.
@@ -184,7 +189,7 @@ impl Checkpoints {
 
     /// The files that differ between two checkpoints, in order of path. A file differs if it was
     /// written or its metadata was changed, even back to what it was.
-    pub async fn diff(&self, from: CheckpointId, to: CheckpointId) -> Result<Vec<Change>> {
+    pub async fn changes(&self, from: CheckpointId, to: CheckpointId) -> Result<Vec<Change>> {
         let survey = async |id| {
             let fork = self.fork(id).await?;
             let survey = fork.fs().user("0").survey().await;
@@ -195,6 +200,6 @@ impl Checkpoints {
     }
 
     async fn fork(&self, id: CheckpointId) -> Result<Sandbox> {
-        self.0.hand_out::<op::Browse>(OnCheckpoint { checkpoint: id }).await
+        self.0.hand_out::<op::BrowseCheckpoint>(OnCheckpoint { checkpoint: id }).await
     }
 }

@@ -105,10 +105,10 @@ impl IntoFuture for Connect {
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             let (client, hooks) = (Arc::new(Client::new(&self)?), self.hooks);
-            let about = client.perform::<op::Describe>(None, Nothing {}, None).await?;
+            let about = client.perform::<op::GetRuntime>(None, Nothing {}, None).await?;
             if hooks.approver.is_some() || hooks.credentials.is_some() {
                 // This reports a role that is too low, and makes the runtime count on the hooks.
-                client.perform::<op::Questions>(None, hooks.request(None), None).await?;
+                client.perform::<op::AwaitQuestions>(None, hooks.request(None), None).await?;
                 let attend = hooks.attend(client.wire.clone());
                 tokio::spawn(client.closed().run_until_cancelled_owned(attend));
             }
@@ -130,7 +130,8 @@ impl Hooks {
         let mut tasks = HashMap::new();
         loop {
             let request = self.request(Some(tasks.keys().copied().collect()));
-            let Ok(open) = wire.perform::<op::Questions>(None, None, request, None).await else {
+            let Ok(open) = wire.perform::<op::AwaitQuestions>(None, None, request, None).await
+            else {
                 tokio::time::sleep(RETRY).await;
                 continue;
             };

@@ -24,7 +24,7 @@ impl Sandbox {
 
     /// Its checkpoints, the oldest first.
     pub async fn timeline(&self) -> Result<Vec<Checkpoint>> {
-        self.call::<op::Timeline>().await
+        self.call::<op::GetTimeline>().await
     }
 
     /// Makes it what it was at a checkpoint or a time, and runs it. If that fails, it stays as it is.
@@ -54,7 +54,7 @@ impl Sandbox {
 ///
 /// A time stands for the sandbox's last checkpoint before it. One with memory is preferred if it is
 /// up to five minutes older.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Moment(When);
 
 impl From<&Checkpoint> for Moment {

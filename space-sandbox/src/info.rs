@@ -13,7 +13,7 @@ use space_core::{
     schema::{Span, Time},
 };
 
-use crate::{Ancestor, Grant, Idle, Timeline};
+use crate::{Ancestor, Grant, Idle, Timeline, api::requests::lenient};
 
 /// What a sandbox is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -34,6 +34,11 @@ pub enum State {
     Failed,
     /// It is gone for good.
     Removed,
+    /// One that a newer server has.
+    #[doc(hidden)]
+    #[serde(other)]
+    #[schemars(skip)]
+    Unknown,
 }
 
 impl fmt::Display for State {
@@ -77,8 +82,10 @@ pub struct SandboxInfo {
     #[schemars(with = "Option<Time>")]
     pub suspends: Option<SystemTime>,
     /// Its automatic checkpoints.
+    #[serde(deserialize_with = "lenient")]
     pub timeline: Timeline,
     /// What happens when it is idle.
+    #[serde(deserialize_with = "lenient")]
     pub idle: Idle,
     /// The checkpoint that it was created or forked from.
     pub origin: Option<Ancestor>,
@@ -120,4 +127,28 @@ pub struct Recovery {
     pub lost: Duration,
     /// Its disk as the dead VM left it, to get later files back from.
     pub disk: Option<CheckpointId>,
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn what_a_newer_server_adds_is_passed_over() {
+        let (time, zeros) = ("2030-01-01T00:00:00Z", "0".repeat(32));
+        let info: SandboxInfo = serde_json::from_value(json!({
+            "id": format!("sb-{zeros}"), "state": "migrating", "durable": true, "labels": {},
+            "resources": Resources::default(), "image": format!("sha256:{zeros}{zeros}"),
+            "created": time, "used": time, "expires": null, "suspends": null, "grants": [],
+            "timeline": { "every": "5s", "keep": 3 }, "idle": { "nap_after": "1h" },
+            "walls": ["seccomp", "moat"], "colour": "red",
+        }))
+        .unwrap();
+        assert_eq!((info.state, info.walls), (State::Unknown, vec![Wall::Seccomp, Wall::Unknown]));
+        assert_eq!(info.timeline.every, Some(Duration::from_secs(5)));
+        let level: crate::IsolationLevel = serde_json::from_value(json!("enclave")).unwrap();
+        assert!(level < crate::IsolationLevel::Emulated, "it meets no requirement");
+    }
 }

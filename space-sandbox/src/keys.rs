@@ -77,7 +77,7 @@ impl Keys {
 
     /// Those that work, the oldest first.
     pub async fn list(&self) -> Result<Vec<Key>> {
-        self.0.call::<op::Keys>(Nothing {}).await
+        self.0.call::<op::ListKeys>(Nothing {}).await
     }
 
     /// Refuses a key from now on, with the tokens that it made, and ends the streams that they have open.
@@ -119,7 +119,7 @@ impl IntoFuture for CreateKey {
     type IntoFuture = Pending<NewKey>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move { self.runtime.call::<op::MakeKey>(self.request).await })
+        Box::pin(async move { self.runtime.call::<op::CreateKey>(self.request).await })
     }
 }
 
@@ -129,6 +129,6 @@ impl Sandbox {
     /// It works for `lifetime`, and only while whoever asks for it could reach the port themselves.
     pub async fn port_token(&self, port: u16, lifetime: Duration) -> Result<String> {
         let request = requests::CreateToken { sandbox: self.key(), port, lifetime };
-        self.runtime().call::<op::MakeToken>(request).await
+        self.runtime().call::<op::CreateToken>(request).await
     }
 }

@@ -5,9 +5,9 @@
 //! use space_sandbox::Runtime;
 //!
 //! let runtime = Runtime::builder().setup().await?.open().await?;
-//! let debian = runtime.templates().build("debian").image("tar:debian.tar").await?;
+//! let python = runtime.templates().build("python").image("python:3.12-slim").await?;
 //!
-//! let sandbox = runtime.sandboxes().create(&debian).await?;
+//! let sandbox = runtime.sandboxes().create(&python).await?;
 //! sandbox.fs().write("/work/job.py", "print(6 * 7)").await?;
 //! let output = sandbox.command("python3").arg("/work/job.py").output().await?;
 //! assert_eq!(output.stdout, b"42\n");
@@ -113,7 +113,7 @@ pub use sandboxes::{CreateSandbox, Sandboxes, Source};
 pub use space_core::{
     Answer, Approval, ApprovalId, Approver, Aspect, Attempt, CheckpointId, Credentials, Digest,
     Dropped, Error, ErrorKind, GrantId, Inspection, Inspector, IsolationInfo, IsolationLevel,
-    KeyId, Note, Permissions, Policy, Resources, Result, Role, Rule, SandboxId, Secret,
+    KeyId, Note, Permissions, Policy, Resources, Result, Role, Rule, Ruling, SandboxId, Secret,
     SecretRequest, Size, Step, StorageInfo, Wall,
 };
 pub use space_git::{Commit, Conflict, Hunk, Submission};
@@ -121,22 +121,30 @@ pub use space_net::{Decision, Network, Outcome, SecretSource};
 pub use space_vmm::Backend;
 pub use template::{BuildTemplate, Template, Templates};
 pub use usage::Usage;
-pub use workspaces::{CreateWorkspace, Workspace, Workspaces};
+pub use workspaces::{CreateWorkspace, PullWorkspace, PushWorkspace, Workspace, Workspaces};
 
-/// The traits to implement for another VMM, storage, state store, memory or pool, and those built in.
+/// The traits to implement for another VMM, storage, state store, note store or pool, and those built in.
 pub mod backend {
     pub use space_core::{
-        Adopt, Document, Isolation, Launch, Machine, Memory, Pool, Query, Save, Shelf, StateStore,
-        Stock, Storage, Survey, Transport, Volume,
+        Adopt, Document, Isolation, Launch, Machine, NoteStore, Pool, Query, Save, Shelf,
+        StateStore, Stock, Storage, Survey, Transport, Volume,
     };
     #[cfg(feature = "btrfs")]
     pub use space_store::Btrfs;
-    #[cfg(feature = "cluster")]
-    pub use space_store::Postgres;
     pub use space_store::{Directory, Sqlite};
 
     pub use crate::pool::ByDemand;
+
+    /// The state and the notes of one runtime, in the PostgreSQL database at `url`.
+    #[cfg(feature = "cluster")]
+    pub async fn postgres(url: &str) -> crate::Result<impl StateStore + NoteStore + use<>> {
+        space_store::Postgres::connect(url).await
+    }
 }
+
+#[cfg(doctest)]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
+struct Readme;
 
 /// What a builder becomes when it is awaited.
 type Pending<T> = std::pin::Pin<Box<dyn Future<Output = Result<T>> + Send>>;

@@ -49,7 +49,7 @@ impl Runtime {
 impl Nodes {
     /// Every node, by name.
     pub async fn list(&self) -> Result<Vec<NodeInfo>> {
-        self.0.call::<op::Nodes>(Nothing {}).await
+        self.0.call::<op::ListNodes>(Nothing {}).await
     }
 
     /// Moves every sandbox off a node, as [`Sandbox::relocate`] would, and uploads its checkpoints.
@@ -71,6 +71,6 @@ impl Sandbox {
     ///
     /// Calls and streams that are open end as at a [`suspend`](Self::suspend).
     pub async fn relocate(&self) -> Result<()> {
-        self.call::<op::Relocate>().await
+        self.call::<op::RelocateSandbox>().await
     }
 }

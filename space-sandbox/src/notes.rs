@@ -41,7 +41,7 @@ impl Notes {
 
     /// Its last 100 versions, the latest first.
     pub async fn versions(&self, notebook: &str, key: &str) -> Result<Vec<Note>> {
-        self.0.call::<op::NoteVersions>(on(notebook, key)?).await
+        self.0.call::<op::ListNoteVersions>(on(notebook, key)?).await
     }
 
     /// Removes all versions of a note.
@@ -57,7 +57,7 @@ impl Notes {
 
     /// The notebooks that can be read.
     pub async fn notebooks(&self) -> Result<Vec<String>> {
-        self.0.call::<op::Notebooks>(Nothing {}).await
+        self.0.call::<op::ListNotebooks>(Nothing {}).await
     }
 }
 
@@ -130,6 +130,6 @@ impl IntoFuture for SearchNotes {
     type IntoFuture = Pending<Vec<Note>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move { self.runtime.call::<op::FindNotes>(self.request).await })
+        Box::pin(async move { self.runtime.call::<op::SearchNotes>(self.request).await })
     }
 }

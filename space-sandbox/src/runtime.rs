@@ -243,7 +243,8 @@ impl Runtime {
         match &self.link {
             #[cfg(feature = "cluster")]
             Link::Embedded(caller) if caller.control().is_some() => {
-                let awake = self.call::<op::Wake>(OnSandbox { sandbox: sandbox.clone() }).await?;
+                let awake =
+                    self.call::<op::WakeSandbox>(OnSandbox { sandbox: sandbox.clone() }).await?;
                 let dial = async {
                     let (vm, node, lost) = self.in_namespace(caller).dial(&sandbox).await?;
                     let (near, far) = tokio::io::duplex(256 << 10);
@@ -259,7 +260,8 @@ impl Runtime {
             }
             #[cfg(feature = "client")]
             Link::Remote(client) => {
-                let awake = self.call::<op::Wake>(OnSandbox { sandbox: sandbox.clone() }).await?;
+                let awake =
+                    self.call::<op::WakeSandbox>(OnSandbox { sandbox: sandbox.clone() }).await?;
                 Ok((
                     _lines.channel(&awake.vm, client.wire.upgrade(&self.party, &sandbox)).await?,
                     awake.settings,

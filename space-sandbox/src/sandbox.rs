@@ -57,9 +57,9 @@ impl Sandbox {
         self.0.name.as_deref()
     }
 
-    /// All that is known of it. This does not wake it, and is no use of it.
+    /// All that is known of it. This does not wake it, or keep it from being idle.
     pub async fn inspect(&self) -> Result<SandboxInfo> {
-        self.call::<op::Inspect>().await
+        self.call::<op::GetSandbox>().await
     }
 
     /// What it is doing now.
@@ -72,7 +72,7 @@ impl Sandbox {
 
     /// What it costs the host now. This does not wake it.
     pub async fn usage(&self) -> Result<Usage> {
-        self.call::<op::Measure>().await
+        self.call::<op::GetUsage>().await
     }
 
     /// A command that runs `program` directly, found on the guest's `PATH`.
@@ -92,7 +92,7 @@ impl Sandbox {
 
     /// Stops its processors. Streams wait, and the clock is put right when it resumes.
     pub async fn pause(&self) -> Result<()> {
-        self.call::<op::Pause>().await
+        self.call::<op::PauseSandbox>().await
     }
 
     /// Saves its memory and processes to disk, and ends its VM.
@@ -100,17 +100,17 @@ impl Sandbox {
     /// Calls and streams that are open end with [`ErrorKind::Interrupted`]. The processes go on when
     /// it wakes, and [`attach`](Self::attach) finds them again.
     pub async fn suspend(&self) -> Result<()> {
-        self.call::<op::Suspend>().await
+        self.call::<op::SuspendSandbox>().await
     }
 
     /// Saves its disk alone, and ends its VM and its processes. When it wakes, it boots.
     pub async fn stop(&self) -> Result<()> {
-        self.call::<op::Stop>().await
+        self.call::<op::StopSandbox>().await
     }
 
     /// Makes it run, from whatever state it is in.
     pub async fn resume(&self) -> Result<()> {
-        self.call::<op::Resume>().await
+        self.call::<op::ResumeSandbox>().await
     }
 
     /// Changes its labels, timeline, idle policy or lifetime, or the size of a stopped one.
@@ -128,7 +128,7 @@ impl Sandbox {
     /// Ends it, whatever state it is in, and removes its files and its automatic checkpoints. Its
     /// forks stay, and so do the checkpoints that were asked for.
     pub async fn remove(&self) -> Result<()> {
-        match self.call::<op::Remove>().await {
+        match self.call::<op::RemoveSandbox>().await {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             removed => removed,
         }
@@ -171,7 +171,9 @@ impl Drop for Handle {
         let (runtime, sandbox) = (self.runtime.clone(), self.key.clone());
         if let Some(tokio) = &self.counted {
             // If this fails, the sandbox goes with the session.
-            tokio.spawn(async move { runtime.call::<op::Release>(OnSandbox { sandbox }).await });
+            tokio.spawn(
+                async move { runtime.call::<op::ReleaseHandle>(OnSandbox { sandbox }).await },
+            );
         }
     }
 }

@@ -46,12 +46,12 @@ impl Sandboxes {
     /// A handle to the sandbox with this name or id. This does not wake it.
     pub async fn get(&self, sandbox: impl Display) -> Result<Sandbox> {
         let request = OnSandbox { sandbox: sandbox.to_string().parse()? };
-        self.0.hand_out::<op::Acquire>(request).await
+        self.0.hand_out::<op::AcquireHandle>(request).await
     }
 
     /// Every sandbox, the oldest first.
     pub async fn list(&self) -> Result<Vec<SandboxInfo>> {
-        self.0.call::<op::Sandboxes>(Nothing {}).await
+        self.0.call::<op::ListSandboxes>(Nothing {}).await
     }
 }
 
@@ -122,7 +122,7 @@ impl CreateSandbox {
     );
 
     /// A name that no other sandbox of the namespace has, which makes it durable by default. It has 1
-    /// to 63 letters, digits, `-`, `_` and `.`.
+    /// to 63 letters, digits, `-`, `_` and `.`, and begins with a letter or a digit.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.request.name = Some(name.into());
         self

@@ -58,7 +58,7 @@ impl Workspaces {
 
     /// Every workspace, in order of name.
     pub async fn list(&self) -> Result<Vec<Workspace>> {
-        self.0.call::<op::Workspaces>(Nothing {}).await
+        self.0.call::<op::ListWorkspaces>(Nothing {}).await
     }
 
     /// Removes one that no sandbox has, with all the work that is saved in it.
@@ -68,31 +68,70 @@ impl Workspaces {
 
     /// The work in progress that a sandbox last saved there. It outlives the sandbox.
     pub async fn saved_work(&self, name: &str, sandbox: SandboxId) -> Result<Option<Commit>> {
-        self.0.call::<op::SavedWork>(OnWork { workspace: name.parse()?, sandbox }).await
+        self.0.call::<op::GetSavedWork>(OnWork { workspace: name.parse()?, sandbox }).await
     }
 
     /// Lands a branch of the upstream on the one of the same name, as a submission.
-    ///
-    /// The `token` is the password over HTTP, and is not stored. Without one, Git uses the credential
-    /// helpers and keys of the runtime's user.
-    pub async fn pull(
-        &self,
-        name: &str,
-        branch: &str,
-        token: Option<Secret>,
-    ) -> Result<Submission> {
-        self.0.call::<op::PullWorkspace>(exchange(name, branch, token)?).await
+    pub fn pull(&self, name: impl Into<String>) -> PullWorkspace {
+        PullWorkspace { runtime: self.0.clone(), name: name.into(), branch: None, token: None }
     }
 
     /// Moves a branch of the upstream forward to the one of the same name, and returns its head. If
     /// the upstream has moved on, this fails with [`Conflict`](crate::ErrorKind::Conflict).
-    pub async fn push(&self, name: &str, branch: &str, token: Option<Secret>) -> Result<Commit> {
-        self.0.call::<op::PushWorkspace>(exchange(name, branch, token)?).await
+    pub fn push(&self, name: impl Into<String>) -> PushWorkspace {
+        PushWorkspace { runtime: self.0.clone(), name: name.into(), branch: None, token: None }
     }
 }
 
-fn exchange(name: &str, branch: &str, token: Option<Secret>) -> Result<Exchange> {
-    Ok(Exchange { workspace: name.parse()?, branch: branch.parse()?, token: token.map(Value) })
+macro_rules! exchange {
+    ($(#[doc = $about:literal] $name:ident -> $reply:ty;)*) => {$(
+        #[doc = $about]
+        #[derive(Debug)]
+        #[must_use = "nothing happens until this is awaited"]
+        pub struct $name {
+            runtime: Runtime,
+            name: String,
+            branch: Option<String>,
+            token: Option<Value>,
+        }
+
+        impl $name {
+            /// By default the workspace's own [branch](Workspace::branch).
+            pub fn branch(self, branch: impl Into<String>) -> Self {
+                Self { branch: Some(branch.into()), ..self }
+            }
+
+            /// The upstream's password over HTTP. It is not stored. Without one, Git uses the
+            /// credential helpers and keys of the runtime's user.
+            pub fn token(self, token: impl Into<Secret>) -> Self {
+                Self { token: Some(Value(token.into())), ..self }
+            }
+        }
+
+        impl IntoFuture for $name {
+            type Output = Result<$reply>;
+            type IntoFuture = Pending<$reply>;
+
+            fn into_future(self) -> Self::IntoFuture {
+                let Self { runtime, name, branch, token } = self;
+                Box::pin(async move {
+                    let branch = match branch {
+                        Some(branch) => branch,
+                        None => runtime.workspaces().get(&name).await?.branch,
+                    };
+                    let (workspace, branch) = (name.parse()?, branch.parse()?);
+                    runtime.call::<op::$name>(Exchange { workspace, branch, token }).await
+                })
+            }
+        }
+    )*};
+}
+
+exchange! {
+    /// The request of [`Workspaces::pull`]. Await it.
+    PullWorkspace -> Submission;
+    /// The request of [`Workspaces::push`]. Await it.
+    PushWorkspace -> Commit;
 }
 
 /// The request of [`Workspaces::create`]. Await it.
@@ -134,6 +173,6 @@ impl IntoFuture for CreateWorkspace {
     type IntoFuture = Pending<Workspace>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move { self.runtime.call::<op::MakeWorkspace>(self.request).await })
+        Box::pin(async move { self.runtime.call::<op::CreateWorkspace>(self.request).await })
     }
 }

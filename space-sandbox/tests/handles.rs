@@ -27,7 +27,7 @@ fn futures(runtime: Runtime, sandbox: Sandbox, checkpoint: Checkpoint, mut child
     sendable(sandbox.rewind(&checkpoint));
     sendable(sandbox.push(&Bucket::new("")));
     sendable(Runtime::connect(""));
-    sendable(runtime.checkpoints().diff(checkpoint.id(), checkpoint.id()));
+    sendable(runtime.checkpoints().changes(checkpoint.id(), checkpoint.id()));
     sendable(sandbox.secret("").lend());
     sendable(sandbox.secret("").set(""));
     sendable(runtime.configure(Network::new()));

@@ -73,8 +73,8 @@ impl Api {
         Self { rate: DefaultKeyedRateLimiter::keyed(Quota::per_second(per_second)).into(), ..self }
     }
 
-    /// The routes, to serve or to nest in another router. Its server must allow upgrades, and gives
-    /// the keys the only protection that they have on the way.
+    /// The routes, as a router of axum 0.8, and so as a Tower service for any other framework. Its
+    /// server must allow upgrades, and gives the keys the only protection that they have on the way.
     pub fn router(&self) -> Router {
         self.router_for(Stranger::Nobody)
     }

@@ -10,7 +10,7 @@ use axum::{
 use bytes::Bytes;
 use futures::TryStreamExt;
 use serde::{Serialize, de::DeserializeOwned};
-use space_core::lock;
+use space_sandbox::api::lock;
 use space_sandbox::{Error, ErrorKind, Result, Runtime, Sandbox, api::Served};
 use tokio::io::AsyncBufRead;
 use tokio_util::io::StreamReader;

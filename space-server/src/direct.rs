@@ -9,7 +9,7 @@ use axum::{
 };
 use schemars::{JsonSchema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
-use space_core::schema::Span;
+use space_sandbox::api::schema::Span;
 use space_sandbox::{FileReader, Files, Result, Role};
 use tokio::io::AsyncRead;
 use tokio_util::io::ReaderStream;
@@ -29,7 +29,7 @@ struct Run {
     command: Line,
     #[serde(default)]
     env: BTreeMap<String, String>,
-    cwd: Option<String>,
+    workdir: Option<String>,
     user: Option<String>,
     /// All of its standard input.
     input: Option<String>,
@@ -86,7 +86,7 @@ pub(crate) fn routes() -> Vec<Route> {
         Route::new("GET", files, need, read).about(about("ReadFile", "The content of a file.")),
         Route::new("PUT", files, need, write).about(About {
             takes_bytes: true,
-            reply: Ok(SchemaGenerator::subschema_for::<()>),
+            reply: Ok(|_| schemars::json_schema!({ "type": "object" })),
             ..about(
                 "WriteFile",
                 "Replaces a file in one step, and makes the directories that it lacks.",
@@ -97,7 +97,7 @@ pub(crate) fn routes() -> Vec<Route> {
 
 async fn run(call: Call) -> Answer {
     let sandbox = call.sandbox().await?;
-    let Run { command, env, cwd, user, input, timeout } = call.json().await?;
+    let Run { command, env, workdir, user, input, timeout } = call.json().await?;
     let mut command = match command {
         Line::Shell(line) => sandbox.shell(line),
         Line::Words(words) => {
@@ -107,7 +107,7 @@ async fn run(call: Call) -> Answer {
         }
     };
     command.envs(env).max_output(MAX_OUTPUT);
-    cwd.map(|cwd| command.current_dir(cwd));
+    workdir.map(|workdir| command.current_dir(workdir));
     user.map(|user| command.user(user));
     input.map(|input| command.input(input));
     timeout.map(|timeout| command.timeout(timeout));
@@ -135,7 +135,8 @@ async fn read(call: Call) -> Answer {
 
 async fn write(call: Call) -> Answer {
     let (files, path) = file(&call).await?;
-    ok(upload(&files, path.as_ref(), call.reader()).await?)
+    upload(&files, path.as_ref(), call.reader()).await?;
+    ok(serde_json::json!({}))
 }
 
 pub(crate) fn download(file: FileReader) -> Response {

@@ -12,7 +12,7 @@ use axum_server::{
     tls_rustls::{RustlsAcceptor, RustlsConfig},
 };
 use hyper_util::rt::TokioTimer;
-use space_core::Context;
+use space_sandbox::api::Context;
 use space_sandbox::{Error, ErrorKind, IsolationLevel, Result, api::Served};
 use tokio_rustls::rustls::{
     ServerConfig,

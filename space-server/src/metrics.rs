@@ -15,7 +15,7 @@ use prometheus_client::{
     },
     registry::Registry,
 };
-use space_core::lock;
+use space_sandbox::api::lock;
 use space_sandbox::{Error, ErrorKind, Role, State};
 
 use crate::{

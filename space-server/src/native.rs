@@ -32,8 +32,8 @@ pub(crate) fn routes() -> Vec<Route> {
             Route::new(it.method, it.path, Need::Key(it.role), move |call| perform(it, call));
         let route = route.about(About::json(it.name, it.about, it.request, it.reply));
         match it.name {
-            "Questions" => route.endless().helping_to_drain(),
-            "Approvals" | "AnswerApproval" | "ProvideSecret" | "EndSession" => {
+            "AwaitQuestions" => route.endless().helping_to_drain(),
+            "ListApprovals" | "AnswerApproval" | "ProvideSecret" | "EndSession" => {
                 route.helping_to_drain()
             }
             _ => route,
@@ -42,16 +42,16 @@ pub(crate) fn routes() -> Vec<Route> {
     let streams = [
         Route::new("POST", api::SESSIONS, Need::Key(Role::Viewer), session).about(About::other(
             "OpenSession",
-            "Opens a session, whose id is the first line. It lasts as long as the response. A cluster resumes the one that the header names.",
+            "Opens a session, whose id is in the first line. It lasts as long as the response. A cluster resumes the one that the header names.",
             api::NOTICES,
         )),
         Route::new("GET", api::EVENTS, Need::Key(Role::Viewer), events).about(About::other(
-            "Events",
+            "WatchEvents",
             "Gives a line for each event from now on.",
             api::NOTICES,
         )),
         Route::new("GET", api::CHANNEL, Need::Key(Role::Agent), channel).about(About::other(
-            "Channel",
+            "OpenChannel",
             "Wakes a sandbox, and upgrades to the protocol of its guest.",
             "application/octet-stream",
         )),
@@ -107,7 +107,9 @@ async fn session(Call { api, served, .. }: Call) -> Answer {
     let left = async move { (served.left().await, open) };
     // Only a write finds out that a client's host has gone, and ends its loans and sandboxes.
     let pulse = stream::repeat(()).then(|()| tokio::time::sleep(PULSE)).map(|()| "\n".to_owned());
-    let lines = stream::iter([line(&Notice::Result(id.into()))]).chain(pulse).take_until(left);
+    let lines = stream::iter([line(&Notice::Result(json!({ "session": id })))])
+        .chain(pulse)
+        .take_until(left);
     Ok(([KIND], Body::from_stream(lines.map(Ok::<_, Infallible>))).into_response())
 }
 

@@ -2,7 +2,7 @@
 
 use schemars::{Schema, SchemaGenerator, generate::SchemaSettings};
 use serde_json::{Map, Value, json};
-use space_core::Name;
+use space_sandbox::api::Name;
 use space_sandbox::{Error, Role, api};
 
 use crate::{
@@ -149,4 +149,21 @@ pub(crate) fn from_query(
         }
     }
     fields
+}
+
+#[cfg(test)]
+mod tests {
+    /// Clients depend on it. `cargo run --bin space openapi > space-server/openapi.json` accepts a change.
+    #[test]
+    fn the_document_changes_only_on_purpose() {
+        let frozen: serde_json::Value =
+            serde_json::from_str(include_str!("../openapi.json")).unwrap();
+        let document = super::document();
+        for part in ["/paths", "/components/schemas"] {
+            let [now, then] = [&document, &frozen].map(|it| it.pointer(part).unwrap());
+            for name in [now, then].into_iter().flat_map(|it| it.as_object().unwrap().keys()) {
+                assert_eq!(now[name], then[name], "{name}");
+            }
+        }
+    }
 }

@@ -27,7 +27,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// A server with the default limits.
+    /// [`of`](Self::of) an [`Api`] with the default limits.
     pub fn bind(runtime: &Runtime) -> Result<Self> {
         Self::of(Api::new(runtime)?)
     }
@@ -59,6 +59,7 @@ impl Server {
     }
 
     /// Closes the runtime once no `Runtime` is connected and no sandbox is running or paused.
+    #[doc(hidden)]
     #[must_use]
     pub fn until_idle(self) -> Self {
         Self { until_idle: true, ..self }

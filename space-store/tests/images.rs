@@ -108,7 +108,7 @@ async fn a_bad_archive_is_named_and_leaves_nothing() {
     huge.set_mode(0);
     huge.set_size(1 << 40);
     huge.set_cksum();
-    let cases: [(&[u8], _, _); 12] = [
+    let cases: [(&[u8], _, _); 13] = [
         (b"", InvalidInput, "not a tar archive"),
         (b"<html>404</html>", InvalidInput, "not a tar archive"),
         (&[b'x'; 5000], InvalidInput, "not a tar archive"),
@@ -128,6 +128,7 @@ async fn a_bad_archive_is_named_and_leaves_nothing() {
             "\"a\" is no directory",
         ),
         (&tar(&[(Regular, &"n".repeat(256), b"")]), InvalidInput, "over 255 bytes"),
+        (&tar(&[(Regular, &"n".repeat(5 << 20), b"")]), InvalidInput, "over the limit of 4 MiB"),
         (huge.as_bytes(), InvalidInput, "over the limit of 128 GiB"),
     ];
     for (archive, kind, words) in cases {

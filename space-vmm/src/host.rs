@@ -73,6 +73,7 @@ impl Host {
     /// The backend. One that keeps its program puts it in `kept`, in a directory that has the hex
     /// digits of [`program`](space_core::IsolationInfo::program) for a name. This blocks.
     pub fn open(&self, kept: &Path) -> Result<Arc<dyn Isolation>> {
+        kvm::check_processor()?;
         let kvm = kvm::probe();
         if self.backend != Backend::Qemu {
             match kvm.clone().and_then(|()| self.firecracker()) {
@@ -127,6 +128,7 @@ impl Host {
     /// Gets what is missing: a guest kernel, and Firecracker if it could run here. With `kernel`,
     /// installs that one in place of any other.
     pub async fn setup(&self, kernel: Option<&Path>, progress: &Progress) -> Result<()> {
+        kvm::check_processor()?;
         if kernel.is_some() || self.kernel().is_err() {
             setup::kernel(kernel, &self.tools.join("kernel"), progress).await?;
         }

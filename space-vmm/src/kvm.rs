@@ -12,8 +12,18 @@ const PROGRAM: [u8; 5] = [0xdb, 0xe3, 0xd9, 0xeb, 0xf4];
 #[repr(C, align(4096))]
 struct Page([u8; 4096]);
 
+/// The crates build for aarch64 too, where they serve as a client or a control plane.
+pub(crate) fn check_processor() -> Result<()> {
+    if cfg!(target_arch = "x86_64") {
+        return Ok(());
+    }
+    Err(Error::new(ErrorKind::Unsupported, "SPACE runs VMs on x86-64 only")
+        .with_remedy("connect to a runtime on such a host"))
+}
+
 /// Runs a guest of three instructions, because a `/dev/kvm` that opens proves little.
 pub(crate) fn probe() -> Result<()> {
+    check_processor()?;
     let unusable = |message: &str| Error::new(ErrorKind::HostSetup, message);
     let kvm = Kvm::new().map_err(|error| {
         unusable("cannot open /dev/kvm").caused_by(error).with_remedy(match error.errno() {
@@ -43,10 +53,13 @@ fn run_guest(kvm: &Kvm) -> Result<bool, errno::Error> {
     // SAFETY: the page is declared before the VM, so it outlives it, and nothing else uses it.
     unsafe { vm.set_user_memory_region(region) }?;
     let mut cpu = vm.create_vcpu(0)?;
-    let (mut segments, mut registers) = (cpu.get_sregs()?, cpu.get_regs()?);
-    (segments.cs.base, segments.cs.selector, registers.rip) = (0, 0, 0);
-    cpu.set_sregs(&segments)?;
-    cpu.set_regs(&registers)?;
+    #[cfg(target_arch = "x86_64")]
+    {
+        let (mut segments, mut registers) = (cpu.get_sregs()?, cpu.get_regs()?);
+        (segments.cs.base, segments.cs.selector, registers.rip) = (0, 0, 0);
+        cpu.set_sregs(&segments)?;
+        cpu.set_regs(&registers)?;
+    }
     loop {
         match cpu.run() {
             Err(error) if error.errno() == libc::EINTR => {}

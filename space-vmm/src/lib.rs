@@ -1,8 +1,8 @@
 //! The [`Isolation`](space_core::Isolation) backends of SPACE: Firecracker, and QEMU with KVM or
 //! emulated. [`Host`] finds out which can run here, gets what is missing, and opens one.
 
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
-compile_error!("SPACE runs VMs on x86-64 Linux only");
+#[cfg(not(target_os = "linux"))]
+compile_error!("SPACE runs on Linux only");
 
 mod adoption;
 mod console;

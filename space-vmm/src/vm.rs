@@ -230,7 +230,10 @@ impl<D: Driver> Machine for Vm<D> {
         let (mut state, path) = (self.saved.state.try_clone()?, request.dir.join(STATE));
         let copy = move || {
             state.rewind()?;
-            io::copy(&mut state.take(MAX_STATE), &mut File::create_new(path)?).map(drop)
+            match io::copy(&mut state.take(MAX_STATE), &mut File::create_new(path)?)? {
+                MAX_STATE => Err(io::Error::other("their state is over the limit of 64 MiB")),
+                _ => Ok(()),
+            }
         };
         blocking(copy).await.context(|| "cannot save the VM's devices")?;
         let (pid, size, directory) = (self.process.walled.pid, self.memory, request.dir.to_owned());

@@ -40,7 +40,7 @@ spec:
                     - {rule: self == oldSelf, message: only the state and the policy of a sandbox can change}
                 state: {type: string, enum: [Running, Paused, Suspended, Stopped], default: Running}
                 env: {type: object, maxProperties: 1024, additionalProperties: {type: string}, x-kubernetes-validations: *fixed}
-                cpus: {type: integer, minimum: 1, maximum: 1024, x-kubernetes-validations: *fixed}
+                cpus: {type: integer, minimum: 1, maximum: 32, x-kubernetes-validations: *fixed}
                 memory: {type: string, maxLength: 32, description: Such as 512Mi., x-kubernetes-validations: *fixed}
                 disk: {type: string, maxLength: 32, description: Such as 4Gi., x-kubernetes-validations: *fixed}
                 policy:

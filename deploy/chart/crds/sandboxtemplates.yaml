@@ -30,7 +30,7 @@ spec:
                 run: {type: array, items: {type: string}, description: Shell lines that are its steps.}
                 start: {type: string, description: A shell line that is running in every sandbox.}
                 ready: {type: string, description: A shell line that must succeed before it is saved.}
-                cpus: {type: integer, minimum: 1, maximum: 1024}
+                cpus: {type: integer, minimum: 1, maximum: 32}
                 memory: {type: string, maxLength: 32, description: Such as 512Mi.}
                 disk: {type: string, maxLength: 32, description: Such as 4Gi.}
                 policy:

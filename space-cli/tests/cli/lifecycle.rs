@@ -48,7 +48,7 @@ pub(crate) fn a_sandbox_is_used_saved_rewound_forked_and_moved(home: &Path) {
     assert_eq!(
         ok(
             home,
-            "create tar:root.tar --name box --memory 128M --env A=b --label k=v --save-every never --save-disk-every never"
+            "create tar:root.tar --name box --memory 128M --env A=b --label k=v --checkpoint-every never --checkpoint-disk-every never"
         ),
         "box"
     );

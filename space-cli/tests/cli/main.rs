@@ -111,7 +111,7 @@ fn doctor_gives_each_fault_a_remedy(home: &Path) {
                 || about("kvm").contains("cannot open")
         );
     }
-    assert!(expect(&mut space(home, "doctor"), 0).0.contains("ok      backend      qemu"));
+    assert!(expect(&mut space(home, "doctor"), 0).0.contains("ok      backend          qemu"));
 }
 
 fn setup_installs_a_kernel_from_a_path(home: &Path) {

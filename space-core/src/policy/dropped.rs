@@ -30,6 +30,7 @@ impl fmt::Display for Dropped {
             Aspect::ReadNotes => "reading the notebook",
             Aspect::WriteNotes => "writing the notebook",
             Aspect::Time => "everything, from",
+            Aspect::Unknown => "the use of",
         };
         write!(f, "{kind} {}", self.what)
     }

@@ -89,6 +89,11 @@ pub enum Aspect {
     WriteNotes,
     /// To do anything, from some time on.
     Time,
+    /// One that a newer server has.
+    #[doc(hidden)]
+    #[serde(other)]
+    #[schemars(skip)]
+    Unknown,
 }
 
 fn patterns(texts: impl IntoIterator<Item: Into<String>>) -> Vec<String> {
@@ -213,7 +218,7 @@ impl Permissions {
             Aspect::Path => [&self.paths, &[]],
             Aspect::WriteNotes => [&self.notebooks, &[]],
             Aspect::ReadNotes => [&self.notebooks, &self.read_notebooks],
-            Aspect::Network | Aspect::Secret | Aspect::Time => [&[], &[]],
+            Aspect::Network | Aspect::Secret | Aspect::Time | Aspect::Unknown => [&[], &[]],
         };
         first.iter().chain(second)
     }

@@ -1,10 +1,10 @@
 use std::{
     io,
     pin::Pin,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
-use bytes::{Buf, Bytes};
+use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::Channel;
@@ -27,10 +27,19 @@ impl Stream {
 
     /// All that has come, without a copy, or `None` at the end.
     pub async fn next_chunk(&self) -> io::Result<Option<Bytes>> {
-        std::future::poll_fn(|cx| {
-            self.channel.lock().poll_read(self.id, cx, |unread| unread.split().freeze())
-        })
-        .await
+        std::future::poll_fn(|cx| self.poll_take(cx, |unread| unread.split().freeze())).await
+    }
+
+    /// A reader yields now and then, as on a socket. A peer that floods it would otherwise keep its thread.
+    fn poll_take<T>(
+        &self,
+        cx: &mut Context<'_>,
+        take: impl FnOnce(&mut BytesMut) -> T,
+    ) -> Poll<io::Result<Option<T>>> {
+        let turn = ready!(tokio::task::coop::poll_proceed(cx));
+        let read = ready!(self.channel.lock().poll_read(self.id, cx, take));
+        turn.made_progress();
+        Poll::Ready(read)
     }
 
     /// Waits until the peer has dropped the stream, or it has failed. One task at a time can.
@@ -46,7 +55,7 @@ impl AsyncRead for Stream {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let read = self.channel.lock().poll_read(self.id, cx, |unread| {
+        let read = self.poll_take(cx, |unread| {
             let count = unread.len().min(buf.remaining());
             buf.put_slice(&unread[..count]);
             unread.advance(count);

@@ -13,7 +13,7 @@ use hyper::{
     upgrade::OnUpgrade,
 };
 use space_core::{
-    Attempt, Inspection,
+    Attempt, Inspection, Ruling,
     judge::{self, Call, Effect},
     lock,
 };
@@ -200,11 +200,15 @@ impl Session {
         );
         inspection.headers = &headers;
         for inspector in inspectors.iter().filter(|_| effect != Effect::Deny) {
-            let verdict = timeout(INSPECTION, inspector.inspect(&inspection)).await;
-            let verdict = verdict.unwrap_or_else(|_| Err("it gave no answer in time".into()));
-            verdict.map_err(|reason| {
-                Refusal::forbidden(format!("the operator's inspector refused it: {reason}"))
-            })?;
+            let refused = |why: &str| {
+                Refusal::forbidden(format!("the operator's inspector refused it: {why}"))
+            };
+            match timeout(INSPECTION, inspector.inspect(&inspection)).await {
+                Ok(Ok(Ruling::Allow)) => {}
+                Ok(Ok(Ruling::Refuse(reason))) => return Err(refused(&reason)),
+                Ok(Err(error)) => return Err(refused("it failed").because(error)),
+                _ => return Err(refused("it gave no answer in time")),
+            }
         }
         let inspectors = Some(if effect == Effect::Deny { 0 } else { inspectors.len() })
             .filter(|count| is_understood || *count > 0);

@@ -26,10 +26,11 @@ const LEAST_ENCODED: usize = 6;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 /// The forms of one secret: first itself, then as in a URL, in JSON, and at each offset in Base64.
-pub(crate) struct Mask(Vec<Zeroizing<Vec<u8>>>);
+pub struct Mask(Vec<Zeroizing<Vec<u8>>>);
 
 impl Mask {
-    pub(crate) fn new(secret: &Secret) -> Self {
+    /// Of a secret that is not empty.
+    pub fn new(secret: &Secret) -> Self {
         let (value, mut forms) = (secret.expose(), vec![Zeroizing::new(secret.expose().to_vec())]);
         let json = |escaped: &[u8]| {
             let mut text = Vec::with_capacity(2 * value.len());
@@ -72,20 +73,27 @@ impl fmt::Debug for Mask {
 /// Masks a stream. It holds back the last word of what has come, so a line or an event is not delayed.
 /// To hold back only what begins a secret would let a guest guess that one byte at a time.
 #[derive(Clone)]
-pub(super) struct Masker {
+pub struct Masker {
     masks: Vec<Arc<Mask>>,
     held: Bytes,
     /// How much of `held` is part of a secret that has been found.
     covered: usize,
 }
 
+impl fmt::Debug for Masker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Masker(..)")
+    }
+}
+
 impl Masker {
-    pub(super) fn new(masks: Vec<Arc<Mask>>) -> Self {
+    /// At the start of a stream.
+    pub fn new(masks: Vec<Arc<Mask>>) -> Self {
         Self { masks, held: Bytes::new(), covered: 0 }
     }
 
     /// With `is_last`, nothing is held back.
-    pub(super) fn push(&mut self, data: Bytes, is_last: bool) -> Bytes {
+    pub fn push(&mut self, data: Bytes, is_last: bool) -> Bytes {
         let data: Bytes =
             if self.held.is_empty() { data } else { [&self.held[..], &data].concat().into() };
         let mut spans = Vec::from_iter(Some((0, self.covered)).filter(|span| span.1 > 0));
@@ -119,7 +127,8 @@ impl Masker {
         masked.freeze()
     }
 
-    pub(super) fn whole(&self, data: &[u8]) -> Bytes {
+    /// Masks text that is no part of the stream.
+    pub fn whole(&self, data: &[u8]) -> Bytes {
         Self::new(self.masks.clone()).push(Bytes::copy_from_slice(data), true)
     }
 

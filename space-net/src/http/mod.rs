@@ -2,7 +2,7 @@
 
 mod body;
 mod exchange;
-mod mask;
+pub(crate) mod mask;
 mod mcp;
 mod swap;
 mod upstream;

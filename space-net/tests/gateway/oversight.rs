@@ -150,15 +150,15 @@ struct OnlySelect;
 
 #[async_trait]
 impl Inspector for OnlySelect {
-    async fn inspect(&self, request: &Inspection<'_>) -> Result<(), String> {
+    async fn inspect(&self, request: &Inspection<'_>) -> space_core::Result<space_core::Ruling> {
         assert!(
             request.headers.contains(&("host", API.as_bytes())) && request.namespace == "default"
         );
-        request
-            .body
-            .starts_with(b"SELECT")
-            .then_some(())
-            .ok_or_else(|| "only SELECT is permitted".into())
+        match request.body {
+            b"" => Err(std::io::Error::other("the parser is away").into()),
+            body if body.starts_with(b"SELECT") => Ok(space_core::Ruling::Allow),
+            _ => Ok(space_core::Ruling::Refuse("only SELECT is permitted".into())),
+        }
     }
 }
 
@@ -178,6 +178,8 @@ async fn an_inspector_sees_every_body_whatever_the_policy() {
         403,
         "inspector refused it: only SELECT",
     );
+    expect(rig.fetch(request("POST /echo", &[], "")).await, 403, "it failed");
+    assert!(rig.last().await.1.contains("the parser is away"));
     expect(rig.fetch(request("POST https://b.example.test/echo", &[], "DROP")).await, 200, "DROP");
     assert!(websocket(&rig).await.is_err());
     let mut other = rig.connect(API, 8080);

@@ -59,6 +59,11 @@ pub(crate) struct Client {
     closed: CancellationToken,
 }
 
+#[derive(serde::Deserialize)]
+struct Opened {
+    session: String,
+}
+
 /// A handle's channels: to the VM that its sandbox has, and to earlier ones until they end.
 #[derive(Debug, Default)]
 pub(crate) struct Lines {
@@ -249,6 +254,7 @@ impl Wire {
                 .and_then(|fields| fields.remove(part))
             {
                 // A name needs no escaping.
+                Some(Value::String(name)) if Secret::is_name(&name) => path += &name,
                 Some(value) => path += value.as_str().unwrap_or_default().parse::<Name>()?.as_str(),
                 None => path += part,
             }
@@ -259,7 +265,7 @@ impl Wire {
         let reply = self.reply(&mut notices, output).await;
         // Only a response that was read to its end leaves its connection for the next.
         notices.next().await;
-        reply
+        reply.map(|reply| route.wrapping.open(reply))
     }
 
     pub(crate) async fn events(&self, party: &Party) -> Result<BoxStream<'static, Result<Event>>> {
@@ -328,7 +334,7 @@ impl Client {
         let request = wire.request(Method::POST, super::SESSIONS, None);
         let request = session.iter().fold(request, |it, (id, _)| it.header(super::SESSION, id));
         let mut notices = notices(wire.send(request).await?);
-        let id: String = wire.reply(&mut notices, None).await?;
+        let Opened { session: id } = wire.reply(&mut notices, None).await?;
         *session = Some((
             id.clone(),
             AbortOnDropHandle::new(tokio::spawn(notices.for_each(async |_| ()))),

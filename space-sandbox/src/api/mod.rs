@@ -6,6 +6,7 @@ pub(crate) mod client;
 pub(crate) mod relay;
 pub(crate) mod requests;
 mod served;
+mod wrapping;
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
@@ -14,10 +15,11 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 pub use served::{Census, Served, socket_address};
 use space_core::{Approval, Error, ErrorKind, Note, Permissions, Policy, Result, Role};
+pub use space_core::{Context, Name, lock, random, root_cause, schema, uninterrupted};
 use space_git::{Commit, Submission};
 use space_net::Decision;
 
-use self::requests::*;
+use self::{requests::*, wrapping::Wrapping};
 pub use crate::engine::keys::Scope;
 use crate::{
     Applied, Checkpoint, Grant, Key, NewKey, NodeInfo, Pending, PoolInfo, Quota, SandboxInfo, Sent,
@@ -37,7 +39,7 @@ pub const SESSION: &str = "space-session";
 pub const NOTICES: &str = "application/x-ndjson";
 /// The protocol that [`CHANNEL`] upgrades to.
 pub const PROTOCOL: &str = "space-channel/1";
-/// `POST` opens a session, whose id is the first result. It lasts as long as the response.
+/// `POST` opens a session, whose id is in the first result. It lasts as long as the response.
 pub const SESSIONS: &str = "/v1/sessions";
 /// `GET` gives a result for each event.
 pub const EVENTS: &str = "/v1/events";
@@ -97,6 +99,7 @@ pub struct Route {
     pub request: fn(&mut SchemaGenerator) -> Schema,
     /// Describes its reply.
     pub reply: fn(&mut SchemaGenerator) -> Schema,
+    wrapping: Wrapping,
     perform: fn(Caller, Value) -> Pending<Value>,
 }
 
@@ -105,7 +108,7 @@ fn perform_json<O: Operation>(caller: Caller, request: Value) -> Pending<Value> 
         let invalid =
             |error| Error::new(ErrorKind::InvalidInput, "the request is wrong").caused_by(error);
         let reply = O::perform(caller, serde_json::from_value(request).map_err(invalid)?).await?;
-        Ok(serde_json::to_value(reply).map_err(std::io::Error::from)?)
+        Ok(O::ROUTE.wrapping.wrap(serde_json::to_value(reply).map_err(std::io::Error::from)?))
     })
 }
 
@@ -127,7 +130,7 @@ async fn anytime<T: Send + 'static>(_: Caller, work: Pending<T>) -> Result<T> {
 }
 
 macro_rules! operations {
-    ($(#[doc = $about:literal] $role:ident $method:ident $path:literal $name:ident($request:ty) -> $reply:ty = $how:ident $perform:expr;)*) => {
+    ($(#[doc = $about:literal] $role:ident $method:ident $path:literal $name:ident($request:ty) $(as {$($field:ident)?})? -> $reply:ty = $how:ident $perform:expr;)*) => {
         pub(crate) mod op {
             $(pub(crate) struct $name;)*
         }
@@ -142,7 +145,8 @@ macro_rules! operations {
                 about: $about,
                 role: Role::$role,
                 request: <$request>::json_schema,
-                reply: SchemaGenerator::subschema_for::<$reply>,
+                reply: |generator| Self::ROUTE.wrapping.describe(generator.subschema_for::<$reply>()),
+                wrapping: Wrapping::of(&[$(stringify!($($field)?))?]),
                 perform: perform_json::<Self>,
             };
 
@@ -171,86 +175,86 @@ macro_rules! operations {
 
 operations! {
     /// The backend, the release, and whom the key acts for.
-    Viewer GET "/runtime" Describe(Nothing) -> About = anytime Caller::about;
+    Viewer GET "/runtime" GetRuntime(Nothing) -> About = anytime Caller::about;
     /// Closes the runtime.
-    Admin POST "/shutdown" Shutdown(Leave) -> () = anytime Caller::shut_down;
+    Admin POST "/shutdown" Shutdown(Leave) as {} -> () = anytime Caller::shut_down;
     /// Ends the session that the header names.
-    Viewer DELETE "/sessions" EndSession(Nothing) -> () = anytime Caller::leave_session;
+    Viewer DELETE "/sessions" EndSession(Nothing) as {} -> () = anytime Caller::leave_session;
     /// The namespace's quota.
     Viewer GET "/quota" GetQuota(Nothing) -> Quota = whole Caller::quota;
     /// Replaces the namespace's quota.
-    Admin PUT "/quota" SetQuota(Quota) -> () = whole Caller::set_quota;
+    Admin PUT "/quota" SetQuota(Quota) as {} -> () = whole Caller::set_quota;
 
     /// Lists the nodes of the cluster.
-    Admin GET "/nodes" Nodes(Nothing) -> Vec<NodeInfo> = whole Caller::nodes;
+    Admin GET "/nodes" ListNodes(Nothing) as {items} -> Vec<NodeInfo> = whole Caller::nodes;
     /// Moves every sandbox off a node, which takes no more.
-    Admin PUT "/nodes/{node}/drain" DrainNode(OnNode) -> () = abortable Caller::drain_node;
+    Admin PUT "/nodes/{node}/drain" DrainNode(OnNode) as {} -> () = abortable Caller::drain_node;
     /// Has a node take sandboxes again.
-    Admin DELETE "/nodes/{node}/drain" AdmitNode(OnNode) -> () = whole Caller::admit_node;
+    Admin DELETE "/nodes/{node}/drain" AdmitNode(OnNode) as {} -> () = whole Caller::admit_node;
     /// Moves a sandbox to another node, with its processes.
-    Admin POST "/sandboxes/{sandbox}/relocate" Relocate(OnSandbox) -> () = whole Caller::relocate;
+    Admin POST "/sandboxes/{sandbox}/relocate" RelocateSandbox(OnSandbox) as {} -> () = whole Caller::relocate;
 
     /// Lists the keys that the caller manages.
-    Operator GET "/keys" Keys(Nothing) -> Vec<Key> = whole Caller::keys;
+    Operator GET "/keys" ListKeys(Nothing) as {items} -> Vec<Key> = whole Caller::keys;
     /// Makes an API key. An operator's or an admin's needs an admin.
-    Operator POST "/keys" MakeKey(CreateKey) -> NewKey = whole Caller::create_key;
+    Operator POST "/keys" CreateKey(CreateKey) -> NewKey = whole Caller::create_key;
     /// Revokes an API key, with its tokens.
-    Operator DELETE "/keys/{key}" RevokeKey(OnKey) -> () = whole Caller::revoke_key;
+    Operator DELETE "/keys/{key}" RevokeKey(OnKey) as {} -> () = whole Caller::revoke_key;
     /// Makes a token for one port of a sandbox.
-    Agent POST "/sandboxes/{sandbox}/tokens" MakeToken(CreateToken) -> String = whole Caller::create_token;
+    Agent POST "/sandboxes/{sandbox}/tokens" CreateToken(CreateToken) as {token} -> String = whole Caller::create_token;
 
     /// Lists the templates.
-    Viewer GET "/templates" Templates(Nothing) -> Vec<Template> = whole Caller::templates;
+    Viewer GET "/templates" ListTemplates(Nothing) as {items} -> Vec<Template> = whole Caller::templates;
     /// One template.
     Viewer GET "/templates/{name}" GetTemplate(OnTemplate) -> Template = whole Caller::template;
     /// Builds a template. A file of the host needs an admin.
     Operator PUT "/templates/{name}" BuildTemplate(Build) -> Template = abortable Caller::build;
     /// Removes a template and its pools.
-    Operator DELETE "/templates/{name}" RemoveTemplate(OnTemplate) -> () = whole Caller::delete_template;
+    Operator DELETE "/templates/{name}" RemoveTemplate(OnTemplate) as {} -> () = whole Caller::delete_template;
     /// Empties the cache of all that nothing needs.
-    Admin DELETE "/cache" Prune(Nothing) -> usize = abortable Caller::prune;
+    Admin DELETE "/cache" PruneCache(Nothing) as {removed} -> usize = abortable Caller::prune;
 
     /// Lists the warm pools.
-    Viewer GET "/pools" Pools(Nothing) -> Vec<PoolInfo> = whole Caller::list_pools;
+    Viewer GET "/pools" ListPools(Nothing) as {items} -> Vec<PoolInfo> = whole Caller::list_pools;
     /// Keeps VMs of a template ready.
     Operator PUT "/pools/{name}" SetPool(SetPool) -> PoolInfo = whole Caller::set_pool;
     /// Removes the pools of a template.
-    Operator DELETE "/pools/{name}" RemovePools(OnTemplate) -> () = whole Caller::remove_pools;
+    Operator DELETE "/pools/{name}" RemovePools(OnTemplate) as {} -> () = whole Caller::remove_pools;
 
     /// Lists the sandboxes.
-    Viewer GET "/sandboxes" Sandboxes(Nothing) -> Vec<SandboxInfo> = whole Caller::list;
+    Viewer GET "/sandboxes" ListSandboxes(Nothing) as {items} -> Vec<SandboxInfo> = whole Caller::list;
     /// Starts a sandbox. An image needs an operator, and a file of the host an admin.
     Agent POST "/sandboxes" CreateSandbox(Create) -> SandboxInfo = whole Caller::create;
     /// One sandbox, which is not woken.
-    Viewer GET "/sandboxes/{sandbox}" Inspect(OnSandbox) -> SandboxInfo = anytime Caller::inspect;
+    Viewer GET "/sandboxes/{sandbox}" GetSandbox(OnSandbox) -> SandboxInfo = anytime Caller::inspect;
     /// Changes a sandbox's labels, policies or size.
-    Agent PATCH "/sandboxes/{sandbox}" UpdateSandbox(Update) -> () = whole Caller::update;
+    Agent PATCH "/sandboxes/{sandbox}" UpdateSandbox(Update) as {} -> () = whole Caller::update;
     /// Removes a sandbox.
-    Agent DELETE "/sandboxes/{sandbox}" Remove(OnSandbox) -> () = whole Caller::delete;
+    Agent DELETE "/sandboxes/{sandbox}" RemoveSandbox(OnSandbox) as {} -> () = whole Caller::delete;
     /// Counts a handle of the session.
-    Viewer POST "/sandboxes/{sandbox}/handles" Acquire(OnSandbox) -> SandboxInfo = whole Caller::acquire;
+    Viewer POST "/sandboxes/{sandbox}/handles" AcquireHandle(OnSandbox) -> SandboxInfo = whole Caller::acquire;
     /// Gives a handle back.
-    Viewer DELETE "/sandboxes/{sandbox}/handles" Release(OnSandbox) -> () = whole Caller::release;
+    Viewer DELETE "/sandboxes/{sandbox}/handles" ReleaseHandle(OnSandbox) as {} -> () = whole Caller::release;
     /// Wakes a sandbox, and names its VM.
-    Agent POST "/sandboxes/{sandbox}/wake" Wake(OnSandbox) -> Awake = whole Caller::wake;
+    Agent POST "/sandboxes/{sandbox}/wake" WakeSandbox(OnSandbox) -> Awake = whole Caller::wake;
     /// Makes a sandbox run.
-    Agent POST "/sandboxes/{sandbox}/resume" Resume(OnSandbox) -> () = whole |caller: Caller, it| caller.bring(it, Desired::Running);
+    Agent POST "/sandboxes/{sandbox}/resume" ResumeSandbox(OnSandbox) as {} -> () = whole |caller: Caller, it| caller.bring(it, Desired::Running);
     /// Stops a sandbox's processors.
-    Agent POST "/sandboxes/{sandbox}/pause" Pause(OnSandbox) -> () = whole |caller: Caller, it| caller.bring(it, Desired::Paused);
+    Agent POST "/sandboxes/{sandbox}/pause" PauseSandbox(OnSandbox) as {} -> () = whole |caller: Caller, it| caller.bring(it, Desired::Paused);
     /// Saves a sandbox with its memory, and ends its VM.
-    Agent POST "/sandboxes/{sandbox}/suspend" Suspend(OnSandbox) -> () = whole |caller: Caller, it| caller.bring(it, Desired::Suspended);
+    Agent POST "/sandboxes/{sandbox}/suspend" SuspendSandbox(OnSandbox) as {} -> () = whole |caller: Caller, it| caller.bring(it, Desired::Suspended);
     /// Saves a sandbox's disk alone, and ends its VM.
-    Agent POST "/sandboxes/{sandbox}/stop" Stop(OnSandbox) -> () = whole |caller: Caller, it| caller.bring(it, Desired::Stopped);
+    Agent POST "/sandboxes/{sandbox}/stop" StopSandbox(OnSandbox) as {} -> () = whole |caller: Caller, it| caller.bring(it, Desired::Stopped);
     /// What a sandbox costs the host.
-    Viewer GET "/sandboxes/{sandbox}/usage" Measure(OnSandbox) -> Usage = whole Caller::usage;
+    Viewer GET "/sandboxes/{sandbox}/usage" GetUsage(OnSandbox) -> Usage = whole Caller::usage;
     /// Lists a sandbox's checkpoints.
-    Viewer GET "/sandboxes/{sandbox}/checkpoints" Timeline(OnSandbox) -> Vec<Checkpoint> = whole Caller::timeline;
+    Viewer GET "/sandboxes/{sandbox}/checkpoints" GetTimeline(OnSandbox) as {items} -> Vec<Checkpoint> = whole Caller::timeline;
     /// Saves a sandbox's disk, memory and processes.
     Agent POST "/sandboxes/{sandbox}/checkpoints" TakeCheckpoint(Save) -> Checkpoint = whole Caller::take_checkpoint;
     /// Returns a sandbox to a checkpoint or a time.
-    Agent POST "/sandboxes/{sandbox}/rewind" RewindSandbox(Rewind) -> Option<Checkpoint> = whole Caller::rewind;
+    Agent POST "/sandboxes/{sandbox}/rewind" RewindSandbox(Rewind) as {undo} -> Option<Checkpoint> = whole Caller::rewind;
     /// Forks a sandbox.
-    Agent POST "/sandboxes/{sandbox}/forks" ForkSandbox(Fork) -> Vec<Outcome<SandboxInfo>> = whole Caller::fork;
+    Agent POST "/sandboxes/{sandbox}/forks" ForkSandbox(Fork) as {items} -> Vec<Outcome<SandboxInfo>> = whole Caller::fork;
     /// Writes a sandbox to an archive on the host.
     Admin POST "/sandboxes/{sandbox}/export" ExportSandbox(Export) -> Sent = abortable Caller::export;
     /// Sends a sandbox to a bucket.
@@ -259,85 +263,85 @@ operations! {
     /// What a sandbox may reach.
     Viewer GET "/sandboxes/{sandbox}/policy" GetPolicy(OnSandbox) -> Policy = whole Caller::policy;
     /// Replaces what a sandbox may reach, within the ceilings.
-    Agent PUT "/sandboxes/{sandbox}/policy" SetPolicy(SetPolicy) -> () = whole Caller::set_policy;
+    Agent PUT "/sandboxes/{sandbox}/policy" SetPolicy(SetPolicy) as {} -> () = whole Caller::set_policy;
     /// Gives a sandbox's secret a value.
-    Agent PUT "/sandboxes/{sandbox}/secrets" BindSecret(Bind) -> () = whole Caller::bind;
+    Agent PUT "/sandboxes/{sandbox}/secrets/{secret}" BindSecret(Bind) as {} -> () = whole Caller::bind;
     /// Lets a secret be sent.
-    Operator PUT "/sandboxes/{sandbox}/grants" GrantSecret(GrantSecret) -> () = whole Caller::grant;
+    Operator PUT "/sandboxes/{sandbox}/secrets/{secret}/grant" GrantSecret(GrantSecret) as {} -> () = whole Caller::grant;
     /// Refuses a secret from now on.
-    Agent DELETE "/sandboxes/{sandbox}/grants" RevokeSecret(OnSecret) -> () = whole Caller::revoke;
+    Agent DELETE "/sandboxes/{sandbox}/secrets/{secret}/grant" RevokeSecret(OnSecret) as {} -> () = whole Caller::revoke;
     /// Lets a secret be sent while the session lasts.
-    Operator POST "/sandboxes/{sandbox}/loans" Lend(OnSecret) -> String = whole Caller::lend;
+    Operator POST "/sandboxes/{sandbox}/secrets/{secret}/loans" LendSecret(OnSecret) as {loan} -> String = whole Caller::lend;
     /// Ends a loan.
-    Operator DELETE "/sandboxes/{sandbox}/loans/{loan}" EndLoan(OnLoan) -> () = anytime Caller::take_back;
+    Operator DELETE "/sandboxes/{sandbox}/loans/{loan}" EndLoan(OnLoan) as {} -> () = anytime Caller::take_back;
     /// Lists the requests that wait for approval.
-    Viewer GET "/approvals" Approvals(Nothing) -> Vec<Approval> = whole Caller::approvals;
+    Viewer GET "/approvals" ListApprovals(Nothing) as {items} -> Vec<Approval> = whole Caller::approvals;
     /// Approves or denies a request.
-    Operator POST "/approvals/{approval}" AnswerApproval(Reply) -> () = whole Caller::answer;
+    Operator POST "/approvals/{approval}" AnswerApproval(Reply) as {} -> () = whole Caller::answer;
     /// What waits for an approver or for a provider of secrets.
-    Operator POST "/questions" Questions(Attend) -> Vec<Question> = abortable Caller::attend;
+    Operator POST "/questions" AwaitQuestions(Attend) as {items} -> Vec<Question> = abortable Caller::attend;
     /// Provides a secret that a request waits for.
-    Operator POST "/questions/{question}" ProvideSecret(Provide) -> () = whole Caller::provide;
+    Operator POST "/questions/{question}" ProvideSecret(Provide) as {} -> () = whole Caller::provide;
     /// The gateway's decisions on a sandbox or a template.
-    Viewer GET "/audit/{subject}" ReadAudit(Audit) -> Vec<Decision> = whole Caller::audit;
+    Viewer GET "/audit/{subject}" ReadAudit(Audit) as {items} -> Vec<Decision> = whole Caller::audit;
 
     /// Lists the checkpoints.
-    Viewer GET "/checkpoints" Checkpoints(Nothing) -> Vec<Checkpoint> = whole Caller::checkpoints;
+    Viewer GET "/checkpoints" ListCheckpoints(Nothing) as {items} -> Vec<Checkpoint> = whole Caller::checkpoints;
     /// One checkpoint.
     Viewer GET "/checkpoints/{checkpoint}" GetCheckpoint(OnCheckpoint) -> Checkpoint = whole Caller::checkpoint;
     /// Removes a checkpoint.
-    Agent DELETE "/checkpoints/{checkpoint}" RemoveCheckpoint(OnCheckpoint) -> () = whole Caller::delete_checkpoint;
+    Agent DELETE "/checkpoints/{checkpoint}" RemoveCheckpoint(OnCheckpoint) as {} -> () = whole Caller::delete_checkpoint;
     /// Starts a frozen fork of a checkpoint, for the session.
-    Agent POST "/checkpoints/{checkpoint}/browse" Browse(OnCheckpoint) -> SandboxInfo = whole Caller::browse;
+    Agent POST "/checkpoints/{checkpoint}/browse" BrowseCheckpoint(OnCheckpoint) -> SandboxInfo = whole Caller::browse;
 
     /// Each agent's ceiling.
-    Viewer GET "/agents" Agents(Nothing) -> BTreeMap<String, Permissions> = whole Caller::agents;
+    Viewer GET "/agents" ListAgents(Nothing) as {agents} -> BTreeMap<String, Permissions> = whole Caller::agents;
     /// Makes an agent, or replaces its ceiling.
-    Operator PUT "/agents/{agent}" SetAgent(SetAgent) -> () = whole Caller::set_agent;
+    Operator PUT "/agents/{agent}" SetAgent(SetAgent) as {} -> () = whole Caller::set_agent;
     /// Removes an agent, with its keys and grants.
-    Operator DELETE "/agents/{agent}" RemoveAgent(OnAgent) -> () = whole Caller::remove_agent;
+    Operator DELETE "/agents/{agent}" RemoveAgent(OnAgent) as {} -> () = whole Caller::remove_agent;
     /// Takes every permission from a grant.
-    Agent DELETE "/grants/{grant}" RevokeGrant(OnGrant) -> () = whole Caller::revoke_grant;
+    Agent DELETE "/grants/{grant}" RevokeGrant(OnGrant) as {} -> () = whole Caller::revoke_grant;
     /// Passes a sandbox, or a fork of it, to an agent.
-    Agent POST "/sandboxes/{sandbox}/handoff" HandOver(HandOff) -> Grant = whole Caller::hand_off;
+    Agent POST "/sandboxes/{sandbox}/handoff" HandOffSandbox(HandOff) -> Grant = whole Caller::hand_off;
 
     /// Lists the workspaces.
-    Viewer GET "/workspaces" Workspaces(Nothing) -> Vec<Workspace> = whole Caller::workspaces;
+    Viewer GET "/workspaces" ListWorkspaces(Nothing) as {items} -> Vec<Workspace> = whole Caller::workspaces;
     /// One workspace.
     Viewer GET "/workspaces/{workspace}" GetWorkspace(OnWorkspace) -> Workspace = whole Caller::workspace;
     /// Makes a workspace. An upstream or a directory needs an admin.
-    Operator PUT "/workspaces/{workspace}" MakeWorkspace(CreateWorkspace) -> Workspace = whole Caller::create_workspace;
+    Operator PUT "/workspaces/{workspace}" CreateWorkspace(CreateWorkspace) -> Workspace = whole Caller::create_workspace;
     /// Removes a workspace.
-    Operator DELETE "/workspaces/{workspace}" RemoveWorkspace(OnWorkspace) -> () = whole Caller::remove_workspace;
+    Operator DELETE "/workspaces/{workspace}" RemoveWorkspace(OnWorkspace) as {} -> () = whole Caller::remove_workspace;
     /// The work in progress that was last saved of a sandbox.
-    Operator GET "/workspaces/{workspace}/saved/{sandbox}" SavedWork(OnWork) -> Option<Commit> = whole Caller::saved_work;
+    Operator GET "/workspaces/{workspace}/saved/{sandbox}" GetSavedWork(OnWork) as {commit} -> Option<Commit> = whole Caller::saved_work;
     /// Merges a branch from the upstream.
     Operator POST "/workspaces/{workspace}/pull" PullWorkspace(Exchange) -> Submission = abortable Caller::pull_workspace;
     /// Sends a branch to the upstream.
-    Operator POST "/workspaces/{workspace}/push" PushWorkspace(Exchange) -> Commit = abortable Caller::push_workspace;
+    Operator POST "/workspaces/{workspace}/push" PushWorkspace(Exchange) as {commit} -> Commit = abortable Caller::push_workspace;
     /// Commits a sandbox's changes, and lands them on its branch.
     Agent POST "/sandboxes/{sandbox}/work/submit" SubmitWork(Submit) -> Submission = abortable Caller::submit;
     /// Merges the branch into a sandbox's checkout.
     Agent POST "/sandboxes/{sandbox}/work/sync" SyncWork(OnSandbox) -> Synced = abortable Caller::sync;
     /// Saves a sandbox's work in progress.
-    Agent POST "/sandboxes/{sandbox}/work/save" SaveWork(OnSandbox) -> Commit = abortable Caller::save_work;
+    Agent POST "/sandboxes/{sandbox}/work/save" SaveWork(OnSandbox) as {commit} -> Commit = abortable Caller::save_work;
     /// A sandbox's changes, as a patch in Base64.
-    Agent POST "/sandboxes/{sandbox}/work/diff" DiffWork(OnSandbox) -> String = abortable Caller::diff;
+    Agent POST "/sandboxes/{sandbox}/work/diff" DiffWork(OnSandbox) as {patch} -> String = abortable Caller::diff;
     /// Makes a sandbox's changes in the host's directory.
     Admin POST "/sandboxes/{sandbox}/work/apply" ApplyWork(OnSandbox) -> Applied = whole Caller::apply;
     /// Puts a sandbox's work on a new branch.
-    Admin POST "/sandboxes/{sandbox}/work/keep" BranchWork(KeepWork) -> Option<PathBuf> = whole Caller::keep_work;
+    Admin POST "/sandboxes/{sandbox}/work/keep" KeepWork(KeepWork) as {repository} -> Option<PathBuf> = whole Caller::keep_work;
 
     /// Lists the notebooks.
-    Viewer GET "/notebooks" Notebooks(Nothing) -> Vec<String> = whole Caller::notebooks;
+    Viewer GET "/notebooks" ListNotebooks(Nothing) as {items} -> Vec<String> = whole Caller::notebooks;
     /// The latest version of a note.
     Viewer GET "/notebooks/{notebook}/note" GetNote(OnNote) -> Note = whole Caller::note;
     /// Writes the next version of a note.
-    Agent PUT "/notebooks/{notebook}/note" WriteNote(PutNote) -> u64 = whole Caller::put_note;
+    Agent PUT "/notebooks/{notebook}/note" WriteNote(PutNote) as {version} -> u64 = whole Caller::put_note;
     /// Removes a note.
-    Agent DELETE "/notebooks/{notebook}/note" RemoveNote(OnNote) -> () = whole Caller::remove_note;
+    Agent DELETE "/notebooks/{notebook}/note" RemoveNote(OnNote) as {} -> () = whole Caller::remove_note;
     /// The last 100 versions of a note.
-    Viewer GET "/notebooks/{notebook}/versions" NoteVersions(OnNote) -> Vec<Note> = whole Caller::note_versions;
+    Viewer GET "/notebooks/{notebook}/versions" ListNoteVersions(OnNote) as {items} -> Vec<Note> = whole Caller::note_versions;
     /// Searches the notes.
-    Viewer GET "/notes" FindNotes(SearchNotes) -> Vec<Note> = whole Caller::search_notes;
+    Viewer GET "/notes" SearchNotes(SearchNotes) as {items} -> Vec<Note> = whole Caller::search_notes;
 }

@@ -61,6 +61,7 @@ requests! {
         pub(crate) image: Option<String>,
         pub(crate) dockerfile: Option<PathBuf>,
         pub(crate) context: Option<PathBuf>,
+        #[serde(rename = "build_args")]
         pub(crate) arguments: BTreeMap<String, String>,
         pub(crate) steps: Vec<Instruction>,
         pub(crate) expand_variables: bool,
@@ -70,7 +71,9 @@ requests! {
         #[schemars(with = "Option<Span>")]
         pub(crate) ready_timeout: Option<Duration>,
         pub(crate) after_restore: Option<String>,
+        #[serde(rename = "resources")]
         pub(crate) sizes: Sizes,
+        #[serde(flatten)]
         pub(crate) access: Access,
     }
 
@@ -87,7 +90,7 @@ requests! {
         pub(crate) size: u32,
         pub(crate) max: Option<u32>,
         pub(crate) warm: Option<String>,
-        #[serde(default)]
+        #[serde(default, rename = "resources")]
         pub(crate) sizes: Sizes,
     }
 
@@ -117,23 +120,24 @@ requests! {
     pub(crate) struct Create {
         pub(crate) source: Source,
         pub(crate) name: Option<String>,
+        #[serde(rename = "idempotency_key")]
         pub(crate) key: Option<String>,
         pub(crate) durable: Option<bool>,
-        #[serde(default)]
+        #[serde(default, rename = "resources")]
         pub(crate) sizes: Sizes,
-        #[serde(default)]
+        #[serde(flatten)]
         pub(crate) settings: Settings,
-        #[serde(default)]
+        #[serde(flatten)]
         pub(crate) choices: Choices,
         #[serde(default)]
         pub(crate) cold_boot: bool,
         #[serde(default, with = "humantime_serde")]
         #[schemars(with = "Option<Span>")]
         pub(crate) wait: Option<Duration>,
-        #[serde(default)]
+        #[serde(flatten)]
         pub(crate) access: Access,
         pub(crate) permissions: Option<Permissions>,
-        #[serde(default)]
+        #[serde(flatten)]
         pub(crate) checkout: Enlist,
     }
 
@@ -142,16 +146,16 @@ requests! {
     pub(crate) struct Enlist {
         pub(crate) workspace: Option<String>,
         pub(crate) branch: Option<String>,
-        #[serde(with = "humantime_serde")]
+        #[serde(with = "humantime_serde", rename = "save_work_every")]
         #[schemars(with = "Option<Span>")]
         pub(crate) save_every: Option<Duration>,
     }
 
     pub(crate) struct Update {
         pub(crate) sandbox: Name,
-        #[serde(default)]
+        #[serde(flatten)]
         pub(crate) choices: Choices,
-        #[serde(default)]
+        #[serde(default, rename = "resources")]
         pub(crate) sizes: Sizes,
     }
 
@@ -186,9 +190,9 @@ requests! {
         #[serde(default, with = "humantime_serde")]
         #[schemars(with = "Option<Span>")]
         pub(crate) wait: Option<Duration>,
-        #[serde(default)]
+        #[serde(flatten)]
         pub(crate) choices: Choices,
-        #[serde(default)]
+        #[serde(flatten)]
         pub(crate) access: Access,
     }
 
@@ -233,6 +237,7 @@ requests! {
         pub(crate) secret: SecretName,
         #[serde(default, with = "humantime_serde")]
         #[schemars(with = "Option<Span>")]
+        #[serde(rename = "lifetime")]
         pub(crate) span: Option<Duration>,
     }
 
@@ -448,6 +453,7 @@ impl Question {
 pub(crate) struct Awake {
     /// Differs whenever the sandbox has another VM.
     pub(crate) vm: String,
+    #[serde(deserialize_with = "lenient")]
     pub(crate) settings: Arc<Settings>,
 }
 
@@ -472,6 +478,18 @@ impl<T> From<Outcome<T>> for Result<T> {
             Outcome::Error(error) => Err(error),
         }
     }
+}
+
+/// Reads a type of a request in a reply, where a field that a later release added is passed over.
+pub(crate) fn lenient<'de, D, T>(from: D) -> Result<T, D::Error>
+where
+    D: serde::Deserializer<'de>,
+    T: Default + Serialize + serde::de::DeserializeOwned,
+{
+    let (mut fields, known) =
+        (serde_json::Map::deserialize(from)?, serde_json::json!(T::default()));
+    fields.retain(|name, _| known.get(name).is_some());
+    serde_json::from_value(fields.into()).map_err(serde::de::Error::custom)
 }
 
 /// A path that means the same to a runtime in another process.

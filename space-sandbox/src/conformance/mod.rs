@@ -1,12 +1,14 @@
 //! What every backend must do, as tests to run against one of your own.
 //!
 //! Each of [`ISOLATION`] takes a [`Subject`], each of [`STORAGE`] an empty storage, each of
-//! [`STATE`] an empty state store, each of [`NOTES`] an empty memory,
+//! [`STATE`] an empty state store, each of [`NOTES`] an empty note store,
 //! each of [`CREDENTIALS`] a [`Provider`], and each of [`POOL`] a pool.
-//! The cases of [`MEMORY`] are for backends with memory checkpoints.
+//! The cases of [`MEMORY_CHECKPOINTS`] are for backends with memory checkpoints.
 
 mod commands;
 mod files;
+#[doc(hidden)]
+pub mod fuzzing;
 mod pool;
 mod ports;
 mod processes;
@@ -61,7 +63,7 @@ pub const POOL: &[Case<Arc<dyn Pool>>] = cases![
 ];
 
 /// The further cases for a backend with memory checkpoints.
-pub const MEMORY: &[Case<Subject>] = cases![
+pub const MEMORY_CHECKPOINTS: &[Case<Subject>] = cases![
     snapshots::forks_and_rewinds_keep_processes,
     snapshots::a_large_write_finishes_in_the_restored_sandbox,
     snapshots::a_template_holds_a_running_service,

@@ -323,6 +323,7 @@ impl Caller {
                 rights.bind("what the sandbox was created with", permissions.clone().into());
             }
         }
+        super::agents::check_bounds(&endowment.rights)?;
         endowment.checkout = self.enlist(&request.checkout, &within).await?;
         Ok(endowment.with(&request.access))
     }

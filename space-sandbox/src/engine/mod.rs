@@ -18,8 +18,9 @@ mod history;
 mod home;
 pub(crate) mod instance;
 pub(crate) mod keys;
+mod lifecycle;
 pub(crate) mod manifest;
-mod moving;
+pub(crate) mod moving;
 mod nodes;
 mod notes;
 mod open;
@@ -28,7 +29,7 @@ mod plan;
 mod pools;
 mod questions;
 mod reconcile;
-mod record;
+pub(crate) mod record;
 mod registry;
 mod retention;
 pub(crate) mod rights;
@@ -55,8 +56,8 @@ pub(crate) use open::{HomeLock, Oversight, Parts};
 pub(crate) use plan::Desired;
 pub(crate) use questions::Providers;
 use space_core::{
-    Approver, Digest, Error, ErrorKind, Isolation, Machine, Memory, Name, Progress, Result, Role,
-    SandboxId, Size, StateStore, Storage, Volume, lock,
+    Approver, Digest, Error, ErrorKind, Isolation, Machine, Name, NoteStore, Progress, Result,
+    Role, SandboxId, Size, StateStore, Storage, Volume, lock,
 };
 use space_net::Gateway;
 use space_store::Images;
@@ -163,7 +164,7 @@ pub(crate) struct Engine {
     cache_count: Mutex<usize>,
 
     state: Arc<dyn StateStore>,
-    memory: Arc<dyn Memory>,
+    memory: Arc<dyn NoteStore>,
     /// Nothing else is locked while this is.
     roster: Mutex<agents::Roster>,
     workspaces: workspaces::Workspaces,

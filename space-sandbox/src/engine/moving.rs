@@ -28,7 +28,7 @@ const MAX_FILES: usize = 16;
 const MAX_IMAGE: Size = Size::gib(1024);
 
 #[derive(Debug, Serialize, Deserialize)]
-struct About {
+pub(crate) struct About {
     name: Option<Name>,
     habits: Habits,
     checkpoint: Checkpoint,

@@ -10,7 +10,7 @@ use std::{
 
 use futures::{StreamExt, stream};
 use space_core::{
-    Adopt, Approver, Context, Document, Error, ErrorKind, Isolation, Memory, Pool, Progress,
+    Adopt, Approver, Context, Document, Error, ErrorKind, Isolation, NoteStore, Pool, Progress,
     Result, Shelf, Size, StateStore, Storage, lock,
 };
 use space_net::Gateway;
@@ -49,7 +49,7 @@ pub(crate) struct Parts {
     pub(crate) isolation: Arc<dyn Isolation>,
     pub(crate) storage: Arc<dyn Storage>,
     pub(crate) state: Arc<dyn StateStore>,
-    pub(crate) memory: Arc<dyn Memory>,
+    pub(crate) memory: Arc<dyn NoteStore>,
     pub(crate) oversight: Oversight,
     pub(crate) guest_timeout: Duration,
     pub(crate) disk_rate: Option<Size>,

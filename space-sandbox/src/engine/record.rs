@@ -13,7 +13,7 @@ use crate::{Ancestor, Grant, Idle, Recovery, Timeline};
 pub(super) const KIND: &str = "sandbox";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Record {
+pub(crate) struct Record {
     pub(super) id: SandboxId,
     pub(super) namespace: Name,
     pub(super) name: Option<Name>,

@@ -40,6 +40,7 @@ impl Files {
     }
 
     /// `path` from the guest's root, as the other calls take it. It need not exist, and no link is followed.
+    #[doc(hidden)]
     pub async fn absolute(&self, path: impl AsRef<Path>) -> Result<std::path::PathBuf> {
         Ok(self.target.guest().await?.settings.resolve(path).components().collect())
     }

@@ -25,8 +25,8 @@ use crate::{
 pub struct Pools(pub(crate) Runtime);
 
 impl Pools {
-    /// Keeps `size` members of a template ready, in place of any pool that it has at that size. A
-    /// size of 0 with no [`max`](SetPool::max) removes that pool.
+    /// Keeps `size` members of a template ready, in place of its pool of such VMs. A `size`
+    /// of 0 with no [`max`](SetPool::max) removes that pool.
     ///
     /// The home keeps its pools, and the next runtime fills them again.
     pub fn set(&self, template: impl Into<Source>, size: u32) -> SetPool {
@@ -37,7 +37,7 @@ impl Pools {
 
     /// Every pool, in order of template.
     pub async fn list(&self) -> Result<Vec<PoolInfo>> {
-        self.0.call::<op::Pools>(Nothing {}).await
+        self.0.call::<op::ListPools>(Nothing {}).await
     }
 
     /// Removes the pools of a template, if it has any, and ends their members.

@@ -187,7 +187,10 @@ impl Child {
     /// How it ended, if the host has heard that it has.
     pub fn try_wait(&mut self) -> Result<Option<ExitStatus>> {
         match self.ended {
-            None => (&mut self.ending).now_or_never().map(|outcome| self.note(outcome)).transpose(),
+            None => tokio::task::unconstrained(&mut self.ending)
+                .now_or_never()
+                .map(|outcome| self.note(outcome))
+                .transpose(),
             ended => Ok(ended),
         }
     }

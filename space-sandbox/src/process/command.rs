@@ -22,7 +22,7 @@ use crate::{
 pub(super) const MAX_OUTPUT: usize = 64 << 20;
 
 /// What one of a process's standard streams is connected to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Stdio(bool);
 
 impl Stdio {

@@ -30,15 +30,19 @@ impl From<Instruction> for Step {
 }
 
 /// Replaces the variables in the settings of the steps from the `first` on.
-fn expand(steps: &mut [Step], first: usize, mut env: BTreeMap<String, String>) {
+fn expand(steps: &mut [Step], first: usize, mut env: BTreeMap<String, String>) -> Result<()> {
+    let used = super::words::Used::default();
     env.entry("PATH".into()).or_insert(PATH.into());
     for (n, step) in steps.iter_mut().enumerate() {
         let Step::Set(settings) = step else { continue };
         for text in settings.env.values_mut().chain(&mut settings.workdir).filter(|_| n >= first) {
-            *text = shellexpand::env_with_context_no_errors(text, |name| env.get(name)).into();
+            let find = |name: &str| env.get(name).map(|it| used.add(it).map(|()| it)).transpose();
+            let expanded = shellexpand::env_with_context(text, find);
+            *text = expanded.map_err(|it| Error::new(ErrorKind::InvalidInput, it.cause))?.into();
         }
         env.extend(settings.env.clone());
     }
+    Ok(())
 }
 
 impl Caller {
@@ -92,7 +96,7 @@ impl Caller {
         let first = steps.len();
         steps.extend(request.steps.into_iter().map(Step::from));
         if request.expand_variables {
-            expand(&mut steps, first, record.spec.settings.env.clone());
+            expand(&mut steps, first, record.spec.settings.env.clone())?;
         }
         Builder { caller: self, gate, record: &mut record, vm: None, workdirs: Vec::new() }
             .run(steps)
@@ -113,5 +117,19 @@ impl Caller {
             self.upload_template(fleet, &self.namespace, &record.volumes(self)?).await?;
         }
         self.store_template(&name, Some(&record)).await.map(|()| record.describe())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_variable_cannot_double_for_ever() {
+        let env = |value: &str| BTreeMap::from([("A".to_owned(), value.to_owned())]);
+        let step =
+            || Step::Set(crate::settings::Settings { env: env("$A$A"), ..Default::default() });
+        let error = expand(&mut [(); 40].map(|()| step()), 0, env("a")).unwrap_err();
+        assert!(error.to_string().contains("over the limit of 64 MiB"), "{error}");
     }
 }

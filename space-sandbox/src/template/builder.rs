@@ -70,6 +70,7 @@ impl BuildTemplate {
     }
 
     /// As [`run`](Self::run), but as this `user` or `user:group`, who is not kept for later steps.
+    #[doc(hidden)]
     pub fn run_as(self, user: impl Into<String>, line: impl Into<String>) -> Self {
         self.step(Instruction::RunAs { user: user.into(), line: line.into() })
     }
@@ -90,6 +91,7 @@ impl BuildTemplate {
 
     /// Replaces `$NAME` and `${NAME}` in what [`env`](Self::env) and [`workdir`](Self::workdir) are
     /// given, where the image or an earlier step has set that variable.
+    #[doc(hidden)]
     pub fn expand_variables(mut self) -> Self {
         self.request.expand_variables = true;
         self

@@ -13,7 +13,7 @@ use space_core::{Context as _, Error, ErrorKind, Name, Result};
 use super::{
     context::{Context, read_text},
     steps::{Copy, Step},
-    words::Words,
+    words::{Used, Words},
 };
 use crate::{engine::service::Service, settings::Settings};
 
@@ -23,7 +23,7 @@ const ARCHIVES: [&str; 7] = [".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", "
 
 type Variables = BTreeMap<String, String>;
 
-pub(super) struct Dockerfile {
+pub(crate) struct Dockerfile {
     path: PathBuf,
     text: String,
     context: Context,
@@ -33,7 +33,7 @@ pub(super) struct Dockerfile {
 
 impl Dockerfile {
     /// Reads the file and checks all that does not depend on the image. This blocks.
-    pub(super) fn read(path: PathBuf, context: Option<PathBuf>, given: Variables) -> Result<Self> {
+    pub(crate) fn read(path: PathBuf, context: Option<PathBuf>, given: Variables) -> Result<Self> {
         let invalid = |why: String| Error::new(ErrorKind::InvalidInput, why).during(path.display());
         if path.metadata().context(|| path.display())?.len() > MAX_SIZE {
             return Err(invalid("it is over the limit of 1 MiB".into()));
@@ -58,7 +58,7 @@ impl Dockerfile {
         }
     }
 
-    pub(super) fn plan(&self, image: &Settings, service: &mut Service) -> Result<Vec<Step>> {
+    pub(crate) fn plan(&self, image: &Settings, service: &mut Service) -> Result<Vec<Step>> {
         let plan = self.translate(Some(image))?;
         if plan.command.is_some() || plan.has_entrypoint {
             let start =
@@ -90,6 +90,7 @@ impl Dockerfile {
             command,
             ready,
             has_entrypoint,
+            used: Used::default(),
         };
         for instruction in &parsed.instructions {
             let (kind, why) = match plan.add(instruction) {
@@ -155,6 +156,7 @@ struct Plan<'a> {
     /// `Some(None)` turns off the check of the template that this one is built on.
     ready: Option<Option<Vec<String>>>,
     has_entrypoint: bool,
+    used: Used,
 }
 
 impl Plan<'_> {
@@ -164,7 +166,7 @@ impl Plan<'_> {
             variables.insert("PATH".into(), PATH.into());
             variables.extend(self.settings.env.clone());
         }
-        Words { escape: self.escape, variables }
+        Words { escape: self.escape, variables, used: self.used.clone() }
     }
 
     fn set(&mut self, settings: Settings) -> Result<(), Fault> {
@@ -205,6 +207,7 @@ impl Plan<'_> {
                     let inherited = self.global.get(name).map(String::as_str).or(built_in);
                     let value =
                         self.file.given.get(name).map(String::as_str).or(default).or(inherited);
+                    self.used.add(value.unwrap_or_default())?;
                     self.arguments.extend(value.map(|value| (name.to_owned(), value.to_owned())));
                 }
             }
@@ -252,11 +255,14 @@ impl Plan<'_> {
     fn argv(&self, command: &Command<'_>) -> Result<Vec<String>, Fault> {
         match command {
             Command::Exec(words) => Ok(strings(&words.value)),
-            Command::Shell(text) => {
-                Ok([self.settings.shell(), vec![self.join_lines(text.value)]].concat())
-            }
+            Command::Shell(text) => self.in_shell(self.join_lines(text.value)),
             _ => unsupported("this form of command"),
         }
+    }
+
+    fn in_shell(&self, line: String) -> Result<Vec<String>, Fault> {
+        self.settings.shell.iter().flatten().try_for_each(|word| self.used.add(word))?;
+        Ok([self.settings.shell(), vec![line]].concat())
     }
 
     /// Removes line continuations, and the blank lines and comments between them.
@@ -281,10 +287,11 @@ impl Plan<'_> {
             ([script], Command::Shell(line))
                 if line.value.trim().is_empty() && !script.value.starts_with("#!") =>
             {
-                [self.settings.shell(), vec![script.value.to_string()]].concat()
+                self.in_shell(script.value.to_string())?
             }
             _ => return unsupported("a here-document in RUN that is not the whole shell script"),
         };
+        self.arguments.iter().flat_map(<[_; 2]>::from).try_for_each(|it| self.used.add(it))?;
         self.steps.push(Step::Run { argv, arguments: self.arguments.clone() });
         Ok(())
     }
@@ -360,6 +367,7 @@ impl Plan<'_> {
             {
                 return unsupported("ADD of an archive");
             }
+            copy.owner.iter().chain([&to]).try_for_each(|text| self.used.add(text))?;
             self.steps.push(Step::Copy(Copy {
                 name: (!from.is_dir()).then_some(name),
                 from,

@@ -3,7 +3,7 @@
 mod build;
 mod builder;
 mod context;
-mod dockerfile;
+pub(crate) mod dockerfile;
 mod record;
 mod steps;
 mod words;
@@ -68,7 +68,7 @@ impl Templates {
 
     /// Every template, in order of name.
     pub async fn list(&self) -> Result<Vec<Template>> {
-        self.0.call::<op::Templates>(Nothing {}).await
+        self.0.call::<op::ListTemplates>(Nothing {}).await
     }
 
     /// Removes a template and its pools. Its sandboxes and their checkpoints are not affected, and
@@ -80,6 +80,6 @@ impl Templates {
     /// Empties the home's cache of all that no template, checkpoint or sandbox needs, and returns how
     /// many entries went. It waits for builds and creations that are under way.
     pub async fn prune(&self) -> Result<usize> {
-        self.0.call::<op::Prune>(Nothing {}).await
+        self.0.call::<op::PruneCache>(Nothing {}).await
     }
 }

@@ -27,7 +27,7 @@ use crate::{
 };
 
 #[derive(Clone, Debug, Serialize)]
-pub(super) enum Step {
+pub(crate) enum Step {
     Set(Settings),
     /// A shell line.
     Shell(String),
@@ -49,7 +49,7 @@ pub(super) enum Step {
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
-pub(super) struct Copy {
+pub(crate) struct Copy {
     /// Only its content is a part of the key.
     #[serde(skip)]
     pub(super) from: PathBuf,

@@ -1,14 +1,30 @@
 //! Quotes, escapes and variables in a Dockerfile's arguments.
 
-use std::{collections::BTreeMap, iter::Peekable, str::Chars};
+use std::{cell::Cell, collections::BTreeMap, iter::Peekable, rc::Rc, str::Chars};
 
 const MAX_DEPTH: usize = 32;
 const MAX_LENGTH: usize = 1 << 20;
+const MAX_USED: usize = 64 << 20;
+
+/// How many bytes one build has copied from its variables and its shell. Without a limit, `A=$A$A` would fill the host.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Used(Rc<Cell<usize>>);
+
+impl Used {
+    pub(super) fn add(&self, text: &str) -> Result<(), String> {
+        self.0.set(self.0.get().saturating_add(text.len() + size_of::<String>()));
+        match self.0.get() {
+            ..=MAX_USED => Ok(()),
+            _ => Err("it expands to over the limit of 64 MiB".into()),
+        }
+    }
+}
 
 #[derive(Clone, Debug)]
 pub(super) struct Words {
     pub(super) escape: char,
     pub(super) variables: BTreeMap<String, String>,
+    pub(super) used: Used,
 }
 
 impl Words {
@@ -76,6 +92,7 @@ impl Words {
         let name: String =
             std::iter::from_fn(|| rest.next_if(|c| c.is_ascii_alphanumeric() || *c == '_'))
                 .collect();
+        self.variables.get(&name).into_iter().try_for_each(|value| self.used.add(value))?;
         let value = self.variables.get(&name).cloned();
         if !braced || rest.next_if_eq(&'}').is_some() {
             return Ok(if name.is_empty() { "$".into() } else { value.unwrap_or_default() });
@@ -104,6 +121,7 @@ mod tests {
         let words = Words {
             escape: '\\',
             variables: [("A".into(), "x y".into()), ("E".into(), "".into())].into(),
+            used: Used::default(),
         };
         let text = r#"a=$A "b=${A}\"\n" 'c=$A' d\ e=\$A ${E:-1}${E-2}${N-${A:+3}} 5$ $N"#;
         assert_eq!(
@@ -113,5 +131,7 @@ mod tests {
         for bad in ["\"open", "${A", "${A#x}", "${N:?needed}", &"${N-".repeat(100_000)] {
             assert!(words.expand(bad).is_err(), "{bad:.20}");
         }
+        let large = Words { variables: [("A".into(), "a".repeat(1 << 20))].into(), ..words };
+        assert!(large.substitute(&"$A".repeat(100_000)).unwrap_err().contains("64 MiB"));
     }
 }

@@ -91,7 +91,7 @@ pub(crate) async fn checkpoints_are_read_and_compared(fixture: Fixture) -> Resul
     let after = sandbox.checkpoint().await?;
     sandbox.remove().await?;
 
-    let changes = checkpoints.diff(before.id(), after.id()).await?;
+    let changes = checkpoints.changes(before.id(), after.id()).await?;
     use ChangeKind::*;
     let expected = [
         ("/etc/issue", Removed),

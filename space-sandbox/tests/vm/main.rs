@@ -36,7 +36,7 @@ use space_sandbox::{
     CheckpointId, ErrorKind, EventKind, Events, Result, Runtime, RuntimeBuilder, Sandbox, Size,
     Template,
     backend::{Shelf, Storage},
-    conformance::{ISOLATION, MEMORY, Subject},
+    conformance::{ISOLATION, MEMORY_CHECKPOINTS, Subject},
 };
 use tokio::sync::OnceCell;
 
@@ -324,7 +324,7 @@ fn main() -> std::process::ExitCode {
         // That one looks into the storage.
         let both =
             BOTH.iter().filter(|it| way != CLUSTERED || !it.name().ends_with("its_last_handle"));
-        for case in ISOLATION.iter().chain(MEMORY) {
+        for case in ISOLATION.iter().chain(MEMORY_CHECKPOINTS) {
             let run = |it: Fixture| Box::pin(case.run(Subject::new(it.runtime, it.template))) as _;
             trials.push(trial(format!("{way}conformance::{}", case.name()), Box::new(run)));
         }

@@ -175,7 +175,7 @@ pub(crate) async fn a_request_waits_for_approval_and_its_sandbox_is_not_idle(
             (Some(path), vec![approval.clone()])
         );
         assert_fails(
-            fixture.runtime.approvals().answer(approval.id, answer).await,
+            fixture.runtime.approvals().answer(approval.id, answer.clone()).await,
             NotFound,
             "not waiting",
         );

@@ -203,7 +203,7 @@ pub(crate) async fn a_mounted_router_limits_bodies_and_rates_and_counts_them(
     assert_eq!(http.send("PUT", &file, &key, &large).await.status, 200);
     assert_eq!(http.send("GET", &file, &key, "").await.text, large);
     let run =
-        json!({ "command": ["wc", "-c", "a b", "-"], "cwd": "/", "input": "four" }).to_string();
+        json!({ "command": ["wc", "-c", "a b", "-"], "workdir": "/", "input": "four" }).to_string();
     let ran = http.send("POST", &format!("{path}/commands"), &key, &run).await.json();
     assert!(
         ran["code"] == 0 && ran["stdout"].as_str().unwrap().ends_with("200004 total\n"),
@@ -211,7 +211,10 @@ pub(crate) async fn a_mounted_router_limits_bodies_and_rates_and_counts_them(
     );
     tenant.notes().put("book", "7", "text").tag("a").await?;
     let found = http.send("GET", "/v1/notes?tags=a&limit=1&text=text", &key, "").await.json();
-    assert_eq!(found[0], http.send("GET", "/v1/notebooks/book/note?key=7", &key, "").await.json());
+    assert_eq!(
+        found["items"][0],
+        http.send("GET", "/v1/notebooks/book/note?key=7", &key, "").await.json()
+    );
 
     let flood = async || {
         futures::future::join_all([(); 20].map(|()| http.send("GET", "/v1/quota", &key, ""))).await
@@ -327,7 +330,7 @@ struct Embedder {
 impl Approver for Embedder {
     async fn decide(&self, approval: &Approval) -> Answer {
         self.asked.send(approval.attempt.path.clone().unwrap()).unwrap();
-        if let Some(answer) = self.answer { answer } else { std::future::pending().await }
+        if let Some(answer) = self.answer.clone() { answer } else { std::future::pending().await }
     }
 }
 

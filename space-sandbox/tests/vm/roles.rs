@@ -41,7 +41,7 @@ operator DELETE /v1/pools/{name}
 viewer GET /v1/sandboxes
 agent POST /v1/sandboxes
 viewer GET /v1/sandboxes/{sandbox}
-agent PATCH /v1/sandboxes/{sandbox} {"choices": {"labels": {"a": "b"}}}
+agent PATCH /v1/sandboxes/{sandbox} {"labels": {"a": "b"}}
 agent DELETE /v1/sandboxes/{sandbox}
 viewer POST /v1/sandboxes/{sandbox}/handles
 viewer DELETE /v1/sandboxes/{sandbox}/handles
@@ -66,10 +66,10 @@ admin POST /v1/sandboxes/{sandbox}/export
 admin POST /v1/sandboxes/{sandbox}/push
 viewer GET /v1/sandboxes/{sandbox}/policy
 agent PUT /v1/sandboxes/{sandbox}/policy {"policy": {}}
-agent PUT /v1/sandboxes/{sandbox}/secrets {"secret": "A", "value": "b"}
-operator PUT /v1/sandboxes/{sandbox}/grants {"secret": "A"}
-agent DELETE /v1/sandboxes/{sandbox}/grants {"secret": "A"}
-operator POST /v1/sandboxes/{sandbox}/loans {"secret": "A"}
+agent PUT /v1/sandboxes/{sandbox}/secrets/{secret} {"value": "b"}
+operator PUT /v1/sandboxes/{sandbox}/secrets/{secret}/grant
+agent DELETE /v1/sandboxes/{sandbox}/secrets/{secret}/grant
+operator POST /v1/sandboxes/{sandbox}/secrets/{secret}/loans
 operator DELETE /v1/sandboxes/{sandbox}/loans/{loan}
 agent POST /v1/sandboxes/{sandbox}/handoff {"to": "worker"}
 agent POST /v1/sandboxes/{sandbox}/work/submit {"message": "m"}
@@ -177,7 +177,7 @@ fn nothing() -> Value {
     let id = |prefix, digits| format!("{prefix}-{}", "0".repeat(digits));
     json!({
         "sandbox": id("sb", 32), "subject": id("sb", 32), "checkpoint": id("cp", 32), "grant": id("gr", 32),
-        "key": id("ky", 16), "approval": id("ap", 12), "question": id("ap", 12), "build": "none",
+        "key": id("ky", 16), "approval": id("ap", 12), "question": id("ap", 12), "build": "none", "secret": "TOKEN",
         "name": "none", "template": "none", "agent": "none", "workspace": "none", "notebook": "none",
     })
 }

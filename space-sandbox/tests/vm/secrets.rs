@@ -4,7 +4,7 @@ use std::{env, fs, io::Read, path::Path, sync::Arc, time::Duration};
 
 use space_sandbox::{
     Answer, Approval, Approver, Credentials, ErrorKind::*, Inspection, Inspector, Policy, Result,
-    Runtime, Sandbox, Secret, SecretRequest, Stdio, async_trait,
+    Ruling, Runtime, Sandbox, Secret, SecretRequest, Stdio, async_trait,
 };
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
@@ -114,8 +114,8 @@ impl Approver for Platform {
 
 #[async_trait]
 impl Inspector for Platform {
-    async fn inspect(&self, request: &Inspection<'_>) -> Result<(), String> {
-        if request.body == b"DROP" { Err("no writes".into()) } else { Ok(()) }
+    async fn inspect(&self, request: &Inspection<'_>) -> Result<Ruling> {
+        Ok(if request.body == b"DROP" { Ruling::Refuse("no writes".into()) } else { Ruling::Allow })
     }
 }
 

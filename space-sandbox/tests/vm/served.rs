@@ -33,23 +33,20 @@ pub(crate) async fn plain_http_reaches_the_same_operations(fixture: Fixture) -> 
         let (body, status) = answer.split_once('\n').unwrap();
         (status.parse::<u16>().unwrap(), serde_json::from_str::<Value>(body).unwrap())
     };
-    let (status, made) = curl(
-        "POST",
-        "/sandboxes",
-        r#"{"source": "debian", "choices": {"idle": {"pause_after": "1h"}}}"#,
-    )
-    .await;
+    let (status, made) =
+        curl("POST", "/sandboxes", r#"{"source": "debian", "idle": {"pause_after": "1h"}}"#).await;
     assert_eq!(
         (status, &made["durable"], &made["idle"]["pause_after"]),
         (200, &json!(true), &json!("1h"))
     );
     let path = format!("/sandboxes/{}", made["id"].as_str().unwrap());
-    assert_eq!(curl("POST", &format!("{path}/pause"), "").await, (200, Value::Null));
+    assert_eq!(curl("POST", &format!("{path}/pause"), "").await, (200, json!({})));
     assert_eq!(curl("GET", &path, "").await.1["state"], "paused");
     for (method, path, body, status, words) in [
         ("POST", "/sandboxes", r#"{"source": "debian", "nmae": "x"}"#, 400, "unknown field `nmae`"),
+        ("PATCH", &path, r#"{"idle": {"nap_after": "1h"}}"#, 400, "unknown field `nap_after`"),
         ("POST", "/sandboxes", "[", 400, "no JSON object"),
-        ("PATCH", &path, r#"{"sizes": {"cpus": 2}}"#, 409, "only a stopped sandbox"),
+        ("PATCH", &path, r#"{"resources": {"cpus": 2}}"#, 409, "only a stopped sandbox"),
         ("GET", "/sandboxes/..%2Fx", "", 400, "not a name"),
         ("GET", "/sandboxes/nobody", "", 404, "no sandbox nobody"),
         ("GET", "/nothing", "", 404, "no route GET /v1/nothing"),

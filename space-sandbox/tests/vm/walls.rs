@@ -42,7 +42,12 @@ fn every_thread_has(process: &Path, name: &str, value: &str) -> bool {
 fn assert_stands(wall: Wall, process: &Path, neighbour: &Path, home: &Path) {
     let user = |process| field(process, "status", "Uid:")[0].clone();
     match wall {
-        Wall::Seccomp => assert!(every_thread_has(process, "Seccomp:", "2")),
+        Wall::Seccomp => {
+            assert!(every_thread_has(process, "Seccomp:", "2"));
+            let filters = |it| field(it, "status", "Seccomp_filters:")[0].parse::<u32>().unwrap();
+            let its_own = u32::from(read(process.join("comm")).starts_with("qemu"));
+            assert!(filters(process) > filters("/proc/self".as_ref()) + its_own);
+        }
         Wall::NoCapabilities => {
             assert!(every_thread_has(process, "CapPrm:", "0000000000000000"));
             assert!(every_thread_has(process, "NoNewPrivs:", "1"));
@@ -61,7 +66,7 @@ fn assert_stands(wall: Wall, process: &Path, neighbour: &Path, home: &Path) {
                 assert!(!root.join(hidden).exists(), "{hidden}");
             }
             assert!(!root.join(home.join("state.sqlite").strip_prefix("/").unwrap()).exists());
-            for shown in ["", "usr/lib", "proc/self/fd"] {
+            for shown in ["", "dev/null", "proc/self/fd"] {
                 let flags = rustix::fs::statvfs(root.join(shown)).unwrap().f_flag;
                 assert!(flags.contains(StatVfsMountFlags::RDONLY | StatVfsMountFlags::NOSUID));
             }

@@ -145,13 +145,12 @@ pub(crate) async fn an_upstream_is_reached_with_a_token_that_is_not_kept(
     web.prepare(&format!(
         "({own}); cd w; touch w; git add w; {commit} w; git push -q ../repo trunk"
     ));
-    let token = || Some(TOKEN.into());
-    assert_fails(workspaces.push("shop", "trunk", token()).await, Conflict, "pull first");
+    assert_fails(workspaces.push("shop").token(TOKEN).await, Conflict, "pull first");
     assert!(matches!(
-        workspaces.pull("shop", "trunk", token()).await?,
+        workspaces.pull("shop").token(TOKEN).await?,
         Submission::Landed { merged: true, .. }
     ));
-    let head = workspaces.push("shop", "trunk", token()).await?;
+    let head = workspaces.push("shop").branch("trunk").token(TOKEN).await?;
     assert_eq!(git(&web.directory().join("repo"), "rev-parse trunk"), head.as_str());
     web.prepare(&format!(
         "! grep -ra {TOKEN} {} {}/state.sqlite*",

@@ -61,7 +61,7 @@ fn rest<F: Future<Output = Answer> + Send + 'static>(
 ) -> Route {
     let whole = move |call: Call| {
         let work = call.api.state.work.clone();
-        space_core::uninterrupted(work.track_future(handler(call)))
+        space_sandbox::api::uninterrupted(work.track_future(handler(call)))
     };
     Route::new(method, path, Need::Key(role), whole).speaking(Dialect::E2b)
 }

@@ -11,7 +11,7 @@ use async_compression::tokio::bufread::GzipDecoder;
 use axum::{extract::OriginalUri, http::StatusCode};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use space_core::{Name, lock, random};
+use space_sandbox::api::{Name, lock, random};
 use space_sandbox::{Digest, Error, ErrorKind, Result, Role, Size};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt};

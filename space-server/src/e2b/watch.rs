@@ -9,7 +9,7 @@ use std::{
 use futures::{FutureExt, StreamExt, TryStreamExt, stream, stream::BoxStream};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use space_core::{lock, random};
+use space_sandbox::api::{lock, random};
 use space_sandbox::{Change, ChangeKind, Digest, Error, ErrorKind, FileKind, Result};
 use tokio::sync::mpsc::{self, error::TryRecvError};
 use tokio_util::task::AbortOnDropHandle;

@@ -21,7 +21,7 @@ use kube::{
     },
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use space_core::root_cause;
+use space_sandbox::api::root_cause;
 use space_sandbox::{Error, ErrorKind, Result, Runtime, api::Served};
 
 const FINALIZER: &str = "space.internal/remove";

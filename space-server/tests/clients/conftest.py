@@ -40,7 +40,7 @@ class Server:
         """Makes an agent, and gives its key."""
         (self.home / "ceiling.toml").write_text(ceiling)
         self.space("agent set", name, self.home / "ceiling.toml")
-        return self.space("key create --role agent --for", name)
+        return self.space("key create --role agent --for-agent", name)
 
 
 class Echo(BaseHTTPRequestHandler):

@@ -11,9 +11,9 @@ def before_call(context, case, kwargs):
             if isinstance(case.body.get(field), str):
                 case.body[field] = name
         # The sandbox has to last.
-        if isinstance(case.body.get("choices"), dict) and case.method == "PATCH":
+        if case.method == "PATCH":
             for field in ["lifetime", "idle"]:
-                case.body["choices"].pop(field, None)
+                case.body.pop(field, None)
     if "sandbox" in (case.path_parameters or {}):
         if case.operation.label == "DELETE /v1/sandboxes/{sandbox}":
             case.path_parameters["sandbox"] = f"not-{case.path_parameters['sandbox']}"

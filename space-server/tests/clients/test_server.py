@@ -19,7 +19,7 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
     server.space(f"{space} create base --name box")
     # One sandbox is there for the requests to find, and no other can be made.
     server.space(f"{space} quota --sandboxes 1 --cpus 1 --memory 256M --checkpoints 1")
-    endless = ["OpenSession", "Events", "Questions"]
+    endless = ["OpenSession", "WatchEvents", "AwaitQuestions"]
     run = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
     run += ["--header", f"Authorization: Bearer {key}"]
     run += ["--checks", "not_a_server_error,response_schema_conformance", "--seed", "1"]

@@ -1,4 +1,4 @@
-//! What every [`Storage`], [`StateStore`] and [`Memory`] must do. Run each case on an empty one.
+//! What every [`Storage`], [`StateStore`] and [`NoteStore`] must do. Run each case on an empty one.
 
 mod notes;
 
@@ -9,7 +9,7 @@ use std::{
 };
 
 use space_core::{
-    Case, Document, ErrorKind, Memory, Result, Shelf, StateStore, Storage, Volume, cases,
+    Case, Document, ErrorKind, NoteStore, Result, Shelf, StateStore, Storage, Volume, cases,
 };
 
 use crate::Draft;
@@ -19,7 +19,7 @@ pub const STATE: &[Case<Arc<dyn StateStore>>] =
     cases![documents_are_fenced_by_generation, one_of_many_writers_wins];
 
 /// The suite for a memory.
-pub const NOTES: &[Case<Arc<dyn Memory>>] = cases![
+pub const NOTES: &[Case<Arc<dyn NoteStore>>] = cases![
     notes::a_note_has_versions_and_one_of_many_writers_wins,
     notes::a_search_is_ranked_and_keeps_to_its_notebooks,
 ];
@@ -105,6 +105,10 @@ async fn a_removed_volume_stays_readable_and_its_clones_stay_whole(
 }
 
 async fn shared_blocks_count_once(storage: Arc<dyn Storage>) -> Result<()> {
+    // A storage need not measure itself. It then takes no disk budget.
+    if storage.used().await.is_err_and(|error| error.kind() == ErrorKind::Unsupported) {
+        return Ok(());
+    }
     let volume = publish(&storage, "one", &"data".repeat(1 << 20)).await?;
     let (file, draft) =
         (File::open(storage.path(&volume).join("file"))?, Draft::create(&storage).await?);

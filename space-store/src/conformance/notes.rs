@@ -1,10 +1,10 @@
-//! What every [`Memory`] must do.
+//! What every [`NoteStore`] must do.
 
 use std::sync::Arc;
 
-use space_core::{ErrorKind, Memory, Note, Query, Result};
+use space_core::{ErrorKind, Note, NoteStore, Query, Result};
 
-async fn found(memory: &dyn Memory, text: &str, tags: &[&str]) -> Result<String> {
+async fn found(memory: &dyn NoteStore, text: &str, tags: &[&str]) -> Result<String> {
     let mut query = Query::default();
     (query.notebooks, query.text, query.limit) = (vec!["team".into()], text.into(), 3);
     query.tags = tags.iter().map(|tag| tag.to_string()).collect();
@@ -13,7 +13,7 @@ async fn found(memory: &dyn Memory, text: &str, tags: &[&str]) -> Result<String>
 }
 
 pub(super) async fn a_note_has_versions_and_one_of_many_writers_wins(
-    memory: Arc<dyn Memory>,
+    memory: Arc<dyn NoteStore>,
 ) -> Result<()> {
     let mut first = Note::new("team", "a/ü 'b'", "first\0\n");
     (first.tags, first.author) = (vec!["x \"y\"".into()], Some("alice".into()));
@@ -42,7 +42,7 @@ pub(super) async fn a_note_has_versions_and_one_of_many_writers_wins(
 }
 
 pub(super) async fn a_search_is_ranked_and_keeps_to_its_notebooks(
-    memory: Arc<dyn Memory>,
+    memory: Arc<dyn NoteStore>,
 ) -> Result<()> {
     for (namespace, notebook, key, tags, text) in [
         ("one", "team", "lunch", "", "Sandwiches come at noon, and the database team pays."),

@@ -1,6 +1,9 @@
 //! Reads a tar archive into an image.
 
-use std::io::{self, BufReader, Read};
+use std::{
+    cell::Cell,
+    io::{self, BufReader, Read},
+};
 
 use space_core::{Error, ErrorKind, Result};
 use tar::EntryType;
@@ -9,6 +12,20 @@ use super::{
     erofs::Writer,
     tree::{Attributes, Content, MAX_PATH, Node, Tree, invalid},
 };
+
+/// What may come before an entry's content. The `tar` crate holds all of it in memory.
+const MAX_HEADERS: u64 = 4 << 20;
+
+/// Fails once its allowance is read.
+struct Rationed<'a, R>(R, &'a Cell<u64>);
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let (count, Self(_, allowance)) = (self.0.read(buffer)?, &*self);
+        allowance.set(allowance.get().saturating_sub(count as u64));
+        if allowance.get() == 0 { Err(io::ErrorKind::InvalidData.into()) } else { Ok(count) }
+    }
+}
 
 /// Undoes gzip, zstd or xz, going by the first bytes.
 pub(super) fn decompress<'a>(input: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
@@ -42,15 +59,21 @@ pub(super) fn unpack_layer(input: impl Read, tree: &mut Tree, writer: &mut Write
 
 /// Says whether there was any entry.
 fn unpack(input: impl Read, tree: &mut Tree, writer: &mut Writer) -> Result<bool> {
-    let mut any = false;
-    for entry in tar::Archive::new(input).entries()? {
+    let (mut any, allowance) = (false, Cell::new(MAX_HEADERS));
+    for entry in tar::Archive::new(Rationed(input, &allowance)).entries()? {
         let mut entry = entry.map_err(|error| match any || error.raw_os_error().is_some() {
+            _ if allowance.get() == 0 => invalid("an entry's headers are over the limit of 4 MiB"),
             true => damaged(error.into()),
             false => not_a_tar(),
         })?;
         let path = entry.path_bytes().into_owned();
-        add(&mut entry, &path, tree, writer)
-            .map_err(|error| damaged(error).during(format!("\"{}\"", path.escape_ascii())))?;
+        allowance.set(u64::MAX);
+        add(&mut entry, &path, tree, writer).map_err(|error| {
+            damaged(error)
+                .during(format!("\"{}\"", path[..path.len().min(MAX_PATH)].escape_ascii()))
+        })?;
+        // Content that nothing has read, as of a whiteout, counts as the next entry's headers.
+        allowance.set(MAX_HEADERS);
         any = true;
     }
     Ok(any)
@@ -77,6 +100,7 @@ fn add(
     tree: &mut Tree,
     writer: &mut Writer,
 ) -> Result<()> {
+    tree.charge(path.len())?;
     if tree.white_out(path)? {
         return Ok(());
     }

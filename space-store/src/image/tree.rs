@@ -10,6 +10,10 @@ pub(super) type NodeId = usize;
 
 pub(super) const ROOT: NodeId = 0;
 const MAX_NODES: usize = 4_000_000;
+/// The bytes of paths, link targets and extended attributes, all of which are held in memory.
+const MAX_TEXT: usize = 512 << 20;
+/// What each of those is counted as, on top of its length.
+const TEXT_COST: usize = 32;
 const MAX_NAME: usize = 255;
 pub(super) const MAX_PATH: usize = 4095;
 const MAX_LINKS: usize = 40;
@@ -64,6 +68,7 @@ impl Node {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Tree {
     pub(super) nodes: Vec<Node>,
+    text: usize,
     /// The names that the current layer has used, which its own whiteouts spare.
     #[serde(skip)]
     fresh: Option<HashSet<(NodeId, Name)>>,
@@ -71,7 +76,16 @@ pub(super) struct Tree {
 
 impl Tree {
     pub(super) fn new() -> Self {
-        Self { nodes: vec![Node::implied()], fresh: None }
+        Self { nodes: vec![Node::implied()], text: 0, fresh: None }
+    }
+
+    /// Counts some text against [`MAX_TEXT`].
+    pub(super) fn charge(&mut self, length: usize) -> Result<()> {
+        self.text += length + TEXT_COST;
+        match self.text {
+            ..=MAX_TEXT => Ok(()),
+            _ => Err(invalid("the image's names and attributes are over the limit of 512 MiB")),
+        }
     }
 
     pub(super) fn begin_layer(&mut self) {
@@ -107,6 +121,12 @@ impl Tree {
 
     /// Puts `node` at `path`, in place of what is there. A directory over another keeps its content.
     pub(super) fn insert(&mut self, path: &[u8], node: Node) -> Result<()> {
+        for (name, value) in &node.attributes.extended {
+            self.charge(name.len() + value.len())?;
+        }
+        if let Content::Symlink(target) = &node.content {
+            self.charge(target.len())?;
+        }
         let place = self.locate(path)?;
         let old = place.map_or(Some(ROOT), |(parent, name)| self.child(parent, name));
         match (old, place) {
@@ -164,7 +184,9 @@ impl Tree {
                     continue;
                 }
                 Some(next) => next,
-                None => self.add(here, &name, Node::implied())?,
+                None => {
+                    self.charge(name.len()).and_then(|()| self.add(here, &name, Node::implied()))?
+                }
             };
             match &self.nodes[next].content {
                 Content::Directory(_) => trail.push(next),
@@ -216,4 +238,17 @@ fn check_name(name: &[u8]) -> Result<()> {
 
 pub(super) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn attributes_count_against_the_limit() {
+        let (mut tree, mut node) = (Tree { text: MAX_TEXT - 3000, ..Tree::new() }, Node::implied());
+        node.attributes.extended.insert(b"user.a".to_vec(), vec![0; 2000]);
+        tree.insert(b"a", node.clone()).unwrap();
+        assert!(tree.insert(b"b", node).unwrap_err().message().contains("512 MiB"));
+    }
 }

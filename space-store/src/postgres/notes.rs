@@ -3,7 +3,7 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use async_trait::async_trait;
-use space_core::{Memory, Note, Query, Result};
+use space_core::{Note, NoteStore, Query, Result};
 
 use super::{Postgres, change, sql};
 use crate::sqlite::notes::{MAX_BYTES, MAX_VERSIONS, nanoseconds, size};
@@ -27,7 +27,7 @@ fn words(text: &str) -> String {
 }
 
 #[async_trait]
-impl Memory for Postgres {
+impl NoteStore for Postgres {
     async fn write(&self, namespace: &str, note: Note, expected: Option<u64>) -> Result<u64> {
         let write = "SELECT space.write_note(ROW(0, $2, $3, $4, 0, $5, $6, $7, $8, $9,
                 setweight(to_tsvector('english', $10), 'A') || setweight(to_tsvector('english', $11), 'B')

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use async_trait::async_trait;
 use rusqlite::{Row, Transaction, TransactionBehavior::Immediate, params};
 use serde_json::json;
-use space_core::{Error, ErrorKind, Memory, Note, Query, Result};
+use space_core::{Error, ErrorKind, Note, NoteStore, Query, Result};
 
 use super::Sqlite;
 
@@ -54,7 +54,7 @@ fn unlist(db: &Transaction<'_>, name: [&str; 3]) -> rusqlite::Result<usize> {
 }
 
 #[async_trait]
-impl Memory for Sqlite {
+impl NoteStore for Sqlite {
     async fn write(&self, namespace: &str, note: Note, expected: Option<u64>) -> Result<u64> {
         let (namespace, Note { notebook, key, text, tags, author, time, .. }) =
             (namespace.to_owned(), note);

@@ -4,8 +4,8 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use futures::future::join_all;
 use space_core::{
-    Document, ErrorKind::*, IsolationInfo, IsolationLevel, Memory, Name, Note, Resources, Result,
-    SandboxId, Size, StateStore,
+    Document, ErrorKind::*, IsolationInfo, IsolationLevel, Name, Note, NoteStore, Resources,
+    Result, SandboxId, Size, StateStore,
 };
 use space_store::{
     Postgres,
@@ -88,11 +88,11 @@ pub(crate) async fn a_node_writes_only_its_own_and_only_under_its_lease(url: Str
         "lease",
     );
     assert_fails(
-        Memory::write(&one, "a", Note::new("b", "c", "d"), None).await,
+        NoteStore::write(&one, "a", Note::new("b", "c", "d"), None).await,
         Unavailable,
         "lease",
     );
-    assert_fails(Memory::remove(&one, "a", "b", "c").await, Unavailable, "lease");
+    assert_fails(NoteStore::remove(&one, "a", "b", "c").await, Unavailable, "lease");
     // Until it is declared lost, it can take its lease up again.
     assert_eq!(one.renew(beat()).await?, Some(false));
     write(&one, 4).await?;

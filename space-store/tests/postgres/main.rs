@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use futures::future::BoxFuture;
 use libtest_mimic::{Arguments, Trial};
-use space_core::{Case, Document, ErrorKind, Memory, Note, Query, Result, StateStore, cases};
+use space_core::{Case, Document, ErrorKind, Note, NoteStore, Query, Result, StateStore, cases};
 use space_store::{
     Postgres,
     conformance::{NOTES, STATE},
@@ -79,7 +79,7 @@ async fn a_note_of_the_largest_size_is_stored_and_found(url: String) -> Result<(
     let memory = Postgres::connect(&url).await?;
     let words = (0..1 << 17).map(|n: u32| format!("{:07x} ", n.wrapping_mul(2_654_435_761) >> 4));
     let text = format!("see src/needle.rs {}", &words.collect::<String>()[18..]);
-    Memory::write(&memory, "one", Note::new("team", "large", &text), None).await?;
+    NoteStore::write(&memory, "one", Note::new("team", "large", &text), None).await?;
     let mut query = Query::default();
     (query.notebooks, query.text, query.limit) = (vec!["team".into()], "needles".into(), 1);
     assert!(text.len() == 1 << 20 && memory.search("one", query).await?[0].text == text);

@@ -120,8 +120,11 @@ impl Qemu {
 
 /// The rate of the host's time-stamp counter, which an emulated guest reads as its own.
 fn counter_khz() -> u128 {
+    #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has this instruction.
     let counter = || unsafe { std::arch::x86_64::_rdtsc() };
+    #[cfg(not(target_arch = "x86_64"))]
+    let counter = || -> u64 { unreachable!("no backend opens on this processor") };
     // The tightest of several readings is the one that nothing interrupted.
     let reading = || {
         let tries = (0..16).map(|_| (counter(), Instant::now(), counter()));

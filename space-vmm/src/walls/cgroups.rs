@@ -1,8 +1,8 @@
 //! Limits on a VMM's memory and processor time, by a cgroup of either version.
 //!
 //! No VMM gets out from under a limit that the runtime has. In version 1 its cgroup is below the
-//! runtime's. Version 2 allows that only at the root. Elsewhere it is beside the runtime's, which must
-//! then have no limit of its own.
+//! runtime's. Version 2 allows that only at the root. Elsewhere it is beside the runtime's, in a
+//! unit that systemd has handed over.
 
 use std::{
     fs, io,
@@ -17,7 +17,7 @@ const PREFIX: &str = "space-vmm-";
 /// Beside the guest's memory and the copy that a checkpoint makes, for code, translations and buffers.
 const OVERHEAD: u64 = 512 << 20;
 const PERIOD_MICROSECONDS: u64 = 100_000;
-const REMEDY: &str = "run as root, or as a service with Delegate=yes and DelegateSubgroup=runtime";
+const REMEDY: &str = "run as a service with Delegate=yes and DelegateSubgroup=runtime, or as root in the root cgroup";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Controller {
@@ -79,19 +79,15 @@ impl Place {
         }
         let own = mount.join(path_of("").ok_or(io::ErrorKind::NotFound)?);
         let parent = own.parent().filter(|_| own != mount).unwrap_or(mount).to_owned();
-        let is_set = |limit| fs::read(own.join(limit)).is_ok_and(|it| !it.starts_with(b"max"));
-        if own != parent && ["memory.max", "memory.high", "cpu.max"].into_iter().any(is_set) {
-            return Err(io::Error::other("one beside the runtime's would escape its limits"));
-        }
-        // Where systemd has not handed the parent over, its choice of controllers stands.
+        // What a container takes for the root has a type, and cannot have both processes and limits below.
+        let is_root = own == mount && !own.join("cgroup.type").exists();
         let is_marked = |mark| rustix::fs::getxattr(&parent, mark, &mut [0_u8; 1]).is_ok();
-        let switches = parent.join("cgroup.subtree_control");
-        if !fs::read_to_string(&switches)?.split_whitespace().any(|it| it == name) {
-            if own != parent && !["user.delegate", "trusted.delegate"].into_iter().any(is_marked) {
-                return Err(io::Error::other(format!("it is off in {}", switches.display())));
-            }
-            fs::write(switches, format!("+{name}"))?;
+        let is_delegated =
+            own != parent && ["user.delegate", "trusted.delegate"].into_iter().any(is_marked);
+        if !is_root && !is_delegated {
+            return Err(io::Error::other("the runtime's is not below one that is delegated"));
         }
+        fs::write(parent.join("cgroup.subtree_control"), format!("+{name}"))?;
         Ok(Self { controller, parent, is_unified: true })
     }
 
@@ -173,11 +169,13 @@ mod tests {
         assert_eq!(parent(Controller::Cpu, "0::/").unwrap(), "");
         assert_eq!(fs::read(mount.path().join("cgroup.subtree_control")).unwrap(), b"+cpu");
 
-        write("slice/cgroup.subtree_control", "memory pids\n");
-        write("slice/unit/memory.max", "max\n");
-        assert_eq!(parent(Controller::Memory, "0::/slice/unit").unwrap(), "slice");
-        assert!(parent(Controller::Cpu, "0::/slice/unit").unwrap_err().contains("is off"));
-        write("slice/unit/cpu.max", "50000 100000\n");
-        assert!(parent(Controller::Memory, "0::/slice/unit").unwrap_err().contains("escape"));
+        write("unit/runtime/cgroup.type", "domain");
+        assert!(parent(Controller::Memory, "0::/unit/runtime").unwrap_err().contains("delegated"));
+        let (unit, flags) = (mount.path().join("unit"), rustix::fs::XattrFlags::empty());
+        rustix::fs::setxattr(unit, "user.delegate", b"1", flags).unwrap();
+        assert_eq!(parent(Controller::Memory, "0::/unit/runtime").unwrap(), "unit");
+
+        write("cgroup.type", "domain");
+        assert!(parent(Controller::Cpu, "0::/").is_err(), "that is a container's root");
     }
 }

@@ -35,7 +35,15 @@ fn only_what_was_handed_over_can_be_reached() {
         write("disk").unwrap();
         UnixListener::bind(path("own/socket")).unwrap();
         std::thread::spawn(|| ()).join().unwrap();
+        // The official Firecracker wakes its processors so.
+        let own = rustix::thread::gettid().as_raw_pid();
+        // SAFETY: the call takes no pointer, and signal 0 is not sent.
+        checked(unsafe { libc::syscall(libc::SYS_tkill, own, 0) }).unwrap();
+        let (by_id, core) = (Some(rustix::process::getpid()), Resource::Core);
         let attempts = [
+            rustix::process::prlimit(by_id, core, rustix::process::getrlimit(core))
+                .map(drop)
+                .map_err(Into::into),
             write("base"),
             fs::read(path("other")).map(drop),
             fs::remove_file(path("disk")),

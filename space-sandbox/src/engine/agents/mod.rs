@@ -5,6 +5,7 @@
 mod handoff;
 mod roster;
 
+pub(super) use roster::check_bounds;
 use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 
 pub(super) use handoff::Passing;

@@ -97,12 +97,16 @@ impl Roster {
             rights.bind(format!("what was passed to {receiver}"), only.clone().into());
         }
         rights.bind(ceiling_of(receiver), ceiling);
-        if rights.bounds.len() > MAX_BOUNDS {
-            let message = format!("a sandbox can be under at most {MAX_BOUNDS} different limits");
-            return Err(Error::new(ErrorKind::InvalidInput, message));
-        }
-        Ok((rights, dropped))
+        check_bounds(&rights).map(|()| (rights, dropped))
     }
+}
+
+pub(in crate::engine) fn check_bounds(rights: &Rights) -> Result<()> {
+    if rights.bounds.len() > MAX_BOUNDS {
+        let message = format!("a sandbox can be under at most {MAX_BOUNDS} different limits");
+        return Err(Error::new(ErrorKind::InvalidInput, message));
+    }
+    Ok(())
 }
 
 #[cfg(test)]

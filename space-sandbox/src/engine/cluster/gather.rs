@@ -77,7 +77,7 @@ impl Router<'_> {
     pub(super) async fn questions(&self, request: Attend) -> Result<Vec<Question>> {
         let (peers, request) = (self.peers().await?, &request);
         let ask = async |peer: &Peer, known| {
-            peer.call::<op::Questions>(Attend { known, ..request.clone() }).await
+            peer.call::<op::AwaitQuestions>(Attend { known, ..request.clone() }).await
         };
         // One that is frozen does not keep the others' questions from being answered.
         let look = async |peer| match tokio::time::timeout(POLL, ask(peer, None)).await {
@@ -108,7 +108,7 @@ impl Router<'_> {
 
     pub(super) async fn pools(&self) -> Result<Vec<PoolInfo>> {
         let mut pools: Vec<PoolInfo> = Vec::new();
-        for part in self.gather::<op::Pools>(POLL).await?.concat() {
+        for part in self.gather::<op::ListPools>(POLL).await?.concat() {
             match pools
                 .iter_mut()
                 .find(|it| (&it.template, it.resources) == (&part.template, part.resources))

@@ -239,7 +239,7 @@ pub(crate) fn perform<O: Operation>(
 ) -> Pending<O::Reply> {
     let perform = async move {
         let route = &O::ROUTE;
-        if matches!(route.name, "Shutdown" | "Describe" | "EndSession") {
+        if matches!(route.name, "Shutdown" | "GetRuntime" | "EndSession") {
             return here(caller, request).await;
         }
         caller.check_open().and(caller.refresh().await)?;

@@ -73,19 +73,19 @@ impl Caller {
         let (is_of_sandbox, is_of_workspace) =
             (route.path.starts_with("/v1/sandboxes/"), route.path.starts_with("/v1/workspaces"));
         Ok(Some(match route.name {
-            "MakeToken" | "Timeline" => return Ok(None),
+            "CreateToken" | "GetTimeline" => return Ok(None),
             "CreateSandbox" => router.create(route, decode(fields)?).await?,
-            "Browse" => {
+            "BrowseCheckpoint" => {
                 let OnCheckpoint { checkpoint } = decode(fields.clone())?;
                 let wish =
                     Wish { needs: None, ..router.wish_of(checkpoint, Sizes::default()).await? };
                 router.start(route, &fields, wish).await?
             }
-            "Inspect" | "Acquire" => router.inspect(route, fields).await?,
+            "GetSandbox" | "AcquireHandle" => router.inspect(route, fields).await?,
             "ForkSandbox" => router.fork(route, decode(fields)?).await?,
             "RevokeSecret" => router.revoke(route, decode(fields)?).await?,
-            "Relocate" => router.relocate(name(&fields, "sandbox")?).await?,
-            "Release" | "EndLoan" => match router.on_owner(route, &fields, "sandbox").await {
+            "RelocateSandbox" => router.relocate(name(&fields, "sandbox")?).await?,
+            "ReleaseHandle" | "EndLoan" => match router.on_owner(route, &fields, "sandbox").await {
                 outcome if is_missing(&outcome) => Value::Null,
                 outcome => outcome?,
             },
@@ -100,7 +100,7 @@ impl Caller {
             }
             "DrainNode" => router.drain(decode(fields)?).await?,
             "ExportSandbox" => return Err(on_no_host("a file", "push it to a bucket")),
-            "MakeWorkspace" if !fields["directory"].is_null() => {
+            "CreateWorkspace" if !fields["directory"].is_null() => {
                 return Err(on_no_host("a directory", "make the workspace from an upstream"));
             }
             "BuildTemplate" if self.has_own_files => {
@@ -111,13 +111,19 @@ impl Caller {
                 router.on_any(route, fields, "name").await?
             }
             "SetPool" => router.fill(decode(router.on_any(route, fields, "name").await?)?).await?,
-            "Pools" => json!(router.pools().await?),
-            "Prune" => {
-                json!(router.gather::<op::Prune>(Duration::MAX).await?.into_iter().sum::<usize>())
+            "ListPools" => json!(router.pools().await?),
+            "PruneCache" => {
+                json!(
+                    router
+                        .gather::<op::PruneCache>(Duration::MAX)
+                        .await?
+                        .into_iter()
+                        .sum::<usize>()
+                )
             }
-            "Approvals" => json!(router.gather::<op::Approvals>(POLL).await?.concat()),
+            "ListApprovals" => json!(router.gather::<op::ListApprovals>(POLL).await?.concat()),
             "AnswerApproval" | "ProvideSecret" => router.on_whichever(route, fields).await?,
-            "Questions" => json!(router.questions(decode(fields)?).await?),
+            "AwaitQuestions" => json!(router.questions(decode(fields)?).await?),
             _ if is_of_workspace => router.on_any(route, fields, "workspace").await?,
             _ if is_of_sandbox => router.on_owner(route, &fields, "sandbox").await?,
             _ => return Ok(None),
@@ -190,7 +196,7 @@ impl Router<'_> {
                 }
                 Err(error) if wakes && is_refusal(&error) && !avoid.contains(&node) => {
                     let (peer, sandbox) = (self.control.peer(&self.admin(), &url), sandbox.clone());
-                    peer.call::<op::Relocate>(OnSandbox { sandbox })
+                    peer.call::<op::RelocateSandbox>(OnSandbox { sandbox })
                         .await
                         .map_err(|_| error.clone())?;
                     avoid.push(node);
@@ -203,7 +209,7 @@ impl Router<'_> {
     }
 
     async fn on_owner(&self, route: &Route, fields: &Value, field: &str) -> Result<Value> {
-        let wakes = matches!(route.name, "Wake" | "Resume" | "RewindSandbox")
+        let wakes = matches!(route.name, "WakeSandbox" | "ResumeSandbox" | "RewindSandbox")
             || route.path.contains("/work/");
         let send = |peer: Peer| async move { peer.send(route, fields.clone()).await };
         self.follow(&name(fields, field)?, wakes, send).await
@@ -231,8 +237,8 @@ impl Router<'_> {
     async fn inspect(&self, route: &Route, fields: Value) -> Result<Value> {
         let (record, location) =
             self.caller.stored_sandbox(self.fleet, &name(&fields, "sandbox")?).await?;
-        let is_counted = route.name == "Acquire" && !record.durable;
-        if location.url.is_some() && route.name == "Inspect" || is_counted {
+        let is_counted = route.name == "AcquireHandle" && !record.durable;
+        if location.url.is_some() && route.name == "GetSandbox" || is_counted {
             match self.on_owner(route, &fields, "sandbox").await {
                 Err(error) if is_unanswered(&error) && !is_counted => {}
                 outcome => return outcome,
@@ -345,12 +351,15 @@ impl Router<'_> {
             let fields = json!({ "sandbox": fork.id });
             let resume = async || {
                 self.fleet.db.place(fork.id, &[], false).await?;
-                self.on_owner(&op::Resume::ROUTE, &fields, "sandbox").await
+                self.on_owner(&op::ResumeSandbox::ROUTE, &fields, "sandbox").await
             };
             if let Err(error) = patiently(wait, resume).await {
-                return self.on_owner(&op::Remove::ROUTE, &fields, "sandbox").await.and(Err(error));
+                return self
+                    .on_owner(&op::RemoveSandbox::ROUTE, &fields, "sandbox")
+                    .await
+                    .and(Err(error));
             }
-            self.inspect(&op::Inspect::ROUTE, fields).await
+            self.inspect(&op::GetSandbox::ROUTE, fields).await
         };
         let forks = futures::future::join_all(forks.into_iter().map(start)).await;
         Ok(json!(Vec::from_iter(forks.into_iter().map(Outcome::from))))
@@ -372,7 +381,8 @@ impl Router<'_> {
 
     async fn relocate(&self, sandbox: Name) -> Result<Value> {
         let (record, location) = self.caller.stored_sandbox(self.fleet, &sandbox).await?;
-        self.on_owner(&op::Relocate::ROUTE, &json!(OnSandbox { sandbox }), "sandbox").await?;
+        self.on_owner(&op::RelocateSandbox::ROUTE, &json!(OnSandbox { sandbox }), "sandbox")
+            .await?;
         let from = Vec::from_iter(location.node.map(|(id, _)| id));
         self.fleet.db.place(record.id, &from, true).await.map(|()| Value::Null)
     }

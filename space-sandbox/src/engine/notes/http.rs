@@ -7,7 +7,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::{Method, Request, Response, StatusCode, body::Incoming, header, service::service_fn};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
-use space_core::{ErrorKind, Memory, Result, Transport};
+use space_core::{ErrorKind, NoteStore, Result, Transport};
 use space_net::Outcome;
 
 use super::{MAX_TEXT, Reader, VERSIONS, invalid};
@@ -20,7 +20,7 @@ const USAGE: &str = "use GET /notes?q=WORDS&notebook=N&tag=T&limit=20, or GET, P
                      /notes/NOTEBOOK/KEY. GET takes ?versions, and PUT ?tag=T&if_version=V";
 
 pub(in crate::engine) async fn serve(
-    memory: Arc<dyn Memory>,
+    memory: Arc<dyn NoteStore>,
     cell: Arc<Cell>,
     stream: impl Transport,
 ) {
@@ -38,7 +38,7 @@ pub(in crate::engine) async fn serve(
 }
 
 async fn respond(
-    memory: Arc<dyn Memory>,
+    memory: Arc<dyn NoteStore>,
     cell: &Cell,
     request: Request<Incoming>,
 ) -> Response<Full<Bytes>> {
@@ -65,7 +65,7 @@ async fn respond(
 }
 
 async fn perform(
-    memory: Arc<dyn Memory>,
+    memory: Arc<dyn NoteStore>,
     cell: &Cell,
     request: Request<Incoming>,
 ) -> Result<Value> {

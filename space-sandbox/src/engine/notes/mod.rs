@@ -4,7 +4,7 @@ pub(super) mod http;
 
 use std::sync::Arc;
 
-use space_core::{Aspect, Error, ErrorKind, Memory, Name, Note, Query, Result};
+use space_core::{Aspect, Error, ErrorKind, Name, Note, NoteStore, Query, Result};
 use space_net::Rights;
 
 use super::Caller;
@@ -19,7 +19,7 @@ const VERSIONS: u32 = 100;
 
 /// The notes, as one caller or one guest may use them now.
 struct Reader {
-    memory: Arc<dyn Memory>,
+    memory: Arc<dyn NoteStore>,
     namespace: Name,
     author: Option<String>,
     /// `None` for the operator.

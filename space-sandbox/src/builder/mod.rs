@@ -1,6 +1,9 @@
+//! The settings of a runtime.
+
+mod open;
+
 use std::{
     fs::DirBuilder,
-    ops::RangeInclusive,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -9,26 +12,15 @@ use std::{
 
 use space_core::{
     Approver, Context, Credentials, Error, ErrorKind, Inspector, Isolation, IsolationInfo,
-    IsolationLevel, Memory, Pool, Progress, Result, Rule, Size, StateStore, Step, Storage, Wall,
+    IsolationLevel, NoteStore, Pool, Progress, Result, Rule, Size, StateStore, Step, Storage, Wall,
     blocking,
 };
-use space_net::{Gateway, Hooks, Network};
-use space_store::Sqlite;
+use space_net::{Hooks, Network};
 use space_vmm::{Backend, Host};
 
-#[cfg(feature = "cluster")]
-use crate::engine::cluster::{Fleet, Node, Nowhere};
-use crate::{
-    Finding, Runtime, doctor,
-    engine::{
-        Budgets, Caller, Chosen, ConfigFile, Engine, HomeLock, HomeSettings, Oversight, PROGRAMS,
-        Parts, Providers,
-    },
-    pool::ByDemand,
-};
-
-const DATABASE: &str = "state.sqlite";
-const DISK_RATES: RangeInclusive<Size> = Size::mib(1)..=Size::gib(1024);
+#[cfg(doc)]
+use crate::Runtime;
+use crate::{Finding, doctor};
 
 /// The settings of a [`Runtime`].
 #[derive(Clone, Debug, Default)]
@@ -41,7 +33,7 @@ pub struct RuntimeBuilder {
     isolation: Option<Arc<dyn Isolation>>,
     storage: Option<Arc<dyn Storage>>,
     state: Option<Arc<dyn StateStore>>,
-    memory: Option<Arc<dyn Memory>>,
+    memory: Option<Arc<dyn NoteStore>>,
     patience: Duration,
     pool: Option<Arc<dyn Pool>>,
     disk_budget: Option<Option<Size>>,
@@ -107,7 +99,7 @@ impl RuntimeBuilder {
     }
 
     /// A place of your own for [`Notes`](crate::Notes). By default it is SQLite in the home.
-    pub fn notes(mut self, memory: Arc<dyn Memory>) -> Self {
+    pub fn notes(mut self, memory: Arc<dyn NoteStore>) -> Self {
         self.memory = Some(memory);
         self
     }
@@ -135,7 +127,7 @@ impl RuntimeBuilder {
     }
 
     /// The most that the memory sizes of the running and paused sandboxes may add up to. Past that,
-    /// creating, forking and waking fail with [`ErrorKind::HostFull`], unless they are told to
+    /// creating, forking and waking fail with [`ErrorKind::HostFull`], though the first two can
     /// [wait](crate::CreateSandbox::wait). Pools get only what the sandboxes leave of it.
     ///
     /// The home keeps its budget until another is given, or `None`.
@@ -159,8 +151,8 @@ impl RuntimeBuilder {
         self
     }
 
-    /// Refuses to open where one of `walls` could not stand round each VMM. Without this, those stand
-    /// that the host allows, and [`doctor`](Self::doctor) says which. [`Wall::ALL`] takes root.
+    /// Refuses to open where one of `walls` could not stand round each VMM that it starts. Without
+    /// this, those stand that the host allows, and [`doctor`](Self::doctor) says which. Some need root.
     pub fn require_walls(mut self, walls: &[Wall]) -> Self {
         self.least_walls.extend(walls);
         self
@@ -206,8 +198,8 @@ impl RuntimeBuilder {
         self
     }
 
-    /// Shows `inspector` each permitted request that `scope` would deny, whatever a sandbox's policy
-    /// says. What it could not be shown is refused: other protocols, WebSockets, and bodies over 4 MiB.
+    /// Shows `inspector` each permitted request that `scope` matches, as a `deny` rule would, whatever
+    /// the policy says. What it could not be shown is refused: other protocols, WebSockets, and bodies over 4 MiB.
     pub fn inspector(mut self, scope: impl Into<Rule>, inspector: Arc<dyn Inspector>) -> Self {
         self.hooks.inspectors.push((scope.into(), inspector));
         self
@@ -256,145 +248,16 @@ impl RuntimeBuilder {
         Ok(blocking(move || doctor::examine(&host, &home, backend, &required)).await)
     }
 
-    /// Opens the runtime. This downloads nothing. Durable sandboxes that the runtime before left
-    /// running are adopted or recovered in the background, and calls on them wait for that.
-    pub async fn open(self) -> Result<Runtime> {
-        let home = self.home_path()?;
-        create_home(&home)?;
-        let (home_lock, progress) =
-            (HomeLock::take(&home, self.patience).await?, self.progress.clone());
-        let path = home.join(DATABASE);
-        let state = match self.state.clone() {
-            Some(state) => state,
-            None => Arc::new(blocking(move || Sqlite::open(&path)).await?),
-        };
-        let (mut chosen, mut builder) = (Chosen::read(&*state).await?, self);
-        #[cfg(feature = "cluster")]
-        let fleet = builder.join(&home, &chosen).await?;
-        #[cfg(feature = "cluster")]
-        let node =
-            fleet.as_ref().and_then(|fleet| Some((fleet.id.clone(), fleet.node()?.id.clone())));
-        #[cfg(not(feature = "cluster"))]
-        let node = None;
-        if chosen.settings.node.is_some() && chosen.settings.node != node {
-            let message = format!("{} is the home of a node of a cluster", home.display());
-            return Err(Error::new(ErrorKind::Conflict, message)
-                .with_remedy("open it as that, or use another home"));
-        }
-        if builder.backend == Backend::Auto
-            && (!chosen.records.is_empty() || chosen.settings.node.is_some())
-        {
-            builder.backend = chosen.settings.backend.parse().unwrap_or_default();
-        }
-        let budgets = Budgets {
-            disk: builder.disk_budget.unwrap_or(chosen.settings.budgets.disk),
-            memory: builder.memory_budget.unwrap_or(chosen.settings.budgets.memory),
-            pools: builder.pool_budget.unwrap_or(chosen.settings.budgets.pools),
-        };
-        let (config, network) = match builder.network.take() {
-            Some(network) => (None, network),
-            None => ConfigFile::open(&home).await.map(|(file, network)| (Some(file), network))?,
-        };
-        let providers = Arc::new(Providers {
-            own: builder.hooks.credentials.take(),
-            engine: Default::default(),
-        });
-        let hooks = Hooks { credentials: Some(providers.clone()), ..builder.hooks.clone() };
-        let gateway = Gateway::new(network, hooks, home.join("audit")).await?;
-        let oversight = Oversight { gateway, config, approver: builder.approver.take(), providers };
-        let shared = builder.state.clone().unwrap_or(state.clone());
-        let parts =
-            blocking(move || builder.assemble(home, home_lock, shared, oversight, budgets)).await?;
-        let (backend, records) =
-            (parts.isolation.info().name.clone(), std::mem::take(&mut chosen.records));
-        #[cfg(feature = "cluster")]
-        let (parts, records) = match fleet {
-            Some(fleet) => fleet.enter(parts).await?,
-            None => (parts, records),
-        };
-        let engine = Engine::open(parts, records).await?;
-        if node.is_some() || !engine.is_in_cluster() {
-            chosen.keep(&*state, HomeSettings { backend, budgets, node }).await?;
-        }
-        let session = Some(engine.open_session(None).await?);
-        Ok(Runtime::embedded(Caller { session, progress, ..Caller::owner(engine) }))
-    }
-
-    /// Connects to the cluster, and takes from that what a member does not have of its own.
-    #[cfg(feature = "cluster")]
-    async fn join(&mut self, home: &Path, chosen: &Chosen) -> Result<Option<Arc<Fleet>>> {
-        let Some((cluster, name)) = self.cluster.take() else { return Ok(None) };
-        let (name, id) = (name.map(|name| name.parse()).transpose()?, chosen.settings.node.clone());
-        if id.is_none() && !chosen.is_new() {
-            let message =
-                format!("{} is the home of a runtime that is in no cluster", home.display());
-            return Err(Error::new(ErrorKind::Conflict, message)
-                .with_remedy("use a new home, and move sandboxes with `push` and `pull`"));
-        }
-        let node = name.map(|name| Node::new(id.map(|(_, id)| id), &name));
-        if node.is_some() {
-            // One that Kubernetes has made is for all to read.
-            std::fs::set_permissions(home, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
-        } else {
-            let storage = space_store::Directory::open(&home.join("control"))?;
-            self.isolation = Some(Arc::new(Nowhere::default()));
-            self.least_walls.clear();
-            self.storage = Some(Arc::new(storage));
-        }
-        self.hooks.lease = node.clone().map(|node| node as _);
-        let fleet = Fleet::connect(cluster, node).await?;
-        self.state = Some(Arc::new(fleet.db.clone()));
-        self.memory.get_or_insert(Arc::new(fleet.db.clone()));
-        Ok(Some(fleet))
-    }
-
-    fn assemble(
-        self,
-        home: PathBuf,
-        home_lock: HomeLock,
-        state: Arc<dyn StateStore>,
-        oversight: Oversight,
-        budgets: Budgets,
-    ) -> Result<Parts> {
-        let isolation =
-            self.isolation.clone().map_or_else(|| self.host()?.open(&home.join(PROGRAMS)), Ok)?;
-        self.check(isolation.info())?;
-        let standing = isolation.walls();
-        if let Some(wall) = self.least_walls.iter().find(|wall| !standing.contains(wall)) {
-            let message = format!("the wall {wall} is required, and cannot stand on this host");
-            return Err(Error::new(ErrorKind::HostSetup, message).with_remedy("see `space doctor`"));
-        }
-        if let Some(rate) = self.disk_rate.filter(|it| !DISK_RATES.contains(it)) {
-            let message = format!("a disk rate is from 1 MiB to 1 TiB, not {rate}");
-            return Err(Error::new(ErrorKind::InvalidInput, message));
-        }
-        let storage = self.storage.map_or_else(|| space_store::open(&home), Ok)?;
-        // On a connection of its own, no search holds up a change of state.
-        let default = || Sqlite::open(&home.join(DATABASE)).map(|it| Arc::new(it) as _);
-        Ok(Parts {
-            memory: self.memory.map_or_else(default, Ok)?,
-            home,
-            home_lock,
-            isolation,
-            storage,
-            state,
-            oversight,
-            guest_timeout: self.guest_timeout.unwrap_or(Duration::from_secs(120)),
-            disk_rate: self.disk_rate,
-            cache_limit: self.cache_limit.unwrap_or(Size::gib(20)),
-            budgets,
-            pool: self.pool.unwrap_or_else(|| Arc::new(ByDemand)),
-            #[cfg(feature = "cluster")]
-            fleet: None,
-        })
-    }
-
     /// Connects to the runtime that serves the home, as [`Runtime::connect`] does. Of the other
     /// settings only [`approver`](Self::approver), [`credentials`](Self::credentials),
     /// [`progress`](Self::progress) and [`require`](Self::require) apply.
     #[cfg(feature = "client")]
-    pub async fn connect(self) -> Result<Runtime> {
+    pub async fn connect(self) -> Result<crate::Runtime> {
         use crate::connect::{Address, Connect, Hooks};
+        if !self.least_walls.is_empty() {
+            let message = "only the runtime that starts the VMs can require walls";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         let socket = Address::Socket(self.home_path()?.join(crate::engine::SOCKET));
         let (approver, credentials) = (self.approver.clone(), self.hooks.credentials.clone());
         let (hooks, progress) = (Hooks { approver, credentials }, self.progress.clone());

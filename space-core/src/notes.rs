@@ -12,7 +12,7 @@ use crate::{Result, schema::Time};
 ///
 /// The runtime has checked sizes and permissions. A change that has returned survives a power cut.
 #[async_trait]
-pub trait Memory: fmt::Debug + Send + Sync {
+pub trait NoteStore: fmt::Debug + Send + Sync {
     /// Stores `note` as the next version under its key, and returns that version. The first is 1.
     ///
     /// If the latest version is not the `expected` one, where 0 is none, this fails with
@@ -80,7 +80,7 @@ impl Note {
     }
 }
 
-/// What a [`Memory`] is searched for.
+/// What a [`NoteStore`] is searched for.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Query {
