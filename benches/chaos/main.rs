@@ -3,8 +3,11 @@
 //!
 //! The seed fixes the choices, and not where in an operation a blow lands.
 
+mod footprint;
 mod host;
+mod hostile;
 mod ledger;
+mod soak;
 mod victim;
 
 use std::{
@@ -59,6 +62,13 @@ struct Plan {
 
 #[derive(Subcommand)]
 enum Role {
+    /// Run guests that misbehave, beside one that does not
+    Hostile,
+    /// Take sandboxes through random lives, and check that the runtime holds no more than before
+    Soak {
+        #[arg(default_value_t = 2000)]
+        lives: u64,
+    },
     #[command(hide = true)]
     Victim {
         #[command(flatten)]
@@ -78,10 +88,17 @@ enum Blow {
 #[tokio::main]
 async fn main() -> Result<()> {
     let Arguments { plan, role } = Arguments::parse();
-    if let Some(Role::Victim { victim, errand }) = role {
-        // Nobody reads what a runtime prints after its port.
-        let _ = writeln!(std::io::stdout(), "{}", victim.perform(errand).await?);
-        return Ok(());
+    match role {
+        Some(Role::Hostile) => return hostile::run(tempfile::tempdir()?.path(), &plan).await,
+        Some(Role::Soak { lives }) => {
+            return soak::run(tempfile::tempdir()?.path(), &plan, lives).await;
+        }
+        Some(Role::Victim { victim, errand }) => {
+            // Nobody reads what a runtime prints after its port.
+            let _ = writeln!(std::io::stdout(), "{}", victim.perform(errand).await?);
+            return Ok(());
+        }
+        None => {}
     }
     let directory = tempfile::tempdir()?;
     let host = Host::new(directory.path(), plan.backend, plan.lab.clone()).await?;

@@ -9,14 +9,16 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 use xshell::{Shell, cmd};
 
+/// All but the fuzz targets, which `cargo fuzz` builds in its own way.
+pub(crate) const WORKSPACE: [&str; 3] = ["--workspace", "--exclude=space-fuzz", "--all-features"];
+
 pub(crate) struct Programs(HashMap<String, PathBuf>);
 
 impl Programs {
     /// Every task asks for the same packages and features, so that nothing is compiled twice.
     pub(crate) fn build(sh: &Shell, profile: &str) -> Result<Self> {
         let targets = if profile == "dev" { "--all-targets" } else { "--bins" };
-        let build =
-            cmd!(sh, "cargo build --workspace --all-features {targets} --profile {profile}");
+        let build = cmd!(sh, "cargo build {WORKSPACE...} {targets} --profile {profile}");
         let mut build =
             std::process::Command::from(build.arg("--message-format=json-render-diagnostics"));
         let output = build.stderr(std::process::Stdio::inherit()).output()?;

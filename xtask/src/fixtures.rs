@@ -69,7 +69,7 @@ fn name(sh: &Shell, variable: &str, what: &str, path: Option<PathBuf>) {
 }
 
 /// The directory with the programs of packages that Debian lacks, if micromamba can get them.
-fn from_conda(sh: &Shell, name: &str, packages: &[&str]) -> Result<Option<PathBuf>> {
+pub(crate) fn from_conda(sh: &Shell, name: &str, packages: &[&str]) -> Result<Option<PathBuf>> {
     let prefix = sh.current_dir().join("target/fixtures").join(name);
     if !prefix.join("bin").exists() && find(sh, "micromamba").is_some() {
         cmd!(

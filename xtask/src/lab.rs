@@ -105,7 +105,9 @@ impl<'a> Lab<'a> {
                 run = run.arg(format!("--env={name}=/fixtures/{name}"));
             }
             // The daemon loads a module when it is run as the kernel would run `modprobe`.
-            let script = format!("/proc/1/exe kvm_amd; {script}");
+            // Only outside the workload's cgroup can VMMs have a memory limit of their own.
+            let script =
+                format!("/proc/1/exe kvm_amd; echo $$ > /sys/fs/cgroup/cgroup.procs; {script}");
             run.env("SPACE_HOME", scratch.path().join("home")).args([
                 "--env=SPACE_HOME=/tmp/home",
                 "--",

@@ -4,6 +4,7 @@ mod build;
 mod clients;
 mod cluster;
 mod fixtures;
+mod fuzz;
 mod lab;
 mod package;
 mod system;
@@ -13,7 +14,10 @@ use std::process::Command;
 use anyhow::{Result, anyhow, bail};
 use xshell::{Shell, cmd};
 
-use crate::{build::Programs, lab::Lab};
+use crate::{
+    build::{Programs, WORKSPACE},
+    lab::Lab,
+};
 
 const USAGE: &str = "usage: cargo xtask TASK
   demo                    run examples/quickstart.rs
@@ -21,11 +25,13 @@ const USAGE: &str = "usage: cargo xtask TASK
   test [--slow]           run the tests, and the short lab if there is a Firecracker
   clients [ARGS]          run pytest on the E2B SDKs, the MCP client and Schemathesis
   cluster                 run PostgreSQL, SeaweedFS, two control planes and three nodes, until Ctrl-C
-  lint                    check the Python and the JavaScript
+  lint                    check the Python, the JavaScript, the licences and the workflow
   lab [--short | FILTER]  run the conformance suite and the demo on Firecracker and Btrfs
   bench [--lab] [ARGS]    run the benchmarks, with --lab on Firecracker
   chaos [--lab] [ARGS]    kill runtimes and VMMs, with --lab on Firecracker and with power cuts
-  package                 check that the crates package, and that `space` installs and runs";
+  chaos hostile | soak    run guests that misbehave, or 2000 lives in one runtime
+  fuzz [TARGET] [ARGS]    run each fuzz target for ten minutes, or one with libFuzzer's ARGS
+  package                 check each feature alone, and build and run from the packages and from Git";
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
@@ -41,6 +47,8 @@ fn main() -> Result<()> {
             test(&sh, &programs)?;
             sh.cmd(programs.path("space-bench")?).arg("cluster").run()?;
             chaos(&sh, &programs, &[])?;
+            chaos(&sh, &programs, &["soak"])?;
+            fuzz::build(&sh)?;
             Lab::new(&sh, &programs)?.chaos(&[])
         }
         ["chaos", "--lab", ref rest @ ..] => Lab::new(&sh, &prepare(&sh, "dev")?)?.chaos(rest),
@@ -48,7 +56,8 @@ fn main() -> Result<()> {
         ["clients", ref rest @ ..] => clients::test(&sh, &prepare(&sh, "dev")?, rest),
         ["examples"] => examples(&sh, &prepare(&sh, "dev")?),
         ["cluster"] => cluster::run(&sh, &prepare(&sh, "dev")?),
-        ["lint"] => clients::lint(&sh),
+        ["fuzz", ref rest @ ..] => system::install(&sh).and_then(|()| fuzz::run(&sh, rest)),
+        ["lint"] => clients::lint(&sh).and_then(|()| lint(&sh)),
         ["lab", "--short"] => Lab::new(&sh, &prepare(&sh, "dev")?)?.short_test(),
         ["lab", ref filter @ ..] => {
             Lab::new(&sh, &prepare(&sh, "dev")?)?.test(filter, filter.is_empty())
@@ -75,6 +84,15 @@ fn example(sh: &Shell, programs: &Programs, name: &str) -> Result<()> {
     let (example, home) = (programs.path(name)?, tempfile::tempdir()?);
     let root = sh.var("SPACE_TEST_ROOT")?;
     Ok(cmd!(sh, "{example} tar:{root}").env("SPACE_HOME", home.path()).run()?)
+}
+
+fn lint(sh: &Shell) -> Result<()> {
+    let Some(bin) = fixtures::from_conda(sh, "linters", &["actionlint", "cargo-deny"])? else {
+        println!("cargo-deny and actionlint will not run: there is no micromamba.");
+        return Ok(());
+    };
+    cmd!(sh, "{bin}/cargo-deny check licenses sources").run()?;
+    Ok(cmd!(sh, "{bin}/actionlint").run()?)
 }
 
 fn chaos(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Result<()> {
@@ -113,15 +131,17 @@ fn test_on_qemu(sh: &Shell, programs: &Programs) -> Result<()> {
     // The Btrfs tests mount loop images, and those of the walls make users and cgroups.
     let runner = (!system::is_root(sh))
         .then_some(("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo -E"));
-    let tests = || cmd!(sh, "cargo test --workspace --all-features --no-fail-fast").envs(runner);
+    let tests = || cmd!(sh, "cargo test {WORKSPACE...} --no-fail-fast").envs(runner);
     tests().env("SPACE_TEST_BACKEND", "qemu").run()?;
     tests().args(["--lib", "--quiet", "--", "--ignored", "walls::"]).run()?;
+    chaos(sh, programs, &["hostile"])?;
     chaos(sh, programs, &["--kills=30"])
 }
 
 fn examples(sh: &Shell, programs: &Programs) -> Result<()> {
     example(sh, programs, "quickstart")?;
     example(sh, programs, "teammates")?;
+    example(sh, programs, "own_storage")?;
     let (interpreter, home, layout) =
         (programs.path("code_interpreter")?, tempfile::tempdir()?, sh.var("SPACE_TEST_OCI")?);
     let run = cmd!(sh, "{interpreter} oci:{layout}:python").arg(home.path().join("squares.csv"));
