@@ -26,7 +26,8 @@ pub(crate) fn run(sh: &Shell, arguments: &[&str]) -> Result<()> {
     for target in wanted.map_or_else(|| all.collect(), |wanted| vec![*wanted]) {
         let corpus = sh.create_dir(format!("fuzz/corpus/{target}"))?;
         let seeds = Some(format!("fuzz/seeds/{target}")).filter(|path| sh.path_exists(path));
-        let limits = ["--", "-max_total_time=600", "-timeout=20", "-rss_limit_mb=1024"];
+        let limits =
+            ["--", "-max_total_time=600", "-len_control=0", "-timeout=20", "-rss_limit_mb=1024"];
         let run = fuzz(sh, "run")?.arg(target).arg(corpus).args(seeds).args(limits);
         run.args(arguments.unwrap_or_default()).run()?;
     }
