@@ -1,6 +1,9 @@
 //! A server on loopback for one test, which the shared runtime's `config.toml` routes a name to.
 
-use std::{fs, ops::Deref, path::Path, process::Command, sync::Mutex};
+use std::{
+    collections::BTreeMap, fs, net::SocketAddr, ops::Deref, path::Path, process::Command,
+    sync::Mutex,
+};
 
 use space_origin::Origin;
 use space_sandbox::{Network, Result, Rule};
@@ -9,8 +12,8 @@ use crate::Fixture;
 
 pub(crate) const TOKEN: &str = "sk-live-0123456789abcdef";
 
-/// The routes and the authorities of all tests so far.
-pub(crate) type Routes = Mutex<(String, String)>;
+/// The routes and the authorities of all tests so far. A later one may get the port of an earlier.
+pub(crate) type Routes = Mutex<(BTreeMap<String, SocketAddr>, String)>;
 
 pub(crate) struct Web {
     origin: Origin,
@@ -35,11 +38,11 @@ impl Web {
         let origin = Origin::start(TOKEN).await.unwrap();
         let host = format!("h{}.example.test", u32::from_ne_bytes(space_core::random()));
         let (routes, authorities) = &mut *fixture.routes.lock().unwrap();
-        *routes += &format!(
-            "\"{host}:443\" = \"{}\"\n\"{host}:80\" = \"{}\"\n",
-            origin.https, origin.http
-        );
-        *routes += &format!("\"192.0.2.1:{}\" = \"{}\"\n", origin.http.port(), origin.http);
+        routes.insert(format!("{host}:443"), origin.https);
+        routes.insert(format!("{host}:80"), origin.http);
+        routes.insert(format!("192.0.2.1:{}", origin.http.port()), origin.http);
+        let routes: String =
+            routes.iter().map(|(from, to)| format!("{from:?} = \"{to}\"\n")).collect();
         *authorities += &fs::read_to_string(origin.authority())?;
         replace(&fixture.home.join("ca.pem"), authorities)?;
         replace(
