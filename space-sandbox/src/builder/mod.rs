@@ -104,7 +104,7 @@ impl RuntimeBuilder {
         self
     }
 
-    /// Your own way to size the warm pools. By default it is [`ByDemand`].
+    /// Your own way to size the warm pools. By default it is [`ByDemand`](crate::backend::ByDemand).
     pub fn pool(mut self, pool: Arc<dyn Pool>) -> Self {
         self.pool = Some(pool);
         self
