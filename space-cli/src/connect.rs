@@ -2,6 +2,7 @@
 
 use std::{
     fs::File,
+    os::unix::fs::OpenOptionsExt,
     process::Stdio,
     time::{Duration, Instant},
 };
@@ -95,7 +96,7 @@ async fn start(builder: RuntimeBuilder, backend: Backend, hidden: &[&str]) -> Re
         .current_dir("/")
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
-        .stderr(File::options().append(true).create(true).open(&log)?)
+        .stderr(File::options().append(true).create(true).mode(0o600).open(&log)?)
         .spawn()?;
     let mut line = String::new();
     if let Some(stdout) = child.stdout.take() {

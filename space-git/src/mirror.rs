@@ -1,6 +1,6 @@
 //! A repository that is a cache, of refs and objects that are kept elsewhere.
 
-use std::{fmt, fs, io, path::Path, sync::Arc};
+use std::{fmt, fs, io, os::unix::fs::DirBuilderExt, path::Path, sync::Arc};
 
 use async_trait::async_trait;
 use space_core::Result;
@@ -30,7 +30,7 @@ pub trait Ledger: fmt::Debug + Send + Sync {
 impl Repository {
     /// Makes an empty repository that follows `ledger`.
     pub async fn mirror(path: &Path, ledger: Arc<dyn Ledger>) -> Result<Self> {
-        fs::create_dir_all(path)?;
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
         let mirror = Self::at(std::path::absolute(path)?, Some(ledger));
         mirror.git().verb("init --quiet --bare --template=").run().await.map(|_| mirror)
     }

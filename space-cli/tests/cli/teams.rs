@@ -1,6 +1,6 @@
 //! A project on a laptop, agents and notes.
 
-use std::{env, fs, path::Path, process::Command};
+use std::{env, fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 
 use crate::{expect, json, space};
 
@@ -26,6 +26,7 @@ pub(crate) fn a_directory_goes_in_and_the_work_comes_back(home: &Path) {
         command
     };
 
+    fs::set_permissions(home, PermissionsExt::from_mode(0o755)).unwrap();
     let options = format!("tar:{root} --memory 256M --dir . --user daemon");
     expect(&mut space(&format!("create {options} --name box")), 0);
     let edit = "git status --short; ls; sed -i s/^1$/one/ a; echo new > b";
@@ -73,6 +74,9 @@ pub(crate) fn a_directory_goes_in_and_the_work_comes_back(home: &Path) {
     assert!(
         expect(&mut space("--agent bob note put own key text"), 125).1.contains("ceiling of bob")
     );
+    // In a home that others may enter, they can read nothing but the digests of what is cached.
+    let open = "find . -mindepth 1 \\( -name cache -o ! -perm /077 \\) -prune -o ! -type d -print";
+    assert_eq!(sh(home, open), "");
     // The next runtime has them all.
     expect(&mut space("shutdown"), 0);
     assert_eq!(json(&mut space("note search word --tag style --json"), 0)[0]["author"], "bob");

@@ -3,6 +3,7 @@
 use std::{
     collections::HashSet,
     fs::{File, TryLockError},
+    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
@@ -306,7 +307,9 @@ impl HomeLock {
     pub(crate) async fn take(home: &Path, patience: Duration) -> Result<Self> {
         let (failed, began) =
             (|| format!("cannot lock the home {}", home.display()), Instant::now());
-        let file = File::create(home.join("lock")).context(failed)?;
+        // Whoever can read it can hold it.
+        let file = File::options().append(true).create(true).mode(0o600).open(home.join("lock"));
+        let file = file.context(failed)?;
         loop {
             match file.try_lock() {
                 Err(TryLockError::WouldBlock) if began.elapsed() < patience => {}

@@ -1,6 +1,9 @@
 pub(crate) mod notes;
 
 use std::{
+    fs::File,
+    io,
+    os::unix::fs::OpenOptionsExt,
     path::Path,
     sync::{Arc, Mutex},
 };
@@ -24,6 +27,13 @@ impl Sqlite {
     /// Opens the database at `path`, which is made if need be. This blocks.
     pub fn open(path: &Path) -> Result<Self> {
         let open = || {
+            // It has the secret that signs tokens. SQLite gives its other files the same mode.
+            match File::options().write(true).create_new(true).mode(0o600).open(path) {
+                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                    return Err(error.into());
+                }
+                made => drop(made),
+            }
             let connection = Connection::open(path).map_err(failed)?;
             let version = connection.pragma_query_value(None, "user_version", |row| row.get(0));
             let version: u32 = version.map_err(failed)?;

@@ -5,6 +5,8 @@ pub(super) mod visit;
 
 use std::{
     collections::BTreeMap,
+    fs::DirBuilder,
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
 };
@@ -151,7 +153,7 @@ impl Caller {
         // A repository that has no document is what a crash has left.
         let path = self.repository_path(&namespace, &name);
         clear(&path).await?;
-        std::fs::create_dir_all(path.with_file_name(""))?;
+        DirBuilder::new().recursive(true).mode(0o700).create(path.with_file_name(""))?;
         let make = async {
             match (upstream.clone(), &directory) {
                 (Some(location), None) => {
