@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use space_core::{Error, ErrorKind, Result, uninterrupted};
@@ -21,6 +21,8 @@ const CAPABILITIES: &str = "report-status side-band-64k ofs-delta quiet object-f
 const SAVED: &str = "refs/saved";
 const MAX_REFS: usize = 256;
 const MAX_PACK: &str = "--max-input-size=2147483648";
+/// What all objects of a workspace may take.
+const MAX_KIB: u64 = 32 << 20;
 /// A pack of fewer objects is stored as loose ones, as Git would.
 const LOOSE: u32 = 100;
 /// How far back commits are offered as a base for the client's pack.
@@ -35,7 +37,8 @@ impl Repository {
         visitor: Arc<dyn Visitor>,
     ) -> Result<()> {
         let began = Instant::now();
-        stream.write_all(&self.advertisement(&*visitor).await?).await?;
+        let (offer, ()) = tokio::try_join!(self.advertisement(&*visitor), self.check_size())?;
+        stream.write_all(&offer).await?;
         stream.flush().await?;
         let (updates, has_bands) = updates(stream).await?;
         if updates.is_empty() {
@@ -97,7 +100,29 @@ impl Repository {
             ..LOOSE => self.git().verb("unpack-objects -q --strict"),
             _ => self.git().verb("index-pack --stdin --fix-thin --strict"),
         };
-        git.arg(MAX_PACK).patient().feed(header.as_slice().chain(stream)).await.map(drop)
+        // A small pack of deltas can stand for many large objects.
+        let watch = async {
+            loop {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                self.check_size().await?;
+            }
+        };
+        tokio::select! {
+            fed = git.arg(MAX_PACK).patient().feed(header.as_slice().chain(stream)) => fed.map(drop),
+            full = watch => full,
+        }
+    }
+
+    /// This counts what refused pushes have left too.
+    async fn check_size(&self) -> Result<()> {
+        let counts = self.git().verb("count-objects --verbose").text().await?;
+        let sizes = counts.lines().filter_map(|line| line.strip_prefix("size")?.split_once(": "));
+        if sizes.filter_map(|(_, kib)| kib.parse::<u64>().ok()).sum::<u64>() < MAX_KIB {
+            return Ok(());
+        }
+        let message = format!("the workspace is at its limit of {} GiB", MAX_KIB >> 20);
+        Err(Error::new(ErrorKind::QuotaExceeded, message)
+            .with_remedy("run `git gc --prune=2.hours.ago` in its repository, or make a new one"))
     }
 
     async fn update(
