@@ -1,11 +1,14 @@
 //! Takes a push. No ref is advertised, so a client never finds its own work stale and refuses to send it.
 
 use std::{
+    fs,
+    os::unix::fs::MetadataExt,
+    path::Path,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
-use space_core::{Error, ErrorKind, Result, uninterrupted};
+use space_core::{Error, ErrorKind, Result, blocking, uninterrupted};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::{
@@ -22,7 +25,7 @@ const SAVED: &str = "refs/saved";
 const MAX_REFS: usize = 256;
 const MAX_PACK: &str = "--max-input-size=2147483648";
 /// What all objects of a workspace may take.
-const MAX_KIB: u64 = 32 << 20;
+const MAX_SIZE: u64 = 32 << 30;
 /// A pack of fewer objects is stored as loose ones, as Git would.
 const LOOSE: u32 = 100;
 /// How far back commits are offered as a base for the client's pack.
@@ -113,16 +116,17 @@ impl Repository {
         }
     }
 
-    /// This counts what refused pushes have left too.
+    /// `git count-objects` would leave out the directories that pushes are unpacked in.
     async fn check_size(&self) -> Result<()> {
-        let counts = self.git().verb("count-objects --verbose").text().await?;
-        let sizes = counts.lines().filter_map(|line| line.strip_prefix("size")?.split_once(": "));
-        if sizes.filter_map(|(_, kib)| kib.parse::<u64>().ok()).sum::<u64>() < MAX_KIB {
+        let objects = self.path().join("objects");
+        if blocking(move || size(&objects)).await < MAX_SIZE {
             return Ok(());
         }
-        let message = format!("the workspace is at its limit of {} GiB", MAX_KIB >> 20);
-        Err(Error::new(ErrorKind::QuotaExceeded, message)
-            .with_remedy("run `git gc --prune=2.hours.ago` in its repository, or make a new one"))
+        let message = format!("the workspace is at its limit of {} GiB", MAX_SIZE >> 30);
+        Err(Error::new(ErrorKind::QuotaExceeded, message).with_remedy(
+            "in its repository, delete what you no longer need of refs/space, \
+             and run `git gc --prune=2.hours.ago`",
+        ))
     }
 
     async fn update(
@@ -156,6 +160,15 @@ impl Repository {
             });
         }
     }
+}
+
+/// The bytes of a file, or of all in a directory. What Git removes meanwhile counts as nothing.
+fn size(path: &Path) -> u64 {
+    let Ok(metadata) = path.symlink_metadata() else { return 0 };
+    if !metadata.is_dir() {
+        return metadata.len().max(metadata.blocks() * 512);
+    }
+    fs::read_dir(path).into_iter().flatten().flatten().map(|entry| size(&entry.path())).sum()
 }
 
 /// Each ref with its new commit, and whether the client reads bands.

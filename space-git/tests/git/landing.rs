@@ -190,13 +190,16 @@ async fn a_full_workspace_takes_no_push_and_ends_one_that_is_under_way() {
         let push = format!("0016git-receive-pack /{update}PACK\0\0\0\x02\0\0\0\x01");
         client.write_all(push.as_bytes()).await.unwrap();
         let mut reply = char::from(client.read_u8().await.unwrap()).to_string();
-        team.sh("truncate -s 32G objects/pack/tmp_pack_left").await;
+        // What a killed `index-pack` leaves, and a killed `unpack-objects`.
+        let left = "pack/tmp_pack_left tmp_objdir-left/loose";
+        team.sh(&format!("cd objects; mkdir tmp_objdir-left; truncate -s 16G {left}")).await;
         client.read_to_string(&mut reply).await.map(|_| reply)
     };
     let (reply, _) = tokio::join!(stalled, team.repository.serve(server, agent.clone()));
     assert_has(reply.unwrap(), "unpack the workspace is at its limit of 32 GiB");
     assert_has(agent.refused("git commit -q --allow-empty -m more; git push").await, "git gc");
 
-    team.sh("touch -d yesterday objects/pack/tmp_pack_left; git gc -q --prune=2.hours.ago").await;
+    team.sh("touch -d yesterday objects/pack/tmp_* objects/tmp_*").await;
+    team.sh("git gc -q --prune=2.hours.ago").await;
     agent.land("true").await;
 }
