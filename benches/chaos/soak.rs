@@ -11,14 +11,16 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use futures::{StreamExt, TryStreamExt, stream};
+use space_origin::Origin;
 use space_sandbox::{
-    Runtime, Sandbox, Size, Stdio,
+    Network, Policy, Rule, Runtime, Sandbox, SecretSource, Size, Stdio,
     backend::{Shelf, Storage},
 };
 
 use crate::{Plan, eventually, footprint};
 
 const TEMPLATE: &str = "small";
+const HOST: &str = "api.example.test";
 /// Enough for every cache and table to have been used.
 const WARM_UP: u64 = 100;
 const AT_ONCE: usize = 2;
@@ -48,12 +50,13 @@ async fn count(home: &Path, storage: &dyn Storage) -> Result<[u64; 8]> {
     Ok([descriptors, threads, footprint::children()?, volumes, heap, resident, stored, rest])
 }
 
-/// The disk that a directory takes, apart from the storage.
+/// The disk that a directory takes, apart from the storage, and from the audit logs, which stay 30 days.
 fn size(path: &Path) -> Result<u64> {
     let mut total = path.symlink_metadata()?.blocks() * 512;
     for entry in fs::read_dir(path).into_iter().flatten() {
         let path = entry?.path();
-        total += if path.file_stem() == Some("storage".as_ref()) { 0 } else { size(&path)? };
+        let is_apart = path.file_stem().is_some_and(|stem| stem == "storage" || stem == "audit");
+        total += if is_apart { 0 } else { size(&path)? };
     }
     Ok(total)
 }
@@ -68,12 +71,13 @@ async fn check(sandbox: &Sandbox, mark: &str) -> Result<()> {
 /// One sandbox from its creation to its end. Returns what was done to it.
 async fn live(runtime: &Runtime, number: u64, seed: u64) -> Result<Vec<&'static str>> {
     let (mut random, mark) = (Rng::with_seed(seed << 32 | number), number.to_string());
-    let (create, is_durable) = (runtime.sandboxes().create(TEMPLATE), random.bool());
+    let policy = Policy::new().allow(Rule::host(HOST).secret("TOKEN").plain_http());
+    let (create, is_durable) = (runtime.sandboxes().create(TEMPLATE).policy(policy), random.bool());
     let sandbox = if is_durable { create.name(format!("life-{number}")) } else { create }.await?;
     sandbox.fs().write("/mark", &mark).await?;
     let mut done = Vec::new();
     for _ in 0..random.usize(1..=2) {
-        done.push(match random.u8(..40) {
+        done.push(match random.u8(..47) {
             0 => sandbox.stop().await.map(|()| "stop")?,
             1..8 => sandbox.suspend().await.map(|()| "suspend")?,
             8..15 => sandbox.pause().await.map(|()| "pause")?,
@@ -93,6 +97,13 @@ async fn live(runtime: &Runtime, number: u64, seed: u64) -> Result<Vec<&'static 
                     .await
                     .map(|_| "abandon")?
             }
+            35..42 => {
+                let get = r#"wget -qO- --header "Authorization: Bearer $TOKEN""#;
+                let line = format!("{get} http://{HOST}/private/sink && ! {get} http://other.test");
+                let output = sandbox.shell(line).output().await?;
+                ensure!(output.status.success(), "{output:?}");
+                "request"
+            }
             _ => {
                 let forward = sandbox.forward(([127, 0, 0, 1], 0), 80).await?;
                 tokio::net::TcpStream::connect(forward.local_addr()).await.map(|_| "forward")?
@@ -108,7 +119,10 @@ async fn live(runtime: &Runtime, number: u64, seed: u64) -> Result<Vec<&'static 
 }
 
 pub(crate) async fn run(home: &Path, plan: &Plan, lives: u64) -> Result<()> {
-    let (storage, builder) = (space_store::open(home)?, Runtime::builder().home(home));
+    let (storage, origin) = (space_store::open(home)?, Origin::start("sk-soak").await?);
+    let network = Network::new().route(format!("{HOST}:80"), origin.http);
+    let network = network.secret("TOKEN", SecretSource::command(["echo", "sk-soak"]));
+    let builder = Runtime::builder().home(home).network(network);
     let runtime = builder.backend(plan.backend).storage(storage.clone()).open().await?;
     println!("seed {}, on {} and {}", plan.seed, runtime.isolation(), runtime.storage().name);
     let build = runtime.templates().build(TEMPLATE).image(format!("tar:{}", plan.root));
