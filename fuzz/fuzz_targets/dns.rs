@@ -4,7 +4,7 @@
 
 use std::net::Ipv4Addr;
 
-#[path = "../../space-guest/src/daemon/network/dns.rs"]
+#[path = "../resolver.rs"]
 mod dns;
 
 const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);

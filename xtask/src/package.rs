@@ -41,22 +41,24 @@ pub(crate) fn check(sh: &Shell) -> Result<()> {
         let features = "--features=space-sandbox/cluster,space-guest/daemon";
         let packages = ["-pspace-guest", "-pspace-sandbox", "-pspace-sandbox-cli"];
         cmd!(sh, "cargo check --target {ARM} {packages...} --no-default-features {features}")
+            .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
             .run()?;
     } else {
         println!("The check for aarch64 will not run: this Rust has no target {ARM}.");
     }
 
-    cmd!(sh, "cargo package --workspace --allow-dirty").run()?;
+    // Cargo keeps what it has unpacked from the packages of a target directory, even if they change.
     let (repository, outside) = (sh.current_dir().canonicalize()?, tempfile::tempdir()?);
+    let target = outside.path().join("target");
+    let _target = sh.push_env("CARGO_TARGET_DIR", &target);
+    cmd!(sh, "cargo package --workspace --allow-dirty").run()?;
     let root = outside.path().join("root.tar");
     sh.copy_file(sh.var("SPACE_TEST_ROOT")?, &root)?;
     let _directory = sh.push_dir(outside.path());
-    let _target = sh.push_env("CARGO_TARGET_DIR", repository.join("target/outside"));
 
     let mut patches = String::from("[patch.crates-io]\n");
     for Crate { name, .. } in &crates {
-        cmd!(sh, "tar --extract --file {repository}/target/package/{name}-{version}.crate")
-            .run()?;
+        cmd!(sh, "tar --extract --file {target}/package/{name}-{version}.crate").run()?;
         ensure!(sh.path_exists(format!("{name}-{version}/LICENSE")), "{name} has no licence");
         patches += &format!("{name} = {{ path = '../{name}-{version}' }}\n");
     }
@@ -96,5 +98,5 @@ fn quickstart(sh: &Shell, repository: &Path, name: &str, dependency: &str) -> Re
     sh.write_file("Cargo.toml", sh.read_file("Cargo.toml")? + dependency)?;
     sh.copy_file(repository.join("examples/quickstart.rs"), "src/main.rs")?;
     cmd!(sh, "cargo build --quiet").run()?;
-    Ok(sh.copy_file(repository.join("target/outside/debug").join(name), "quickstart")?)
+    Ok(sh.copy_file(format!("../target/debug/{name}"), "quickstart")?)
 }

@@ -1,0 +1,1 @@
+../space-guest/src/daemon/network/dns.rs
