@@ -1,4 +1,4 @@
-//! The initramfs, made at each cold boot: the daemon, and the kernel modules that a guest may need.
+//! The initramfs of a cold boot: the daemon, and the kernel modules that a guest may need.
 
 use std::{
     collections::BTreeMap,

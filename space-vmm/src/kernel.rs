@@ -2,14 +2,16 @@
 
 use std::{
     fs::{self, File},
+    io::{self, Seek},
     path::{Path, PathBuf},
+    sync::{Arc, Mutex},
 };
 
 use sha2::{Digest, Sha256};
-use space_core::{Context, Error, ErrorKind, Result};
+use space_core::{Context, Error, ErrorKind, Result, lock};
 use space_guest::{CHANNEL_VARIABLE, DAEMON};
 
-use crate::initramfs;
+use crate::{initramfs, memory::file_in_ram};
 
 /// The uncompressed ELF image.
 pub(crate) const IMAGE: &str = "vmlinux";
@@ -22,6 +24,8 @@ pub(crate) const DIGEST: &str = "digest";
 pub(crate) struct Kernel {
     directory: PathBuf,
     pub(crate) digest: String,
+    /// The last initramfs, and the digest of its kernel, which `setup` may replace meanwhile.
+    made: Arc<Mutex<Option<(String, File)>>>,
 }
 
 impl Kernel {
@@ -33,7 +37,7 @@ impl Kernel {
                 .caused_by(error)
                 .with_remedy("run `space setup`, or call `setup` on the runtime's builder")
         })?;
-        Ok(Self { directory: std::path::absolute(directory)?, digest })
+        Ok(Self { directory: std::path::absolute(directory)?, digest, made: Arc::default() })
     }
 
     pub(crate) fn image(&self) -> PathBuf {
@@ -54,7 +58,49 @@ impl Kernel {
         )
     }
 
+    /// A copy for one VMM, which could write to it. Making one decompresses every module in it, and
+    /// the C library would keep those megabytes for each thread that had done so.
     pub(crate) fn initramfs(&self) -> Result<File> {
-        initramfs::make(&self.directory.join(MODULES)).context(|| "cannot make the initramfs")
+        let copy = || {
+            let (mut made, digest) =
+                (lock(&self.made), fs::read_to_string(self.directory.join(DIGEST))?);
+            let (_, original) = match &mut *made {
+                Some(last) if last.0 == digest => last,
+                stale => stale.insert((digest, initramfs::make(&self.directory.join(MODULES))?)),
+            };
+            let mut copy = file_in_ram("initramfs")?;
+            original.rewind()?;
+            io::copy(original, &mut copy).map(|_| copy)
+        };
+        copy().context(|| "cannot make the initramfs")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+
+    #[test]
+    fn the_initramfs_is_made_once_for_each_kernel_and_no_vmm_can_change_it() {
+        let directory = tempfile::tempdir().unwrap();
+        let write = |name, text| fs::write(directory.path().join(name), text).unwrap();
+        fs::create_dir(directory.path().join(MODULES)).unwrap();
+        write(IMAGE, "");
+        write(DIGEST, "one");
+        write("modules/erofs", "the first module");
+        let kernel = Kernel::open(directory.path()).unwrap();
+        let has = |text: &str| {
+            let (mut file, mut content) = (kernel.initramfs().unwrap(), Vec::new());
+            file.rewind().and_then(|()| file.read_to_end(&mut content)).unwrap();
+            file.set_len(0).unwrap();
+            String::from_utf8_lossy(&content).contains(text)
+        };
+        assert!(has("the first module"));
+        write("modules/erofs", "the second module");
+        assert!(has("the first module"));
+        write(DIGEST, "two");
+        assert!(has("the second module"));
     }
 }
