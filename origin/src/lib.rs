@@ -124,6 +124,7 @@ async fn listen(
     let accept = async move {
         let mut connections = JoinSet::new();
         while let Ok((socket, _)) = listener.accept().await {
+            while connections.try_join_next().is_some() {}
             let (state, tls) = (state.clone(), tls.clone());
             connections.spawn(async move {
                 socket.set_nodelay(true)?;
