@@ -163,8 +163,10 @@ impl Door {
     }
 }
 
+type Keeper = Box<dyn FnMut(&[u8]) + Send>;
+
 impl<S> Accept<TcpStream, S> for Door {
-    type Stream = InspectReader<TcpStream, Box<dyn FnMut(&[u8]) + Send>>;
+    type Stream = InspectReader<TcpStream, Keeper>;
     type Service = S;
     type Future = Ready<io::Result<(Self::Stream, S)>>;
 
@@ -173,7 +175,7 @@ impl<S> Accept<TcpStream, S> for Door {
             let place = self.0.clone().try_acquire_owned().map_err(io::Error::other)?;
             stream.set_nodelay(true)?;
             // The stream keeps its place, as one that is upgraded outlives its service.
-            let keep: Box<dyn FnMut(&[u8]) + Send> = Box::new(move |_| _ = place.num_permits());
+            let keep: Keeper = Box::new(move |_| _ = place.num_permits());
             Ok((InspectReader::new(stream, keep), service))
         };
         ready(admit())
