@@ -75,6 +75,24 @@ struct Line<T> {
     content: T,
 }
 
+/// A decision as a log has it, on one line.
+pub fn encode(decision: &Decision) -> io::Result<String> {
+    Ok(serde_json::to_string(&Line { format: FORMAT, content: decision })?)
+}
+
+/// Undoes [`encode`]. A line that is torn gives `None`.
+pub fn decode(line: &[u8]) -> Option<Result<Decision>> {
+    match serde_json::from_slice::<Line<()>>(line).ok()?.format {
+        FORMAT => serde_json::from_slice(line).ok().map(|line: Line<_>| Ok(line.content)),
+        other => {
+            let message =
+                format!("the audit log has format {other}, and this release reads {FORMAT}");
+            let error = Error::new(ErrorKind::Incompatible, message);
+            Some(Err(error.with_remedy("use a newer release")))
+        }
+    }
+}
+
 fn shorten(text: &mut String, limit: usize) {
     if text.len() > limit {
         text.replace_range(text.floor_char_boundary(limit).., "…");
@@ -112,15 +130,14 @@ impl Log {
 
     /// This writes to the page cache, which takes less time than handing the line to another thread.
     pub(crate) fn append(&self, decision: &Decision) -> io::Result<()> {
-        let mut line = serde_json::to_vec(&Line { format: FORMAT, content: decision })?;
-        line.push(b'\n');
+        let line = encode(decision)? + "\n";
         let _turn = lock(&self.turn);
         let (mut file, length) = self.open()?;
         if length >= ROTATION {
             fs::rename(&self.path, older(&self.path))?;
             file = self.open()?.0;
         }
-        file.write_all(&line)
+        file.write_all(line.as_bytes())
     }
 
     /// Also gives its length.
@@ -172,17 +189,7 @@ pub(crate) fn read(path: &Path, last: usize) -> Result<Option<Vec<Decision>>> {
             lines.drain(..lines.len().saturating_sub(last));
         }
     }
-    let parse = |line: &Vec<u8>| match serde_json::from_slice::<Line<()>>(line).ok()?.format {
-        FORMAT => serde_json::from_slice(line).ok().map(|line: Line<_>| Ok(line.content)),
-        other => {
-            let message =
-                format!("the audit log has format {other}, and this release reads {FORMAT}");
-            Some(Err(
-                Error::new(ErrorKind::Incompatible, message).with_remedy("use a newer release")
-            ))
-        }
-    };
-    exists.then(|| lines.iter().filter_map(parse).collect()).transpose()
+    exists.then(|| lines.iter().filter_map(|line| decode(line)).collect()).transpose()
 }
 
 #[cfg(test)]

@@ -28,7 +28,7 @@ mod rules;
 mod sniff;
 mod source;
 
-pub use audit::{Decision, Outcome};
+pub use audit::{Decision, Outcome, decode as decode_decision, encode as encode_decision};
 pub use authority::Authority;
 pub use config::Network;
 pub use dial::Dialer;

@@ -15,7 +15,7 @@ use space_core::{
 };
 
 use super::{Engine, manifest::Manifest};
-use crate::{Ancestor, Checkpoint, Reason};
+use crate::{Ancestor, Checkpoint, Reason, stored};
 
 /// The kind of document that says that a checkpoint was removed while it was still needed.
 pub(super) const REMOVED: &str = "removed-checkpoint";
@@ -274,7 +274,8 @@ impl Engine {
         // This stores nothing if it can, so that it works on a disk that is full.
         if is_pinned {
             let _turn = self.catalog.collecting.lock().await;
-            match self.state.write(Document::new(REMOVED, id, 1, "{}")).await {
+            let body = stored::encode(&serde_json::Map::new())?;
+            match self.state.write(Document::new(REMOVED, id, 1, body)).await {
                 Err(error) if error.kind() != ErrorKind::Conflict => return Err(error),
                 _ => {}
             }

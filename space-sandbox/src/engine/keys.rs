@@ -113,6 +113,7 @@ pub enum Scope {
 /// What a token says. It acts as its maker, so it goes with the maker's key or hold.
 #[derive(Serialize, Deserialize)]
 struct Claims {
+    format: u8,
     namespace: Name,
     agent: Option<Name>,
     /// The hash of the key.
@@ -190,8 +191,11 @@ impl Caller {
             let (claims, tag) = token.split_once('.')?;
             let [claims, tag] = [claims, tag].map(|part| BASE64_URL_SAFE_NO_PAD.decode(part).ok());
             hmac::verify(self.keyring.signer.get()?, claims.as_ref()?, &tag?).ok()?;
-            let Claims { namespace, agent, key, sandbox, scope, expires } =
-                serde_json::from_slice(&claims?).ok()?;
+            let Claims { format: 1, namespace, agent, key, sandbox, scope, expires } =
+                serde_json::from_slice(&claims?).ok()?
+            else {
+                return None;
+            };
             let key = match key {
                 Some(hash) => Some(self.working_key(&hash)?),
                 None => None,
@@ -217,7 +221,7 @@ impl Caller {
         let (key, expires) = (self.proof.key.as_ref().map(|key| key.hash), self.expiry(lifetime));
         self.require(Role::Agent)?;
         let sandbox = self.find_record(sandbox).await?.id;
-        let claims = Claims { namespace, agent, key, sandbox, scope, expires };
+        let claims = Claims { format: 1, namespace, agent, key, sandbox, scope, expires };
         let claims = serde_json::to_vec(&claims).map_err(std::io::Error::from)?;
         if self.keyring.signer.get().is_none() {
             let signer = Signer { secret: random() };

@@ -72,7 +72,7 @@ impl Lease for Node {
     }
 
     fn record(&self, subject: &Subject, decision: &Decision) -> io::Result<()> {
-        let line = serde_json::to_string(decision)?;
+        let line = space_net::encode_decision(decision)?;
         let mut audit = lock(&self.audit);
         if audit.len() >= AUDIT.0 {
             return Err(io::Error::other("too many entries wait for the database"));
@@ -161,9 +161,8 @@ impl Fleet {
             node.ship_audit(self).await?;
         }
         let lines = self.db.audit(namespace, log, last).await?;
-        let decisions =
-            lines.iter().map(|line| serde_json::from_str(line).map_err(io::Error::from));
-        Ok((!lines.is_empty()).then(|| decisions.collect::<io::Result<_>>()).transpose()?)
+        let decisions = lines.iter().filter_map(|line| space_net::decode_decision(line.as_bytes()));
+        (!lines.is_empty()).then(|| decisions.collect()).transpose()
     }
 }
 
