@@ -21,7 +21,7 @@ use space_core::{Digest, Error, ErrorKind, Name, Result, blocking};
 use super::{Key, token};
 use crate::{
     Images, Postgres,
-    parcel::{Bucket, Depot, Layout, MAX_INDEX, damaged},
+    parcel::{Bucket, Depot, Layout, MAX_INDEX, damaged, encode_index},
     postgres::{change, sql},
     sparse,
 };
@@ -169,7 +169,7 @@ impl Vault {
         let sent = stream::iter(packs.clone()).map(send).buffer_unordered(AT_ONCE);
         let sent = sent.try_fold(0, async |sum, sent| Ok(sum + sent)).await?;
         index.packs.extend(packs);
-        let encode = move || Ok(serde_json::to_vec(&index)?);
+        let encode = move || encode_index(&index, MAX_INDEX);
         Ok(sent + self.put(namespace, id.into(), encode, permit).await?)
     }
 
@@ -312,7 +312,7 @@ impl Vault {
         &self,
         namespace: &Name,
         name: String,
-        content: impl FnOnce() -> std::io::Result<Vec<u8>> + Send + 'static,
+        content: impl FnOnce() -> Result<Vec<u8>> + Send + 'static,
         permit: &(dyn Fn() -> Result<()> + Sync),
     ) -> Result<u64> {
         let (key, label) = (self.key.of(namespace.as_str()), name.clone());

@@ -205,13 +205,19 @@ impl<T: Serialize + DeserializeOwned> Parcel<T> {
                 progress.report("sending", done, Some(total));
             }
         }
-        let packed =
-            zstd::bulk::compress(&serde_json::to_vec(self).map_err(std::io::Error::from)?, 3)?;
+        let packed = zstd::bulk::compress(&encode_index(self, MAX_INDEX)?, 3)?;
         let index =
             [format!("space-parcel {FORMAT} {}\n", digest(&packed)).as_bytes(), &packed].concat();
         sent += index.len() as u64;
         depot.put(&index_key(name), index).await.map(|()| sent)
     }
+}
+
+/// What could not be read back is not stored.
+pub(crate) fn encode_index(index: &impl Serialize, limit: u64) -> Result<Vec<u8>> {
+    let text = serde_json::to_vec(index).map_err(std::io::Error::from)?;
+    let refusal = format!("it has too much data: its index is over the limit of {limit} bytes");
+    (text.len() as u64 <= limit).then_some(text).ok_or(Error::new(ErrorKind::InvalidInput, refusal))
 }
 
 fn digest(data: &[u8]) -> Digest {
@@ -233,4 +239,15 @@ pub(crate) fn damaged(message: String) -> Error {
 
 fn too_large(key: &str, limit: u64) -> Error {
     damaged(format!("{key} is over the limit of {limit} bytes"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_index_that_could_not_be_read_back_is_refused() {
+        assert_eq!(encode_index(&[1, 2], 5).unwrap(), b"[1,2]");
+        assert!(encode_index(&[1, 2], 4).unwrap_err().to_string().contains("too much data"));
+    }
 }
