@@ -91,3 +91,23 @@ fn birth(pid: u32) -> io::Result<String> {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
     Ok(format!("{} {}", boot.trim(), tick.ok_or(io::ErrorKind::InvalidData)?))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_note_of_format_1_leads_to_its_process_and_a_later_one_is_refused() {
+        let (directory, pid) = (tempfile::tempdir().unwrap(), std::process::id());
+        let find = |format: u64| {
+            let note = serde_json::json!({
+                "format": format, "vmm": "qemu", "memory": 7, "birth": birth(pid).unwrap(),
+                "process": {"pid": pid, "walls": ["own_user"], "cgroups": ["/a"]},
+            });
+            fs::write(directory.path().join("process.json"), note.to_string()).unwrap();
+            Note::find(directory.path())
+        };
+        assert_eq!(find(1).unwrap().unwrap().0.process.walls, [space_core::Wall::OwnUser]);
+        assert!(find(2).unwrap_err().to_string().contains("has format 2"));
+    }
+}

@@ -7,6 +7,7 @@ mod browser;
 mod cluster;
 mod durable;
 mod faults;
+mod formats;
 mod history;
 mod images;
 mod lifecycle;
@@ -17,7 +18,6 @@ mod pools;
 mod recovery;
 mod remote;
 mod roles;
-
 mod secrets;
 mod served;
 mod services;
@@ -73,6 +73,7 @@ const OWN: &[Case<Fixture>] = cases![
     recovery::a_suspended_sandbox_survives_a_vmm_upgrade,
     recovery::a_damaged_sandbox_can_be_rewound_and_removed,
     recovery::vms_outlive_the_threads_that_started_them,
+    formats::what_each_release_stored_opens_whole,
     history::the_budget_takes_automatic_checkpoints_first,
     moving::an_archive_moves_a_process_and_is_verified,
     moving::a_push_through_s3_sends_only_what_changed,

@@ -69,3 +69,31 @@ pub(super) fn chain(contents: &[Digest]) -> Vec<Digest> {
     }
     chain
 }
+
+#[cfg(test)]
+mod tests {
+    use super::{
+        super::tree::{Attributes, Content, Node},
+        *,
+    };
+
+    /// Postcard names no field, so any change to these types needs a new name for images.
+    #[test]
+    fn the_bytes_of_a_tree_are_frozen() {
+        let extended = [(b"k".into(), b"v".into())].into();
+        let attributes = Attributes { permissions: 1, uid: 2, gid: 3, mtime: 4, extended };
+        let contents = [
+            Content::Directory([(b"d".into(), 5)].into()),
+            Content::File { block: 6, size: 7 },
+            Content::Symlink(b"l".into()),
+            Content::Special { kind: 8, major: 9, minor: 10 },
+        ];
+        let mut tree = Tree::new();
+        tree.nodes =
+            contents.map(|content| Node { attributes: attributes.clone(), content }).into();
+        let each: &[u8] = b"\x01\x02\x03\x04\x01\x01k\x01v";
+        let nodes: [&[u8]; 5] =
+            [b"\x04", b"\0\x01\x01d\x05", b"\x01\x06\x07", b"\x02\x01l", b"\x03\x08\x09\x0a\0"];
+        assert_eq!(postcard::to_stdvec(&tree).unwrap(), nodes.join(each));
+    }
+}

@@ -178,3 +178,16 @@ fn failed(error: sqlx::Error) -> Error {
     };
     Error::new(kind, format!("the database refused: {message}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use sha2::{Digest as _, Sha256};
+    use space_core::Digest;
+
+    /// A database that has had one does not get it again, so a change needs a new one.
+    #[test]
+    fn the_migrations_are_frozen() {
+        let digest = |text| Digest::from_bytes(Sha256::digest(text).into()).hex()[..16].to_owned();
+        assert_eq!(super::MIGRATIONS.map(digest), ["bc2b7c04d8c521b1", "182e933fa3e0ec66"]);
+    }
+}

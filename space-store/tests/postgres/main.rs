@@ -24,6 +24,7 @@ const OWN: &[Case<String>] = cases![
     fleet::names_and_quotas_hold_across_nodes,
     fleet::every_member_sees_the_same_changes_in_order,
     vault::files_travel_encrypted_and_only_what_changed,
+    vault::a_bucket_of_format_1_is_read,
     vault::only_what_nothing_needs_is_collected,
     vault::one_of_two_moves_of_a_ref_wins,
 ];

@@ -199,3 +199,13 @@ pub(crate) async fn one_of_two_moves_of_a_ref_wins(url: String) -> Result<()> {
     assert_eq!(files(rig.bucket.path()), [] as [PathBuf; 0]);
     Ok(())
 }
+
+pub(crate) async fn a_bucket_of_format_1_is_read(url: String) -> Result<()> {
+    let (sample, received) =
+        (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/postgres/vault-1"), tempdir()?);
+    let vault = Vault::new(node(&url, "one", 8).await?, Bucket::open(sample, &[].into())?, key());
+    let shop = "shop".parse()?;
+    vault.receive(&shop, &vault.search(&shop, "kept").await?[0], received.path()).await?;
+    assert!(fs::read(received.path().join("memory"))? == [&vec![0; 1 << 20], MARKER].concat());
+    Ok(())
+}

@@ -1,0 +1,160 @@
+//! Homes and archives that were stored once, and that every release must open.
+//!
+//! Each file in `samples/` stays as it is. `docs/development.md` says how to add one.
+
+use std::{env, fs, path::Path, sync::Arc, time::Duration};
+
+use serde_json::{Value, json};
+use space_sandbox::{
+    Backend, Idle, Permissions, Policy, Quota, Result, Role, Rule, Runtime, Size, Timeline,
+    backend::{Shelf, Storage},
+};
+use space_store::Directory;
+
+use crate::{Fixture, remote};
+
+const AGES: Duration = Duration::from_secs(90 * 365 * 86_400);
+
+async fn open(sample: &Path) -> Result<(Runtime, Arc<Directory>)> {
+    let home = sample.join("home");
+    fs::create_dir_all(home.join("storage"))?;
+    let storage = Arc::new(Directory::open(&home.join("storage"))?);
+    let builder = Runtime::builder().home(home).backend(Backend::Qemu).storage(storage.clone());
+    Ok((builder.open().await?.namespace("shop")?, storage))
+}
+
+/// It is asked for twice, under one idempotency key.
+fn create(runtime: &Runtime) -> space_sandbox::CreateSandbox {
+    let create = runtime.sandboxes().create("bare").name("kept").idempotency_key("once");
+    let create = create.label("team", "red").env("MODE", "test").lifetime(AGES);
+    let create = create.idle(Idle::default().suspend_after(AGES)).timeline(Timeline::off());
+    create.policy(policy())
+}
+
+fn policy() -> Policy {
+    let rule = Rule::host("api.example.test").methods(["GET"]).secret("TOKEN").needs_grant();
+    Policy::new().allow(rule).ask(Rule::host("*.example.test"))
+}
+
+/// All that a user can ask about, as far as it depends on neither the host nor the time.
+async fn describe(runtime: &Runtime) -> Result<Value> {
+    let sandbox = runtime.sandboxes().get("kept").await?;
+    let pools = runtime.pools().list().await?.into_iter();
+    let mut sandboxes = json!(runtime.sandboxes().list().await?);
+    sandboxes[0].as_object_mut().unwrap().remove("used");
+    Ok(json!({
+        "sandboxes": sandboxes,
+        "checkpoints": runtime.checkpoints().list().await?,
+        "policy": sandbox.policy().await?,
+        "audit": sandbox.audit().await?,
+        "image": runtime.templates().get("bare").await?.image(),
+        "pools": Vec::from_iter(pools.map(|it| (it.template, it.size, it.max))),
+        "quota": runtime.quota().await?,
+        "agents": runtime.agents().list().await?,
+        "keys": runtime.keys().list().await?,
+        "notes": runtime.notes().versions("team", "plan").await?,
+        "found": runtime.notes().search("ship").await?,
+        "heads": runtime.workspaces().get("code").await?.heads,
+    }))
+}
+
+/// A sample has no program and no memory, so it is small, and has none of anyone else's code.
+async fn fill(sample: &Path) -> Result<()> {
+    let ((runtime, storage), source) = (open(sample).await?, tempfile::tempdir()?);
+    fs::write(source.path().join("built"), "by a step")?;
+    let build = runtime.templates().build("bare").image("scratch").memory(Size::mib(128));
+    build.disk(Size::mib(64)).copy(source.path().join("built"), "/").env("A", "b").await?;
+    runtime.set_quota(Quota::default().sandboxes(9).memory(Size::gib(2))).await?;
+    runtime.workspaces().create("code").await?;
+    let ceiling = Permissions::new().network(policy()).workspaces(["code"]).notebooks(["team"]);
+    runtime.agents().set("alice", ceiling.paths(["docs"])).await?;
+    for text in ["Wait.", "Ship it."] {
+        runtime.notes().put("team", "plan", text).tag("release").await?;
+    }
+
+    let sandbox = create(&runtime).await?;
+    sandbox.fs().write("/mark", "first").await?;
+    let first = sandbox.checkpoint().disk_only().label("first").await?;
+    sandbox.fs().write("/mark", "second").await?;
+    sandbox.fs().upload("/bin/busybox", "/dev/shm/busybox").await?;
+    sandbox.command("/dev/shm/busybox").args(["wget", "http://refused.test"]).output().await?;
+    assert_ne!(sandbox.audit().await?, []);
+    runtime.agents().revoke(sandbox.hand_off("alice").note("Go on.").await?.id).await?;
+    sandbox.stop().await?;
+    sandbox.export(sample.join("archive")).await?;
+    // The sandbox still needs the latest of these.
+    for checkpoint in sandbox.timeline().await?.iter().filter(|it| it.id() != first.id()) {
+        runtime.checkpoints().remove(checkpoint.id()).await?;
+    }
+    runtime.pools().set("bare", 1).max(2).await?;
+    let clues = json!({
+        "key": runtime.keys().create(Role::Operator).label("deploy").lifetime(AGES).await?.secret,
+        "token": sandbox.port_token(80, AGES).await?,
+        "contents": describe(&runtime).await?,
+    });
+    fs::write(sample.join("clues.json"), format!("{clues:#}"))?;
+    runtime.close().await?;
+    for volume in storage.list(Shelf::Templates).await? {
+        if storage.path(&volume).join("memory").exists() {
+            storage.remove(&volume).await?;
+        }
+    }
+    Ok(())
+}
+
+/// A later release may say more.
+fn assert_has(now: &Value, then: &Value, at: &str) {
+    match (now, then) {
+        (_, Value::Object(then)) => {
+            then.iter().for_each(|(name, it)| assert_has(&now[name], it, &format!("{at}.{name}")));
+        }
+        (Value::Array(now), Value::Array(then)) if now.len() == then.len() => {
+            now.iter().zip(then).for_each(|(now, then)| assert_has(now, then, at));
+        }
+        _ => assert_eq!(now, then, "{at}"),
+    }
+}
+
+async fn check(sample: &Path, fixture: Fixture) -> Result<()> {
+    let clues: Value = serde_json::from_slice(&fs::read(sample.join("clues.json"))?).unwrap();
+    let [key, token] = ["key", "token"].map(|name| clues[name].as_str().unwrap());
+    let owner = open(sample).await?.0;
+    let url = remote::serve(space_server::Api::new(&owner)?, sample)?;
+    let fixture = Fixture { url, home: sample.into(), ..fixture };
+    let runtime = fixture.connect(key).await?;
+    assert_has(&describe(&owner).await?, &clues["contents"], "");
+
+    let sandbox = runtime.sandboxes().get("kept").await?;
+    assert_eq!(create(&runtime).await?.id(), sandbox.id());
+    assert_eq!(sandbox.fs().read("/mark").await?, b"second");
+    let (http, port) =
+        (remote::Http::of(&fixture), format!("/v1/sandboxes/{}/ports/80/", sandbox.id()));
+    assert_eq!(http.send("GET", &port, &[("space-token", token)], "").await.verdict(), "let in");
+    sandbox.rewind(&sandbox.timeline().await?[0]).discard().await?;
+    assert_eq!(sandbox.fs().read("/mark").await?, b"first");
+    let imported = owner.sandboxes().import(sample.join("archive")).name("imported").await?;
+    assert_eq!(imported.fs().read("/mark").await?, b"second");
+    let new = runtime.sandboxes().create("bare").await?;
+    assert_eq!(new.fs().read("/built").await?, b"by a step");
+    tokio::try_join!(sandbox.remove(), imported.remove(), new.remove())?;
+    owner.close().await
+}
+
+pub(crate) async fn what_each_release_stored_opens_whole(fixture: Fixture) -> Result<()> {
+    if let Some(path) = env::var_os("SPACE_TEST_NEW_SAMPLE") {
+        let sample = tempfile::tempdir()?;
+        fill(sample.path()).await?;
+        let mut archive = tar::Builder::new(zstd::Encoder::new(fs::File::create_new(path)?, 19)?);
+        archive.mode(tar::HeaderMode::Deterministic);
+        archive.append_dir_all(".", sample.path())?;
+        archive.into_inner()?.finish()?;
+    }
+    let samples = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/vm/samples");
+    for entry in fs::read_dir(samples)? {
+        let (path, sample) = (entry?.path(), tempfile::tempdir()?);
+        println!("{}", path.display());
+        tar::Archive::new(zstd::Decoder::new(fs::File::open(path)?)?).unpack(sample.path())?;
+        check(sample.path(), fixture.clone()).await?;
+    }
+    Ok(())
+}
