@@ -11,6 +11,13 @@ pub(crate) fn status(name: &str) -> Result<u64> {
     Ok(line.and_then(|line| line.split_whitespace().next()).context("no such line")?.parse()?)
 }
 
+/// By default glibc keeps megabytes of free memory in each thread's arena, which `trim` leaves.
+/// That would hide a leak of the same size.
+pub(crate) fn keep_no_spare() {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::mallopt(libc::M_TRIM_THRESHOLD, 128 << 10) };
+}
+
 /// Gives free memory back to the kernel, and starts `VmHWM` anew.
 pub(crate) fn trim() -> Result<()> {
     // SAFETY: the call takes no pointer.

@@ -32,7 +32,7 @@ const ALLOWED: [(&str, u64); 8] = [
     ("child processes", 0),
     ("volumes", 0),
     ("heap, KiB", 1024),
-    ("resident, KiB", 16 << 10),
+    ("resident, KiB", 4 << 10),
     ("storage, KiB", 4 << 10),
     ("rest of the home, KiB", 4 << 10),
 ];
@@ -119,6 +119,7 @@ async fn live(runtime: &Runtime, number: u64, seed: u64) -> Result<Vec<&'static 
 }
 
 pub(crate) async fn run(home: &Path, plan: &Plan, lives: u64) -> Result<()> {
+    footprint::keep_no_spare();
     let (storage, origin) = (space_store::open(home)?, Origin::start("sk-soak").await?);
     let network = Network::new().route(format!("{HOST}:80"), origin.http);
     let network = network.secret("TOKEN", SecretSource::command(["echo", "sk-soak"]));
