@@ -67,7 +67,7 @@ pub(crate) enum Purpose {
     Checkpoint,
 }
 
-/// Dropping it ends the VM and removes its files, unless it was released.
+/// Dropping it ends the VM and removes its files, unless it is [kept](Self::keep).
 #[derive(Debug)]
 pub(crate) struct Instance {
     pub(crate) machine: Arc<dyn Machine>,
@@ -152,7 +152,7 @@ impl Instance {
         let link = supervisor::greet(&*machine, backends.guest_timeout).await?;
         outbound::serve(backends, link.channel().clone(), gate.clone(), spec.authority()?);
         let instance = Self::over(backends, gate, machine, link, volume, disk, backend);
-        instance.needs_cleanup.store(false, Ordering::Relaxed);
+        instance.keep();
         instance.catch_up();
         Ok(instance)
     }
@@ -200,10 +200,9 @@ impl Instance {
         Arc::new(outbound::settings(&self.gate, chosen))
     }
 
-    /// Lets it outlive this runtime.
-    pub(super) fn release(&self) -> Result<()> {
+    /// A stored record names it, so it outlives this handle.
+    pub(super) fn keep(&self) {
         self.needs_cleanup.store(false, Ordering::Relaxed);
-        self.machine.release()
     }
 
     /// Makes sure that what a power cut leaves of the disk is a disk. A reflink is whole or absent.

@@ -83,8 +83,8 @@ impl Engine {
         }
     }
 
-    /// Starts a VM, and puts it in place of any other as it stores `change`. Until then the new one
-    /// dies with this process, and afterwards the old one is garbage.
+    /// Starts a VM, and puts it in place of any other as it stores `change`. To the next runtime,
+    /// the new one is garbage until then, and the old one afterwards.
     ///
     /// One that was started from `origin` ahead of time and is `waiting` serves, unless it has died.
     pub(super) async fn start(
@@ -108,6 +108,7 @@ impl Engine {
             ErrorKind::VmFailed if is_restore => error.with_remedy(BOOT_COLD),
             _ => error,
         })?);
+        let mut released = Ok(());
         let install = async {
             match self.prepare(cell, &instance, &record, is_restore, is_new).await {
                 // A sandbox that exists must be able to wake, so that its owner can repair it.
@@ -118,6 +119,8 @@ impl Engine {
             }
             if record.durable {
                 instance.secure_disk().await?;
+                // No record may name a VM that would die with this process.
+                released = instance.machine.release();
             }
             let vm =
                 Some(Vm { key: instance.volume.key().into(), backend: instance.backend.clone() });
@@ -139,7 +142,10 @@ impl Engine {
                 return Err(error);
             }
         };
-        if let Some(Err(error)) = record.durable.then(|| instance.release()) {
+        if record.durable {
+            instance.keep();
+        }
+        if let Err(error) = released {
             self.emit(cell, EventKind::Failed { error });
         }
         self.watch(cell, &instance);

@@ -70,6 +70,7 @@ const BOTH: &[Case<Fixture>] = cases![
 
 const OWN: &[Case<Fixture>] = cases![
     recovery::the_next_runtime_adopts_what_was_detached,
+    recovery::a_crash_in_a_write_keeps_the_new_vm_or_nothing,
     recovery::a_suspended_sandbox_survives_a_vmm_upgrade,
     recovery::a_damaged_sandbox_can_be_rewound_and_removed,
     recovery::vms_outlive_the_threads_that_started_them,

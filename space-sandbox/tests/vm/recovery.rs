@@ -14,8 +14,9 @@ use rustix::process::Signal;
 use space_sandbox::{
     ErrorKind::*,
     EventKind, Result, Size, State, Timeline,
-    backend::{Directory, Shelf, Storage},
+    backend::{Directory, Document, Shelf, Sqlite, StateStore, Storage},
 };
+use tokio::sync::Notify;
 
 use crate::{
     Adder, Fixture, assert_fails, builder, event, files_of, process_of, sh, signal_vmm, small_root,
@@ -111,6 +112,74 @@ pub(crate) async fn the_next_runtime_adopts_what_was_detached(_: Fixture) -> Res
     assert_eq!((adder.add(&running, 4).await?, running.inspect().await?.recovery), (7, None));
     running.remove().await?;
     runtime.close().await
+}
+
+/// A real store that hangs in the write of a sandbox, before or after it has taken effect.
+#[derive(Debug)]
+struct Hanging {
+    real: Sqlite,
+    stores: bool,
+    hangs: Notify,
+}
+
+#[async_trait::async_trait]
+impl StateStore for Hanging {
+    async fn write(&self, document: Document) -> Result<()> {
+        if document.kind != "sandbox" {
+            return self.real.write(document).await;
+        } else if self.stores {
+            self.real.write(document).await?;
+        }
+        self.hangs.notify_one();
+        std::future::pending().await
+    }
+
+    async fn remove(&self, document: Document) -> Result<()> {
+        self.real.remove(document).await
+    }
+
+    async fn list(&self, kind: &str) -> Result<Vec<Document>> {
+        self.real.list(kind).await
+    }
+}
+
+/// The end of its async runtime stands for a crash: no task goes on, and each descriptor is closed.
+pub(crate) async fn a_crash_in_a_write_keeps_the_new_vm_or_nothing(_: Fixture) -> Result<()> {
+    let home = tempfile::tempdir()?;
+    let storage = Arc::new(Directory::open(&home.path().join("storage"))?);
+    let builder = || builder(home.path()).storage(storage.clone());
+    for stores in [false, true] {
+        let real = Sqlite::open(&home.path().join("state.sqlite"))?;
+        let state = Arc::new(Hanging { real, stores, hangs: Notify::new() });
+        let open = builder().state(state.clone()).open();
+        let crash = async move {
+            let sandboxes = open.await?.sandboxes();
+            let create = sandboxes.create(small_root()).memory(Size::mib(128)).name("new");
+            tokio::select! {
+                created = create.into_future() => panic!("the write has ended: {created:?}"),
+                () = state.hangs.notified() => Result::<_>::Ok(()),
+            }
+        };
+        let crash = || tokio::runtime::Runtime::new()?.block_on(crash);
+        tokio::task::spawn_blocking(crash).await.unwrap()?;
+        let [volume] = &storage.list(Shelf::Scratch).await?[..] else { panic!("one VM was made") };
+        let note = fs::read(storage.path(volume).join("process.json"))?;
+        let note: serde_json::Value = serde_json::from_slice(&note).unwrap();
+        let is_alive = || fs::read_link(format!("/proc/{}/cwd", note["process"]["pid"])).is_ok();
+
+        let runtime = builder().open().await?;
+        assert_eq!(is_alive(), stores);
+        if stores {
+            let sandbox = runtime.sandboxes().get("new").await?;
+            assert_eq!(sh(&sandbox, "echo alive").await?, "alive");
+            assert_eq!(sandbox.inspect().await?.recovery, None);
+            sandbox.remove().await?;
+        }
+        assert!(runtime.sandboxes().list().await?.is_empty());
+        runtime.close().await?;
+        assert_eq!(storage.list(Shelf::Scratch).await?, []);
+    }
+    Ok(())
 }
 
 /// Only one release of each VMM is at hand. Firecracker's file is changed, and a checkpoint of
