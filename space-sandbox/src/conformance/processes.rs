@@ -64,13 +64,13 @@ pub(super) async fn a_reader_that_stops_holds_up_nobody(subject: Subject) -> Res
     assert_eq!(copy(&mut writer.output, &mut sink()).await?, TOTAL);
     assert_eq!(sh(&sandbox, "echo others").await?, "others");
 
-    let mut rest = Vec::new();
-    assert_fails(
-        stopped.read_to_end(&mut rest).await.map_err(Into::into),
-        ErrorKind::Lagged,
-        "overwritten",
-    );
-    stopped.read_to_end(&mut rest).await?;
+    // While the buffers on the way to it fill, it can fall behind more than once.
+    let (mut rest, mut gaps) = (Vec::new(), 0);
+    while let Err(gap) = stopped.read_to_end(&mut rest).await {
+        assert_fails(Err::<(), _>(gap.into()), ErrorKind::Lagged, "overwritten");
+        gaps += 1;
+    }
+    assert!(gaps > 0, "it was not told of what it missed");
     assert!(rest.len() < 3 << 20, "{} bytes were held for it", rest.len());
     assert_eq!((1 + rest.len() as u64 + stopped.missed(), stopped.offset()), (TOTAL, TOTAL));
     Ok(())
