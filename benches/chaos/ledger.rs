@@ -127,12 +127,19 @@ impl Ledger {
 
     /// What a sandbox was when an operation found it. Its VMM may have been killed before the call
     /// came, and then the call found what it had returned to.
-    async fn present(&self, runtime: &Runtime, name: &String) -> Result<BTreeSet<u64>> {
+    async fn present(
+        &self,
+        runtime: &Runtime,
+        operation: &Operation,
+        name: &String,
+    ) -> Result<BTreeSet<u64>> {
         let (info, entry) =
             (runtime.sandboxes().get(name).await?.inspect().await?, &self.sandboxes[name]);
         let latest = info.latest.map(|latest| latest.checkpoint);
+        // A suspend leaves no VM to die later, and saves nothing new of one that has not come back.
         let died_first = info.recovery != entry.recovery
-            && info.recovery.is_some_and(|it| it.checkpoint != latest);
+            && (matches!(operation, Operation::Suspend(_))
+                || info.recovery.is_some_and(|it| it.checkpoint != latest));
         Ok(if died_first { entry.saved.clone() } else { [self.last].into() })
     }
 
@@ -154,7 +161,7 @@ impl Ledger {
             | Operation::Suspend(name)
                 if may_have_died_first =>
             {
-                self.present(runtime, name).await?
+                self.present(runtime, &operation, name).await?
             }
             _ => [self.last].into(),
         };
