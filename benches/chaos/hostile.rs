@@ -185,14 +185,19 @@ async fn answer(
                 }
                 held.push(stream);
             }
+            assert!(held.len() > 100, "too few connections were made");
             packet::send(call, &started).await?;
         }
         Script::Churn => {
+            let mut was_refused = false;
             for _ in 0..20_000 {
                 let mut stream = dial("refused.test").await?;
                 stream.write_all(b"GET / HTTP/1.0\r\nHost: refused.test\r\n\r\n").await?;
-                _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
+                let mut answer = Vec::new();
+                _ = tokio::io::copy(&mut stream, &mut answer).await;
+                was_refused |= String::from_utf8_lossy(&answer).contains(" 403 ");
             }
+            assert!(was_refused, "no connection reached the gateway");
             packet::send(call, &started).await?;
         }
         _ => {

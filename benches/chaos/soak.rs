@@ -45,6 +45,7 @@ async fn count(home: &Path, storage: &dyn Storage) -> Result<[u64; 8]> {
     for shelf in Shelf::ALL {
         volumes += storage.list(*shelf).await?.len() as u64;
     }
+    ensure!(volumes > 0, "the template is not counted");
     let (heap, resident) = (footprint::heap(), footprint::status("RssAnon")?);
     let (stored, rest) = (storage.used().await?.as_bytes() >> 10, size(home)? >> 10);
     Ok([descriptors, threads, footprint::children()?, volumes, heap, resident, stored, rest])
@@ -130,6 +131,7 @@ pub(crate) async fn run(home: &Path, plan: &Plan, lives: u64) -> Result<()> {
     build.memory(Size::mib(128)).await?;
     let pass = async |numbers: std::ops::Range<u64>| {
         runtime.pools().set(TEMPLATE, 1).await?;
+        ensure!(footprint::children()? > 0, "the VMM of the pool is not counted");
         let one = async |n| live(&runtime, n, plan.seed).await.with_context(|| format!("life {n}"));
         let done: Vec<_> =
             stream::iter(numbers).map(one).buffer_unordered(AT_ONCE).try_concat().await?;
