@@ -9,6 +9,8 @@ async function until(condition) {
   while (!(await condition())) await pause(50);
 }
 
+const failure = (type, words) => (error) => error instanceof type && error.message.includes(words);
+
 const metadata = { sdk: "js & ü" };
 const listed = async (state) =>
   (await Sandbox.list({ query: { metadata, state } }).nextItems()).map((it) => it.sandboxId);
@@ -105,7 +107,9 @@ test("a timeout can pause, and traffic resume", async () => {
   const lifecycle = { onTimeout: "pause", autoResume: true };
   const other = await Sandbox.create({ timeoutMs: 1000, lifecycle, network: { denyOut: ["a.example.test"] } });
   await until(async () => (await other.getInfo()).state === "paused");
-  await assert.rejects(other.commands.run("curl -sf https://a.example.test"), e2b.CommandExitError);
+  const refused = await other.commands.run("curl -sSf https://a.example.test").catch((error) => error);
+  assert.ok(refused instanceof e2b.CommandExitError);
+  assert.match(refused.stderr, /403/);
   assert.deepEqual((await other.getInfo()).network.denyOut, ["a.example.test"]);
   await other.kill();
 });
@@ -119,14 +123,14 @@ test("code contexts", async () => {
 
 test("refusals", async () => {
   await assert.rejects(Sandbox.create({ apiKey: `e2b_${"0".repeat(40)}` }), e2b.AuthenticationError);
-  await assert.rejects(Sandbox.create("missing"), e2b.SandboxError);
+  await assert.rejects(Sandbox.create("missing"), failure(e2b.SandboxError, "space template build"));
   await assert.rejects(sandbox.getMetrics(), /is not supported/);
 });
 
 test("a template is built from an image", async () => {
   const options = { memoryMB: 128, apiKey: process.env.SPACE_TEST_ADMIN_KEY };
   const image = () => e2b.Template({ fileContextPath: __dirname }).fromImage(`tar:${process.env.SPACE_TEST_SMALL_ROOT}`);
-  await assert.rejects(e2b.Template.build(image(), "js", { memoryMB: 128 }), e2b.BuildError);
+  await assert.rejects(e2b.Template.build(image(), "js", { memoryMB: 128 }), failure(e2b.BuildError, "admin"));
   await e2b.Template.build(image().copy("*.txt", "/srv"), "js", options);
   assert.deepEqual([await e2b.Template.exists("js"), await e2b.Template.exists("other")], [true, false]);
   const made = await Sandbox.create("js");

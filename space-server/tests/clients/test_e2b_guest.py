@@ -84,7 +84,8 @@ def test_files(sandbox):
     with pytest.raises(e2b.SandboxException, match="ermission denied"):
         files.read("/proc/1/environ", user="nobody")
     pytest.raises(e2b.InvalidArgumentException, files.read, "/tmp/f")
-    pytest.raises(e2b.SandboxException, files.remove, "/tmp/f", user="stranger")
+    with pytest.raises(e2b.SandboxException, match="stranger"):
+        files.remove("/tmp/f", user="stranger")
     files.remove("/tmp/f")
     assert (files.exists("/tmp/f"), files.exists("/tmp")) == (False, True)
     for call in [

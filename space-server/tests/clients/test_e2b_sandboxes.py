@@ -33,6 +33,7 @@ def test_create_list_timeout_and_kill():
     assert first.commands.run("echo $GREETING").stdout == "hi\n"
     assert listed(metadata=mark) == [second.sandbox_id, first.sandbox_id]
     assert listed(metadata={"owner": "other"}) == []
+    assert first.sandbox_id in listed()
 
     Sandbox.connect(first.sandbox_id, timeout=30)
     assert left(first) > timedelta(seconds=400)
@@ -99,7 +100,8 @@ def test_network_rules(web):
     with Sandbox.create(network=network) as sandbox:
         assert reach(sandbox) == "a"
         assert {name.lower(): value for name, value in web.seen[-1].items()}["x-key"] == "hunter2-secret"
-        assert "hunter2" not in sandbox.commands.run("env").stdout + str(sandbox.get_info())
+        shown = sandbox.commands.run("env").stdout + str(sandbox.get_info())
+        assert "PATH=" in shown and "hunter2" not in shown
         assert sandbox.get_info().network["allow_out"] == ["a.example.test"]
 
 
@@ -108,7 +110,9 @@ def test_an_agent_cannot_get_past_its_ceiling(server):
     with Sandbox.create(api_key=key) as sandbox:
         sandbox.update_network({"allow_out": ["a.example.test"]})
         assert sandbox.commands.run("curl -sf https://b.example.test").stdout == "hello"
-        pytest.raises(e2b.CommandExitException, sandbox.commands.run, "curl -sf https://a.example.test")
+        with pytest.raises(e2b.CommandExitException) as refused:
+            sandbox.commands.run("curl -sSf https://a.example.test")
+        assert "403" in refused.value.stderr
 
 
 def test_ports_need_the_token_and_wake_the_sandbox(server):

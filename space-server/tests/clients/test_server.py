@@ -19,6 +19,7 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
     server.space(f"{space} create base --name box")
     # One sandbox is there for the requests to find, and no other can be made.
     server.space(f"{space} quota --sandboxes 1 --cpus 1 --memory 256M --checkpoints 1")
+    assert httpx.get(f"{server.url}/v1/sandboxes/box", headers={"X-API-Key": key}).status_code == 200
     endless = ["OpenSession", "WatchEvents", "AwaitQuestions"]
     run = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
     run += ["--header", f"Authorization: Bearer {key}"]
