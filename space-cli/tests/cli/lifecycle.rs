@@ -128,6 +128,7 @@ pub(crate) fn a_killed_runtime_leaves_its_sandboxes_to_the_next(home: &Path) {
     let (mut ephemeral, _) = start(home, &format!("run {} --memory 128M -- yes", small_root()));
     let doomed = json(&mut space(home, "ls --json"), 0)[1]["vmm_pid"].clone();
     let runtime = status(&vmm, 3).unwrap();
+    assert!(status(&doomed, 2).is_some(), "there is no process {doomed}");
     kill_process(Pid::from_raw(runtime.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
     until_ended(&doomed);
     drop(ephemeral.stdout.take());

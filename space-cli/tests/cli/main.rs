@@ -217,6 +217,7 @@ fn an_interrupted_run_leaves_no_file(home: &Path) {
     fs::create_dir(home.join("storage")).unwrap();
     let mut running = run(home, "", "echo up; sleep 600").stdout(Stdio::piped()).spawn().unwrap();
     BufReader::new(running.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    assert_ne!(fs::read_dir(home.join("storage/scratch")).unwrap().count(), 0);
     kill_process(Pid::from_child(&running), Signal::INT).unwrap();
     assert_eq!(running.wait().unwrap().code(), Some(130));
     assert_eq!(fs::read_dir(home.join("storage/scratch")).unwrap().count(), 0);

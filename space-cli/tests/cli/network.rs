@@ -34,9 +34,8 @@ pub(crate) fn a_policy_a_secret_and_approvals_work_from_a_shell(home: &Path) {
     );
     expect(create.env("TOKEN", "from the shell"), 0);
     let runtime = crate::status(&json(&mut space(home, "ls --json"), 0)[0]["vmm_pid"], 3).unwrap();
-    assert!(
-        !fs::read_to_string(format!("/proc/{runtime}/environ")).unwrap().contains("from the shell")
-    );
+    let environment = fs::read_to_string(format!("/proc/{runtime}/environ")).unwrap();
+    assert!(environment.contains("PATH=") && !environment.contains("from the shell"));
     let shown = expect(&mut space(home, "policy show a"), 0).0;
     assert!(
         shown.contains("ports = [22]")

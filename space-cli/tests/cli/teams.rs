@@ -76,7 +76,8 @@ pub(crate) fn a_directory_goes_in_and_the_work_comes_back(home: &Path) {
     );
     // In a home that others may enter, they can read nothing but the digests of what is cached.
     let open = "find . -mindepth 1 \\( -name cache -o ! -perm /077 \\) -prune -o ! -type d -print";
-    assert_eq!(sh(home, open), "");
+    sh(home, "touch control; chmod 644 control");
+    assert_eq!(sh(home, open), "./control\n");
     // The next runtime has them all.
     expect(&mut space("shutdown"), 0);
     assert_eq!(json(&mut space("note search word --tag style --json"), 0)[0]["author"], "bob");

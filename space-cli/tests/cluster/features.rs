@@ -21,7 +21,7 @@ pub(crate) async fn members_know_each_other_and_share_their_keys(rig: Arc<Rig>) 
     assert_fails(tenant.nodes().list().await, PermissionDenied, "an admin");
     let mut stream = tenant.events().await?;
     first.namespace("tenant")?.keys().revoke(key.key.id).await?;
-    assert!(stream.next().await.unwrap().is_err());
+    assert_fails(stream.next().await.unwrap(), Unavailable, "was lost");
     assert_fails(tenant.sandboxes().list().await, Unauthenticated, "revoked");
 
     // A node lets no client in, not even an admin.
@@ -131,7 +131,8 @@ pub(crate) async fn slow_a_team_works_across_nodes(rig: Arc<Rig>) -> Result<()> 
         submitters
             .extend(matches!(event.kind, EventKind::Submitted { .. }).then_some(event.sandbox));
     }
-    assert!(!team[1].shell("git push origin HEAD:refs/heads/main/x").status().await?.success());
+    let refusal = sh(&team[1], "! git push origin HEAD:refs/heads/main/x 2>&1").await?;
+    assert!(refusal.contains("cannot be made beside"), "{refusal}");
     // A node's repository is only a cache.
     let node = node_of(&team[0]).await?;
     rig.with(&node, Member::crash);
@@ -248,9 +249,10 @@ pub(crate) async fn slow_another_cluster_starts_from_a_checkpoint_that_is_then_c
     copy.suspend().await?;
     abroad.nodes().drain("node").await?;
 
-    rig.empty().await?;
     let left = "SELECT (SELECT count(*) FROM space.parcels WHERE name LIKE 'cp-%'),
         (SELECT count(*) FROM space.objects WHERE users = 0)";
+    assert!(!rig.sql(left).starts_with("0|"));
+    rig.empty().await?;
     until(async || rig.sql(left) == "0|0").await;
     assert_fails(abroad.sandboxes().create(&checkpoint).name("late").await, Unavailable, "no node");
     abroad.nodes().admit("node").await?;

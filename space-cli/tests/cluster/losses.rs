@@ -31,6 +31,7 @@ pub(crate) async fn a_drained_nodes_processes_go_on_elsewhere(rig: Arc<Rig>) -> 
     let checkpoint = sandbox.checkpoint().await?;
     let mut stream = sandbox.shell("sleep 1000").spawn().await?;
 
+    assert!(!rig.with(&node, |node| node.children()).is_empty());
     second.nodes().drain(&node).await?;
     assert_fails(stream.wait().await, Interrupted, "moved to another node");
     let drained = first.nodes().list().await?.into_iter().find(|it| it.name == node).unwrap();
@@ -209,6 +210,7 @@ pub(crate) async fn slow_a_frozen_node_has_no_outside_effect(rig: Arc<Rig>) -> R
     assert_fails(sandbox.checkpoint().await, Unavailable, "lost");
     moved(&sandbox, &node).await;
     let (before, checkpoints) = (effects().await, client.checkpoints().list().await?);
+    assert!(!checkpoints.is_empty());
 
     // At first it cannot learn anything, and only its own clock holds it back.
     rig.cluster().postgres.service.kill();

@@ -65,6 +65,7 @@ pub(crate) async fn the_receiver_is_refused_what_only_the_sender_had(
     );
     let before = sent.checkpoint().await?;
 
+    assert_eq!(alice.sandboxes().list().await?.len(), 1);
     let grant = sent.hand_off("bob").note("Write the manual.").await?;
     let dropped: Vec<_> = grant.dropped.iter().map(ToString::to_string).collect();
     let notes = ["reading the notebook alice", "writing the notebook alice"];
@@ -98,11 +99,9 @@ pub(crate) async fn the_receiver_is_refused_what_only_the_sender_had(
     got.set_policy(Policy::new().allow(Rule::host("*").secret("TOKEN").plain_http())).await?;
     got.secret("TOKEN").set(TOKEN).await?;
     assert_eq!(sh(&got, probe).await?, "403 403 200 403");
-    assert!(
-        !sh(&got, "curl -s space.internal/notes?q=learned")
-            .await?
-            .contains("\"notebook\":\"alice\"")
-    );
+    let found = sh(&got, "curl -s space.internal/notes?q=learned").await?;
+    let found: Vec<serde_json::Value> = serde_json::from_str(&found).unwrap();
+    assert_eq!(Vec::from_iter(found.iter().map(|it| it["notebook"].as_str())), [Some("team")]);
     sh(&got, "echo x | tee code docs/manual").await?;
     assert_fails(got.submit("both").await, PermissionDenied, "bob may not change [\"code\"]");
     sh(&got, ": > code").await?;
@@ -147,6 +146,7 @@ pub(crate) async fn an_agent_cannot_do_the_operators_work(fixture: Fixture) -> R
     ] {
         assert_fails(refused, PermissionDenied, "ada");
     }
+    assert_eq!(runtime.workspaces().list().await?.len(), 1);
     assert!(ada.workspaces().list().await?.is_empty());
     assert_fails(runtime.agent("nobody")?.notes().search("").await, NotFound, "no agent nobody");
     assert_fails(

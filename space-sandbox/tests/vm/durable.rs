@@ -127,6 +127,7 @@ pub(crate) async fn a_namespace_sees_only_its_own_and_keeps_to_its_quota(
     assert_fails(large.await, QuotaExceeded, "memory: 200 GiB");
     let large = ours.templates().build("large").image("debian").memory(Size::gib(200)).run("false");
     assert_fails(large.await, QuotaExceeded, "memory: 200 GiB");
+    let mut heard = ours.events().await?;
     let mut overheard = theirs.events().await?;
     let create = || ours.sandboxes().create("debian").into_future();
     let (first, refused) = match tokio::join!(create(), create()) {
@@ -134,6 +135,7 @@ pub(crate) async fn a_namespace_sees_only_its_own_and_keeps_to_its_quota(
         failed => panic!("{failed:?}"),
     };
     assert_fails(refused, QuotaExceeded, "memory: 512 MiB would be over the quota of 256 MiB");
+    next_state(&mut heard, &first).await?;
     let checkpoint = first.checkpoint().await?;
     assert_fails(first.checkpoint().await, QuotaExceeded, "checkpoints: 2");
     first.suspend().await?;
@@ -146,6 +148,7 @@ pub(crate) async fn a_namespace_sees_only_its_own_and_keeps_to_its_quota(
     assert_fails(theirs.sandboxes().create(&checkpoint).await, NotFound, "no checkpoint");
     assert_fails(theirs.sandboxes().create("debian").await, NotFound, "no template");
     theirs.checkpoints().remove(checkpoint.id()).await?;
+    assert!(ours.sandboxes().list().await?.iter().any(|it| it.id == first.id()));
     assert!(
         theirs.sandboxes().list().await?.is_empty()
             && theirs.checkpoints().list().await?.is_empty()

@@ -74,6 +74,7 @@ pub(crate) async fn firecracker_returns_freed_memory_to_the_host(fixture: Fixtur
     }
     // The pages come back, and a checkpoint sees what is written to them.
     let sum = sh(&sandbox, FILL).await?;
+    assert!(sum.ends_with(" 33554432"), "{sum}");
     let fork = sandbox.fork().await?;
     assert_eq!((sh(&fork, "cksum < /dev/shm/data").await?, adder.add(&fork, 3).await?), (sum, 5));
     Ok(())

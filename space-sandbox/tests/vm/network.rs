@@ -233,11 +233,9 @@ pub(crate) async fn a_build_has_a_policy_of_its_own(fixture: Fixture) -> Result<
     assert_eq!(runtime.audit("fetched").await?[0].secrets, ["TOKEN"]);
     let plain = [fixture.sandbox().await?, other.sandboxes().create("debian").await?];
     let trusted = "cat $NODE_EXTRA_CA_CERTS | head -n4";
-    assert_ne!(
-        sh(&plain[0], trusted).await?,
-        sh(&plain[1], trusted).await?,
-        "tenants share an authority"
-    );
+    let trusted = [sh(&plain[0], trusted).await?, sh(&plain[1], trusted).await?];
+    assert!(trusted.iter().all(|it| it.contains("BEGIN CERTIFICATE")), "{trusted:?}");
+    assert_ne!(trusted[0], trusted[1], "tenants share an authority");
     // What was fetched with one tenant's secret is not in the cache for another.
     assert_fails(build(&other).await, CommandFailed, "403");
     Ok(())

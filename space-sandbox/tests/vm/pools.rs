@@ -64,6 +64,7 @@ pub(crate) async fn a_member_gets_its_name_settings_and_rights_at_the_claim(
             sandbox => sandbox.remove().await?,
         }
     };
+    assert_eq!(runtime.pools().list().await?.len(), 1);
     assert!(fixture.runtime.pools().list().await?.is_empty());
     runtime.pools().remove("debian").await?;
     assert!(runtime.pools().list().await?.is_empty());
@@ -72,7 +73,9 @@ pub(crate) async fn a_member_gets_its_name_settings_and_rights_at_the_claim(
     assert_eq!(sh(&sandbox, "echo $(hostname) $PWD").await?, format!("{id:.15} /new"));
     assert!(sh(&sandbox, "date +%s.%N").await?.parse::<f64>().unwrap() > claimed);
     let call = r#"curl -fsS -H "Authorization: Bearer $TOKEN" https://$HOST/private/echo"#;
-    assert!(!sh(&sandbox, call).await?.contains(TOKEN) && web.seen()[0].contains(TOKEN));
+    let echoed = sh(&sandbox, call).await?;
+    assert!(echoed.contains("Bearer ****") && !echoed.contains(TOKEN), "{echoed}");
+    assert!(web.seen()[0].contains(TOKEN));
     sandbox.suspend().await?;
     assert!(was_member(&sandbox).await?);
     sandbox.remove().await
@@ -126,7 +129,9 @@ pub(crate) async fn a_home_fills_its_pools_from_the_latest_build(_: Fixture) -> 
     sandbox.remove().await?;
 
     pool_with(&runtime, |pool| pool.ready == 1).await?;
-    for pid in vmms(&*storage).await?.into_iter().filter_map(rustix::process::Pid::from_raw) {
+    let doomed = vmms(&*storage).await?;
+    assert!(!doomed.is_empty());
+    for pid in doomed.into_iter().filter_map(rustix::process::Pid::from_raw) {
         let _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL);
     }
     assert_eq!(sh(&create().await?, "echo alive").await?, "alive");

@@ -127,10 +127,11 @@ pub(crate) async fn a_key_carries_its_tenant_role_and_ceiling_until_it_lapses(
     let (web, tenant) = (Web::start(&fixture).await?, fixture.tenant().await?);
     let made = tenant.keys().create(Role::Operator).lifetime(HOUR).await?;
     let operator = fixture.connect(&made.secret).await?;
-    for name in ["state.sqlite", "state.sqlite-wal"] {
-        let stored = fs::read(fixture.home.join(name))?;
-        assert!(memchr::memmem::find(&stored, &made.secret.as_bytes()[4..]).is_none());
-    }
+    // The log comes first, as a row may move from it to the database meanwhile.
+    let read = |name: &str| fs::read(fixture.home.join(name));
+    let stored = [read("state.sqlite-wal")?, read("state.sqlite")?].concat();
+    let has = |text: &str| memchr::memmem::find(&stored, text.as_bytes()).is_some();
+    assert_eq!((has(&made.key.id.to_string()), has(&made.secret[4..])), (true, false));
 
     // An operator has nothing of the host.
     let (templates, sandboxes) = (operator.templates(), operator.sandboxes());
@@ -151,6 +152,7 @@ pub(crate) async fn a_key_carries_its_tenant_role_and_ceiling_until_it_lapses(
 
     operator.agents().set("bob", Permissions::new()).await?;
     let key = operator.keys().create(Role::Agent).agent("bob").await?;
+    assert!(made.key.expires.is_some());
     assert_eq!(
         (key.key.expires, operator.keys().list().await?),
         (made.key.expires, vec![key.key.clone()])
@@ -170,7 +172,8 @@ pub(crate) async fn a_key_carries_its_tenant_role_and_ceiling_until_it_lapses(
     // A revocation ends what is open.
     let (mut child, mut events) = (sandbox.shell("sleep 6000").spawn().await?, bob.events().await?);
     operator.keys().revoke(key.key.id).await?;
-    assert!(child.wait().await.is_err());
+    let error = child.wait().await.unwrap_err();
+    assert!(matches!(error.kind(), Unauthenticated | Unavailable), "{error:?}");
     while events.next().await.is_some_and(|event| event.is_ok()) {}
     assert_fails(sandbox.inspect().await, Unauthenticated, "revoked");
     let brief = operator.keys().create(Role::Viewer).lifetime(Duration::from_secs(1)).await?;
@@ -311,6 +314,7 @@ pub(crate) async fn a_token_leads_to_one_port_and_wakes_the_sandbox(
     socket.send("ping".into()).await.unwrap();
     assert_eq!(socket.next().await.unwrap().unwrap(), "ping".into());
     let download = http.begin("GET", &format!("{port}/unfinished"), &carried, "").await;
+    assert_eq!(download.status().as_u16(), 200);
     tenant.keys().revoke(key.key.id).await?;
     assert!(download.text().await.is_err());
     assert!(socket.next().await.is_none_or(|message| message.is_err()));

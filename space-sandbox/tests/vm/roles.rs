@@ -259,6 +259,7 @@ pub(crate) async fn what_another_tenant_has_looks_absent(fixture: Fixture) -> Re
         format!("{start}{}", rest.split_once(',').unwrap().1)
     };
     let (before, namespace) = (holdings().await, &victim.keys().list().await?[0].namespace);
+    assert!(before.contains(namespace) && before.contains(&sandbox.id().to_string()), "{before}");
 
     for key in &other_keys[..3] {
         let headers = [("x-api-key", &**key)];

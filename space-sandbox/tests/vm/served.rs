@@ -95,7 +95,8 @@ pub(crate) async fn handles_outlast_a_restart_of_the_server(_: Fixture) -> Resul
     let mut events = client.events().await?;
     client.clone().shutdown().detach().await?;
     while futures::StreamExt::next(&mut events).await.is_some() {}
-    assert!(sandbox.pause().await.is_err());
+    let error = sandbox.pause().await.unwrap_err();
+    assert!(matches!(error.kind(), Unavailable | Interrupted), "{error:?}");
     let server = builder(&home).open().await?;
     serve(&server)?;
     assert_eq!(adder.add(&sandbox, 42).await?, 42);

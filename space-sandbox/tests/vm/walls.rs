@@ -36,7 +36,8 @@ fn cgroup_limit(process: &Path, files: [&str; 2]) -> Option<u64> {
 
 fn every_thread_has(process: &Path, name: &str, value: &str) -> bool {
     let threads = fs::read_dir(process.join("task")).unwrap().flatten();
-    threads.flat_map(|thread| field(&thread.path(), "status", name)).all(|it| it == value)
+    let found = Vec::from_iter(threads.flat_map(|thread| field(&thread.path(), "status", name)));
+    !found.is_empty() && found.iter().all(|it| it == value)
 }
 
 fn assert_stands(wall: Wall, process: &Path, neighbour: &Path, home: &Path) {
@@ -98,6 +99,7 @@ pub(crate) async fn every_wall_that_is_reported_stands(fixture: Fixture) -> Resu
     let promised = findings.iter().filter(|it| it.severity == Severity::Ok);
     assert_eq!(walls, Vec::from_iter(promised.filter_map(|it| it.subject.parse().ok())));
     println!("the walls are {walls:?}");
+    assert!(walls.contains(&Wall::Seccomp));
     assert!(!rustix::process::geteuid().is_root() || walls.contains(&Wall::OwnUser));
 
     let cgroups = || read(process.join("cgroup")).matches("space-vmm-").count();
@@ -116,11 +118,14 @@ pub(crate) async fn every_wall_that_is_reported_stands(fixture: Fixture) -> Resu
     assert_eq!(sh(&sandbox, "ls /sys/class/net").await?, "lo");
 
     let groups = read(process.join("cgroup"));
+    let groups =
+        Vec::from_iter(groups.lines().filter(|it| it.contains("space-vmm-")).map(|line| {
+            let path = line.split_once(':').unwrap().1.replace(':', "");
+            Path::new("/sys/fs/cgroup/").join(path.trim_start_matches('/'))
+        }));
+    assert!(groups.iter().all(|group| group.exists()), "{groups:?}");
     sandbox.remove().await?;
-    for line in groups.lines().filter(|line| line.contains("space-vmm-")) {
-        let path = line.split_once(':').unwrap().1.replace(':', "");
-        assert!(!Path::new("/sys/fs/cgroup/").join(path.trim_start_matches('/')).exists());
-    }
+    assert!(!groups.iter().any(|group| group.exists()), "{groups:?}");
     Ok(())
 }
 
