@@ -169,7 +169,8 @@ mod tests {
     fn resources_name_the_limit() {
         let error = Resources::new(1, Size::mib(16), Size::gib(1)).unwrap_err();
         assert_eq!(error.message(), "memory: 16 MiB is outside the range of 128 MiB to 256 GiB");
-        assert!(Resources::new(0, Size::mib(128), Size::gib(1)).is_err());
+        let error = Resources::new(0, Size::mib(128), Size::gib(1)).unwrap_err();
+        assert_eq!(error.message(), "CPUs: 0 is outside the range of 1 to 32");
         assert_eq!(Resources::new(1, Size::mib(129), Size::gib(1)).unwrap().memory().as_mib(), 130);
     }
 

@@ -243,20 +243,28 @@ mod tests {
     #[test]
     fn nothing_lands_outside_the_destination() {
         let out = || Symlink("../outside".into());
-        for (entries, accepted) in [
-            (vec![(1, "..", Directory), (2, "file", File(0))], false),
-            (vec![(1, "../outside/file", File(0))], false),
-            (vec![(0, "file", File(0))], false),
-            (vec![(1, "link", out()), (2, "file", File(0))], false),
-            (vec![(1, "dir", Directory), (1, "dir", out()), (2, "file", File(0))], false),
-            (vec![(1, "file", File(1 << 20))], false),
-            (vec![(1, "link", out()), (1, "link", Directory), (2, "file", File(0))], true),
-            (vec![(1, "link", Symlink("../outside/file".into())), (1, "link", File(0))], true),
+        for (entries, expected) in [
+            (vec![(1, "..", Directory), (2, "file", File(0))], "leads out"),
+            (vec![(1, "../outside/file", File(0))], "leads out"),
+            (vec![(0, "file", File(0))], "leads out"),
+            (vec![(1, "link", out()), (2, "file", File(0))], "leads out"),
+            (
+                vec![(1, "dir", Directory), (1, "dir", out()), (2, "file", File(0))],
+                "Is a directory",
+            ),
+            (vec![(1, "file", File(1 << 20))], "size limit"),
+            (vec![(1, "link", out()), (1, "link", Directory), (2, "file", File(0))], "accepted"),
+            (
+                vec![(1, "link", Symlink("../outside/file".into())), (1, "link", File(0))],
+                "accepted",
+            ),
         ] {
             let home = tempfile::tempdir().unwrap();
             fs::create_dir(home.path().join("outside")).unwrap();
             let stream = stream([(0, "", Directory)].into_iter().chain(entries).collect());
-            assert_eq!(GUARDED.run(&stream[..], &home.path().join("to")).is_ok(), accepted);
+            let outcome = GUARDED.run(&stream[..], &home.path().join("to"));
+            let outcome = outcome.map_or_else(|error| error.to_string(), |()| "accepted".into());
+            assert!(outcome.contains(expected), "{expected}: {outcome}");
             assert_eq!(fs::read_dir(home.path().join("outside")).unwrap().count(), 0);
             assert_eq!(fs::read_dir(home.path()).unwrap().count(), 2);
         }

@@ -240,7 +240,8 @@ mod tests {
             .approval_timeout(Duration::from_secs(60))
             .ceiling(Policy::new().allow("*.test"));
         assert_eq!(Network::from_toml(file, "/home").unwrap(), network);
-        assert!(!format!("{network:?}").contains("hunter2"));
+        let shown = format!("{network:?}");
+        assert!(shown.contains("Proxy(..)") && !shown.contains("hunter2"), "{shown}");
     }
 
     #[test]
@@ -256,6 +257,7 @@ mod tests {
             let error = Network::from_toml(file, "/").unwrap_err().to_string();
             assert!(error.starts_with(message) && !error.contains("hunter2"), "{error}");
         }
-        assert!(Network::new().route("a.test", "b:1").check().is_err());
+        let error = Network::new().route("a.test", "b:1").check().unwrap_err();
+        assert_eq!(error.message(), "\"a.test\" is not HOST:PORT");
     }
 }

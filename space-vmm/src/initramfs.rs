@@ -105,6 +105,7 @@ mod tests {
     #[test]
     fn it_is_a_whole_number_of_pages() {
         let archive = super::make(tempfile::tempdir().unwrap().path()).unwrap();
-        assert_eq!(archive.metadata().unwrap().len() % 4096, 0);
+        let length = archive.metadata().unwrap().len();
+        assert!(length > 0 && length.is_multiple_of(4096), "{length}");
     }
 }

@@ -248,6 +248,6 @@ mod tests {
     fn a_mistake_in_rust_is_never_dropped() {
         let policy = Policy::new().allow("ok.test").deny(Rule::host("a.test").paths(["x"]));
         assert!(policy.check().unwrap_err().message().starts_with("deny rule 1: \"x\""));
-        assert!(toml::to_string(&policy).is_err());
+        assert!(toml::to_string(&policy).unwrap_err().to_string().contains("starts with /"));
     }
 }

@@ -275,7 +275,9 @@ mod tests {
         }
         assert_eq!(permitted("*.md"), "a.md");
         assert_eq!(permitted("**/*.md"), "a.md src/a.md");
-        assert_eq!(permitted("*"), permitted("**"));
+        for pattern in ["*", "**"] {
+            assert_eq!(permitted(pattern), "a.md src src/a.md src/deep/b.rs src2/a Src/a");
+        }
         assert!(!Permissions::all().expires(SystemTime::now()).permits(Aspect::Path, "a"));
     }
 

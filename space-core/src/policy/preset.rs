@@ -60,6 +60,7 @@ mod tests {
     #[test]
     fn every_rule_is_sound() {
         for preset in [super::Preset::ReadOnly, super::Preset::PackageManagers] {
+            assert!(!preset.rules().is_empty());
             preset.rules().iter().for_each(|rule| rule.check(false).unwrap());
         }
     }

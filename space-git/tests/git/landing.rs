@@ -44,7 +44,7 @@ async fn a_conflict_has_its_paths_and_hunks_and_is_kept() {
     assert_eq!(team.sh("git rev-parse main").await, head);
     assert_eq!(team.sh(&format!("git show {kept}:gone")).await, "new");
 
-    second.refused("git pull --no-rebase").await;
+    assert_has(second.refused("git pull --no-rebase").await, "CONFLICT (modify/delete)");
     second.land("git checkout -q --ours numbers").await;
     assert_eq!(team.sh("git show main:numbers | sed -n 3p").await, "drei");
 }
@@ -94,7 +94,8 @@ async fn grants_limit_branches_and_paths() {
     *agent.prefixes.lock().unwrap() = ("main", "docs/");
     let listed = agent.sh("git ls-remote -q | cut -f2").await;
     assert_eq!(listed, "HEAD\nrefs/heads/main");
-    agent.refused(&format!("git -c protocol.version=2 fetch origin {hidden}")).await;
+    let by_id = format!("git -c protocol.version=2 fetch origin {hidden}");
+    assert_has(agent.refused(&by_id).await, "unadvertised object");
     assert_has(
         agent.refused("git push origin HEAD:hidden").await,
         "no grant for the branch hidden",
@@ -123,7 +124,10 @@ async fn history_is_never_rewritten_and_no_hook_runs() {
     agent.land("echo > a").await;
     let head = team.sh("git rev-parse main").await;
     agent.sh("git push -q --force origin HEAD^:refs/heads/main").await;
-    agent.refused("git push origin :refs/heads/main").await;
+    assert_has(
+        agent.refused("git push origin :refs/heads/main").await,
+        "does not support deleting",
+    );
     assert_has(agent.refused("git tag t; git push origin t").await, "takes branches alone");
     let orphan = "git push origin $(git commit-tree -m o HEAD^^{tree}):refs/heads/main";
     assert_has(agent.refused(orphan).await, "no history in common");
@@ -140,6 +144,7 @@ async fn a_client_far_behind_sends_only_its_own_work() {
     let (behind, busy) = (team.agent().await, team.agent().await);
     busy.land("for n in $(seq 100); do git commit -q --allow-empty -m $n; done").await;
     let packs = team.sh("ls objects/pack").await;
+    assert_has(&packs, ".pack");
     behind.land("echo > late").await;
     assert_eq!(team.sh("ls objects/pack").await, packs);
 }
@@ -151,6 +156,7 @@ async fn work_in_progress_is_saved_and_a_lock_left_by_a_power_cut_is_cleared() {
     let save = "echo > a; git add a; git commit -qm a; git push -q origin HEAD:refs/saved; git rev-parse HEAD";
     let saved = agent.sh(save).await;
     assert_eq!(team.repository.saved_work(agent.id).await.unwrap().unwrap().to_string(), saved);
+    assert_has(agent.sh("git ls-remote").await, &saved);
     assert!(!team.agent().await.sh("git ls-remote").await.contains(&saved));
 
     team.sh("touch refs/heads/main.lock").await;

@@ -104,6 +104,7 @@ mod tests {
         assert_eq!(find("app:sudo").unwrap(), (1000, vec![27], "/home/app".into()));
         assert_eq!(find("4242:7").unwrap(), (4242, vec![7], "/".into()));
         assert_eq!(find("bob").unwrap_err().message, "the user \"bob\" is not in /etc/passwd");
-        assert!(find("app:wheel").is_err() && find("4294967295").is_err());
+        assert!(find("app:wheel").unwrap_err().message.starts_with("the group \"wheel\""));
+        assert!(find("4294967295").unwrap_err().message.starts_with("the user \"4294967295\""));
     }
 }

@@ -6,7 +6,10 @@ use futures::{StreamExt, future::join_all};
 use space_core::{Inspection, Inspector};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::{traffic::websocket, *};
+use crate::{
+    traffic::{websocket, websocket_is_forbidden},
+    *,
+};
 
 fn asking() -> Policy {
     Policy::new().allow(API).ask(Rule::host(API).methods(["DELETE", "PUT"]))
@@ -138,11 +141,12 @@ async fn a_rule_can_name_the_tool_that_is_called() {
 
     rig.set(Policy::new().allow(API).deny(Rule::host(API).tools(["delete_*"])));
     assert!(socket.next().await.unwrap().is_err());
+    assert_eq!(rig.last().await.0, Outcome::Cut);
     rig.set(Policy::new().allow(Rule::host(API).tools(["list"])));
     expect(post(&[], br#"{"method":"initialize"}"#.into()).await, 200, "initialize");
     expect(post(&[], call("list").into()).await, 200, "list");
     expect(post(&[], call("other").into()).await, 403, "no rule");
-    assert!(websocket(&rig).await.is_err());
+    assert!(websocket_is_forbidden(&rig).await);
 }
 
 #[derive(Debug)]
@@ -181,7 +185,7 @@ async fn an_inspector_sees_every_body_whatever_the_policy() {
     expect(rig.fetch(request("POST /echo", &[], "")).await, 403, "it failed");
     assert!(rig.last().await.1.contains("the parser is away"));
     expect(rig.fetch(request("POST https://b.example.test/echo", &[], "DROP")).await, 200, "DROP");
-    assert!(websocket(&rig).await.is_err());
+    assert!(websocket_is_forbidden(&rig).await);
     let mut other = rig.connect(API, 8080);
     other.write_all(b"\x01DROP\r\n").await.unwrap();
     assert_eq!(other.read(&mut [0]).await.unwrap(), 0);

@@ -61,7 +61,9 @@ async fn what_is_not_public_is_dialled_only_if_the_operator_routed_it() {
             expect((status, text), 403, "private, local or metadata");
         }
     }
-    assert!(rig.notes().iter().all(|note| note.ends_with(".test")));
+    let mut notes = rig.notes();
+    notes.dedup();
+    assert_eq!(notes, ["inner.example.test", "mixed.example.test"]);
     expect(rig.fetch(get("https://missing.example.test/")).await, 502, "is not found");
 
     rig.configure(|network| {

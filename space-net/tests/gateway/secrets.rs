@@ -66,7 +66,8 @@ async fn it_is_swapped_in_headers_on_what_its_rule_matches_and_nowhere_else() {
     rig.set(Policy::new().allow(opened().secret("TOKEN").always("Authorization: Bearer {secret}")));
     assert!(sent(get("/private/echo")).await.contains(TOKEN));
     expect(rig.fetch(get("http://api.example.test/private/echo")).await, 401, "who?");
-    assert!(!format!("{:?} {:?}", rig.audit().await, rig.gate).contains(TOKEN));
+    let shown = format!("{:?} {:?}", rig.audit().await, rig.gate);
+    assert!(shown.contains("\"TOKEN\"") && !shown.contains(TOKEN));
 }
 
 #[tokio::test]
@@ -198,8 +199,10 @@ async fn a_grant_ends_with_its_loan_its_time_or_a_revocation() {
 
     rig.gate.lend("TOKEN");
     let mut events = stream().await;
+    assert_eq!(rig.gate.bound().len(), 1);
     rig.gate.revoke("TOKEN");
     assert!(events.next().await.unwrap().is_err() && rig.gate.bound().is_empty());
+    assert_eq!(rig.audit().await.iter().filter(|it| it.outcome == Outcome::Cut).count(), 3);
     expect(rig.fetch(with_token("/echo")).await, 403, "has been revoked");
     expect(rig.fetch(get("/echo")).await, 200, "GET");
 }
@@ -228,8 +231,12 @@ async fn under_a_ceiling_a_tenant_cannot_send_the_operators_secret_elsewhere() {
 async fn a_connection_that_passed_unopened_is_cut_when_its_host_gets_a_secret() {
     let rig = Rig::new(Policy::new().allow(Rule::host(API).port(443).port(8443))).await;
     let mut clients = [rig.client(API, 443, false).await, rig.client(API, 8443, false).await];
+    for client in &mut clients {
+        expect(client.text(get("/echo")).await.unwrap(), 200, "GET");
+    }
     rig.set(Policy::new().allow(Rule::host(API).port(443).port(8443).secret("TOKEN")));
     for client in &mut clients {
         assert!(client.text(with_token("/echo")).await.is_err());
     }
+    assert_eq!(rig.last().await, (Outcome::Cut, "a rule now has a secret for this host".into()));
 }

@@ -23,6 +23,10 @@ pub(crate) async fn websocket(
     Ok(tokio_tungstenite::client_async(request, stream).await?.0)
 }
 
+pub(crate) async fn websocket_is_forbidden(rig: &Rig) -> bool {
+    matches!(websocket(rig).await, Err(tungstenite::Error::Http(refusal)) if refusal.status() == 403)
+}
+
 #[tokio::test]
 async fn but_for_the_credential_the_bytes_are_the_same_both_ways() {
     let (rig, listener) = (
@@ -90,9 +94,9 @@ async fn each_version_of_http_reaches_each_kind_of_server() {
     let mut client = rig.client(API, 8443, true).await;
     let _events = client.send(get("/events")).await.unwrap();
     expect(client.text(get("/echo")).await.unwrap(), 200, "GET");
-    let text =
-        rig.fetch(request("GET /echo", &["connection: upgrade", "upgrade: h2c"], "")).await.1;
-    assert!(!text.contains("h2c"), "{text}");
+    let upgrade = request("GET /echo", &["connection: upgrade", "upgrade: h2c"], "");
+    let (status, text) = rig.fetch(upgrade).await;
+    assert!(status == 200 && text.starts_with("GET ") && !text.contains("h2c"), "{text}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -153,9 +157,8 @@ async fn a_change_cuts_what_it_no_longer_permits_and_nothing_else() {
     socket.next().await.unwrap().unwrap();
     rig.set(Policy::read_only());
     assert!(socket.next().await.unwrap().is_err());
-    assert!(
-        matches!(websocket(&rig).await, Err(tungstenite::Error::Http(refusal)) if refusal.status() == 403)
-    );
+    assert_eq!(rig.last().await.0, Outcome::Cut);
+    assert!(websocket_is_forbidden(&rig).await);
 }
 
 #[tokio::test]

@@ -41,7 +41,9 @@ pub(super) async fn with_room_each_count_is_within_its_bounds(pool: Arc<dyn Pool
 pub(super) async fn the_plan_is_within_the_budget(pool: Arc<dyn Pool>) -> Result<()> {
     for seed in 0..200 {
         let survey = survey(seed, Size::mib(u64::from(seed % 40) * 100))?;
-        assert!(cost(&survey, pool.plan(&survey)) <= survey.budget.as_bytes(), "{survey:?}");
+        let plan = pool.plan(&survey);
+        assert_eq!(plan.len(), survey.stocks.len());
+        assert!(cost(&survey, plan) <= survey.budget.as_bytes(), "{survey:?}");
     }
     Ok(())
 }

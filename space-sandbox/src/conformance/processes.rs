@@ -22,6 +22,7 @@ pub(super) async fn a_timeout_kills_the_tree_and_keeps_the_output(subject: Subje
     );
     until(&sandbox, &sleepers(0)).await?;
     // The orphan has been reaped.
+    sh(&sandbox, "grep -qs '^State:.[RS]' /proc/[0-9]*/status").await?;
     until(&sandbox, "! grep -qs '^State:.Z' /proc/[0-9]*/status").await
 }
 

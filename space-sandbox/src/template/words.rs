@@ -128,8 +128,14 @@ mod tests {
             words.split(text).unwrap(),
             ["a=x y", "b=x y\"\\n", "c=$A", "d e=$A", "13", "5$", ""]
         );
-        for bad in ["\"open", "${A", "${A#x}", "${N:?needed}", &"${N-".repeat(100_000)] {
-            assert!(words.expand(bad).is_err(), "{bad:.20}");
+        for (bad, cause) in [
+            ("\"open", "a \" is not closed"),
+            ("${A", "${A is not closed"),
+            ("${A#x}", "is not supported"),
+            ("${N:?needed}", "N is not set: needed"),
+            (&"${N-".repeat(100_000), "nested more than"),
+        ] {
+            assert!(words.expand(bad).unwrap_err().contains(cause), "{bad:.20}");
         }
         let large = Words { variables: [("A".into(), "a".repeat(1 << 20))].into(), ..words };
         assert!(large.substitute(&"$A".repeat(100_000)).unwrap_err().contains("64 MiB"));

@@ -150,6 +150,7 @@ async fn one_of_many_writers_wins(store: Arc<dyn StateStore>) -> Result<()> {
             futures::future::join_all((0..16).map(|writer| store.write(document(writer)))).await;
         let winners: Vec<_> =
             (0..16).filter(|writer| outcomes[*writer].is_ok()).map(document).collect();
+        assert_eq!(winners.len(), 1, "{outcomes:?}");
         assert_eq!(store.list("kind").await?, winners);
     }
     Ok(())

@@ -30,7 +30,9 @@ pub(super) async fn a_note_has_versions_and_one_of_many_writers_wins(
     assert_eq!((versions.len(), &*versions[0].text, &versions[1].text), (2, "second", &first.text));
     assert_eq!((&versions[1].tags, &versions[1].author), (&first.tags, &first.author));
     assert_eq!(memory.read("one", "team", &first.key, 1).await?, versions[..1]);
+    assert_eq!(found(&*memory, "second", &[]).await?, first.key);
     assert_eq!(found(&*memory, "first", &[]).await?, "");
+    assert_eq!(memory.notebooks("one").await?, ["team"]);
 
     for _ in 0..2 {
         memory.remove("one", "team", &first.key).await?;

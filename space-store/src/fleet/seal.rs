@@ -91,6 +91,6 @@ mod tests {
         for length in 0..sealed.len() {
             assert!(key.of("a").open("name", sealed[..length].into()).is_err());
         }
-        assert!(Key::new(b"short").is_err());
+        assert!(Key::new(b"short").unwrap_err().message().contains("at least 32"));
     }
 }

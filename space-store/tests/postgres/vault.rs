@@ -94,6 +94,7 @@ pub(crate) async fn files_travel_encrypted_and_only_what_changed(url: String) ->
     assert_eq!(rig.vault.search(&"a".parse()?, "second").await?, std::slice::from_ref(&second.id));
     assert_fails(rig.matches("b", &second.id).await, Corrupt, "another cluster's key");
     let noise = fs::read(rig.files.path().join("state"))?;
+    assert!(rig.megabytes() >= 41);
     for path in files(rig.bucket.path()) {
         let (content, tenant) = (fs::read(&path)?, path.strip_prefix(rig.bucket.path()).unwrap());
         assert!(tenant.starts_with("a") || tenant.starts_with("b"), "{tenant:?}");

@@ -176,6 +176,7 @@ mod tests {
         assert_eq!(parent(Controller::Memory, "0::/unit/runtime").unwrap(), "unit");
 
         write("cgroup.type", "domain");
-        assert!(parent(Controller::Cpu, "0::/").is_err(), "that is a container's root");
+        let refusal = parent(Controller::Cpu, "0::/").expect_err("that is a container's root");
+        assert!(refusal.contains("delegated"), "{refusal}");
     }
 }

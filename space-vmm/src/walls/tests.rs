@@ -78,7 +78,9 @@ async fn run(walls: &Walls, script: &str) -> (String, String) {
     let process = launcher.spawn(&arguments).await.unwrap();
     let cgroups = walls.plan(SHELL.as_ref(), Resources::default()).unwrap().limits;
     let end = process.exited().await.message().to_owned();
-    assert!(cgroups.cgroups(process.walled.pid).iter().all(|group| !group.exists()));
+    let groups = cgroups.cgroups(process.walled.pid);
+    assert!(!groups.is_empty() || walls.examine(Wall::MemoryLimit).is_err());
+    assert!(groups.iter().all(|group| !group.exists()));
     (end, process.console.tail().trim().to_owned())
 }
 

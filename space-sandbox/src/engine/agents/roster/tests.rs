@@ -94,6 +94,13 @@ fn within(permissions: &Permissions) -> BTreeSet<String> {
     abilities(&rights)
 }
 
+/// The property below would hold if `abilities` found nothing.
+#[test]
+fn every_ability_is_found() {
+    let all = within(&Permissions::all());
+    assert_eq!(all.len(), 4 * NAMES.len() + 8, "{all:?}");
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 200, failure_persistence: None, ..Default::default() })]
     #[test]
