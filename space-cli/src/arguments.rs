@@ -4,7 +4,7 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand};
 use humantime::parse_duration as duration;
-use space_sandbox::{Backend, CheckpointId, ProcessId, Runtime, RuntimeBuilder, Size};
+use space_sandbox::{Backend, CheckpointId, ProcessId, RecoverFrom, Runtime, RuntimeBuilder, Size};
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::{
@@ -175,6 +175,9 @@ pub(crate) enum Request {
     Rm {
         #[arg(required = true, value_name = "NAME | CHECKPOINT")]
         names: Vec<String>,
+        /// Remove a sandbox even if the work in its checkout cannot be saved, and lose that
+        #[arg(short, long)]
+        force: bool,
     },
     /// Stop a sandbox's processors, and keep its memory
     Pause { name: String },
@@ -271,6 +274,34 @@ pub(crate) enum Request {
     Events,
     /// Show the namespace's quota, or change it
     Quota(Quota),
+}
+
+impl Request {
+    /// The sandboxes that it works on, whose notices its user is to see.
+    pub(crate) fn sandboxes(&self) -> Vec<String> {
+        use Request::*;
+        match self {
+            Exec { name, .. }
+            | Attach { name, .. }
+            | Ps { name }
+            | Forward { name, .. }
+            | Pause { name }
+            | Resume { name }
+            | Suspend { name }
+            | Stop { name }
+            | Checkpoint { name, .. }
+            | Rewind { name, .. }
+            | Export { name, .. }
+            | Push { name, .. }
+            | Fork(self::Fork { original: name, .. }) => vec![name.clone()],
+            Work(action) => vec![action.sandbox().into()],
+            Cp { from, to } => {
+                let name = |it: &OsString| Some(it.to_str()?.split_once(':')?.0.to_owned());
+                [from, to].into_iter().filter_map(name).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
 }
 
 const SOURCE: &str =
@@ -398,6 +429,9 @@ pub(crate) struct Choices {
     /// How far back those checkpoints reach [default: 7d]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub(crate) reach: Option<Duration>,
+    /// What it goes on from if its VM dies: its disk, or its last checkpoint with memory [default: disk]
+    #[arg(long, value_name = "disk|memory", value_parser = recover_from)]
+    pub(crate) recover_from: Option<RecoverFrom>,
     /// Pause it when it has been idle this long, or never
     #[arg(long, value_name = "TIME", value_parser = or_never)]
     pub(crate) pause_after: Option<Duration>,
@@ -485,6 +519,10 @@ pub(crate) struct Sizes {
 fn variable(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once('=').ok_or("write NAME=VALUE")?;
     Ok((name.into(), value.into()))
+}
+
+fn recover_from(text: &str) -> serde_json::Result<RecoverFrom> {
+    serde_json::from_value(text.to_lowercase().into())
 }
 
 fn or_never(text: &str) -> Result<Duration, humantime::DurationError> {

@@ -92,11 +92,13 @@ async fn start(builder: RuntimeBuilder, backend: Backend, hidden: &[&str]) -> Re
             Ok(())
         })
     };
+    // On a full disk there may be no log, and a runtime is needed to make room.
+    let opened = File::options().append(true).create(true).mode(0o600).open(&log);
     let mut child = command
         .current_dir("/")
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
-        .stderr(File::options().append(true).create(true).mode(0o600).open(&log)?)
+        .stderr(opened.map_or(Stdio::null(), Stdio::from))
         .spawn()?;
     let mut line = String::new();
     if let Some(stdout) = child.stdout.take() {

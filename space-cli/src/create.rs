@@ -46,6 +46,8 @@ macro_rules! choose {
             .into_iter()
             .fold(builder, |it, timeline| it.timeline(timeline));
         let builder = choices.idle($idle).into_iter().fold(builder, |it, idle| it.idle(idle));
+        let builder =
+            choices.recover_from.into_iter().fold(builder, |it, from| it.recover_from(from));
         choices.lifetime.into_iter().fold(builder, |it, lifetime| it.lifetime(lifetime))
     }};
 }
@@ -61,12 +63,13 @@ macro_rules! size {
 pub(crate) use size;
 
 impl Create {
-    pub(crate) async fn apply(
+    /// Gives `create` all options but those of the checkout.
+    pub(crate) fn configure(
         self,
         runtime: &Runtime,
         create: CreateSandbox,
         durable: bool,
-    ) -> Result<Sandbox> {
+    ) -> Result<CreateSandbox> {
         let timeline = if durable && runtime.storage().reflinks {
             Timeline::default()
         } else {
@@ -90,8 +93,7 @@ impl Create {
             .fold(create, |create, (name, value)| create.env(name, value));
         let permissions = self.permissions.as_deref().map(crate::agent::read).transpose()?;
         create = permissions.into_iter().fold(create, CreateSandbox::permissions);
-        create = permit!(if self.cold_boot { create.cold_boot() } else { create }, self.access);
-        self.checkout.create(runtime, create).await
+        Ok(permit!(if self.cold_boot { create.cold_boot() } else { create }, self.access))
     }
 
     pub(crate) async fn durable(
@@ -100,7 +102,12 @@ impl Create {
         create: CreateSandbox,
         output: &Output,
     ) -> Result<()> {
-        let info = self.apply(runtime, create, true).await?.inspect().await?;
+        let checkout = self.checkout.clone();
+        let create = self.configure(runtime, create, true)?;
+        let workspace = checkout.workspace(runtime).await?;
+        let sandbox = checkout.create(runtime, create, workspace.as_deref()).await?;
+        let info = sandbox.inspect().await?;
+        output.notices(&sandbox).await;
         output.show(&info, name(&info));
         Ok(())
     }

@@ -17,7 +17,9 @@ mod pool;
 mod process;
 mod progress;
 mod requests;
+mod run;
 mod serve;
+mod signals;
 mod template;
 mod terminal;
 mod tree;
@@ -27,12 +29,12 @@ use std::{process::ExitCode, time::Duration};
 
 use clap::{CommandFactory, Parser};
 use space_sandbox::{Error, Result, Runtime};
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
     access::PolicyAction,
     arguments::{Action, Arguments, Request},
     output::Output,
+    signals::Signals,
 };
 
 /// Kept apart from any status that a sandbox's command is likely to have.
@@ -46,7 +48,9 @@ fn main() -> ExitCode {
             return ExitCode::from(if error.use_stderr() { OWN_FAILURE } else { 0 });
         }
     };
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(arguments.log).init();
+    // A failure to write the log would otherwise be reported there too, which panics.
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
+    log.with_max_level(arguments.log).init();
     let output = Output { json: arguments.json, reporter: Default::default() };
     // A client is over in milliseconds, of which threads and their hand-overs would be a good part.
     let mut tokio = match arguments.action {
@@ -99,27 +103,25 @@ async fn perform(arguments: Arguments, output: &Output) -> Result<u8> {
             let runtime =
                 arguments.namespace.iter().try_fold(runtime, |it, name| it.namespace(name))?;
             let runtime = arguments.agent.iter().try_fold(runtime, |it, agent| it.agent(agent))?;
-            return interruptible(runtime.clone(), requests::perform(&runtime, *request, output))
-                .await;
+            return interruptible(runtime, *request, output).await;
         }
     }
     Ok(0)
 }
 
-/// Does `work` unless a signal ends it, and then closes the runtime.
-async fn interruptible(runtime: Runtime, work: impl Future<Output = Result<u8>>) -> Result<u8> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let code = tokio::select! {
-        code = work => {
-            // The runtime removes what is left when we hang up, so this cannot change the result.
-            let _ = runtime.close().await;
-            return code;
+/// Performs a request unless a signal ends it, and then closes the runtime.
+async fn interruptible(runtime: Runtime, request: Request, output: &Output) -> Result<u8> {
+    let mut signals = Signals::catch()?;
+    let code = match request {
+        Request::Run { source, create, exec } => {
+            run::run(&runtime, source, create, exec, output, &mut signals).await
         }
-        _ = interrupt.recv() => 128 + 2,
-        _ = terminate.recv() => 128 + 15,
+        request => {
+            signals.interrupt(requests::perform(&runtime, request, output)).await.unwrap_or_else(Ok)
+        }
     };
-    // Hanging up does as much, without waiting for it.
-    let _ = tokio::time::timeout(Duration::from_secs(2), runtime.close()).await;
-    Ok(code)
+    // The runtime removes what is left when we hang up, so this cannot change the result.
+    let patience = if signals.has_interrupted() { Duration::from_secs(2) } else { Duration::MAX };
+    let _ = signals.interrupt(tokio::time::timeout(patience, runtime.close())).await;
+    code
 }

@@ -4,7 +4,7 @@ use std::{fmt::Display, io::Write, time::SystemTime};
 
 use serde::Serialize;
 use serde_json::json;
-use space_sandbox::{Error, SandboxInfo};
+use space_sandbox::{Error, Sandbox, SandboxInfo};
 
 use crate::progress::Reporter;
 
@@ -23,9 +23,24 @@ impl Output {
         }
     }
 
+    /// Says on standard error what has happened to a sandbox that nobody has been told of.
+    pub(crate) async fn notices(&self, sandbox: &Sandbox) {
+        // They stay for the next caller if they cannot be had.
+        for notice in sandbox.take_notices().await.unwrap_or_default() {
+            self.about(sandbox, notice);
+        }
+    }
+
+    /// Says something of a sandbox on standard error, a line at a time.
+    pub(crate) fn about(&self, sandbox: &Sandbox, text: impl Display) {
+        self.reporter.clear();
+        let name = sandbox.name().map_or(sandbox.id().to_string(), String::from);
+        plain_lines(text).lines().for_each(|line| remark(format!("{name}: {line}")));
+    }
+
     pub(crate) fn error(&self, error: &Error) {
         self.reporter.clear();
-        if self.json { print(json!({ "error": error })) } else { remark(error) }
+        if self.json { print(json!({ "error": error })) } else { remark(plain_lines(error)) }
     }
 }
 

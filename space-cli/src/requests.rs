@@ -16,7 +16,19 @@ use crate::{
     pool, process, template, tree, workspace,
 };
 
+/// Performs a request, and then tells what has happened to its sandbox, such as a restart.
 pub(crate) async fn perform(runtime: &Runtime, request: Request, output: &Output) -> Result<u8> {
+    let names = request.sandboxes();
+    let outcome = dispatch(runtime, request, output).await;
+    for name in names {
+        if let Ok(sandbox) = runtime.sandboxes().get(&name).await {
+            output.notices(&sandbox).await;
+        }
+    }
+    outcome
+}
+
+async fn dispatch(runtime: &Runtime, request: Request, output: &Output) -> Result<u8> {
     let sandboxes = runtime.sandboxes();
     let get = async |name: &str| sandboxes.get(name).await;
     let change =
@@ -34,22 +46,11 @@ pub(crate) async fn perform(runtime: &Runtime, request: Request, output: &Output
             .show(&sent, format!("{}: sent {:.1} MB", sent.name, sent.size.as_bytes() as f64 / 1e6))
     };
     match request {
-        Request::Run { source, create, exec } => {
-            let (is_named, detach) = (create.name.is_some(), exec.detach);
-            let checkout = create.checkout.clone();
-            let sandbox =
-                create.apply(runtime, sandboxes.create(source), is_named || detach).await?;
-            let code = process::execute(&sandbox, Default::default(), exec, output, true).await;
-            // Nobody has been told its id.
-            if code.is_err() && detach && !is_named {
-                sandbox.remove().await?;
-            } else if !detach && !is_named {
-                checkout.finish(runtime, &sandbox).await?;
-            }
-            return code;
-        }
+        Request::Run { .. } => unreachable!("it handles signals itself"),
         Request::Exec { name, settings, exec } => {
-            return process::execute(&get(&name).await?, settings, exec, output, false).await;
+            let sandbox = get(&name).await?;
+            output.notices(&sandbox).await;
+            return process::execute(&sandbox, settings, exec, output, false).await;
         }
         Request::Attach { name, process, streams } => {
             return process::attach(&get(&name).await?, process, streams, output).await;
@@ -104,16 +105,21 @@ pub(crate) async fn perform(runtime: &Runtime, request: Request, output: &Output
             create::update(&sandbox, sizes, choices, remove_label).await?;
             output.show(&sandbox.inspect().await?, "");
         }
-        Request::Rm { names } => {
-            let remove = async |name: &String| match name.parse() {
-                Ok(checkpoint) => runtime.checkpoints().remove(checkpoint).await,
-                Err(_) => get(name).await?.remove().await,
+        Request::Rm { names, force } => {
+            let remove = async |name: &String| {
+                if let Ok(checkpoint) = name.parse() {
+                    return runtime.checkpoints().remove(checkpoint).await.map(|()| None);
+                }
+                let sandbox = get(name).await?;
+                let removal = if force { sandbox.removal().force() } else { sandbox.removal() };
+                let removed = removal.await?;
+                output.about(&sandbox, &removed);
+                Ok(removed.pending)
             };
-            futures::future::join_all(names.iter().map(remove))
-                .await
-                .into_iter()
-                .collect::<Result<()>>()?;
-            output.show(&json!({ "removed": names }), "");
+            let removed = futures::future::join_all(names.iter().map(remove)).await;
+            let pending: Vec<_> =
+                removed.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?;
+            output.show(&json!({ "removed": names, "pending": pending }), "");
         }
         Request::Pause { name } => change(&name, &|it| Box::pin(it.pause())).await?,
         Request::Resume { name } => change(&name, &|it| Box::pin(it.resume())).await?,
@@ -151,14 +157,13 @@ pub(crate) async fn perform(runtime: &Runtime, request: Request, output: &Output
             );
         }
         Request::Rewind { name, checkpoint, ago, discard } => {
-            let rewind = get(&name)
-                .await?
-                .rewind(moment(checkpoint, ago).expect("one of the two is required"));
-            let undo = if discard { rewind.discard() } else { rewind }.await?;
-            output.show(
-                &json!({ "undo": undo }),
-                undo.as_ref().map(|undo| undo.id().to_string()).unwrap_or_default(),
-            );
+            let sandbox = get(&name).await?;
+            let rewind =
+                sandbox.rewind(moment(checkpoint, ago).expect("one of the two is required"));
+            let rewound = if discard { rewind.discard() } else { rewind }.report().await?;
+            output.about(&sandbox, &rewound);
+            let undo = rewound.undo.as_ref().map(|undo| undo.id().to_string());
+            output.show(&rewound, undo.unwrap_or_default());
         }
         Request::Fork(options) => {
             create::fork(&get(&options.original).await?, options, output).await?

@@ -9,8 +9,8 @@ use std::{
 use clap::{Args, Subcommand};
 use serde_json::json;
 use space_sandbox::{
-    CreateSandbox, ErrorKind, PullWorkspace, PushWorkspace, Result, Runtime, Sandbox, Submission,
-    Workspace, Workspaces,
+    CreateSandbox, CreateWorkspace, ErrorKind, PullWorkspace, PushWorkspace, Result, Runtime,
+    Sandbox, State, Submission, Workspace, Workspaces,
 };
 
 use crate::{
@@ -29,6 +29,9 @@ pub(crate) struct Checkout {
     /// Bring a directory into /workspace, with its uncommitted work and without its ignored files
     #[arg(long, value_name = "PATH", conflicts_with = "workspace")]
     dir: Option<PathBuf>,
+    /// Bring this part of --dir too, though it is ignored, or a credential such as .env
+    #[arg(long, value_name = "PATH", requires = "dir")]
+    include: Vec<PathBuf>,
     /// The branch to work on
     #[arg(long)]
     branch: Option<String>,
@@ -109,46 +112,86 @@ async fn find(workspaces: &Workspaces, repository: &str) -> Result<String> {
 }
 
 impl Checkout {
-    /// Creates the sandbox. A workspace that was made for a directory goes again if that fails.
-    pub(crate) async fn create(&self, runtime: &Runtime, create: CreateSandbox) -> Result<Sandbox> {
+    /// The workspace to check out, which is made if need be.
+    pub(crate) async fn workspace(&self, runtime: &Runtime) -> Result<Option<String>> {
         let workspaces = runtime.workspaces();
-        let create = self.branch.iter().fold(create, CreateSandbox::branch);
-        match (&self.workspace, &self.dir) {
-            (Some(repository), _) => create.workspace(find(&workspaces, repository).await?).await,
-            (None, Some(path)) => {
-                let name = name_for(&std::path::absolute(path)?);
-                workspaces.create(&name).directory(path).await?;
-                let created = create.workspace(&name).await;
-                if created.is_err() {
-                    let _ = workspaces.remove(&name).await;
+        let path = match (&self.workspace, &self.dir) {
+            (Some(repository), _) => return find(&workspaces, repository).await.map(Some),
+            (None, Some(path)) => path,
+            (None, None) => return Ok(None),
+        };
+        let create = workspaces.create(name_for(&std::path::absolute(path)?)).directory(path);
+        let workspace = self.include.iter().fold(create, CreateWorkspace::include).await?;
+        for path in &workspace.left_out {
+            remark(match path.ends_with('/') {
+                true => format!("left out {}, which is a submodule", plain(path)),
+                false => {
+                    format!("left out {}, which is a credential: --include brings it", plain(path))
                 }
-                created
-            }
-            (None, None) => create.await,
+            });
+        }
+        Ok(Some(workspace.name))
+    }
+
+    /// Removes a workspace that was made for a directory. That fails while a sandbox has it.
+    pub(crate) async fn discard(&self, runtime: &Runtime, workspace: Option<&str>) -> Result<()> {
+        match workspace.filter(|_| self.dir.is_some()) {
+            Some(workspace) => runtime.workspaces().remove(workspace).await,
+            None => Ok(()),
         }
     }
 
-    /// Leaves the work of `space run` on a branch, and removes the sandbox.
-    pub(crate) async fn finish(&self, runtime: &Runtime, sandbox: &Sandbox) -> Result<()> {
-        if self.workspace.is_none() && self.dir.is_none() {
-            return Ok(());
+    /// Creates the sandbox. A workspace that was made for a directory goes again if that fails.
+    pub(crate) async fn create(
+        &self,
+        runtime: &Runtime,
+        create: CreateSandbox,
+        workspace: Option<&str>,
+    ) -> Result<Sandbox> {
+        let create = self.branch.iter().fold(create, CreateSandbox::branch);
+        let created = workspace.into_iter().fold(create, CreateSandbox::workspace).await;
+        if created.is_err() {
+            let _ = self.discard(runtime, workspace).await;
         }
-        let workspace = sandbox.inspect().await?.workspace.unwrap_or_default();
+        created
+    }
+
+    /// Leaves the work of `space run` on a branch, removes the sandbox, and says where the work is.
+    pub(crate) async fn finish(
+        &self,
+        runtime: &Runtime,
+        sandbox: &Sandbox,
+        workspace: &str,
+        output: &Output,
+    ) -> Result<()> {
+        // The disk of a VM that has died has the work.
+        if sandbox.state().await? == State::Failed && sandbox.resume().await.is_ok() {
+            output.notices(sandbox).await;
+        }
         let branch = format!("space/{}", &sandbox.id().hex()[..8]);
         let kept = match sandbox.keep_work(&branch).await {
-            // An agent's work is saved as the sandbox is removed.
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => return Ok(()),
-            kept => kept?,
+            Ok(kept) => kept,
+            Err(error) => {
+                output.about(sandbox, sandbox.removal().keep_disk().await?);
+                // Only an admin makes branches, and the work of others stays in the workspace.
+                let is_refused = error.kind() == ErrorKind::PermissionDenied && self.dir.is_none();
+                return if is_refused { Ok(()) } else { Err(error) };
+            }
         };
         if let Some(repository) = &kept {
             remark(format!("the work is on the branch {branch} of {}", repository.display()));
         }
-        sandbox.remove().await?;
-        let workspaces = runtime.workspaces();
-        if self.dir.is_some() && kept != Some(workspaces.get(&workspace).await?.path) {
-            workspaces.remove(&workspace).await?;
+        let mut removed = sandbox.removal().keep_disk().await?;
+        if kept.is_some() {
+            removed.pending.iter_mut().for_each(|it| it.files = 0);
+            removed.pending.take_if(|it| it.branches.is_none());
         }
-        Ok(())
+        output.about(sandbox, &removed);
+        let has_work = kept == Some(runtime.workspaces().get(workspace).await?.path);
+        match has_work || removed.pending.is_some() {
+            true => Ok(()),
+            false => self.discard(runtime, Some(workspace)).await,
+        }
     }
 }
 
@@ -212,10 +255,17 @@ impl WorkspaceAction {
     }
 }
 
+impl WorkAction {
+    pub(crate) fn sandbox(&self) -> &str {
+        use WorkAction::*;
+        let (Submit { name, .. } | Sync { name } | Diff { name } | Apply { name }) = self;
+        name
+    }
+}
+
 pub(crate) async fn work(runtime: &Runtime, action: WorkAction, output: &Output) -> Result<u8> {
     use WorkAction::*;
-    let (Submit { name, .. } | Sync { name } | Diff { name } | Apply { name }) = &action;
-    let sandbox = runtime.sandboxes().get(name).await?;
+    let sandbox = runtime.sandboxes().get(action.sandbox()).await?;
     let has_conflict = match action {
         Submit { message, .. } => return Ok(show(&sandbox.submit(message).await?, output)),
         Sync { .. } => {
@@ -236,7 +286,14 @@ pub(crate) async fn work(runtime: &Runtime, action: WorkAction, output: &Output)
         }
         Apply { .. } => {
             let applied = sandbox.apply().await?;
-            let paths = applied.paths.iter().map(|path| plain(path));
+            let kinds = [
+                ("added", &applied.added),
+                ("changed", &applied.changed),
+                ("deleted", &applied.deleted),
+            ];
+            let paths = kinds.into_iter().flat_map(|(kind, paths)| {
+                paths.iter().map(move |path| format!("{kind:8}{}", plain(path)))
+            });
             let lines: Vec<_> = paths.chain(applied.conflicts.iter().map(plain_lines)).collect();
             output.show(&applied, lines.join("\n"));
             !applied.conflicts.is_empty()

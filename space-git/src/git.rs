@@ -2,6 +2,7 @@
 
 use std::{
     ffi::OsStr,
+    os::unix::ffi::OsStrExt,
     path::Path,
     process::{ExitStatus, Stdio},
     time::Duration,
@@ -125,7 +126,13 @@ impl Git {
         Self { input: input.into(), ..self }
     }
 
-    /// All three of its streams are piped.
+    /// Its input is this open file, so a lock on that lasts until Git has ended.
+    pub(crate) fn input_file(mut self, file: std::fs::File) -> Self {
+        self.command.stdin(file);
+        self
+    }
+
+    /// Its streams are piped.
     pub(crate) fn spawn(&mut self) -> Result<Child> {
         self.command.spawn().map_err(|error| {
             Error::new(ErrorKind::HostSetup, "cannot run git on the host")
@@ -145,6 +152,16 @@ impl Git {
         match self.finish(input).await? {
             (status, output, _) if status.success() => Ok(output),
             (status, _, complaint) => Err(self.failure(status, &complaint)),
+        }
+    }
+
+    /// As [`run`](Self::run), of a command that only warns of a directory that it cannot read.
+    pub(crate) async fn run_on_all_files(mut self) -> Result<Vec<u8>> {
+        let (status, output, complaint) = self.finish(tokio::io::empty()).await?;
+        let has_skipped = String::from_utf8_lossy(&complaint).contains("could not open directory");
+        match status.success() && !has_skipped {
+            true => Ok(output),
+            false => Err(self.failure(status, &complaint)),
         }
     }
 
@@ -216,7 +233,16 @@ async fn read(stream: Option<impl AsyncRead + Unpin>) -> Result<Vec<u8>> {
 }
 
 /// The fields of output that was asked for with `-z`.
+pub(crate) fn raw_fields(output: &[u8]) -> impl Iterator<Item = &[u8]> {
+    output.strip_suffix(b"\0").into_iter().flat_map(|it| it.split(|byte| *byte == 0))
+}
+
+/// The same as text.
 pub(crate) fn fields(output: &[u8]) -> impl Iterator<Item = String> {
-    let output = output.strip_suffix(b"\0").into_iter();
-    output.flat_map(|it| it.split(|byte| *byte == 0)).map(|it| String::from_utf8_lossy(it).into())
+    raw_fields(output).map(|it| String::from_utf8_lossy(it).into())
+}
+
+/// The input of a command that reads paths with `-z`.
+pub(crate) fn terminated(paths: impl IntoIterator<Item: AsRef<OsStr>>) -> Vec<u8> {
+    paths.into_iter().flat_map(|path| [path.as_ref().as_bytes(), b"\0"].concat()).collect()
 }

@@ -18,12 +18,13 @@ mod queue;
 mod receive;
 mod repository;
 mod serve;
+mod tree;
 mod upstream;
 
-pub use directory::Directory;
+pub use directory::{Changes, Directory};
 pub use merge::{Conflict, Hunk};
 pub use mirror::Ledger;
-pub use names::{Branch, Commit};
+pub use names::{Branch, Commit, Mark};
 pub use queue::Submission;
 #[doc(hidden)]
 pub use receive::updates;

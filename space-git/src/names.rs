@@ -20,6 +20,35 @@ pub struct Branch(String);
 #[serde(try_from = "String")]
 pub struct Commit(String);
 
+/// The name of one attempt to apply a sandbox's work. The guest keeps it on its disk, so after a
+/// rewind, a fork or a crash it tells which applied work those files descend from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Mark(String);
+
+impl Mark {
+    /// One that no guest can guess.
+    pub fn random() -> Self {
+        Self(format!("{:032x}", u128::from_ne_bytes(space_core::random())))
+    }
+
+    /// The ref that has the work, once that is applied.
+    pub(crate) fn reference(&self) -> String {
+        format!("refs/space/applied/{self}")
+    }
+}
+
+impl TryFrom<String> for Mark {
+    type Error = Error;
+
+    fn try_from(name: String) -> Result<Self> {
+        match name.len() == 32 && name.bytes().all(|digit| digit.is_ascii_hexdigit()) {
+            true => Ok(Self(name)),
+            false => Err(Error::new(ErrorKind::InvalidInput, "a mark is 32 hex digits")),
+        }
+    }
+}
+
 impl Branch {
     pub(crate) fn reference(&self) -> String {
         format!("refs/heads/{self}")
@@ -102,3 +131,4 @@ macro_rules! text {
 
 text!(Branch);
 text!(Commit);
+text!(Mark);

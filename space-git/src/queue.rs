@@ -1,12 +1,17 @@
 //! Lands work on a branch, one submission at a time.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, path::Path, sync::Arc};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use space_core::{Error, ErrorKind, Result, lock};
 
-use crate::{Branch, Commit, Conflict, Repository, Visitor, git::fields, repository::unrelated};
+use crate::{
+    Branch, Commit, Conflict, Repository, Visitor,
+    git::fields,
+    repository::unrelated,
+    tree::{Difference, Entry},
+};
 
 /// How many paths a refusal names.
 const NAMED: usize = 20;
@@ -150,7 +155,11 @@ impl Repository {
                     },
                 },
             };
-            self.check_paths(&from, &head, visitor).await?;
+            let differences = self.differences(&from, &head).await?;
+            check_paths(&differences, visitor)?;
+            if source == Source::Guest {
+                self.check_gitlinks(&differences, &head).await?;
+            }
             check_branch(branch, visitor)?;
             let Err(error) = self.swap(&branch.reference(), old.as_ref(), &head).await else {
                 return Ok(Ok(Submission::Landed { merged: head != *work, head }));
@@ -188,20 +197,42 @@ impl Repository {
         Ok(if side("<:").next().is_none() { Standing::Ahead } else { Standing::Diverged })
     }
 
-    /// It is the change to the branch that is judged, however the history came to it.
-    async fn check_paths(&self, from: &Commit, to: &Commit, visitor: &dyn Visitor) -> Result<()> {
-        let diff = self.git().verb("diff-tree -r --name-only --no-renames -z");
-        let changed = diff.args([from, to]).run().await?;
-        let refused: Vec<_> = fields(&changed).filter(|path| !visitor.may_change(path)).collect();
-        let more = match refused.len() {
-            0 => return Ok(()),
-            1..=NAMED => String::new(),
-            count => format!(" and {} more", count - NAMED),
+    /// A repository within a checkout that is no submodule is committed as a link to a commit that
+    /// only its sandbox has, and without its files.
+    async fn check_gitlinks(&self, differences: &[Difference], head: &Commit) -> Result<()> {
+        let is_gitlink = |it: &&Difference| it.new.as_ref().is_some_and(Entry::is_gitlink);
+        let mut links = differences.iter().filter(is_gitlink).peekable();
+        if links.peek().is_none() {
+            return Ok(());
+        }
+        let list = self.git().verb("config -z --blob").arg(format!("{head}:.gitmodules"));
+        let (_, settings) = list.args(["--get-regexp", r"^submodule\..*\.path$"]).ask().await?;
+        let is_submodule = |path: &Path| {
+            fields(&settings).any(|it| it.split_once('\n').is_some_and(|(_, it)| path == it))
         };
-        let named = &refused[..refused.len().min(NAMED)];
-        let message = format!("{} may not change {named:?}{more}", visitor.name());
-        Err(Error::new(ErrorKind::PermissionDenied, message))
+        let Some(Difference { path, .. }) = links.find(|it| !is_submodule(&it.path)) else {
+            return Ok(());
+        };
+        let message = format!(
+            "{path:?} is a repository of its own, and was committed without its files: \
+             `submit` carries them"
+        );
+        Err(Error::new(ErrorKind::InvalidInput, message))
     }
+}
+
+/// It is the change to the branch that is judged, however the history came to it.
+fn check_paths(differences: &[Difference], visitor: &dyn Visitor) -> Result<()> {
+    let changed = differences.iter().map(|it| it.path.to_string_lossy());
+    let refused: Vec<_> = changed.filter(|path| !visitor.may_change(path)).collect();
+    let more = match refused.len() {
+        0 => return Ok(()),
+        1..=NAMED => String::new(),
+        count => format!(" and {} more", count - NAMED),
+    };
+    let named = &refused[..refused.len().min(NAMED)];
+    let message = format!("{} may not change {named:?}{more}", visitor.name());
+    Err(Error::new(ErrorKind::PermissionDenied, message))
 }
 
 fn check_branch(branch: &Branch, visitor: &dyn Visitor) -> Result<()> {

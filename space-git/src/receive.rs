@@ -15,13 +15,15 @@ use crate::{
     Branch, Commit, Repository, Submission, Visitor,
     packet::{self, Band, FLUSH},
     queue::Source,
-    repository::saved_reference,
+    repository::{branches_reference, saved_reference},
 };
 
 const NONE: &str = "0000000000000000000000000000000000000000";
 const CAPABILITIES: &str = "report-status side-band-64k ofs-delta quiet object-format=sha1";
 /// What a sandbox pushes its work in progress to.
 const SAVED: &str = "refs/saved";
+/// What it pushes its other branches and its stashes to, as the parents of one commit.
+const BRANCHES: &str = "refs/saved-branches";
 const MAX_REFS: usize = 256;
 const MAX_PACK: &str = "--max-input-size=2147483648";
 /// What all objects of a workspace may take.
@@ -142,6 +144,8 @@ impl Repository {
             return invalid("that is not a commit");
         } else if reference == SAVED {
             return self.set(&saved_reference(visitor.sandbox()), &work).await.map(|()| None);
+        } else if reference == BRANCHES {
+            return self.set(&branches_reference(visitor.sandbox()), &work).await.map(|()| None);
         }
         let Some(branch) = branch else { return invalid("a workspace takes branches alone") };
         let branch: Branch = branch.parse()?;

@@ -9,7 +9,7 @@ use std::{
 
 use space_core::{Context, Error, ErrorKind, Result, SandboxId, blocking};
 
-use crate::{Branch, Commit, Ledger, git::Git};
+use crate::{Branch, Commit, Ledger, Mark, git::Git};
 
 /// A workspace's repository. Clones of this share its queues, so a process opens it once.
 #[derive(Clone, Debug)]
@@ -125,7 +125,25 @@ impl Repository {
         self.set(&format!("refs/space/{sandbox}/kept/{work}"), &work).await
     }
 
-    /// The last of a sandbox's work that was applied to a directory.
+    /// A commit whose parents are the local branches and stashes that a sandbox had beside that
+    /// work, if it had any. Its message names them.
+    pub async fn saved_branches(&self, sandbox: SandboxId) -> Result<Option<Commit>> {
+        let others = self.resolve(&branches_reference(sandbox)).await?;
+        let Some(others) = others else { return Ok(None) };
+        Ok(self.resolve(&format!("{others}^")).await?.map(|_| others))
+    }
+
+    /// The work that was applied to a directory under this mark, if any was.
+    pub async fn marked(&self, mark: &Mark) -> Result<Option<Commit>> {
+        self.resolve(&mark.reference()).await
+    }
+
+    /// Notes what [`marked`](Self::marked) gives.
+    pub async fn set_marked(&self, mark: &Mark, work: &Commit) -> Result<()> {
+        self.set(&mark.reference(), work).await
+    }
+
+    /// The applied work that a sandbox's saved work descends from.
     pub async fn applied(&self, sandbox: SandboxId) -> Result<Option<Commit>> {
         self.resolve(&format!("refs/space/{sandbox}/applied")).await
     }
@@ -207,6 +225,10 @@ impl Repository {
 
 pub(crate) fn saved_reference(sandbox: SandboxId) -> String {
     format!("refs/space/{sandbox}/saved")
+}
+
+pub(crate) fn branches_reference(sandbox: SandboxId) -> String {
+    format!("refs/space/{sandbox}/branches")
 }
 
 pub(crate) fn unrelated() -> Error {

@@ -6,7 +6,7 @@ use base64::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use space_core::Result;
-use space_git::{Commit, Conflict, Submission};
+use space_git::{Changes, Commit, Conflict, Submission};
 
 use crate::{
     Sandbox,
@@ -28,10 +28,27 @@ pub struct Synced {
 #[non_exhaustive]
 #[must_use = "there may be conflicts"]
 pub struct Applied {
-    /// The files that were changed.
+    /// The files that were added, changed or deleted, in order.
     pub paths: Vec<String>,
+    /// Those that are new.
+    #[serde(default)]
+    pub added: Vec<String>,
+    /// Those that have another content, mode or type.
+    #[serde(default)]
+    pub changed: Vec<String>,
+    /// Those that are gone.
+    #[serde(default)]
+    pub deleted: Vec<String>,
     /// If there is one, no file was changed.
     pub conflicts: Vec<Conflict>,
+}
+
+impl From<Changes> for Applied {
+    fn from(Changes { added, changed, deleted }: Changes) -> Self {
+        let mut paths = [&added[..], &changed, &deleted].concat();
+        paths.sort();
+        Self { paths, added, changed, deleted, conflicts: Vec::new() }
+    }
 }
 
 impl Sandbox {
@@ -50,6 +67,8 @@ impl Sandbox {
 
     /// Saves `/workspace` as it is, without its ignored files, to `refs/space/ID/saved`. That also
     /// happens every minute in which it has changed, and before a pause, suspend, stop or removal.
+    ///
+    /// If a file cannot be read, the rest is saved, and this fails and names it.
     pub async fn save_work(&self) -> Result<Commit> {
         self.call::<op::SaveWork>().await
     }
@@ -62,7 +81,8 @@ impl Sandbox {
     }
 
     /// Makes its [changes](Self::diff) in the directory that its workspace came from, merged with what
-    /// has been done there since. The index and the branches there are not touched.
+    /// has been done there since. It makes all of them or none, whatever stops it. The index and the
+    /// branches there are not touched.
     pub async fn apply(&self) -> Result<Applied> {
         self.call::<op::ApplyWork>().await
     }

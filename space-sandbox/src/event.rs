@@ -62,6 +62,9 @@ pub enum EventKind {
         to: CheckpointId,
         /// What it was before, if that was saved.
         undo: Option<CheckpointId>,
+        /// Whether that has the disk alone, so that the sandbox has booted.
+        #[serde(default)]
+        processes_lost: bool,
     },
     /// Its VM died, and it goes on from saved state.
     #[non_exhaustive]

@@ -1,7 +1,12 @@
 //! A sandbox's checkpoints, rewinds and forks.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::{
+    fmt,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use space_core::{CheckpointId, Result, uninterrupted};
 
 use crate::{
@@ -28,7 +33,8 @@ impl Sandbox {
     }
 
     /// Makes it what it was at a checkpoint or a time, and runs it. If that fails, it stays as it is.
-    /// The result is a checkpoint of the present that it left, unless that was dead.
+    /// The result is a checkpoint of the present that it left, unless that was damaged.
+    /// [`Rewind::report`] also says where it has landed.
     ///
     /// It keeps its name, labels, user, directory and environment. Calls and streams from before end
     /// with [`Interrupted`](crate::ErrorKind::Interrupted), and [`attach`](Self::attach) finds the
@@ -123,6 +129,45 @@ impl Rewind {
         self.request.discard = true;
         self
     }
+
+    /// Rewinds, and says where it has landed and whether it has processes there.
+    pub async fn report(self) -> Result<Rewound> {
+        self.sandbox.runtime().call::<op::RewindSandbox>(self.request).await
+    }
+}
+
+/// What a rewind has done. As text it says so in a sentence or two.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Rewound {
+    /// Where it has landed.
+    pub to: Checkpoint,
+    /// Whether that has the disk alone, so that the sandbox has booted.
+    pub processes_lost: bool,
+    /// A later checkpoint of the disk alone, which a rewind to a time passed over for one with memory.
+    pub skipped: Option<CheckpointId>,
+    /// The present that it has left, if that was saved.
+    #[schemars(with = "Nullable<Checkpoint>")]
+    pub undo: Option<Checkpoint>,
+}
+
+/// A field that is always there, and may be null.
+#[derive(JsonSchema)]
+#[schemars(inline)]
+struct Nullable<T>(Option<T>);
+
+impl fmt::Display for Rewound {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let time = humantime_serde::re::humantime::format_rfc3339_seconds(self.to.created);
+        write!(f, "rewound to {}, of {time}, ", self.to.id)?;
+        f.write_str(match self.processes_lost {
+            true => "which has the disk alone: its processes are lost, and it has booted",
+            false => "with its processes",
+        })?;
+        self.skipped.iter().try_for_each(|later| {
+            write!(f, "; {later} has later files but no processes, and was passed over")
+        })
+    }
 }
 
 impl IntoFuture for Rewind {
@@ -130,9 +175,7 @@ impl IntoFuture for Rewind {
     type IntoFuture = Pending<Option<Checkpoint>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(
-            async move { self.sandbox.runtime().call::<op::RewindSandbox>(self.request).await },
-        )
+        Box::pin(async move { Ok(self.report().await?.undo) })
     }
 }
 

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use humantime_serde::re::humantime;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use space_core::{
@@ -13,7 +14,7 @@ use space_core::{
     schema::{Span, Time},
 };
 
-use crate::{Ancestor, Grant, Idle, Timeline, api::requests::lenient};
+use crate::{Ancestor, Grant, Idle, RecoverFrom, Timeline, api::requests::lenient};
 
 /// What a sandbox is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -30,7 +31,8 @@ pub enum State {
     Suspended,
     /// Only its disk is kept.
     Stopped,
-    /// Its VM has died or cannot start. [`SandboxInfo::failure`] says why, and a rewind brings it back.
+    /// Its VM has died or cannot start. [`SandboxInfo::failure`] says why. `resume` goes on from
+    /// its disk, and a rewind from a checkpoint.
     Failed,
     /// It is gone for good.
     Removed,
@@ -87,6 +89,9 @@ pub struct SandboxInfo {
     /// What happens when it is idle.
     #[serde(deserialize_with = "lenient")]
     pub idle: Idle,
+    /// What it goes on from if its VM dies.
+    #[serde(default)]
+    pub recover_from: RecoverFrom,
     /// The checkpoint that it was created or forked from.
     pub origin: Option<Ancestor>,
     /// The checkpoint that its present comes from.
@@ -109,7 +114,7 @@ pub struct SandboxInfo {
     pub failure: Option<Error>,
 }
 
-/// How a durable sandbox came back after its VM or its host had died.
+/// How a sandbox came back after its VM or its host had died. As text it says so in a few sentences.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Recovery {
@@ -125,8 +130,38 @@ pub struct Recovery {
     #[serde(with = "humantime_serde")]
     #[schemars(with = "Span")]
     pub lost: Duration,
-    /// Its disk as the dead VM left it, to get later files back from.
+    /// Its disk as the dead VM left it.
     pub disk: Option<CheckpointId>,
+    /// Whether it has gone back to an earlier disk, which may lack files that were synced.
+    #[serde(default)]
+    pub files_lost: bool,
+    /// Whether it has booted, so that its processes and its memory are gone.
+    #[serde(default)]
+    pub processes_lost: bool,
+    /// If so, the last checkpoint that has them. It is kept for a rewind.
+    pub memory: Option<CheckpointId>,
+}
+
+impl fmt::Display for Recovery {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let time = humantime::format_rfc3339_seconds(self.time);
+        let from = self.checkpoint.map_or("its template".into(), |id| id.to_string());
+        let age = humantime::format_duration(Duration::from_secs(self.lost.as_secs()));
+        write!(f, "its VM died, and was restarted at {time} ({}). ", self.cause)?;
+        match (self.files_lost, self.disk) {
+            (false, _) => f.write_str("It has all files that were synced.")?,
+            (true, None) => write!(f, "It has the files of {from}, from {age} before.")?,
+            (true, Some(disk)) => write!(
+                f,
+                "It has the files of {from}, from {age} before, and {disk} has later ones."
+            )?,
+        }
+        match (self.processes_lost, self.memory) {
+            (false, _) => write!(f, " Its processes are those of {from}."),
+            (true, None) => f.write_str(" Its processes are lost."),
+            (true, Some(id)) => write!(f, " Its processes are lost: a rewind to {id} has them."),
+        }
+    }
 }
 
 #[cfg(test)]

@@ -68,6 +68,7 @@ mod notes;
 mod pool;
 mod port;
 mod process;
+mod removal;
 mod runtime;
 mod sandbox;
 mod sandboxes;
@@ -94,10 +95,10 @@ pub use files::{
     Change, ChangeKind, CreateFile, Download, FileKind, FileReader, FileWriter, Files, Metadata,
     OpenFile, Upload, Watch, Watcher,
 };
-pub use history::{Fork, Moment, Rewind, TakeCheckpoint};
+pub use history::{Fork, Moment, Rewind, Rewound, TakeCheckpoint};
 pub use info::{Recovery, SandboxInfo, State};
 pub use keys::{CreateKey, Key, Keys, NewKey};
-pub use limits::{Idle, Quota, Timeline};
+pub use limits::{Idle, Quota, RecoverFrom, Timeline};
 pub use moving::{Bucket, Sent};
 pub use nodes::{NodeInfo, Nodes};
 pub use notes::{Notes, PutNote, SearchNotes};
@@ -107,6 +108,7 @@ pub use process::{
     Child, ChildInput, ChildOutput, Command, ExitStatus, Output, ProcessId, ProcessInfo, Signal,
     Stdio,
 };
+pub use removal::{PendingWork, Removal, Removed};
 pub use runtime::{Runtime, Shutdown};
 pub use sandbox::{Sandbox, Update};
 pub use sandboxes::{CreateSandbox, Sandboxes, Source};

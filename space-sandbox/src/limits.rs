@@ -145,6 +145,19 @@ impl Timeline {
     }
 }
 
+/// What a sandbox goes on from when its VM has died, and its disk is newer than its last checkpoint
+/// with memory. The other of the two is kept as a checkpoint.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum RecoverFrom {
+    /// It boots from its disk, as any machine would. It keeps what was synced, and loses its processes.
+    #[default]
+    Disk,
+    /// It returns to that checkpoint. It keeps the processes of then, and loses the files since.
+    Memory,
+}
+
 /// Gives a builder with a field `request.choices` its setters.
 macro_rules! choice_setters {
     () => {
@@ -163,6 +176,12 @@ macro_rules! choice_setters {
         /// What happens when it is idle.
         pub fn idle(mut self, idle: crate::Idle) -> Self {
             self.request.choices.idle = Some(idle);
+            self
+        }
+
+        /// What it goes on from if its VM dies. By default that is its disk.
+        pub fn recover_from(mut self, choice: crate::RecoverFrom) -> Self {
+            self.request.choices.recover_from = Some(choice);
             self
         }
 

@@ -108,7 +108,7 @@ impl Sandbox {
         self.call::<op::StopSandbox>().await
     }
 
-    /// Makes it run, from whatever state it is in.
+    /// Makes it run, from whatever state it is in. One whose VM has died goes on from its disk.
     pub async fn resume(&self) -> Result<()> {
         self.call::<op::ResumeSandbox>().await
     }
@@ -125,13 +125,10 @@ impl Sandbox {
         }
     }
 
-    /// Ends it, whatever state it is in, and removes its files and its automatic checkpoints. Its
-    /// forks stay, and so do the checkpoints that were asked for.
-    pub async fn remove(&self) -> Result<()> {
-        match self.call::<op::RemoveSandbox>().await {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            removed => removed,
-        }
+    /// What has happened to it that no caller has been told of, as sentences for a person or a model:
+    /// a restart after a crash, or what an import could not carry. Each is given once.
+    pub async fn take_notices(&self) -> Result<Vec<String>> {
+        self.call::<op::TakeNotices>().await
     }
 
     pub(crate) fn runtime(&self) -> &Runtime {

@@ -35,6 +35,9 @@ pub struct Workspace {
     pub upstream: Option<String>,
     /// The directory that it was taken from.
     pub directory: Option<PathBuf>,
+    /// The untracked credentials and the submodules in that directory, whose files it lacks.
+    #[serde(default)]
+    pub left_out: Vec<String>,
 }
 
 impl Runtime {
@@ -161,9 +164,17 @@ impl CreateWorkspace {
     }
 
     /// Takes a directory as it is now, with its uncommitted work and without its ignored files.
+    /// Untracked credentials, such as `.env` and private keys, are [left out](Workspace::left_out) too.
     /// [`Sandbox::apply`](crate::Sandbox::apply) brings changes back.
     pub fn directory(mut self, path: impl Into<PathBuf>) -> Self {
         self.request.directory = Some(absolute(path));
+        self
+    }
+
+    /// Takes a file or a part of that directory even if it is ignored or a credential. The path is
+    /// from the top of the directory.
+    pub fn include(mut self, path: impl Into<PathBuf>) -> Self {
+        self.request.include.push(path.into());
         self
     }
 }

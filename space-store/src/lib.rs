@@ -35,7 +35,7 @@ pub use mkfs::make_disk;
 #[cfg(feature = "postgres")]
 pub use postgres::Postgres;
 use space_core::{Context, Error, ErrorKind, Result, Storage};
-pub use sparse::checksum;
+pub use sparse::{checksum, same_content};
 pub use sqlite::Sqlite;
 
 /// Opens the storage that `home` has. A new home gets Btrfs if it lies on Btrfs or if a loop image

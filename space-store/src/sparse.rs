@@ -1,9 +1,11 @@
 //! Reads a sparse file's content without its holes.
 
-use std::{fs::File, io, os::unix::fs::FileExt};
+use std::{collections::BTreeSet, fs::File, io, os::unix::fs::FileExt};
 
 use rustix::{fs::SeekFrom, io::Errno};
 use twox_hash::XxHash3_128;
+
+use crate::extents;
 
 /// The offsets of the aligned blocks of `size` bytes that are not wholly in a hole.
 pub(crate) fn blocks(file: &File, size: u64) -> io::Result<Vec<u64>> {
@@ -39,4 +41,28 @@ pub fn checksum(file: &File) -> io::Result<String> {
         }
     }
     Ok(format!("{:032x}", hash.finish_128()))
+}
+
+/// Whether two files have the same content. What they share through reflinks is not read. This blocks.
+pub fn same_content(one: &File, other: &File) -> io::Result<bool> {
+    const SIZE: u64 = 64 << 10;
+    let extents = |file| {
+        let listed = extents::list(file)?.into_iter();
+        io::Result::Ok(BTreeSet::from_iter(listed.map(|it| (it.offset, it.length, it.place))))
+    };
+    let suspects: BTreeSet<_> = match (extents(one), extents(other)) {
+        (Ok(one), Ok(other)) => {
+            let is_shared = |it: &&(_, _, u64)| it.2 != 0 && one.contains(it) && other.contains(it);
+            let own = one.union(&other).filter(|it| !is_shared(it));
+            let blocks = own.flat_map(|(at, length, _)| at / SIZE..(at + length).div_ceil(SIZE));
+            blocks.map(|block| block * SIZE).collect()
+        }
+        _ => blocks(one, SIZE)?.into_iter().chain(blocks(other, SIZE)?).collect(),
+    };
+    for offset in suspects {
+        if read(one, offset, SIZE)? != read(other, offset, SIZE)? {
+            return Ok(false);
+        }
+    }
+    Ok(one.metadata()?.len() == other.metadata()?.len())
 }

@@ -22,6 +22,7 @@ const PACKAGES: &[&str] = &[
     "docker-registry",
     "erofs-utils",
     "git",
+    "git-lfs",
     "mmdebstrap",
     "openssl",
     "postgresql",

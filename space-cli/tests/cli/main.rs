@@ -1,9 +1,11 @@
 //! The `space` program, on real VMs. `cargo xtask test` prepares what it needs.
 #![allow(clippy::unwrap_used)]
 
+mod crashes;
 mod lifecycle;
 mod network;
 mod teams;
+mod work;
 
 use std::{
     env, fs,
@@ -60,6 +62,14 @@ fn until_ended(pid: &dyn std::fmt::Display) {
         assert!(Instant::now() < deadline, "process {pid} lives on");
         std::thread::yield_now();
     }
+}
+
+/// Kills a sandbox's VMM, and waits until the runtime knows.
+fn kill_vmm(home: &Path, name: &str) {
+    let vmm = || json(&mut space(home, &format!("inspect {name} --json")), 0)["vmm_pid"].as_i64();
+    let pid = vmm().unwrap();
+    kill_process(Pid::from_raw(pid.try_into().unwrap()).unwrap(), Signal::KILL).unwrap();
+    while vmm() == Some(pid) {}
 }
 
 fn run_passes_on_streams_and_status(home: &Path) {
@@ -259,6 +269,15 @@ fn main() {
         an_interrupted_run_leaves_no_file,
         a_killed_run_leaves_no_vm_and_a_sound_home,
         teams::a_directory_goes_in_and_the_work_comes_back,
+        work::an_apply_that_meets_an_ignored_directory_changes_nothing,
+        work::an_apply_goes_through_git_lfs,
+        work::only_a_real_deletion_deletes_on_the_host,
+        work::the_files_of_a_nested_repository_come_back,
+        work::rm_saves_all_work_or_refuses,
+        work::an_interrupted_run_keeps_and_names_its_work,
+        work::untracked_credentials_stay_out_unless_they_are_asked_for,
+        crashes::a_crash_keeps_what_was_synced_and_the_next_caller_is_told,
+        crashes::a_rewind_says_where_it_has_landed,
         network::a_policy_a_secret_and_approvals_work_from_a_shell,
         lifecycle::a_sandbox_is_used_saved_rewound_forked_and_moved,
         lifecycle::a_killed_runtime_leaves_its_sandboxes_to_the_next,

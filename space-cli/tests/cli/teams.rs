@@ -4,7 +4,7 @@ use std::{env, fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 
 use crate::{expect, json, space};
 
-fn sh(directory: &Path, script: &str) -> String {
+pub(crate) fn sh(directory: &Path, script: &str) -> String {
     let mut sh = Command::new("sh");
     let git = "git() { command git -c user.name=me -c user.email=me@example.test \"$@\"; }";
     expect(sh.args(["-ec", &format!("{git}; {script}")]).current_dir(directory), 0).0
@@ -39,7 +39,7 @@ pub(crate) fn a_directory_goes_in_and_the_work_comes_back(home: &Path) {
     sh(project, "echo other > b");
     assert!(expect(&mut space("apply box"), 1).0.contains("b: CONFLICT"));
     sh(project, "rm b; echo 11 >> a");
-    assert_eq!(expect(&mut space("apply box"), 0).0, "a\nb\n");
+    assert_eq!(expect(&mut space("apply box"), 0).0, "added   b\nchanged a\n");
     assert_eq!(sh(project, "sed -n '1p;$p' a; cat b"), "one\n11\nnew\n");
     assert_eq!(expect(&mut space("diff box"), 0).0, "");
 

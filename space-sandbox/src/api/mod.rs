@@ -22,8 +22,8 @@ use space_net::Decision;
 use self::{requests::*, wrapping::Wrapping};
 pub use crate::engine::keys::Scope;
 use crate::{
-    Applied, Checkpoint, Grant, Key, NewKey, NodeInfo, Pending, PoolInfo, Quota, SandboxInfo, Sent,
-    Synced, Template, Usage, Workspace,
+    Applied, Checkpoint, Grant, Key, NewKey, NodeInfo, Pending, PoolInfo, Quota, Removed, Rewound,
+    SandboxInfo, Sent, Synced, Template, Usage, Workspace,
     engine::{Caller, Desired},
 };
 
@@ -229,8 +229,10 @@ operations! {
     Viewer GET "/sandboxes/{sandbox}" GetSandbox(OnSandbox) -> SandboxInfo = anytime Caller::inspect;
     /// Changes a sandbox's labels, policies or size.
     Agent PATCH "/sandboxes/{sandbox}" UpdateSandbox(Update) as {} -> () = whole Caller::update;
-    /// Removes a sandbox.
-    Agent DELETE "/sandboxes/{sandbox}" RemoveSandbox(OnSandbox) as {} -> () = whole Caller::delete;
+    /// Removes a sandbox, unless the work in its checkout cannot be saved.
+    Agent DELETE "/sandboxes/{sandbox}" RemoveSandbox(Remove) -> Removed = whole Caller::delete;
+    /// Gives, once, what has happened to a sandbox that no caller has been told of.
+    Agent POST "/sandboxes/{sandbox}/notices" TakeNotices(OnSandbox) as {items} -> Vec<String> = whole Caller::take_notices;
     /// Counts a handle of the session.
     Viewer POST "/sandboxes/{sandbox}/handles" AcquireHandle(OnSandbox) -> SandboxInfo = whole Caller::acquire;
     /// Gives a handle back.
@@ -252,7 +254,7 @@ operations! {
     /// Saves a sandbox's disk, memory and processes.
     Agent POST "/sandboxes/{sandbox}/checkpoints" TakeCheckpoint(Save) -> Checkpoint = whole Caller::take_checkpoint;
     /// Returns a sandbox to a checkpoint or a time.
-    Agent POST "/sandboxes/{sandbox}/rewind" RewindSandbox(Rewind) as {undo} -> Option<Checkpoint> = whole Caller::rewind;
+    Agent POST "/sandboxes/{sandbox}/rewind" RewindSandbox(Rewind) -> Rewound = whole Caller::rewind;
     /// Forks a sandbox.
     Agent POST "/sandboxes/{sandbox}/forks" ForkSandbox(Fork) as {items} -> Vec<Outcome<SandboxInfo>> = whole Caller::fork;
     /// Writes a sandbox to an archive on the host.

@@ -19,7 +19,7 @@ use space_core::{
 use space_git::Branch;
 
 use crate::{
-    Bucket, Idle, Timeline,
+    Bucket, Idle, RecoverFrom, Timeline,
     settings::{Settings, Sizes},
 };
 
@@ -44,6 +44,17 @@ requests! {
     pub(crate) struct OnSandbox {
         /// Its name or its id.
         pub(crate) sandbox: Name,
+    }
+
+    pub(crate) struct Remove {
+        /// Its name or its id.
+        pub(crate) sandbox: Name,
+        /// Removes it even if the work in its checkout cannot be saved.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub(crate) force: bool,
+        /// The same, but keeps its disk as a checkpoint in that case.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub(crate) keep_disk: bool,
     }
 
     pub(crate) struct OnCheckpoint {
@@ -102,6 +113,8 @@ requests! {
         pub(crate) labels: BTreeMap<String, Option<String>>,
         pub(crate) timeline: Option<Timeline>,
         pub(crate) idle: Option<Idle>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub(crate) recover_from: Option<RecoverFrom>,
         #[serde(with = "humantime_serde")]
         #[schemars(with = "Option<Span>")]
         pub(crate) lifetime: Option<Duration>,
@@ -333,6 +346,9 @@ requests! {
         pub(crate) upstream: Option<String>,
         pub(crate) token: Option<Value>,
         pub(crate) directory: Option<PathBuf>,
+        /// Paths in the directory that come along even if they are ignored or credentials.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub(crate) include: Vec<PathBuf>,
     }
 
     pub(crate) struct OnWork {

@@ -322,6 +322,7 @@ impl Engine {
             suspends: record.suspends,
             timeline: record.timeline(self.storage.info().reflinks),
             idle: record.habits.idle,
+            recover_from: record.habits.recover_from,
             origin: record.origin,
             latest: record.latest,
             recovery: record.recovery.clone(),

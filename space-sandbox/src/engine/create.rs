@@ -80,6 +80,7 @@ impl Choices {
         }
         habits.timeline = self.timeline.or(habits.timeline);
         habits.idle = self.idle.unwrap_or(habits.idle);
+        habits.recover_from = self.recover_from.unwrap_or(habits.recover_from);
         habits.timeline.iter().try_for_each(|timeline| timeline.check())?;
         ends.expires = self.lifetime.map_or(ends.expires, from_now);
         ends.suspends = self.suspend_in.map_or(ends.suspends, from_now);
@@ -134,6 +135,8 @@ impl Caller {
             origin: seed.ancestor,
             latest: seed.ancestor,
             recovery: None,
+            notices: Vec::new(),
+            work_is_saved: false,
             abroad: Default::default(),
         })
     }

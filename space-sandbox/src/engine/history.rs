@@ -24,7 +24,7 @@ use super::{
     rights::Endowment,
 };
 use crate::{
-    Checkpoint, EventKind, Reason, SandboxInfo,
+    Checkpoint, EventKind, Reason, Rewound, SandboxInfo,
     api::requests::{Fork, Nothing, OnCheckpoint, OnSandbox, Outcome, Rewind, Save, When},
 };
 
@@ -79,32 +79,33 @@ impl Caller {
     }
 
     /// A time stands for the last checkpoint before it, or one with memory that is nearly as late.
-    async fn resolve(&self, cell: &Cell, when: When) -> Result<Pin> {
-        let id: CheckpointId = match when {
-            When::Checkpoint(id) => id,
-            When::Time(time) => {
-                let earlier =
-                    self.history(cell.id).await?.into_iter().filter(|entry| entry.created <= time);
-                let best = earlier
-                    .max_by_key(|entry| {
-                        entry.created + if entry.memory { WORTH_OF_MEMORY } else { Duration::ZERO }
-                    })
-                    .map(|entry| entry.id);
-                best.ok_or_else(|| {
-                    Error::new(
-                        ErrorKind::NotFound,
-                        format!("{} has no checkpoint that old", cell.id),
-                    )
-                })?
-            }
+    /// In that case the last is given too.
+    async fn choose(&self, cell: &Cell, when: When) -> Result<(Pin, Option<CheckpointId>)> {
+        let time = match when {
+            When::Checkpoint(id) => return Ok((self.visible(id).await?.0, None)),
+            When::Time(time) => time,
         };
-        Ok(self.visible(id).await?.0)
+        let mut earlier = self.history(cell.id).await?;
+        earlier.retain(|entry| entry.created <= time);
+        let best = earlier.iter().max_by_key(|entry| {
+            entry.created + if entry.memory { WORTH_OF_MEMORY } else { Duration::ZERO }
+        });
+        let best = best.ok_or_else(|| {
+            Error::new(ErrorKind::NotFound, format!("{} has no checkpoint that old", cell.id))
+        })?;
+        let skipped = earlier.last().map(|last| last.id).filter(|last| *last != best.id);
+        Ok((self.visible(best.id).await?.0, skipped))
     }
 
-    pub(crate) async fn rewind(self, request: Rewind) -> Result<Option<Checkpoint>> {
+    async fn resolve(&self, cell: &Cell, when: When) -> Result<Pin> {
+        Ok(self.choose(cell, when).await?.0)
+    }
+
+    pub(crate) async fn rewind(self, request: Rewind) -> Result<Rewound> {
         let cell = self.find(&request.sandbox)?;
         let rewind = async {
-            let pin = self.resolve(&cell, request.to).await?;
+            let (pin, skipped) = self.choose(&cell, request.to).await?;
+            let to = self.visible(pin.id).await?.1.checkpoint.clone();
             let seed = self.seed_of(pin.clone(), Default::default(), true).await?;
             let _admitted = self.admit(&cell, seed.spec.resources)?;
             let undo = if request.discard { None } else { self.save_for_undo(&cell).await? };
@@ -115,25 +116,32 @@ impl Caller {
             };
             cell.live().work.has_gone_back = true;
             self.start(&cell, seed.origin.clone(), None, rewind).await?;
-            let (to, undo) = (pin.id, undo.map(|(_, checkpoint)| checkpoint));
-            self.emit(&cell, EventKind::Rewound { to, undo: undo.as_ref().map(Checkpoint::id) });
+            let undo = undo.map(|(_, checkpoint)| checkpoint);
+            let processes_lost = !matches!(seed.origin, Origin::Whole(..));
+            let event = EventKind::Rewound {
+                to: to.id,
+                undo: undo.as_ref().map(Checkpoint::id),
+                processes_lost,
+            };
+            self.emit(&cell, event);
             self.thin(&cell).await;
-            self.settle(&cell).await.map(|()| undo)
+            self.settle(&cell).await.map(|()| Rewound { to, processes_lost, skipped, undo })
         };
         let rewind = rewind.instrument(tracing::info_span!("rewind", sandbox = %cell.id));
         self.in_turn(&cell, rewind).await.map_err(|error| error.during("cannot rewind"))
     }
 
-    /// A present that is dead or damaged needs no saving, and must not stand in the way.
+    /// Of a VM that has died, this saves the disk. A present that is damaged must not stand in the way.
     async fn save_for_undo(&self, cell: &Arc<Cell>) -> Result<Option<(Pin, Checkpoint)>> {
         let save = async || {
-            let is_unsettled =
-                matches!(cell.live().observed(), Observed::Lost | Observed::Unclaimed);
-            if is_unsettled
-                && let Err(error) = self.settle(cell).await
-                && cell.live().record.vm.is_some()
-            {
-                return Err(error);
+            let observed = cell.live().observed();
+            let settled = match observed {
+                Observed::Lost => self.salvage(cell).await,
+                Observed::Unclaimed => self.settle(cell).await,
+                _ => Ok(()),
+            };
+            if cell.live().record.vm.is_some() {
+                settled?;
             }
             self.advance(cell, Reason::Undo, None, true).await
         };

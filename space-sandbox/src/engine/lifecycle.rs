@@ -20,6 +20,10 @@ impl Caller {
     pub(crate) async fn bring(self, request: OnSandbox, desired: Desired) -> Result<()> {
         let cell = self.find(&request.sandbox)?;
         let bring = async {
+            // An ephemeral sandbox does not come back by itself, and its owner has now asked for that.
+            if desired == Desired::Running && cell.live().observed() == Observed::Lost {
+                self.salvage(&cell).await?;
+            }
             let at_rest = matches!(cell.live().observed(), Observed::Saved { .. })
                 && !cell.live().record.desired.needs_vm();
             // What is suspended or stopped stands still already.
@@ -30,15 +34,6 @@ impl Caller {
             }
         };
         self.in_turn(&cell, bring).await
-    }
-
-    pub(crate) async fn delete(self, request: OnSandbox) -> Result<()> {
-        let cell =
-            self.look_up(&request.sandbox).map_or_else(|| self.find(&request.sandbox), Ok)?;
-        if self.agent.is_some() {
-            self.commit(&cell, |record| record.desired = Desired::Removed, |_| ()).await?;
-        }
-        self.remove(&cell).await
     }
 
     /// The running VM of a sandbox, which is resumed, woken or booted if need be, and a way to it that

@@ -134,6 +134,7 @@ impl Engine {
             engine.state.remove(Document::new(REMOVED, id, 1, "")).await?;
         }
         if engine.is_in_cluster() { engine.refresh().await } else { engine.read_shared().await }?;
+        engine.finish_applies().await;
         engine.load(records).await?;
         for cell in engine.cells() {
             let (is_over, is_settled) = {

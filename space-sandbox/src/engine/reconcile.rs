@@ -1,26 +1,20 @@
 //! Takes the steps that [`plan`] decides on.
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::SystemTime};
 
 use futures::future::BoxFuture;
-use space_core::{Document, Error, ErrorKind, Result};
+use space_core::{Error, ErrorKind, Result};
 use tracing::Instrument;
 
 use super::{
     Desired, Engine,
     cell::{Cell, Presence},
-    instance::{DISK, Instance, Origin},
+    instance::{Instance, Origin},
     manifest::BOOT_COLD,
     plan::{self, Step},
-    record::{KIND, Record, Vm},
+    record::{Record, Vm},
 };
-use crate::{Checkpoint, EventKind, Reason, Recovery};
-
-/// A sandbox whose VM dies this often within this time is not started again until it is used.
-const CRASH_LOOP: (usize, Duration) = (3, Duration::from_secs(60));
+use crate::{EventKind, Reason};
 
 impl Engine {
     /// Takes steps until there is none to take. The caller has the turn.
@@ -56,12 +50,19 @@ impl Engine {
                 let trust = |record: &mut Record| record.spec.authority = authority.clone();
                 self.start(cell, origin, None, trust).await
             }
-            Step::Adopt => self.adopt(cell).await,
-            Step::Pause => {
-                self.keep_work_safe(cell).await;
-                instance()?.set_paused(true).await
+            Step::Adopt => {
+                self.note_saved_work(cell, false).await?;
+                self.adopt(cell).await
             }
-            Step::Resume => instance()?.set_paused(false).await,
+            Step::Pause => {
+                let is_saved = self.keep_work_safe(cell).await;
+                instance()?.set_paused(true).await?;
+                self.note_saved_work(cell, is_saved).await
+            }
+            Step::Resume => {
+                self.note_saved_work(cell, false).await?;
+                instance()?.set_paused(false).await
+            }
             Step::Save { memory } => {
                 let (reason, how) =
                     if memory { (Reason::Suspend, "suspended") } else { (Reason::Stop, "stopped") };
@@ -76,11 +77,16 @@ impl Engine {
                 .await
             }
             Step::Salvage => self.salvage(cell).await,
-            Step::Destroy => {
-                self.keep_work_safe(cell).await;
-                self.destroy(cell).await
-            }
+            Step::Destroy => self.dispose_of(cell).await,
         }
+    }
+
+    /// Notes whether its workspace has all of its work, which holds only while it stands still.
+    async fn note_saved_work(&self, cell: &Cell, is_saved: bool) -> Result<()> {
+        if cell.live().record.work_is_saved == is_saved {
+            return Ok(());
+        }
+        self.commit(cell, |record| record.work_is_saved = is_saved, |_| ()).await
     }
 
     /// Starts a VM, and puts it in place of any other as it stores `change`. To the next runtime,
@@ -126,7 +132,7 @@ impl Engine {
                 Some(Vm { key: instance.volume.key().into(), backend: instance.backend.clone() });
             let store = |record: &mut Record| {
                 change(record);
-                record.vm = vm;
+                (record.vm, record.work_is_saved) = (vm, false);
             };
             self.commit(cell, store, |live| {
                 live.touch();
@@ -257,7 +263,7 @@ impl Engine {
         how: &str,
     ) -> Result<()> {
         let memory = reason != Reason::Stop;
-        self.keep_work_safe(cell).await;
+        let is_saved = self.keep_work_safe(cell).await;
         if !memory && !instance.is_paused() {
             instance.sync(true).await?;
         }
@@ -267,108 +273,12 @@ impl Engine {
         let rest = |record: &mut Record| {
             record.stand_on(&pin);
             record.vm = None;
+            record.work_is_saved |= is_saved;
         };
         self.commit(cell, rest, |live| live.presence = Presence::None).await?;
         instance.stop(cell.interrupted(how).with_remedy("`attach` finds a process again")).await;
         self.thin(cell).await;
         Ok(())
-    }
-
-    async fn salvage(&self, cell: &Cell) -> Result<()> {
-        let (record, instance, now) = (cell.record(), cell.instance(), SystemTime::now());
-        let Some(vm) = record.vm.clone() else { return Ok(()) };
-        if let Some(instance) = &instance {
-            instance.machine.kill().await;
-        }
-        let directory = self.storage.path(&vm.volume()?);
-        let mut disk = None;
-        // A power cut soon after a start can take the whole disk file with it.
-        if directory
-            .join(DISK)
-            .metadata()
-            .is_ok_and(|disk| disk.len() == record.spec.resources.disk().as_bytes())
-        {
-            let checkpoint = Checkpoint {
-                parent: record.latest,
-                ..Checkpoint::new(cell.id, &record.spec, &vm.backend, Reason::Crash, false)
-            };
-            let kept = async {
-                self.publish(
-                    self.copy(&directory, vec![DISK]).await?,
-                    &checkpoint,
-                    &record.namespace,
-                    &record.spec,
-                )
-                .await
-            };
-            disk = Some(
-                kept.await.map_err(|error| error.during("cannot keep the disk of its dead VM"))?,
-            );
-        }
-        // Without a checkpoint that has its processes, its own disk is the best there is.
-        let head = record.head_checkpoint().and_then(|id| self.catalog.hold(id));
-        let from = match head.clone().filter(|_| record.head.is_some_and(|head| head.memory)) {
-            Some(head) => Some(head),
-            None => disk.clone().or(head),
-        };
-        let recovery = Recovery {
-            time: now,
-            cause: instance
-                .and_then(|it| it.fate())
-                .map_or("its VM was gone when the runtime opened".into(), |fate| {
-                    fate.message().into()
-                }),
-            checkpoint: from.as_ref().map(|from| from.id),
-            lost: now
-                .duration_since(from.as_ref().map_or(record.created, |from| from.created))
-                .unwrap_or_default(),
-            disk: disk.as_ref().map(|disk| disk.id),
-        };
-        let crashes = {
-            let crashes = &mut cell.live().crashes;
-            crashes.retain(|time| now.duration_since(*time).is_ok_and(|age| age < CRASH_LOOP.1));
-            crashes.push(now);
-            crashes.len()
-        };
-        let recover = |record: &mut Record| {
-            match &from {
-                Some(from) if recovery.disk == Some(from.id) => record.stand_on(from),
-                from => record.latest = from.as_ref().map(|from| from.ancestor()),
-            }
-            (record.vm, record.recovery) = (None, Some(recovery.clone()));
-            if crashes >= CRASH_LOOP.0 {
-                record.desired = record.desired.max(Desired::Suspended);
-            }
-        };
-        let old = self.commit(cell, recover, |live| std::mem::take(&mut live.presence)).await?;
-        cell.live().work.has_gone_back = true;
-        self.emit(cell, EventKind::Recovered { recovery });
-        self.dismiss(old, Some(vm), cell.interrupted("recovered")).await?;
-        self.thin(cell).await;
-        Ok(())
-    }
-
-    pub(super) async fn destroy(&self, cell: &Cell) -> Result<()> {
-        let (presence, record, generation) = {
-            let mut live = cell.live();
-            live.pin = None;
-            (std::mem::take(&mut live.presence), live.record.clone(), live.generation)
-        };
-        self.dismiss(presence, record.vm, cell.interrupted("removed")).await?;
-        self.catalog.drop_automatic(cell.id);
-        let collected = self.collect().await;
-        #[cfg(feature = "cluster")]
-        if let Some((fleet, node)) = self.node() {
-            node.remove_row(fleet, cell.id).await;
-        }
-        if record.durable && !self.is_in_cluster() {
-            self.state.remove(Document::new(KIND, cell.id, generation, "")).await?;
-        }
-        space_core::lock(&self.registry).remove(cell);
-        self.recount();
-        let mut live = cell.live();
-        (live.gone, live.record.desired) = (true, Desired::Removed);
-        collected
     }
 
     /// Stores a desired state and makes it true, or else goes back to the one before. The caller has
@@ -411,29 +321,6 @@ impl Engine {
         operation
             .await
             .map_err(|error| if is_removed() { cell.interrupted("removed") } else { error })
-    }
-
-    pub(super) async fn remove(self: &Arc<Self>, cell: &Arc<Cell>) -> Result<()> {
-        if let Err(error) =
-            self.commit(cell, |record| record.desired = Desired::Removed, |_| ()).await
-            && cell.live().record.desired != Desired::Removed
-        {
-            if error.kind() != ErrorKind::StorageFull {
-                return Err(error);
-            }
-            // Its files make the room that the state store needs.
-            cell.live().record.desired = Desired::Removed;
-        }
-        self.keep_work_safe(cell).await;
-        // The VM goes first, because the operation whose turn it is may be waiting for it.
-        let presence = cell.live().presence.clone();
-        match presence {
-            Presence::Instance(instance) => instance.stop(cell.interrupted("removed")).await,
-            Presence::Unclaimed(machine) => machine.kill().await,
-            Presence::None => {}
-        }
-        let _turn = cell.turn.lock().await;
-        self.settle(cell).await
     }
 }
 

@@ -8,9 +8,10 @@ use space_core::{
 };
 
 use super::{Desired, instance::Spec, workspaces::checkout::Checkout};
-use crate::{Ancestor, Grant, Idle, Recovery, Timeline};
+use crate::{Ancestor, Grant, Idle, RecoverFrom, Recovery, Timeline};
 
 pub(super) const KIND: &str = "sandbox";
+const MAX_NOTICES: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Record {
@@ -56,6 +57,12 @@ pub(crate) struct Record {
     /// The parent of its next checkpoint.
     pub(super) latest: Option<Ancestor>,
     pub(super) recovery: Option<Recovery>,
+    /// What its next caller is to be told.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) notices: Vec<String>,
+    /// Whether it has stood still since its checkout was last saved, or its work may be destroyed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) work_is_saved: bool,
     #[serde(default, skip_serializing_if = "Abroad::is_empty")]
     pub(super) abroad: Abroad,
 }
@@ -94,6 +101,8 @@ pub(super) struct Habits {
     /// `None` leaves it to the storage.
     pub(super) timeline: Option<Timeline>,
     pub(super) idle: Idle,
+    #[serde(default)]
+    pub(super) recover_from: RecoverFrom,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -148,6 +157,28 @@ impl Record {
             Saved::Checkpoint(id) => Some(id),
             Saved::Template(_) => None,
         }
+    }
+
+    /// The last checkpoint of its line that has its processes, as far as the record knows.
+    pub(super) fn last_with_memory(&self) -> Option<CheckpointId> {
+        match self.head?.memory {
+            true => self.head_checkpoint(),
+            false => {
+                let recovery = self.recovery.as_ref();
+                recovery.filter(|it| it.checkpoint == self.head_checkpoint())?.memory
+            }
+        }
+    }
+
+    /// Keeps something to tell its next caller. The oldest go if nobody asks.
+    pub(super) fn notify(&mut self, notice: String) {
+        self.notices.drain(..self.notices.len().saturating_sub(MAX_NOTICES - 1));
+        self.notices.push(notice);
+    }
+
+    pub(super) fn note_recovery(&mut self, recovery: Recovery) {
+        self.notify(recovery.to_string());
+        self.recovery = Some(recovery);
     }
 
     /// Its timeline, on a storage that has `reflinks` or not.

@@ -112,24 +112,7 @@ impl Engine {
                 instance.fate().map_or(Ok(()), Err)?;
                 instance.save(self, cell.id, &record.spec, reason, memory).await?
             }
-            None => {
-                let (directory, manifest) = self.open_head(&record).await?;
-                let memory = memory && record.head.is_some_and(|head| head.memory);
-                manifest.verify(&directory, memory).await?;
-                let draft = self
-                    .copy(&directory, manifest.names(memory).map(Name::as_str).collect())
-                    .await?;
-                (
-                    draft,
-                    Checkpoint::new(
-                        cell.id,
-                        &record.spec,
-                        &manifest.checkpoint.isolation,
-                        reason,
-                        memory,
-                    ),
-                )
-            }
+            None => self.copy_head(&record, reason, memory).await?,
         };
         if cell.live().moved {
             draft.discard().await;
@@ -143,6 +126,34 @@ impl Engine {
         }
         self.emit(cell, EventKind::Checkpointed { checkpoint: checkpoint.clone() });
         Ok((pin, checkpoint))
+    }
+
+    async fn copy_head(
+        &self,
+        record: &Record,
+        reason: Reason,
+        memory: bool,
+    ) -> Result<(Draft, Checkpoint)> {
+        let (directory, manifest) = self.open_head(record).await?;
+        let memory = memory && record.head.is_some_and(|head| head.memory);
+        manifest.verify(&directory, memory).await?;
+        let draft =
+            self.copy(&directory, manifest.names(memory).map(Name::as_str).collect()).await?;
+        let isolation = &manifest.checkpoint.isolation;
+        Ok((draft, Checkpoint::new(record.id, &record.spec, isolation, reason, memory)))
+    }
+
+    /// Makes a checkpoint of the disk in its head, whatever has become of its VM.
+    pub(super) async fn save_head(
+        &self,
+        cell: &Cell,
+        reason: Reason,
+        label: Option<String>,
+    ) -> Result<Pin> {
+        let record = cell.record();
+        let (draft, checkpoint) = self.copy_head(&record, reason, false).await?;
+        let checkpoint = Checkpoint { label, parent: record.latest, ..checkpoint };
+        self.publish(draft, &checkpoint, &record.namespace, &record.spec).await
     }
 
     /// Saves the present, and notes that as what to return to after a crash if it has memory.
@@ -250,7 +261,13 @@ impl Engine {
         // On a full disk a storage may seem to have no reflinks, which must not cost a week of history.
         let has_history = || history.iter().any(|entry| entry.reason == Reason::Timeline);
         let is_unwanted = timeline.is_off() && (is_chosen || !has_history());
-        let automatic = history.into_iter().filter(|entry| entry.reason != Reason::Asked);
+        // A recovery names the checkpoint that has the processes which it has lost.
+        let recovery = cell.live().record.recovery.clone();
+        let recovery =
+            recovery.filter(|it| !it.time.elapsed().is_ok_and(|age| age > timeline.reach));
+        let promised = recovery.and_then(|it| it.memory);
+        let automatic =
+            history.into_iter().filter(|it| it.reason != Reason::Asked && Some(it.id) != promised);
         let (safety, series): (Vec<_>, Vec<_>) =
             automatic.partition(|entry| matches!(entry.reason, Reason::Undo | Reason::Crash));
         let points: Vec<_> = series.iter().map(|entry| (entry.created, entry.memory)).collect();

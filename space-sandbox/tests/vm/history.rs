@@ -108,7 +108,7 @@ pub(crate) async fn checkpoints_are_read_and_compared(fixture: Fixture) -> Resul
     let files = checkpoints.browse(after.id()).await?;
     let ticks = files.metadata("/dev/shm/ticks").await?.size;
     assert_eq!(files.read("/w/edited").await?, b"new\n");
-    files.list("/usr/bin").await?;
+    assert!(files.list("/usr/bin").await?.len() > 100);
     assert_eq!(files.metadata("/dev/shm/ticks").await?.size, ticks, "the workload runs");
     tokio::try_join!(checkpoints.remove(before.id()), checkpoints.remove(after.id())).map(drop)
 }

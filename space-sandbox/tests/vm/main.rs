@@ -60,7 +60,8 @@ const BOTH: &[Case<Fixture>] = cases![
     faults::a_bad_request_is_refused,
     lifecycle::a_sandbox_goes_with_its_last_handle,
     lifecycle::dropped_futures_leave_nothing_half_done,
-    recovery::a_sandbox_returns_from_its_latest_checkpoint,
+    recovery::a_sandbox_goes_on_from_its_disk_or_by_choice_from_its_memory,
+    recovery::an_ephemeral_sandbox_that_died_keeps_its_disk,
     network::a_request_waits_for_approval_and_its_sandbox_is_not_idle,
     secrets::no_rewind_or_fork_brings_a_permission_back,
     pools::a_member_gets_its_name_settings_and_rights_at_the_claim,
@@ -205,7 +206,10 @@ fn serve(runtime: &Runtime) -> Result<String> {
 
 /// The directory of its VMM in `/proc`.
 async fn process_of(sandbox: &Sandbox) -> Result<PathBuf> {
-    Ok(format!("/proc/{}", sandbox.inspect().await?.vmm_pid.unwrap()).into())
+    let process = PathBuf::from(format!("/proc/{}", sandbox.inspect().await?.vmm_pid.unwrap()));
+    // Tests take the absence of this for the end of the process.
+    std::fs::read_link(process.join("cwd"))?;
+    Ok(process)
 }
 
 /// The volume that a VMM has its disk in.

@@ -13,7 +13,7 @@ use std::{
 use rustix::process::Signal;
 use space_sandbox::{
     ErrorKind::*,
-    EventKind, Result, Size, State, Timeline,
+    EventKind, RecoverFrom, Result, Size, State, Timeline,
     backend::{Directory, Document, Shelf, Sqlite, StateStore, Storage},
 };
 use tokio::sync::Notify;
@@ -23,41 +23,81 @@ use crate::{
     until,
 };
 
-pub(crate) async fn a_sandbox_returns_from_its_latest_checkpoint(fixture: Fixture) -> Result<()> {
+pub(crate) async fn a_sandbox_goes_on_from_its_disk_or_by_choice_from_its_memory(
+    fixture: Fixture,
+) -> Result<()> {
     let mut events = fixture.runtime.events().await?;
-    let sandbox = fixture
-        .runtime
-        .sandboxes()
-        .create(&fixture.template)
-        .durable(true)
-        .timeline(Timeline::off())
-        .await?;
+    let create = fixture.runtime.sandboxes().create(&fixture.template);
+    let sandbox = create.durable(true).timeline(Timeline::off()).await?;
+    let mut crash = async || {
+        let mut waiting = sandbox.command("sleep").arg("600").spawn().await?;
+        signal_vmm(&sandbox, Signal::KILL).await?;
+        assert_fails(waiting.wait().await, VmFailed, "SIGKILL");
+        let recovered = |kind| match kind {
+            EventKind::Recovered { recovery, .. } => Some(recovery),
+            _ => None,
+        };
+        let recovery = event(&mut events, &sandbox, recovered).await?;
+        assert!(recovery.cause.contains("SIGKILL"), "{recovery}");
+        assert_eq!(sandbox.take_notices().await?, [recovery.to_string()]);
+        assert!(sandbox.take_notices().await?.is_empty());
+        assert_eq!(sandbox.inspect().await?.recovery.as_ref(), Some(&recovery));
+        Result::<_>::Ok(recovery)
+    };
     let mut adder = Adder::start(&sandbox).await?;
     adder.add(&sandbox, 40).await?;
     let latest = sandbox.checkpoint().await?;
     sh(&sandbox, "echo later > /later; sync").await?;
-    let mut waiting = sandbox.attach(adder.0).await?;
-    signal_vmm(&sandbox, Signal::KILL).await?;
-    assert_fails(waiting.wait().await, VmFailed, "SIGKILL");
-    assert_eq!(adder.add(&sandbox, 2).await?, 42);
+    let recovery = crash().await?;
+    assert_eq!(sh(&sandbox, "cat /later").await?, "later");
+    assert!(recovery.processes_lost && !recovery.files_lost && recovery.disk.is_some());
+    assert_eq!((recovery.checkpoint, recovery.memory), (recovery.disk, Some(latest.id())));
 
-    let recovery = event(&mut events, &sandbox, |kind| match kind {
-        EventKind::Recovered { recovery, .. } => Some(recovery),
-        _ => None,
-    })
-    .await?;
+    sandbox.rewind(&latest).discard().await?;
+    sandbox.update().recover_from(RecoverFrom::Memory).await?;
+    sh(&sandbox, "echo again > /later; sync").await?;
+    let recovery = crash().await?;
+    assert_eq!(adder.add(&sandbox, 2).await?, 42);
     assert_eq!(
         (recovery.checkpoint, recovery.time - recovery.lost),
         (Some(latest.id()), latest.created())
     );
-    assert!(recovery.cause.contains("SIGKILL") && !sandbox.fs().exists("/later").await?);
-    assert_eq!(
-        fixture.runtime.checkpoints().browse(recovery.disk.unwrap()).await?.read("/later").await?,
-        b"later\n"
-    );
-    assert_eq!(sandbox.inspect().await?.recovery, Some(recovery));
+    assert!(recovery.files_lost && !recovery.processes_lost);
+    assert!(!sandbox.fs().exists("/later").await?);
+    let disk = fixture.runtime.checkpoints().browse(recovery.disk.unwrap()).await?;
+    assert_eq!(disk.read("/later").await?, b"again\n");
+
+    // With no write since the checkpoint there is nothing to choose between.
+    sandbox.update().recover_from(RecoverFrom::Disk).await?;
+    sandbox.pause().await?;
+    let paused = sandbox.checkpoint().await?;
+    signal_vmm(&sandbox, Signal::KILL).await?;
+    while sandbox.take_notices().await?.is_empty() {}
+    let recovery = sandbox.inspect().await?.recovery.unwrap();
+    assert!(!recovery.files_lost && recovery.checkpoint == Some(paused.id()), "{recovery}");
+    assert_eq!(adder.add(&sandbox, 1).await?, 43);
     sandbox.remove().await?;
+    fixture.runtime.checkpoints().remove(paused.id()).await?;
     fixture.runtime.checkpoints().remove(latest.id()).await
+}
+
+pub(crate) async fn an_ephemeral_sandbox_that_died_keeps_its_disk(fixture: Fixture) -> Result<()> {
+    let sandbox = fixture.sandbox().await?;
+    let start = sandbox.checkpoint().await?;
+    let crash = async |text: &str| {
+        sh(&sandbox, &format!("echo {text} > /work; sync")).await?;
+        signal_vmm(&sandbox, Signal::KILL).await?;
+        while sandbox.state().await? != State::Failed {}
+        Result::<_>::Ok(())
+    };
+    crash("one").await?;
+    sandbox.resume().await?;
+    assert_eq!(sh(&sandbox, "cat /work").await?, "one");
+    crash("two").await?;
+    let undo = sandbox.rewind(&start).await?.unwrap();
+    assert!(sandbox.rewind(&undo).discard().report().await?.processes_lost);
+    assert_eq!(sh(&sandbox, "cat /work").await?, "two");
+    fixture.runtime.checkpoints().remove(start.id()).await
 }
 
 pub(crate) async fn the_next_runtime_adopts_what_was_detached(_: Fixture) -> Result<()> {
@@ -270,10 +310,15 @@ pub(crate) async fn vms_outlive_the_threads_that_started_them(fixture: Fixture) 
     let (started, stopped) = (threads.clone(), threads.clone());
     let mut tokio = tokio::runtime::Builder::new_current_thread();
     tokio.enable_all().thread_keep_alive(Duration::from_millis(1));
-    tokio.on_thread_start(move || _ = started.fetch_add(1, Ordering::SeqCst));
+    let ever = Arc::new(AtomicUsize::new(0));
+    let counts = [started, ever.clone()];
+    tokio.on_thread_start(move || {
+        counts.iter().for_each(|it| _ = it.fetch_add(1, Ordering::SeqCst))
+    });
     tokio.on_thread_stop(move || _ = stopped.fetch_sub(1, Ordering::SeqCst));
     let test = async move {
         let sandbox = fixture.sandbox().await?;
+        assert!(ever.load(Ordering::SeqCst) > 0, "no thread has started");
         until(|| threads.load(Ordering::SeqCst) == 0).await;
         assert_eq!(sh(&sandbox, "echo alive").await?, "alive");
         sandbox.remove().await

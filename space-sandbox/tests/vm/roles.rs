@@ -45,6 +45,7 @@ agent PATCH /v1/sandboxes/{sandbox} {"labels": {"a": "b"}}
 agent DELETE /v1/sandboxes/{sandbox}
 viewer POST /v1/sandboxes/{sandbox}/handles
 viewer DELETE /v1/sandboxes/{sandbox}/handles
+agent POST /v1/sandboxes/{sandbox}/notices
 agent POST /v1/sandboxes/{sandbox}/wake
 agent POST /v1/sandboxes/{sandbox}/resume
 agent POST /v1/sandboxes/{sandbox}/pause

@@ -129,7 +129,8 @@ pub(crate) async fn an_upstream_is_reached_with_a_token_that_is_not_kept(
         "git init -qb trunk w; cd w; {commit} one; git clone -q --bare . ../repo"
     ));
     let url = format!("http://{}/private/git/repo", web.http);
-    assert!(workspaces.create("shop").upstream(&url).token("wrong").await.is_err());
+    let wrong = workspaces.create("shop").upstream(&url).token("wrong").await;
+    assert_fails(wrong, CommandFailed, "Username");
     assert_fails(
         workspaces.create("shop").upstream(url.replace("//", "//me:pw@")).await,
         InvalidInput,
@@ -152,10 +153,7 @@ pub(crate) async fn an_upstream_is_reached_with_a_token_that_is_not_kept(
     ));
     let head = workspaces.push("shop").branch("trunk").token(TOKEN).await?;
     assert_eq!(git(&web.directory().join("repo"), "rev-parse trunk"), head.as_str());
-    web.prepare(&format!(
-        "! grep -ra {TOKEN} {} {}/state.sqlite*",
-        workspace.path.display(),
-        fixture.home.display()
-    ));
+    let stored = format!("{} {}/state.sqlite*", workspace.path.display(), fixture.home.display());
+    web.prepare(&format!("grep -rqa trunk {stored}; grep -ra {TOKEN} {stored} || test $? = 1"));
     Ok(())
 }

@@ -213,7 +213,7 @@ impl Described for Sandbox {
             return Err(error);
         }
         match self.find(runtime).await {
-            Ok(Some(sandbox)) => sandbox.remove().await,
+            Ok(Some(sandbox)) => sandbox.removal().keep_disk().await.map(drop),
             Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
             _ => Ok(()),
         }

@@ -4,10 +4,16 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use rmcp::{
+    ErrorData,
+    RoleServer,
     ServerHandler,
-    handler::server::wrapper::Parameters as With,
-    model::{ContentBlock, IntoContents},
-    tool, tool_handler, tool_router,
+    // The macro `tool` finds the schema of a tool's arguments by this very name.
+    handler::server::{tool::ToolCallContext, wrapper::Parameters},
+    model::{CallToolRequestParams, CallToolResponse, ContentBlock, IntoContents},
+    service::RequestContext,
+    tool,
+    tool_handler,
+    tool_router,
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -65,6 +71,7 @@ arguments! {
     }
 
     struct Run {
+        /// The name of the sandbox.
         sandbox: String,
         /// A shell line. Start a server with `nohup ... > log 2>&1 &`.
         command: String,
@@ -75,7 +82,9 @@ arguments! {
     }
 
     struct Read {
+        /// The name of the sandbox.
         sandbox: String,
+        /// An absolute path, or one from the working directory.
         path: String,
         /// The byte to start at.
         #[serde(default)]
@@ -83,23 +92,30 @@ arguments! {
     }
 
     struct Write {
+        /// The name of the sandbox.
         sandbox: String,
+        /// An absolute path, or one from the working directory.
         path: String,
+        /// The whole text of the file.
         content: String,
     }
 
     struct List {
+        /// The name of the sandbox.
         sandbox: String,
+        /// An absolute path, or one from the working directory.
         path: String,
     }
 
     struct Save {
+        /// The name of the sandbox.
         sandbox: String,
         /// A few words to know it by.
         label: Option<String>,
     }
 
     struct Branch {
+        /// The name of the sandbox.
         sandbox: String,
         /// The name of the new sandbox.
         name: String,
@@ -108,12 +124,14 @@ arguments! {
     }
 
     struct Rewind {
+        /// The name of the sandbox.
         sandbox: String,
         /// An id from `checkpoint` or `list_checkpoints`.
         checkpoint: String,
     }
 
     struct Submit {
+        /// The name of the sandbox.
         sandbox: String,
         /// The commit message.
         message: String,
@@ -124,7 +142,9 @@ arguments! {
         notebook: String,
         /// What the note is about, in one line. A note with the same key is replaced.
         key: String,
+        /// The note.
         text: String,
+        /// Words to find it by.
         #[serde(default)]
         tags: Vec<String>,
     }
@@ -177,7 +197,7 @@ impl Tools {
     #[tool(annotations(destructive_hint = false))]
     async fn create_sandbox(
         &self,
-        With(Create { template, name, workspace }): With<Create>,
+        Parameters(Create { template, name, workspace }): Parameters<Create>,
     ) -> Text {
         let idle = space_sandbox::Idle::default().suspend_after(Duration::from_secs(900));
         let create = self.0.sandboxes().create(template).name(&name).idle(idle);
@@ -185,16 +205,23 @@ impl Tools {
         Ok(format!("The sandbox {name} is running."))
     }
 
-    /// Removes a sandbox for good.
+    /// Removes a sandbox for good. Submit first, if its work in /workspace is to land.
     #[tool]
-    async fn remove_sandbox(&self, With(OnSandbox { sandbox }): With<OnSandbox>) -> Text {
-        self.find(&sandbox).await?.remove().await?;
-        Ok(format!("The sandbox {sandbox} is gone."))
+    async fn remove_sandbox(
+        &self,
+        Parameters(OnSandbox { sandbox }): Parameters<OnSandbox>,
+    ) -> Text {
+        let removed = self.find(&sandbox).await?.removal().keep_disk().await?;
+        Ok(format!("The sandbox {sandbox} is gone.\n{removed}").trim_end().into())
     }
 
     /// Runs a shell line, and gives its status and the start and end of its output.
     #[tool]
-    async fn run_command(&self, With(run): With<Run>, cancelled: CancellationToken) -> Text {
+    async fn run_command(
+        &self,
+        Parameters(run): Parameters<Run>,
+        cancelled: CancellationToken,
+    ) -> Text {
         let seconds = run.timeout.unwrap_or(TIMEOUT).clamp(1, MAX_TIMEOUT);
         let mut command = self.find(&run.sandbox).await?.shell(run.command);
         run.cwd.map(|cwd| command.current_dir(cwd));
@@ -219,7 +246,10 @@ impl Tools {
 
     /// Reads up to 16 KiB of a text file.
     #[tool(annotations(read_only_hint = true))]
-    async fn read_file(&self, With(Read { sandbox, path, offset }): With<Read>) -> Text {
+    async fn read_file(
+        &self,
+        Parameters(Read { sandbox, path, offset }): Parameters<Read>,
+    ) -> Text {
         let (files, mut data) = (self.find(&sandbox).await?.fs(), Vec::new());
         let range = offset..=offset.saturating_add(2 * HALF as u64);
         files.open(&path).range(range).await?.read_to_end(&mut data).await?;
@@ -238,14 +268,17 @@ impl Tools {
 
     /// Replaces a file, and makes the directories that it lacks.
     #[tool]
-    async fn write_file(&self, With(Write { sandbox, path, content }): With<Write>) -> Text {
+    async fn write_file(
+        &self,
+        Parameters(Write { sandbox, path, content }): Parameters<Write>,
+    ) -> Text {
         self.find(&sandbox).await?.fs().write(&path, &content).await?;
         Ok(format!("{path} has {} bytes.", content.len()))
     }
 
     /// Lists a directory.
     #[tool(annotations(read_only_hint = true))]
-    async fn list_files(&self, With(List { sandbox, path }): With<List>) -> Text {
+    async fn list_files(&self, Parameters(List { sandbox, path }): Parameters<List>) -> Text {
         let files = self.find(&sandbox).await?.fs().list(path).await?;
         Ok(lines(files.iter().map(|file| match (file.kind, &file.target) {
             (FileKind::Directory, _) => format!("{}/", file.name.display()),
@@ -256,24 +289,32 @@ impl Tools {
 
     /// Saves a sandbox's files, memory and processes, to rewind to or fork from. Do it before a risky step.
     #[tool(annotations(destructive_hint = false))]
-    async fn checkpoint(&self, With(Save { sandbox, label }): With<Save>) -> Text {
+    async fn checkpoint(&self, Parameters(Save { sandbox, label }): Parameters<Save>) -> Text {
         let take = self.find(&sandbox).await?.checkpoint();
         Ok(label.into_iter().fold(take, TakeCheckpoint::label).await?.id().to_string())
     }
 
     /// Lists a sandbox's checkpoints, the oldest first. Some are taken by themselves.
     #[tool(annotations(read_only_hint = true))]
-    async fn list_checkpoints(&self, With(OnSandbox { sandbox }): With<OnSandbox>) -> Text {
+    async fn list_checkpoints(
+        &self,
+        Parameters(OnSandbox { sandbox }): Parameters<OnSandbox>,
+    ) -> Text {
         let line = |it: &Checkpoint| {
             let time = humantime::format_rfc3339_seconds(it.created());
-            format!("{} {time} {} {}", it.id(), it.reason(), it.label().unwrap_or_default())
+            let content = if it.has_memory() { "with processes" } else { "disk only" };
+            let label = it.label().unwrap_or_default();
+            format!("{} {time} {} ({content}) {label}", it.id(), it.reason())
         };
         Ok(lines(self.find(&sandbox).await?.timeline().await?.iter().map(line)))
     }
 
     /// Copies a sandbox with its running processes, to try something without changing the original.
     #[tool(annotations(destructive_hint = false))]
-    async fn fork(&self, With(Branch { sandbox, name, checkpoint }): With<Branch>) -> Text {
+    async fn fork(
+        &self,
+        Parameters(Branch { sandbox, name, checkpoint }): Parameters<Branch>,
+    ) -> Text {
         let from = checkpoint.map(|id| id.parse::<CheckpointId>()).transpose()?;
         from.into_iter().fold(self.find(&sandbox).await?.fork().name(&name), Fork::from).await?;
         Ok(format!("The sandbox {name} is running."))
@@ -281,15 +322,16 @@ impl Tools {
 
     /// Returns a sandbox to a checkpoint. What it has submitted or sent out is not undone.
     #[tool]
-    async fn rewind(&self, With(Rewind { sandbox, checkpoint }): With<Rewind>) -> Text {
-        let undo = self.find(&sandbox).await?.rewind(checkpoint.parse::<CheckpointId>()?).await?;
-        let undo = undo.map(|it| format!(" To undo that, rewind to {}.", it.id()));
-        Ok(format!("It is back at {checkpoint}.{}", undo.unwrap_or_default()))
+    async fn rewind(&self, Parameters(Rewind { sandbox, checkpoint }): Parameters<Rewind>) -> Text {
+        let rewind = self.find(&sandbox).await?.rewind(checkpoint.parse::<CheckpointId>()?);
+        let rewound = rewind.report().await?;
+        let undo = rewound.undo.as_ref().map(|it| format!(" To undo that, rewind to {}.", it.id()));
+        Ok(format!("It was {rewound}.{}", undo.unwrap_or_default()))
     }
 
     /// Commits all changes in /workspace, and lands them on its branch, merged with the work of others.
     #[tool]
-    async fn submit(&self, With(Submit { sandbox, message }): With<Submit>) -> Text {
+    async fn submit(&self, Parameters(Submit { sandbox, message }): Parameters<Submit>) -> Text {
         match self.find(&sandbox).await?.submit(message).await? {
             rejected @ Submission::Rejected { .. } => {
                 let conflict = Error::new(ErrorKind::Conflict, rejected.to_string());
@@ -303,7 +345,7 @@ impl Tools {
 
     /// Merges the work of others into /workspace, and names the files that have conflict markers.
     #[tool]
-    async fn sync(&self, With(OnSandbox { sandbox }): With<OnSandbox>) -> Text {
+    async fn sync(&self, Parameters(OnSandbox { sandbox }): Parameters<OnSandbox>) -> Text {
         let synced = self.find(&sandbox).await?.sync().await?;
         Ok(format!(
             "It has merged {}. Files with conflicts:\n{}",
@@ -314,14 +356,17 @@ impl Tools {
 
     /// Keeps a note in long-term memory, where no rewind or removal touches it.
     #[tool(annotations(destructive_hint = false))]
-    async fn remember(&self, With(Remember { notebook, key, text, tags }): With<Remember>) -> Text {
+    async fn remember(
+        &self,
+        Parameters(Remember { notebook, key, text, tags }): Parameters<Remember>,
+    ) -> Text {
         let put = tags.into_iter().fold(self.0.notes().put(&notebook, &key, text), PutNote::tag);
         Ok(format!("That is version {} of the note.", put.await?))
     }
 
     /// Searches long-term memory, and gives the best notes first.
     #[tool(annotations(read_only_hint = true))]
-    async fn recall(&self, With(Recall { query }): With<Recall>) -> Text {
+    async fn recall(&self, Parameters(Recall { query }): Parameters<Recall>) -> Text {
         let notes = self.0.notes().search(query).limit(10).await?;
         Ok(lines(
             notes.iter().map(|note| format!("## {}/{}\n{}\n", note.notebook, note.key, note.text)),
@@ -334,4 +379,24 @@ impl Tools {
     instructions = "Each sandbox is a Linux machine of your own. Begin with `list_sandboxes`. \
                     You cannot change what it may reach: if a request is refused or held, tell the user."
 )]
-impl ServerHandler for Tools {}
+impl ServerHandler for Tools {
+    /// A result also tells what has happened to its sandbox, such as a restart after a crash.
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        let arguments = request.arguments.as_ref();
+        let name = arguments.and_then(|it| Some(it.get("sandbox")?.as_str()?.to_owned()));
+        let call = ToolCallContext::new(self, request, context);
+        let mut response = Self::tool_router().call(call).await?;
+        if let (Some(name), CallToolResponse::Complete(result)) = (name, &mut response) {
+            let notices = async { self.find(&name).await?.take_notices().await };
+            let notices = notices.await.unwrap_or_default().into_iter();
+            result
+                .content
+                .extend(notices.map(|it| ContentBlock::text(format!("Note on {name}: {it}"))));
+        }
+        Ok(response)
+    }
+}

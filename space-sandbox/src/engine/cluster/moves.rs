@@ -11,14 +11,14 @@ use space_store::fleet::Writing;
 
 use super::{Fleet, Node};
 use crate::{
-    Event, EventKind, Reason, Recovery, SandboxInfo, State,
+    Event, EventKind, Reason, RecoverFrom, Recovery, SandboxInfo, State,
     engine::{
         Caller, Desired, Engine,
         cell::{Cell, Presence},
         create::Seed,
         instance::{Origin, Spec},
         plan::Observed,
-        record::{Record, Saved},
+        record::{Head, Record, Saved},
     },
     stored, template,
 };
@@ -104,9 +104,15 @@ impl Engine {
         {
             back = Some(*fallback);
         }
-        // With no processes to bring back, the latest disk is the best there is.
-        if has_lost && !back.as_ref().map(|it| it.0).or(record.head).is_some_and(|head| head.memory)
-        {
+        // The newest state that is uploaded wins, unless it was told to keep its processes.
+        let reachable = back.as_ref().map(|it| it.0).or(record.head);
+        let with_memory = match reachable {
+            Some(Head { saved: Saved::Checkpoint(id), memory: true }) => Some(id),
+            _ => record.last_with_memory().filter(|_| back.is_none()),
+        };
+        let wants_memory = record.habits.recover_from == RecoverFrom::Memory
+            && reachable.is_some_and(|head| head.memory);
+        if (has_lost || back.is_some()) && !wants_memory {
             back = fleet.latest_uploaded(record).await?.or(back);
         }
         if let Some((head, spec)) = back {
@@ -120,12 +126,17 @@ impl Engine {
             (self.enter_checkpoint(fleet, record.head_checkpoint()).await?, SystemTime::now());
         let saved = from.as_ref().map_or(record.created, |from| from.created);
         record.latest = from.as_ref().map(|from| from.ancestor());
-        record.recovery = Some(Recovery {
+        let processes_lost = !record.head.is_some_and(|head| head.memory);
+        record.work_is_saved = false;
+        record.note_recovery(Recovery {
             time,
             cause: "its node was lost".into(),
             checkpoint: from.map(|from| from.id),
             lost: time.duration_since(saved).unwrap_or_default(),
             disk: None,
+            files_lost: true,
+            processes_lost,
+            memory: with_memory.filter(|_| processes_lost),
         });
         Ok(record.recovery.clone())
     }

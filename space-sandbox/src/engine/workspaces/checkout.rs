@@ -2,19 +2,17 @@
 //! arrives in the repository.
 
 use std::{
-    path::PathBuf,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use base64::{Engine as _, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize};
-use space_core::{Aspect, Error, ErrorKind, Name, Result};
-use space_git::{Branch, Commit, Directory, Repository, Submission};
+use space_core::{Aspect, CheckpointId, Error, ErrorKind, Name, Result};
+use space_git::{Branch, Commit, Mark, Repository, Submission};
 
 use crate::{
-    Applied, EventKind, Output, Synced,
-    api::requests::{Enlist, KeepWork, OnSandbox, Submit},
+    EventKind, Output, Synced,
+    api::requests::{Enlist, OnSandbox, Submit},
     call::Target,
     engine::{
         Caller, Engine, cell::Cell, instance::Instance, service::failure, supervisor::silence,
@@ -53,6 +51,8 @@ pub(in crate::engine) struct Work {
     /// Why its Git was turned away, if the repository of a cluster could not be had.
     pub(super) outage: Option<Error>,
     pub(super) outcomes: Vec<(Commit, Result<Submission>)>,
+    /// The checkpoint of its disk, if it was removed with work that could not be saved.
+    pub(in crate::engine) kept_disk: Option<CheckpointId>,
 }
 
 impl Work {
@@ -69,7 +69,13 @@ impl Cell {
         })
     }
 
-    async fn run(&self, guest: &Target, verb: &str, argument: &str, input: &str) -> Result<Output> {
+    pub(super) async fn run(
+        &self,
+        guest: &Target,
+        verb: &str,
+        argument: &str,
+        input: &str,
+    ) -> Result<Output> {
         let (branch, author) = (self.checkout()?.branch, self.live().record.author());
         let words = ["/bin/sh", "-c", SCRIPT, verb, verb, branch.as_str(), &author, argument];
         let mut command = guest.command_of(&words.map(String::from));
@@ -84,7 +90,7 @@ impl Cell {
 }
 
 /// What it printed.
-fn succeeded(output: Output) -> Result<String> {
+pub(super) fn succeeded(output: Output) -> Result<String> {
     let failure = failure("Git in the guest", output.status, &output.stderr);
     match output.status.code() {
         Some(0) => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
@@ -117,41 +123,57 @@ impl Engine {
             .map_err(|error| error.during(format!("cannot check {workspace} out")))
     }
 
-    /// The processor time that this takes does not count as the workload's.
-    async fn save_checkout(&self, cell: &Cell, instance: &Instance, guest: &Target) -> Result<()> {
+    /// Returns the mark of the applied work that the checkout descends from, if it has one. The
+    /// processor time that this takes does not count as the workload's.
+    pub(super) async fn save_checkout(
+        &self,
+        cell: &Cell,
+        instance: &Instance,
+        guest: &Target,
+    ) -> Result<Option<Mark>> {
         let saving = cell.live().work.saving.clone();
         let mut last = saving.lock().await;
         cell.live().work.saved = Some(SystemTime::now());
         if self.is_in_cluster() && cell.live().work.has_gone_back {
-            let workspace = cell.checkout()?.workspace;
-            self.repository(&cell.namespace, &workspace).await?.keep_saved_work(cell.id).await?;
+            self.repository_of(cell).await?.keep_saved_work(cell.id).await?;
             cell.live().work.has_gone_back = false;
         }
+        let applied = self.last_applied(cell).await?;
+        let input = applied.as_ref().map(|commit| format!("{commit}\n")).unwrap_or_default();
         let before = instance.activity().await?.cpu;
-        let saved = cell.run(guest, "save", &std::mem::take(&mut *last), "").await;
+        let saved = cell.run(guest, "save", &std::mem::take(&mut *last), &input).await;
         let spent = instance.activity().await?.cpu.saturating_sub(before);
         cell.live().pulse.cpu.iter_mut().for_each(|cpu| *cpu = cpu.saturating_add(spent));
-        *last = succeeded(saved?)?.trim().chars().take(128).collect();
-        Ok(())
+        let printed = succeeded(saved?)?;
+        let (state, marks) = printed.split_once('\n').unwrap_or_default();
+        *last = state.chars().take(128).collect();
+        match applied {
+            Some(applied) => self.follow_history(cell, &applied, marks).await,
+            None => Ok(None),
+        }
     }
 
-    /// Saves the work of a VM that runs, if it has a checkout. A failure holds nothing up.
-    pub(in crate::engine) async fn keep_work_safe(&self, cell: &Cell) {
+    /// Saves the work of a VM that runs, if it has a checkout, and says whether it has. A failure
+    /// gives an event, and holds nothing up.
+    pub(in crate::engine) async fn keep_work_safe(&self, cell: &Cell) -> bool {
         let (instance, settings) = {
             let live = cell.live();
             let is_due = live.record.checkout.is_some() && live.generation > 0;
             let runs = |it: &&Arc<Instance>| is_due && !it.is_paused() && it.fate().is_none();
-            let Some(instance) = live.instance().filter(runs) else { return };
+            let Some(instance) = live.instance().filter(runs) else { return false };
             (instance.clone(), live.record.spec.settings.clone())
         };
         let guest = instance.with(&settings);
         let saved =
             tokio::time::timeout(SAVE_LIMIT, self.save_checkout(cell, &instance, &guest)).await;
-        if let Err(error) = saved.unwrap_or_else(|_| Err(silence(&*instance.machine, SAVE_LIMIT)))
-            && error.kind() != ErrorKind::Interrupted
-        {
-            self.emit(cell, EventKind::Failed { error: error.during("cannot save its work") });
+        match saved.unwrap_or_else(|_| Err(silence(&*instance.machine, SAVE_LIMIT))) {
+            Ok(_) => return true,
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => {
+                self.emit(cell, EventKind::Failed { error: error.during("cannot save its work") })
+            }
         }
+        false
     }
 
     /// Begins a save if one is due. That takes no turn, so no checkpoint waits for it.
@@ -212,7 +234,10 @@ impl Caller {
     }
 
     /// Wakes a sandbox that has a checkout.
-    async fn at_work(&self, sandbox: Name) -> Result<(Arc<Cell>, Arc<Instance>, Target)> {
+    pub(super) async fn at_work(
+        &self,
+        sandbox: Name,
+    ) -> Result<(Arc<Cell>, Arc<Instance>, Target)> {
         let cell = self.find(&sandbox)?;
         cell.checkout()?;
         let (instance, guest, _) = self.running(OnSandbox { sandbox }).await?;
@@ -258,72 +283,19 @@ impl Caller {
         })
     }
 
-    async fn present(&self, sandbox: Name) -> Result<(Arc<Cell>, Repository, Commit)> {
+    /// Saves a sandbox's work, and returns that.
+    pub(in crate::engine) async fn present(
+        &self,
+        sandbox: Name,
+    ) -> Result<(Arc<Cell>, Repository, Commit)> {
         let (cell, instance, guest) = self.at_work(sandbox).await?;
         self.save_checkout(&cell, &instance, &guest).await?;
-        let repository = self.repository(&self.namespace, &cell.checkout()?.workspace).await?;
+        let repository = self.repository_of(&cell).await?;
         let work = repository.saved_work(cell.id).await?.ok_or_else(crate::call::out_of_place)?;
         Ok((cell, repository, work))
     }
 
     pub(crate) async fn save_work(self, request: OnSandbox) -> Result<Commit> {
         Ok(self.present(request.sandbox).await?.2)
-    }
-
-    /// The directory that its workspace came from, with the commit that it was taken as.
-    fn directory(&self, cell: &Cell) -> Result<Option<(PathBuf, Commit)>> {
-        Ok(self.entry(&self.namespace, &cell.checkout()?.workspace)?.directory.clone())
-    }
-
-    /// What its changes are counted from.
-    async fn base(&self, cell: &Cell, repository: &Repository, work: &Commit) -> Result<Commit> {
-        if let Some((_, taken)) = self.directory(cell)? {
-            return Ok(repository.applied(cell.id).await?.unwrap_or(taken));
-        }
-        let head = match repository.head(&cell.checkout()?.branch).await? {
-            None => repository.resolve("HEAD").await?,
-            head => head,
-        };
-        repository.base(head.as_ref().unwrap_or(work), work).await
-    }
-
-    pub(crate) async fn diff(self, request: OnSandbox) -> Result<String> {
-        let (cell, repository, work) = self.present(request.sandbox).await?;
-        let base = self.base(&cell, &repository, &work).await?;
-        Ok(BASE64_STANDARD.encode(repository.diff(&base, &work).await?))
-    }
-
-    pub(crate) async fn apply(self, request: OnSandbox) -> Result<Applied> {
-        let Some((path, _)) = self.directory(&*self.find(&request.sandbox)?)? else {
-            let message =
-                format!("the workspace of {} did not come from a directory", request.sandbox);
-            return Err(Error::new(ErrorKind::InvalidInput, message).with_remedy("submit instead"));
-        };
-        let (cell, repository, work) = self.while_open(self.present(request.sandbox)).await?;
-        let _turn = self.turn_to_make(crate::stored::digest(&("apply", &path))?).await;
-        let base = self.base(&cell, &repository, &work).await?;
-        match Directory::open(&path).await?.apply(&repository, &base, &work).await? {
-            Ok(paths) => repository
-                .set_applied(cell.id, &work)
-                .await
-                .map(|()| Applied { paths, ..Applied::default() }),
-            Err(conflicts) => Ok(Applied { conflicts, ..Applied::default() }),
-        }
-    }
-
-    pub(crate) async fn keep_work(
-        self,
-        KeepWork { sandbox, branch }: KeepWork,
-    ) -> Result<Option<PathBuf>> {
-        let (cell, repository, work) = self.while_open(self.present(sandbox)).await?;
-        if repository.diff(&self.base(&cell, &repository, &work).await?, &work).await?.is_empty() {
-            return Ok(None);
-        }
-        if let Some((path, _)) = self.directory(&cell)?
-            && Directory::open(&path).await?.leave(&repository, &work, &branch).await?
-        {
-            return Ok(Some(path));
-        }
-        repository.add_branch(&branch, &work).await.map(|()| Some(repository.path().into()))
     }
 }

@@ -1,12 +1,14 @@
 # What the host has a guest do with its checkout: VERB BRANCH AUTHOR [ARGUMENT].
-# The status is 3 if files are in the way, and they are then named on standard error.
+# The status is 3 if files are in the way or cannot be carried, and standard error then names them.
 set -e
 verb=$1 branch=$2 author=$3 argument=$4
 url=git://space.internal/workspace theirs=refs/remotes/origin/$branch
 command -v git > /dev/null || { echo 'the image has no git' >&2; exit 1; }
 cd /workspace
-export GIT_DIR=/workspace/.git GIT_WORK_TREE=/workspace
-export GIT_CONFIG_PARAMETERS="'core.hooksPath=/dev/null'"
+export GIT_DIR=/workspace/.git GIT_WORK_TREE=/workspace LC_ALL=C
+# Git LFS would keep the content of a file in the guest, and send a pointer to it.
+export GIT_CONFIG_PARAMETERS="'core.hooksPath=/dev/null' 'filter.lfs.required=false' \
+'filter.lfs.process=' 'filter.lfs.clean=' 'filter.lfs.smudge='"
 unset GIT_INDEX_FILE
 
 sign() {
@@ -28,9 +30,77 @@ begin() {
         refuse 'a rebase is under way' 'continue it, or abort it'
 }
 
-# Prints HEAD and its tree.
-tip() {
-    git rev-parse HEAD 'HEAD^{tree}'
+# Sets `head` and `head_tree`, which are empty on a branch that has no commit yet.
+read_head() {
+    set -- $(git rev-parse HEAD 'HEAD^{tree}' -- 2> /dev/null || echo unborn)
+    case $* in
+    *unborn) head= head_tree= ;;
+    *) head=$1 head_tree=$2 ;;
+    esac
+}
+
+# Takes links to commits, as `ls-files --stage` lists them, and untracked repositories. Has Git enter
+# each that has work which exists nowhere else, and prints its path.
+enter='for it; do
+    case $it in
+    "160000 "*) it=${it#*"	"} ;;
+    [0-7][0-7][0-7][0-7][0-7][0-7]" "*"	"*) continue ;;
+    */) it=${it%/} ;;
+    *) continue ;;
+    esac
+    [ -n "$(ls -A "./$it")" ] || continue
+    if git config -f .gitmodules --get-regexp "\.path$" | cut -d" " -f2- | grep -qxFe "$it"; then
+        known=$(git rev-parse --quiet --verify "$theirs:$it") || :
+        if [ -e "$it/.git" ] && own=$(unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE; cd "./$it" &&
+            git status --porcelain && git rev-list --ignore-missing -1 HEAD --not --remotes $known)
+        then
+            [ -n "$own" ] || continue
+        fi
+        [ "$verb" != submit ] || { printf "%s\n" "$it" >> .git/space-submodules; continue; }
+    fi
+    git update-index --force-remove -- "$it"
+    git update-index --add --cacheinfo 100644 "$(git hash-object -w /dev/null)" "$it/.space-placeholder"
+    printf "%s\n" "$it"
+done'
+
+# Sets `unread` to what Git says of the files that it cannot read.
+add_all() {
+    said=$(git add --all --ignore-errors 2>&1) && status=0 || status=$?
+    [ $status -le 1 ] || { printf '%s\n' "$said" >&2; exit 1; }
+    case $status:$said in
+    1:* | *'could not open directory'*) unread=$said ;;
+    *) unread= ;;
+    esac
+}
+
+# Adds all files to the index. Git takes a repository within the checkout for a link to a commit,
+# unless a file in it is tracked. So each gets a placeholder, which adding all drops again.
+stage() {
+    add_all
+    if [ -n "$unread" ] || git ls-files --stage | grep -q '^160000 '; then
+        export verb theirs
+        rm -f .git/space-submodules
+        for depth in $(seq 32); do
+            entered=$(git ls-files -z --stage --others --exclude-standard 2> /dev/null |
+                xargs -0 -r sh -ec "$enter" -)
+            [ -n "$entered" ] || break
+        done
+        add_all
+        refuse 'these submodules have work that is not pushed to their own repositories' \
+            "$([ "$verb" != submit ] || sort -u .git/space-submodules 2> /dev/null)"
+    fi
+    [ -z "$(ls .git/lfs/objects 2> /dev/null)" ] || [ -n "$unread" ] || git add --renormalize .
+}
+
+# Prints the id and the name of each local branch and stash that is not saved with HEAD.
+other_branches() {
+    {
+        git for-each-ref --format='%(objectname) %(refname:short)' refs/heads
+        [ ! -e .git/logs/refs/stash ] || git log --walk-reflogs --format='%H %gd' refs/stash
+    } | while read -r id name; do
+        [ "$id" = "$head" ] || [ -z "$(git rev-list -1 "$id" --not --remotes $head)" ] ||
+            echo "$id $name"
+    done
 }
 
 case $verb in
@@ -49,6 +119,7 @@ make)
     git config "branch.$branch.remote" origin
     git config "branch.$branch.merge" "refs/heads/$branch"
     git config space.checkout "$wanted"
+    : > .git/space-applied
     git config pull.rebase false
     git config core.untrackedCache true
     git config user.name > /dev/null || git config user.name "$author"
@@ -59,16 +130,17 @@ submit)
     begin
     [ -z "$(git ls-files --unmerged)" ] || refuse 'these still have conflict markers' "$(
         git diff -z --name-only --diff-filter=U | xargs -0 -r grep -ls '^<<<<<<< ' --)"
-    git add --all
+    stage
+    refuse 'not all files can be read' "$unread"
     if [ -e .git/MERGE_HEAD ] || [ -e .git/CHERRY_PICK_HEAD ]; then
         git commit --quiet --no-gpg-sign --allow-empty --file=- >&2
     fi
     # Unlike `git commit`, this does not look at every file a second time.
-    set -- $(tip) "$(git write-tree)"
-    work=$1
-    if [ "$2" != "$3" ]; then
-        work=$(git commit-tree --no-gpg-sign -p "$1" "$3")
-        git update-ref -m submit HEAD "$work" "$1"
+    read_head
+    work=$head tree=$(git write-tree)
+    if [ "$tree" != "$head_tree" ]; then
+        work=$(git commit-tree --no-gpg-sign ${head:+-p "$head"} "$tree")
+        git update-ref -m submit HEAD "$work" "$head"
     fi
     echo "$work"
     git push --quiet --no-verify origin "$work:refs/heads/$branch"
@@ -103,18 +175,39 @@ sync)
     git diff -z --name-only --diff-filter=U
     ;;
 save)
-    # Prints what stands for this state, and saves it unless that is ARGUMENT.
+    # Prints what stands for this state, and saves it unless that is ARGUMENT. Then prints the marks.
+    # A checkout of the first release has none. It prints `unmarked` if it has made the commit that
+    # standard input names, which is what the host last applied.
     sign
     export GIT_INDEX_FILE=/workspace/.git/space-index.$$
     trap 'rm -f "$GIT_INDEX_FILE"' EXIT
     [ ! -e .git/index ] || cp -p .git/index "$GIT_INDEX_FILE"
-    # A file that cannot be read, or a repository within, must not keep the rest from being saved.
-    git add --all --ignore-errors || [ $? = 1 ]
-    set -- $(tip) "$(git write-tree)"
-    work=$1
-    echo "$1:$3"
-    [ "$1:$3" != "$argument" ] || exit 0
-    [ "$2" = "$3" ] || work=$(git commit-tree --no-gpg-sign -p "$1" -m 'Work in progress' "$3")
-    git push --quiet --no-verify $url "$work:refs/saved"
+    stage
+    read_head
+    work=$head tree=$(git write-tree) others=$(other_branches) updates=
+    state=$head:$tree:$([ -z "$others" ] || echo "$others" | git hash-object --stdin)
+    if [ "$state" != "$argument" ]; then
+        [ "$tree" = "$head_tree" ] ||
+            work=$(git commit-tree --no-gpg-sign ${head:+-p "$head"} -m 'Work in progress' "$tree")
+        if [ -n "$others" ] || [ -e .git/space-has-branches ]; then
+            : > .git/space-has-branches
+            parents=$(echo "$others" | sed -n 's/^\([0-9a-f]*\) .*/-p \1/p' | sort -u)
+            updates=$(printf 'Other branches and stashes\n\n%s\n' "$others" |
+                git commit-tree --no-gpg-sign $parents "$tree"):refs/saved-branches
+        fi
+        git push --quiet --no-verify $url "$work:refs/saved" $updates
+    fi
+    refuse 'the rest is saved, but not all files can be read' "$unread"
+    echo "$state"
+    if [ -e .git/space-applied ]; then
+        head -n 2 .git/space-applied
+    elif read -r applied && git cat-file -e "$applied" 2> /dev/null; then
+        echo unmarked
+    fi
+    ;;
+mark)
+    # Standard input has the mark of the apply that begins, and that of the last which succeeded.
+    cat > .git/space-applied.new
+    mv .git/space-applied.new .git/space-applied
     ;;
 esac

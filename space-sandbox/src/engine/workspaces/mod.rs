@@ -1,5 +1,6 @@
 //! Which workspaces there are. Each is a repository in the home, and a document that says so.
 
+mod changes;
 pub(super) mod checkout;
 pub(super) mod visit;
 
@@ -33,6 +34,9 @@ pub(super) struct Entry {
     upstream: Option<String>,
     /// With the commit that it was taken as.
     directory: Option<(PathBuf, Commit)>,
+    /// The credentials and submodules of that directory, whose files it lacks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    left_out: Vec<String>,
     #[serde(skip)]
     repository: OnceCell<Repository>,
 }
@@ -88,6 +92,27 @@ impl Engine {
         let repository = entry.repository.get_or_try_init(open).await?;
         repository.catch_up().await.map(|()| repository.clone())
     }
+
+    /// Undoes or completes an apply from this workspace that was cut short.
+    async fn finish_apply(&self, namespace: &Name, name: &Name) -> Result<()> {
+        let path = self.repository_path(namespace, name);
+        let entry = self.entry(namespace, name)?;
+        let unfinished =
+            entry.directory.as_ref().filter(|_| Repository::has_unfinished_apply(&path));
+        let Some((directory, _)) = unfinished.filter(|(it, _)| it.exists()) else { return Ok(()) };
+        let _turn = self.turn_to_make(stored::digest(&("apply", directory))?).await;
+        self.repository(namespace, name).await?.finish_apply().await.map(drop)
+    }
+
+    /// The same for each that the runtime before died in.
+    pub(super) async fn finish_applies(&self) {
+        let all = Vec::from_iter(lock(&self.workspaces.0).keys().cloned());
+        for (namespace, name) in all {
+            if let Err(error) = self.finish_apply(&namespace, &name).await {
+                tracing::warn!(%error, %name, "an apply that was cut short is not finished");
+            }
+        }
+    }
 }
 
 impl Caller {
@@ -113,6 +138,7 @@ impl Caller {
             branch: repository.default_branch().await?.to_string(),
             upstream: entry.upstream.clone(),
             directory: entry.directory.clone().map(|(path, _)| path),
+            left_out: entry.left_out.clone(),
         })
     }
 
@@ -130,7 +156,7 @@ impl Caller {
     }
 
     pub(crate) async fn create_workspace(self, request: CreateWorkspace) -> Result<Workspace> {
-        let CreateWorkspace { workspace, upstream, directory, token } = request;
+        let CreateWorkspace { workspace, upstream, directory, include, token } = request;
         // Git would reach the host's files and its private network, with the host's own logins.
         if upstream.is_some() || directory.is_some() {
             self.require(crate::Role::Admin)?;
@@ -145,6 +171,9 @@ impl Caller {
             return Err(invalid("the URL has a login, and would be stored with it")
                 .with_remedy("give that as the token"));
         }
+        if directory.is_none() && !include.is_empty() {
+            return Err(invalid("only a workspace from a directory has files to include"));
+        }
         let _turn = self.turn_to_make(stored::digest(&(KIND, &namespace, &name))?).await;
         if self.entry(&namespace, &name).is_ok() {
             let message = format!("there is a workspace named {name} already");
@@ -154,6 +183,7 @@ impl Caller {
         let path = self.repository_path(&namespace, &name);
         clear(&path).await?;
         DirBuilder::new().recursive(true).mode(0o700).create(path.with_file_name(""))?;
+        let mut left_out = Vec::new();
         let make = async {
             match (upstream.clone(), &directory) {
                 (Some(location), None) => {
@@ -163,7 +193,11 @@ impl Caller {
                     )
                     .await
                 }
-                (None, Some(directory)) => Directory::open(directory).await?.take(&path).await,
+                (None, Some(directory)) => {
+                    let taken = Directory::open(directory).await?.take(&path, &include).await?;
+                    left_out = taken.1;
+                    Ok(taken.0)
+                }
                 (None, None) => Repository::create(&path, Branch::default()).await,
                 _ => {
                     Err(invalid("a workspace comes from an upstream or a directory, and not both"))
@@ -173,7 +207,8 @@ impl Caller {
         let repository = self.while_open(make).await?;
         let (id, directory) =
             (format!("{namespace}/{name}"), directory.zip(repository.resolve("HEAD").await?));
-        let entry = Entry { stored: None, upstream, directory, repository: OnceCell::new() };
+        let entry =
+            Entry { stored: None, upstream, directory, left_out, repository: OnceCell::new() };
         #[cfg(feature = "cluster")]
         let entry = match &self.fleet {
             Some(fleet) => {
@@ -197,6 +232,7 @@ impl Caller {
             let message = format!("{} has a checkout of the workspace {name}", user.id);
             return Err(Error::new(ErrorKind::Conflict, message).with_remedy("remove that first"));
         }
+        self.finish_apply(&namespace, &name).await?;
         self.store(Document::new(KIND, format!("{namespace}/{name}"), 1, "")).await?;
         #[cfg(feature = "cluster")]
         self.evict_mirrors().await?;

@@ -1,0 +1,63 @@
+//! `space run`, which keeps the work in a checkout however its command ends.
+
+use std::pin::pin;
+
+use space_sandbox::{Result, Runtime};
+
+use crate::{
+    arguments::{Create, Exec},
+    output::{Output, remark},
+    process,
+    signals::Signals,
+};
+
+pub(crate) async fn run(
+    runtime: &Runtime,
+    source: String,
+    options: Create,
+    exec: Exec,
+    output: &Output,
+    signals: &mut Signals,
+) -> Result<u8> {
+    let (is_named, detach) = (options.name.is_some(), exec.detach);
+    let checkout = options.checkout.clone();
+    let create =
+        options.configure(runtime, runtime.sandboxes().create(source), is_named || detach)?;
+    let workspace = match signals.interrupt(checkout.workspace(runtime)).await {
+        Ok(workspace) => workspace?,
+        Err(code) => return Ok(code),
+    };
+    let workspace = workspace.as_deref();
+    let mut creating = pin!(checkout.create(runtime, create, workspace));
+    let (sandbox, interruption) = match signals.interrupt(&mut creating).await {
+        Ok(sandbox) => (sandbox?, None),
+        Err(code) if checkout.discard(runtime, workspace).await.is_ok() => return Ok(code),
+        // The sandbox has the workspace already, so it is about to start.
+        Err(code) => (creating.await?, Some(code)),
+    };
+    let execute = process::execute(&sandbox, Default::default(), exec, output, true);
+    let code = match interruption {
+        Some(code) => Ok(code),
+        None => signals.interrupt(execute).await.unwrap_or_else(Ok),
+    };
+    // Nobody has been told the id of a detached one whose command did not start.
+    let stays = is_named || detach && matches!(code, Ok(0));
+    match workspace {
+        _ if stays => output.notices(&sandbox).await,
+        None if detach => sandbox.remove().await?,
+        None => {}
+        Some(workspace) => {
+            match signals.interrupt(checkout.finish(runtime, &sandbox, workspace, output)).await {
+                Ok(finished) => finished?,
+                Err(code) => {
+                    let id = sandbox.id();
+                    remark(format!(
+                        "the work goes to refs/space/{id}/saved of the workspace {workspace}"
+                    ));
+                    return Ok(code);
+                }
+            }
+        }
+    }
+    code
+}

@@ -1,0 +1,209 @@
+//! No work in a checkout is dropped in silence, and none of the user's files is lost.
+
+use std::{
+    env, fs,
+    io::{BufRead, BufReader},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::{expect, json, kill_vmm, space, teams::sh};
+
+/// A repository on the host, and a template that has Git.
+struct Project<'a> {
+    home: &'a Path,
+    path: PathBuf,
+    _scratch: tempfile::TempDir,
+}
+
+impl<'a> Project<'a> {
+    fn new(home: &'a Path, script: &str) -> Self {
+        let scratch = tempfile::tempdir().unwrap();
+        let path = scratch.path().join("project");
+        sh(scratch.path(), &format!("git init -qb main project; cd project; {script}"));
+        let root = env::var("SPACE_TEST_ROOT").unwrap();
+        expect(&mut space(home, &format!("template build git --from tar:{root} --memory 256M")), 0);
+        Self { home, path, _scratch: scratch }
+    }
+
+    fn space(&self, words: &str) -> Command {
+        let mut command = space(self.home, words);
+        command.current_dir(&self.path);
+        command
+    }
+
+    /// What it printed on standard output and on standard error.
+    #[track_caller]
+    fn expect(&self, words: &str, code: i32) -> (String, String) {
+        expect(&mut self.space(words), code)
+    }
+
+    #[track_caller]
+    fn exec(&self, name: &str, line: &str) -> String {
+        expect(self.space(&format!("exec {name} -- sh -ec")).arg(line), 0).0
+    }
+
+    #[track_caller]
+    fn sh(&self, script: &str) -> String {
+        sh(&self.path, script)
+    }
+
+    /// Runs a script in the repository of the one workspace.
+    fn in_workspace(&self, script: &str) -> String {
+        let workspaces = json(&mut self.space("workspace ls --json"), 0);
+        sh(workspaces[0]["path"].as_str().unwrap().as_ref(), script)
+    }
+}
+
+const COMMIT: &str = "git add -A; git commit -qm first";
+
+#[track_caller]
+fn assert_has(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in: {text}");
+}
+
+pub(crate) fn an_apply_that_meets_an_ignored_directory_changes_nothing(home: &Path) {
+    let project = Project::new(
+        home,
+        &format!(
+            "echo node_modules/ > .gitignore; seq 9 > package.json; {COMMIT}
+            mkdir node_modules; echo kept > node_modules/a; echo mine >> package.json"
+        ),
+    );
+    project.expect("create git --name d --dir .", 0);
+    project.exec("d", "sed -i s/^1$/one/ package.json; ln -s /opt node_modules");
+    assert_has(&project.expect("apply d", 125).1, "node_modules");
+    assert_eq!(project.sh("sed -n '1p;$p' package.json; cat node_modules/a"), "1\nmine\nkept\n");
+    project.exec("d", "rm node_modules .gitignore; echo > new");
+    assert_eq!(
+        project.expect("apply d", 0).0,
+        "added   new\nchanged package.json\ndeleted .gitignore\n"
+    );
+}
+
+pub(crate) fn an_apply_goes_through_git_lfs(home: &Path) {
+    let track = "git lfs install --local; git lfs track '*.png'; echo 1 > main.py";
+    let project = Project::new(home, &format!("{track}; {COMMIT}"));
+    project.expect("create git --name d --dir .", 0);
+    project.exec("d", "echo picture > logo.png; echo 2 > main.py");
+    project.expect("apply d", 0);
+    assert_eq!(project.sh("cat logo.png main.py"), "picture\n2\n");
+}
+
+pub(crate) fn only_a_real_deletion_deletes_on_the_host(home: &Path) {
+    let project = Project::new(home, &format!("echo > first; {COMMIT}"));
+    project.expect("create git --name d --dir .", 0);
+    let checkpoint = project.expect("checkpoint d", 0).0;
+    let apply = |name: &str, line: &str| {
+        project.exec(name, line);
+        project.expect(&format!("apply {name}"), 0);
+        project.sh("ls | xargs")
+    };
+    assert_eq!(apply("d", "echo 1 > a"), "a first\n");
+    kill_vmm(home, "d");
+    assert_eq!(apply("d", "echo 1 > b"), "a b first\n");
+    project.expect("fork d --name fork", 0);
+    project.expect(&format!("rewind d {checkpoint}"), 0);
+    assert_eq!(apply("d", "test ! -e a; echo 1 > c"), "a b c first\n");
+    assert_eq!(apply("d", "rm c"), "a b first\n");
+    // A fork goes on from what its original had applied.
+    assert_eq!(apply("fork", "echo 2 > a; rm b"), "a first\n");
+    assert_eq!(project.sh("cat a"), "2\n");
+}
+
+pub(crate) fn the_files_of_a_nested_repository_come_back(home: &Path) {
+    let library = "git init -q ../lib; git -C ../lib commit -q --allow-empty -m first
+        git -c protocol.file.allow=always submodule add -q ../lib";
+    let project = Project::new(home, &format!("{library}; {COMMIT}"));
+    let nested =
+        "git init -q app; git init -q 'app/in \"ner'; echo x | tee app/m.py 'app/in \"ner/n.py'";
+    let said = expect(project.space("run git --dir . -- sh -ec").arg(nested), 0).1;
+    let branch = project.sh("git for-each-ref --format='%(refname:short)' refs/heads/space");
+    assert_has(&said, &format!("the branch {} of", branch.trim()));
+    assert_has(&said, "left out lib/, which is a submodule");
+    let files = project.sh(&format!("git ls-tree -rz --name-only {} | xargs -0", branch.trim()));
+    assert_eq!(files, ".gitmodules app/in \"ner/n.py app/m.py lib\n");
+
+    project.expect("create git --name d --dir .", 0);
+    let commit = "git -c user.name=a -c user.email=a@example.test commit -qm one";
+    project.exec("d", &format!("git init -q app; cd app; echo y > m.py; git add .; {commit}"));
+    project.exec("d", &format!("git add -A 2> /dev/null; {commit}; ! git push"));
+    project.expect("submit d -m app", 0);
+    assert_eq!(project.in_workspace("git show main:app/m.py"), "y\n");
+    project.exec("d", "echo z > lib/new.c");
+    assert_has(&project.expect("submit d -m lib", 125).1, "own repositories:\nlib");
+    assert_eq!(project.expect("apply d", 0).0, "added   app/m.py\nadded   lib/new.c\n");
+    assert_eq!(project.sh("cat app/m.py lib/new.c; test -e lib/.git"), "y\nz\n");
+}
+
+pub(crate) fn rm_saves_all_work_or_refuses(home: &Path) {
+    let project = Project::new(home, &format!("echo > first; {COMMIT}"));
+    project.expect("create git --name d --dir . --user daemon", 0);
+    let id = json(&mut project.space("inspect d --json"), 0)["id"].as_str().unwrap().to_owned();
+    project.exec(
+        "d",
+        "git checkout -qb side; echo side > first; git commit -qam side; echo stash > first
+        git stash -q; git checkout -q --orphan pages; echo page > index.html",
+    );
+    project.expect("fork d --name locked", 0);
+    let said = project.expect("rm d", 0).1;
+    assert_eq!(
+        project.in_workspace(&format!("git show refs/space/{id}/saved:index.html")),
+        "page\n"
+    );
+    assert_has(&said, "changes to 2 files were never applied");
+    assert_has(&said, "other branches and stashes are saved");
+    let others = format!("git rev-parse refs/space/{id}/branches^@ | xargs -I@ git show @:first");
+    assert_eq!(project.in_workspace(&format!("{others} | sort")), "side\nstash\n");
+
+    let lock = "mkdir -m 700 hidden; echo one > hidden/a; echo two > b; chmod 600 b";
+    expect(project.space("exec locked --user root -- sh -ec").arg(lock), 0);
+    project.expect("fork locked --name expiring", 0);
+    project.expect("suspend locked", 0);
+    let said = project.expect("rm locked", 125).1;
+    assert!(["--force", "hidden/", "\"b\""].iter().all(|part| said.contains(part)), "{said}");
+    assert_has(&project.expect("apply locked", 125).1, "not all files can be read");
+    project.expect("rm --force locked", 0);
+
+    let mut events = project.space("events").stdout(Stdio::piped()).spawn().unwrap();
+    project.expect("update expiring --lifetime 3s", 0);
+    let mut lines = BufReader::new(events.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let line = lines.find(|line| line.contains("the disk is kept")).unwrap();
+    events.kill().and_then(|()| events.wait()).unwrap();
+    let checkpoint = &line[line.find("cp-").unwrap()..][..35];
+    project.expect(&format!("cp {checkpoint}:/workspace/hidden/a ../kept"), 0);
+    assert_eq!(project.sh("cat ../kept"), "one\n");
+}
+
+pub(crate) fn an_interrupted_run_keeps_and_names_its_work(home: &Path) {
+    let project = Project::new(home, &format!("echo > first; {COMMIT}"));
+    for (signal, code) in [(Signal::INT, 130), (Signal::TERM, 143)] {
+        let mut run = project.space("run git --dir . -- sh -c");
+        run.arg(format!("echo {code} > made; echo up; sleep 600"));
+        let mut run = run.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        BufReader::new(run.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+        kill_process(Pid::from_child(&run), signal).unwrap();
+        let output = run.wait_with_output().unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(output.status.code(), Some(code), "{said}");
+        assert_has(&said, "the work is on the branch space/");
+        let branch = &said[said.find("space/").unwrap()..][..14];
+        assert_eq!(project.sh(&format!("git show {branch}:made")), format!("{code}\n"));
+        assert_eq!(project.expect("workspace ls --json", 0).0, "[]\n");
+    }
+}
+
+pub(crate) fn untracked_credentials_stay_out_unless_they_are_asked_for(home: &Path) {
+    let project = Project::new(home, &format!("echo > first; {COMMIT}"));
+    fs::write(project.path.join(".env.local"), "TOKEN=hush\n").unwrap();
+    project.sh("echo plain > notes; openssl genpkey -algorithm ed25519 -out deploy");
+    let (listed, said) = project.expect("run git --dir . -- ls -A", 0);
+    assert_eq!(listed, ".git\nfirst\nnotes\n");
+    assert_has(&said, "left out .env.local, which is a credential");
+    assert_has(&said, "left out deploy, which is a credential");
+    let (read, said) = project.expect("run git --dir . --include .env.local -- cat .env.local", 0);
+    assert_eq!(read, "TOKEN=hush\n");
+    assert!(said.contains("deploy") && !said.contains(".env.local"), "{said}");
+}
