@@ -130,7 +130,7 @@ impl Fleet {
     async fn grow(&mut self, nodes: usize) -> Result<()> {
         for id in (self.nodes.len()..nodes).map(|n| format!("node-{n}")) {
             let db = self.node(&id);
-            db.join(&id, &self.isolation, Size::gib(256), LEASE).await?;
+            db.join(&id, &self.isolation, &[], Size::gib(256), LEASE).await?;
             self.nodes.spawn(node(db, self.model.clone()));
         }
         Ok(())

@@ -152,6 +152,8 @@ pub(crate) enum Request {
         #[arg(value_parser = ports)]
         port: (u16, u16),
     },
+    /// Print a secret address on this host's loopback that leads to a sandbox's browser, until interrupted
+    Browser { name: String },
     /// List the sandboxes
     Ls {
         /// Only those with this label
@@ -285,6 +287,7 @@ impl Request {
             | Attach { name, .. }
             | Ps { name }
             | Forward { name, .. }
+            | Browser { name }
             | Pause { name }
             | Resume { name }
             | Suspend { name }
@@ -350,7 +353,7 @@ pub(crate) struct Build {
     /// A shell line that runs whenever a sandbox starts from saved memory
     #[arg(long, value_name = "CMD")]
     pub(crate) after_restore: Option<String>,
-    /// Have headless Chromium running, with its DevTools on port 9222
+    /// Have headless Chromium running, for `space browser`
     #[arg(long, conflicts_with_all = ["start", "ready"])]
     pub(crate) browser: bool,
     #[command(flatten)]

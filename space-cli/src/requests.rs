@@ -85,6 +85,11 @@ async fn dispatch(runtime: &Runtime, request: Request, output: &Output) -> Resul
             output.show(&json!({ "address": forward.local_addr() }), forward.local_addr());
             std::future::pending().await
         }
+        Request::Browser { name } => {
+            let devtools = get(&name).await?.browser().await?;
+            output.show(&json!({ "url": devtools.url() }), devtools.url());
+            std::future::pending().await
+        }
         Request::Ls { label } => {
             let mut all = sandboxes.list().await?;
             all.retain(|info| label.iter().all(|(key, value)| info.labels.get(key) == Some(value)));

@@ -21,6 +21,11 @@ pub trait StateStore: fmt::Debug + Send + Sync {
 
     /// Every document of a kind, in order of id.
     async fn list(&self, kind: &str) -> Result<Vec<Document>>;
+
+    /// One document, if there is one of this kind and id.
+    async fn get(&self, kind: &str, id: &str) -> Result<Option<Document>> {
+        Ok(self.list(kind).await?.into_iter().find(|document| document.id == id))
+    }
 }
 
 /// One entry of a [`StateStore`].

@@ -193,8 +193,13 @@ impl Connection {
 }
 
 async fn tunnel(warden: &Warden, attempt: &Attempt) -> Tunnel {
-    let errand =
-        Errand { attempt: attempt.clone(), call: None, secrets: Vec::new(), inspectors: None };
+    let errand = Errand {
+        attempt: attempt.clone(),
+        call: None,
+        secrets: Vec::new(),
+        inspectors: None,
+        is_masked: false,
+    };
     let permit = warden.permit(errand, None, true).await?;
     warden.commit(&permit)?;
     Ok((permit, warden.way(false).await?.dial(&warden.gate, true).await?))

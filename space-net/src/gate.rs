@@ -15,11 +15,10 @@ use space_core::{
 use tokio::sync::{Semaphore, watch};
 
 use crate::{
-    Authority, Decision, Gateway, Grant, Outcome, Rights,
+    Authority, Decision, Gateway, Grant, Masks, Outcome, Rights,
     audit::Log,
     cache::Cache,
     connection,
-    http::Mask,
     refusal::Refusal,
     rules::{Held, Rules},
 };
@@ -31,8 +30,6 @@ pub(crate) const MAX_APPROVALS: usize = 32;
 /// How many bodies may be in memory, to be judged.
 const MAX_BODIES: usize = 48;
 const MAX_SECRET: usize = 16 << 10;
-/// How many values that have been sent are still masked.
-const MAX_MASKS: usize = 64;
 /// What passes unopened does not show whether an answer is awaited. A model may think this long.
 const THINKING: Duration = Duration::from_secs(600);
 const LINGER: Duration = Duration::from_secs(2);
@@ -66,8 +63,6 @@ pub struct Gate {
     connections: Semaphore,
     last_traffic: Mutex<Option<Instant>>,
     cache: Cache,
-    /// With the host that each was sent to.
-    masks: Mutex<Vec<(String, Arc<Mask>)>>,
     log: Log,
 }
 
@@ -89,7 +84,6 @@ impl Gate {
             connections: Semaphore::new(MAX_CONNECTIONS),
             last_traffic: Mutex::default(),
             cache: Cache::default(),
-            masks: Mutex::default(),
         })
     }
 
@@ -113,9 +107,12 @@ impl Gate {
             (_, Err(_)) => {
                 self.refuse(&attempt, &Refusal::over_limit(MAX_CONNECTIONS, "connections"))
             }
-            (_, Ok(_room)) => {
-                connection::carry(self.clone(), authority, attempt, Box::new(stream)).await
-            }
+            (_, Ok(_room)) => match self.masks().catch_up().await {
+                Ok(()) => {
+                    connection::carry(self.clone(), authority, attempt, Box::new(stream)).await
+                }
+                Err(error) => self.refuse(&attempt, &Refusal::unmaskable(error)),
+            },
         }
     }
 
@@ -140,6 +137,16 @@ impl Gate {
         }
     }
 
+    /// Has it mask what all gates with these masks have sent. Do this before it sends a secret.
+    pub fn set_masks(&self, masks: Arc<Masks>) {
+        self.change(|held| held.masks = masks);
+    }
+
+    /// What it masks.
+    pub fn masks(&self) -> Arc<Masks> {
+        self.held.borrow().masks.clone()
+    }
+
     /// What it permits now.
     pub fn rights(&self) -> Rights {
         self.held.borrow().rights.clone()
@@ -158,7 +165,7 @@ impl Gate {
 
     /// Ends its loans, cuts what was approved, and wipes the values of the secrets that are revoked.
     pub fn change_hands(&self) {
-        self.change(|Held { rights, loans, values, term }| {
+        self.change(|Held { rights, loans, values, term, .. }| {
             values.retain(|name, _| rights.grants.get(name) != Some(&Grant::Revoked));
             (*loans, *term) = (Default::default(), *term + 1);
         });
@@ -273,21 +280,6 @@ impl Gate {
     pub(crate) fn forget(&self, name: &str) {
         self.cache.forget(name);
         self.gateway.settings.borrow().cache.forget(name);
-    }
-
-    /// Notes that `sent` is going to `host`. Gives masks for that, and for what it may have kept.
-    pub(crate) fn masks(&self, host: &str, sent: &[(String, Secret)]) -> Vec<Arc<Mask>> {
-        let mut masks = lock(&self.masks);
-        for (_, secret) in sent {
-            let known = masks
-                .iter()
-                .position(|(to, mask)| to == host && mask.is_of(secret))
-                .map(|at| masks.remove(at));
-            masks.push(known.unwrap_or_else(|| (host.into(), Mask::new(secret).into())));
-        }
-        let surplus = masks.len().saturating_sub(MAX_MASKS.max(sent.len()));
-        masks.drain(..surplus);
-        masks.iter().filter(|(to, _)| to == host).map(|(_, mask)| mask.clone()).collect()
     }
 
     /// What cannot be logged does not go out.

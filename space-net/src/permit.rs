@@ -46,6 +46,8 @@ pub(crate) struct Errand {
     pub(crate) secrets: Vec<String>,
     /// How many inspectors have passed it. `None` if it may carry something that nobody has read.
     pub(crate) inspectors: Option<usize>,
+    /// Whether secrets are masked in what comes back.
+    pub(crate) is_masked: bool,
 }
 
 /// Leave for an errand. It is watched for as long as it is held.
@@ -169,6 +171,15 @@ impl Warden {
             }
             _ => {}
         }
+        let may_echo = match errand.call {
+            Some(_) => rules.has_sent_to(question.host),
+            None => rules.may_echo(question),
+        };
+        if may_echo && !errand.is_masked {
+            return Err(Refusal::forbidden(
+                "this host has been sent a secret, and could give it back unmasked",
+            ));
+        }
         let is_unread = errand.inspectors.is_none() && rules.minds_tools(question);
         if errand.call.is_some()
             && (is_unread || rules.inspectors(question).len() > errand.inspectors.unwrap_or(0))
@@ -186,6 +197,8 @@ impl Warden {
         let (mut held, mut settings) =
             (self.gate.held.subscribe(), self.gate.gateway.settings.subscribe());
         loop {
+            let masks = self.gate.masks();
+            let mut sent = masks.sent.subscribe();
             let expiry = self.gate.rules().next_expiry();
             if let Some(found) = look() {
                 return found;
@@ -193,6 +206,7 @@ impl Warden {
             tokio::select! {
                 _ = held.changed() => {}
                 _ = settings.changed() => {}
+                _ = sent.changed() => {}
                 () = sleep(expiry.unwrap_or(Duration::MAX)) => {}
             }
         }

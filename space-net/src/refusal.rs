@@ -15,6 +15,11 @@ pub(crate) struct Refusal {
 }
 
 impl Refusal {
+    /// Nothing passes while it is not known, or cannot be stored, what must be masked.
+    pub(crate) fn unmaskable(error: space_core::Error) -> Self {
+        Self::failed("the masks of its secrets cannot be read or stored").because(error)
+    }
+
     pub(crate) fn new(status: StatusCode, reason: impl Into<String>) -> Self {
         Self { status, reason: reason.into(), detail: None }
     }

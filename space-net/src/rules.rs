@@ -7,7 +7,7 @@ use space_core::{
     judge::{self, Effect, Question, Swap, Verdict},
 };
 
-use crate::{Bound, Gateway, Grant, Rights, gateway::Settings};
+use crate::{Bound, Gateway, Grant, Masks, Rights, gateway::Settings};
 
 const OWN: &str = "the sandbox's policy";
 pub(crate) const CEILING: &str = "the operator's ceiling";
@@ -22,6 +22,7 @@ pub(crate) struct Held {
     pub(crate) values: BTreeMap<String, Secret>,
     /// How often the sandbox has changed hands. An approval counts in its own term alone.
     pub(crate) term: u64,
+    pub(crate) masks: Arc<Masks>,
 }
 
 pub(crate) struct Rules<'a> {
@@ -81,7 +82,19 @@ impl Rules<'_> {
 
     /// Whether TLS to this host and port can go unopened.
     pub(crate) fn passes(&self, question: Question<'_>) -> bool {
-        self.verdict(question).0 == Effect::Allow && !self.has_secret(question)
+        self.verdict(question).0 == Effect::Allow
+            && !self.has_secret(question)
+            && !self.may_echo(question)
+    }
+
+    /// Whether this is a web server that has been sent a secret, so that all it says must be read.
+    pub(crate) fn may_echo(&self, Question { host, port, .. }: Question<'_>) -> bool {
+        let port = Some(port).filter(|port| !matches!(port, 80 | 443));
+        self.held.masks.sent.borrow().went_to(host, port)
+    }
+
+    pub(crate) fn has_sent_to(&self, host: &str) -> bool {
+        self.held.masks.sent.borrow().went_to(host, None)
     }
 
     pub(crate) fn has_secret(&self, question: Question<'_>) -> bool {
@@ -91,6 +104,7 @@ impl Rules<'_> {
     pub(crate) fn minds_http(&self, question: Question<'_>) -> bool {
         self.policies().any(|policy| judge::minds_http(policy, question))
             || !self.inspectors(question).is_empty()
+            || self.may_echo(question)
     }
 
     pub(crate) fn minds_tools(&self, question: Question<'_>) -> bool {

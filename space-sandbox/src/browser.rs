@@ -1,11 +1,9 @@
 //! A template in which Chromium is running.
 
-use std::net::Ipv4Addr;
-
 use space_core::{Result, Size};
 use space_guest::trust;
 
-use crate::{BuildTemplate, Forward, Sandbox};
+use crate::{BuildTemplate, DevTools, Sandbox};
 
 const PORT: u16 = 9222;
 
@@ -43,12 +41,10 @@ impl BuildTemplate {
 
 impl Sandbox {
     /// Offers the DevTools endpoint of a [browser template](BuildTemplate::browser) on the host's
-    /// loopback. Give `http://` and its address to Playwright's `connect_over_cdp`, or to Puppeteer.
-    ///
-    /// Any program on the host can reach that, and so read the sandbox's files.
-    pub async fn browser(&self) -> Result<Forward> {
+    /// loopback. Give its [`url`](DevTools::url) to Playwright's `connect_over_cdp`.
+    pub async fn browser(&self) -> Result<DevTools> {
         let absent = |error: crate::Error| error.with_remedy("build its template with `browser`");
         self.connect(PORT).await.map_err(absent)?;
-        self.forward((Ipv4Addr::LOCALHOST, 0), PORT).await
+        DevTools::open(self.clone(), PORT).await
     }
 }

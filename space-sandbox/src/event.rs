@@ -98,6 +98,12 @@ pub enum EventKind {
         /// How.
         grant: crate::Grant,
     },
+    /// Something of it was left behind or thrown away, as by an import or for room on the disk.
+    #[non_exhaustive]
+    Notice {
+        /// What, as a sentence.
+        text: String,
+    },
     /// Work that no call was waiting for has failed, such as an automatic checkpoint.
     #[non_exhaustive]
     Failed {

@@ -54,6 +54,7 @@ mod cluster;
 pub mod conformance;
 #[cfg(feature = "client")]
 mod connect;
+mod devtools;
 mod doctor;
 mod engine;
 mod event;
@@ -89,6 +90,7 @@ pub use checkpoint::{Ancestor, Checkpoint, Checkpoints, Reason};
 pub use cluster::Cluster;
 #[cfg(feature = "client")]
 pub use connect::Connect;
+pub use devtools::DevTools;
 pub use doctor::{Finding, Severity};
 pub use event::{Event, EventKind, Events};
 pub use files::{

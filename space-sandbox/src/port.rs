@@ -37,6 +37,31 @@ pub struct Forward {
 }
 
 impl Forward {
+    /// Listens on `address`, and has `relay` serve each client.
+    pub(crate) async fn open<F: Future<Output = Result<()>> + Send + 'static>(
+        address: SocketAddr,
+        relay: impl Fn(TcpStream) -> F + Send + 'static,
+    ) -> Result<Self> {
+        let listener =
+            TcpListener::bind(address).await.context(|| format!("cannot listen on {address}"))?;
+        let address = listener.local_addr()?;
+        let serve = async move {
+            let mut connections = JoinSet::new();
+            loop {
+                tokio::select! {
+                    accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
+                        Ok((client, _)) => _ = connections.spawn(relay(client)),
+                        Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
+                    },
+                    Some(ended) = connections.join_next() => if let Ok(Err(error)) = ended {
+                        tracing::debug!(%error, "a forwarded connection failed");
+                    },
+                }
+            }
+        };
+        Ok(Self { address, _task: AbortOnDropHandle::new(tokio::spawn(serve)) })
+    }
+
     /// The address that it listens on.
     pub fn local_addr(&self) -> SocketAddr {
         self.address
@@ -57,25 +82,8 @@ impl Sandbox {
     /// Listens on `address`, where port 0 means any, and [connects](Self::connect) each client to
     /// `port`, up to 1024 at once. Whoever can reach the address can reach the port.
     pub async fn forward(&self, address: impl Into<SocketAddr>, port: u16) -> Result<Forward> {
-        let address = address.into();
-        let listener =
-            TcpListener::bind(address).await.context(|| format!("cannot listen on {address}"))?;
-        let (address, sandbox) = (listener.local_addr()?, self.clone());
-        let serve = async move {
-            let mut connections = JoinSet::new();
-            loop {
-                tokio::select! {
-                    accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
-                        Ok((client, _)) => _ = connections.spawn(relay(client, sandbox.clone(), port)),
-                        Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
-                    },
-                    Some(ended) = connections.join_next() => if let Ok(Err(error)) = ended {
-                        tracing::debug!(%error, "a forwarded connection failed");
-                    },
-                }
-            }
-        };
-        Ok(Forward { address, _task: AbortOnDropHandle::new(tokio::spawn(serve)) })
+        let sandbox = self.clone();
+        Forward::open(address.into(), move |client| relay(client, sandbox.clone(), port)).await
     }
 }
 

@@ -16,6 +16,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::{
     Api,
+    admission::Ticket,
     api::Stranger,
     call::Call,
     e2b, ports,
@@ -47,6 +48,7 @@ pub(crate) async fn serve(
     let (served, mut namespace) = (call.served.clone(), String::new());
     if identified.is_ok() && route.need != Need::Nothing {
         namespace = served.namespace().into();
+        call.head.extensions.get().into_iter().for_each(Ticket::keep);
     }
     let answer = match identified.and_then(|()| admit(&call, route, stranger)) {
         Ok(()) => tokio::select! {

@@ -1,6 +1,4 @@
 use std::{
-    future::{Ready, ready},
-    io,
     net::{SocketAddr, TcpListener},
     path::{Path, PathBuf},
     sync::Arc,
@@ -10,7 +8,6 @@ use std::{
 use axum::{Extension, Router};
 use axum_server::{
     Handle,
-    accept::Accept,
     tls_rustls::{RustlsAcceptor, RustlsConfig},
 };
 use hyper_util::rt::TokioTimer;
@@ -19,15 +16,13 @@ use space_sandbox::{
     Error, ErrorKind, IsolationLevel, Result,
     api::{Context, Served},
 };
-use tokio::{net::TcpStream, sync::Semaphore};
 use tokio_rustls::rustls::{
     ServerConfig,
     crypto::aws_lc_rs::default_provider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
-use tokio_util::io::InspectReader;
 
-use crate::call::invalid;
+use crate::{admission::Admission, call::invalid};
 
 /// How long a connection may be idle, or take to send a head, or a body that is read into memory.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
@@ -107,7 +102,9 @@ impl Listen {
             (None, None) => None,
         };
         let allows_plain = self.allows_plain || pems.is_some();
-        Self { allows_plain, ..self.clone() }.check(served.runtime().isolation().level)?;
+        // A control plane looks at its nodes instead, from the next line on.
+        let level = served.own_isolation().unwrap_or(IsolationLevel::Hardware);
+        Self { allows_plain, ..self.clone() }.check(level)?;
         if !self.allows_emulation && !self.address.ip().to_canonical().is_loopback() {
             served.need_hardware();
         }
@@ -123,8 +120,8 @@ impl Listen {
         let socket = listen().context(|| format!("cannot listen on {}", self.address))?;
         let scheme = if tls.is_some() { "https" } else { "http" };
         let half = getrlimit(Resource::Nofile).current.and_then(|all| (all / 2).try_into().ok());
-        let door = Door::new(half.unwrap_or(MAX_CONNECTIONS).min(MAX_CONNECTIONS));
-        Ok(Listener { url: format!("{scheme}://{}", socket.local_addr()?), socket, tls, door })
+        let admission = Admission::new(half.unwrap_or(MAX_CONNECTIONS).min(MAX_CONNECTIONS));
+        Ok(Listener { url: format!("{scheme}://{}", socket.local_addr()?), socket, tls, admission })
     }
 }
 
@@ -153,41 +150,12 @@ fn configure([chain, key]: [Pem; 2]) -> Result<RustlsConfig> {
     Ok(RustlsConfig::from_config(Arc::new(config)))
 }
 
-/// Closes the connections that are over a limit, so that strangers leave descriptors for the VMs.
-#[derive(Clone, Debug)]
-struct Door(Arc<Semaphore>);
-
-impl Door {
-    fn new(limit: usize) -> Self {
-        Self(Arc::new(Semaphore::new(limit)))
-    }
-}
-
-type Keeper = Box<dyn FnMut(&[u8]) + Send>;
-
-impl<S> Accept<TcpStream, S> for Door {
-    type Stream = InspectReader<TcpStream, Keeper>;
-    type Service = S;
-    type Future = Ready<io::Result<(Self::Stream, S)>>;
-
-    fn accept(&self, stream: TcpStream, service: S) -> Self::Future {
-        let admit = || {
-            let place = self.0.clone().try_acquire_owned().map_err(io::Error::other)?;
-            stream.set_nodelay(true)?;
-            // The stream keeps its place, as one that is upgraded outlives its service.
-            let keep: Keeper = Box::new(move |_| _ = place.num_permits());
-            Ok((InspectReader::new(stream, keep), service))
-        };
-        ready(admit())
-    }
-}
-
 #[derive(Debug)]
 pub(crate) struct Listener {
     pub(crate) url: String,
     socket: TcpListener,
     tls: Option<RustlsConfig>,
-    door: Door,
+    admission: Admission,
 }
 
 impl Listener {
@@ -198,37 +166,17 @@ impl Listener {
         server.http_builder().http2().timer(TokioTimer::new()).keep_alive_interval(PATIENCE);
         Ok(match self.tls {
             Some(tls) => {
-                let server = server.acceptor(RustlsAcceptor::new(tls).acceptor(self.door));
+                let server = server.acceptor(RustlsAcceptor::new(tls).acceptor(self.admission));
                 server.serve(router.layer(Extension(Secure)).into_make_service()).await
             }
-            None => server.acceptor(self.door).serve(router.into_make_service()).await,
+            None => server.acceptor(self.admission).serve(router.into_make_service()).await,
         }?)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
-
     use super::{IsolationLevel::*, *};
-
-    #[tokio::test]
-    async fn a_connection_over_the_limit_is_closed_until_another_ends() {
-        let socket =
-            tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap().into_std().unwrap();
-        let address = socket.local_addr().unwrap();
-        let listener = Listener { url: String::new(), socket, tls: None, door: Door::new(2) };
-        tokio::spawn(listener.serve(Router::new(), Handle::new()));
-        let ask = async || {
-            let mut stream = TcpStream::connect(address).await?;
-            stream.write_all(b"GET / HTTP/1.1\r\nhost: a\r\n\r\n").await?;
-            stream.read_u8().await.map(|_| stream)
-        };
-        let (first, _second) = (ask().await.unwrap(), ask().await.unwrap());
-        ask().await.unwrap_err();
-        drop(first);
-        tokio::time::timeout(PATIENCE, async { while ask().await.is_err() {} }).await.unwrap();
-    }
 
     #[test]
     fn beyond_loopback_it_needs_tls_and_hardware_unless_told_otherwise() {

@@ -21,6 +21,7 @@ mod mkfs;
 pub mod parcel;
 #[cfg(feature = "postgres")]
 mod postgres;
+mod seal;
 mod sparse;
 mod sqlite;
 
@@ -34,6 +35,7 @@ pub use image::{Config, Image, Images};
 pub use mkfs::make_disk;
 #[cfg(feature = "postgres")]
 pub use postgres::Postgres;
+pub use seal::Key;
 use space_core::{Context, Error, ErrorKind, Result, Storage};
 pub use sparse::{checksum, same_content};
 pub use sqlite::Sqlite;

@@ -15,7 +15,7 @@ const FIXTURES: [&str; 4] =
 const BENCH_FIXTURES: [&str; 2] = ["SPACE_BENCH_PEER", "SPACE_TEST_OCI"];
 
 /// The tests that do not depend on the backend.
-const SKIPPED: &str = "connected:: slow_cluster:: formats:: images:: remote:: roles:: served:: services:: templates:: a_home_ a_hook_ \
+const SKIPPED: &str = "connected:: cluster:: browser:: formats:: images:: remote:: roles:: served:: services:: templates:: a_home_ a_hook_ \
                        a_name_ a_namespace_ an_archive_ an_idle_ checkpoints_are_read_ the_budget_ \
                        vms_outlive_ secrets:: a_build_ a_request_ programs_reach_ slow_ streams_flow_ \
                        an_agent_ an_upstream_ no_sequence_ stale_work_ work_in_progress_";

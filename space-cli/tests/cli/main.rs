@@ -4,6 +4,7 @@
 mod crashes;
 mod lifecycle;
 mod network;
+mod server;
 mod teams;
 mod work;
 
@@ -278,6 +279,8 @@ fn main() {
         work::untracked_credentials_stay_out_unless_they_are_asked_for,
         crashes::a_crash_keeps_what_was_synced_and_the_next_caller_is_told,
         crashes::a_rewind_says_where_it_has_landed,
+        server::silent_strangers_keep_nobody_out,
+        server::a_log_that_cannot_be_written_ends_nothing,
         network::a_policy_a_secret_and_approvals_work_from_a_shell,
         lifecycle::a_sandbox_is_used_saved_rewound_forked_and_moved,
         lifecycle::a_killed_runtime_leaves_its_sandboxes_to_the_next,

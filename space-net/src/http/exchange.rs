@@ -99,11 +99,16 @@ impl Session {
             &head.headers,
             &gate.rules().swaps(warden.question(Some(&call)), attempt.tls),
         );
+        let masks = gate.masks();
+        masks.catch_up().await.map_err(Refusal::unmaskable)?;
+        let is_masked = gate.rules().has_secret(warden.question(None))
+            || gate.rules().has_sent_to(&attempt.host);
         let errand = Errand {
             attempt: attempt.clone(),
             call: Some(call),
             secrets: wanted.names.clone(),
             inspectors,
+            is_masked,
         };
         let permit = warden.permit(errand, content.as_deref(), is_websocket).await?;
         let mut secrets = Vec::new();
@@ -111,9 +116,13 @@ impl Session {
             secrets.push((name.clone(), gate.secret(name, &attempt.host).await?));
         }
         wanted.apply(&mut head.headers, &secrets)?;
+        if !secrets.is_empty() {
+            let server = (attempt.host.clone(), attempt.port);
+            masks.note(server, &secrets).await.map_err(Refusal::unmaskable)?;
+        }
         warden.commit(&permit)?;
-        let masks = gate.masks(&attempt.host, &secrets);
-        if !masks.is_empty() {
+        let masker = is_masked.then(|| mask::Masker::following(&masks, &attempt.host));
+        if is_masked {
             mask::prepare(&mut head.headers);
         }
         drop((secrets, content));
@@ -132,7 +141,7 @@ impl Session {
             {
                 let server = hyper::upgrade::on(&mut response);
                 let bridge =
-                    websocket::bridge(client, server, masks.clone(), gate.clone(), permit.clone());
+                    websocket::bridge(client, server, masker.clone(), gate.clone(), permit.clone());
                 *lock(&self.sequel) = Some(Box::pin(bridge));
             }
             StatusCode::SWITCHING_PROTOCOLS => {
@@ -140,7 +149,7 @@ impl Session {
             }
             _ => {}
         }
-        Ok(mask::response(response, masks)?.map(|body| body::holding(body, (permit, room))))
+        Ok(mask::response(response, masker)?.map(|body| body::holding(body, (permit, room))))
     }
 
     /// Reads the body if a rule, an inspector or an approver needs it.

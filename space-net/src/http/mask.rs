@@ -15,18 +15,29 @@ use hyper::{
 use memchr::memmem;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use space_core::Secret;
+use tokio::sync::watch;
 use tokio_util::io::{ReaderStream, StreamReader};
 use zeroize::Zeroizing;
 
 use super::{Body, body};
-use crate::refusal::Refusal;
+use crate::{
+    Masks, SentSecrets,
+    fingerprint::{Fingerprint, is_in_token},
+    refusal::Refusal,
+};
 
 /// The encodings of a shorter secret would turn up by chance.
 const LEAST_ENCODED: usize = 6;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 /// The forms of one secret: first itself, then as in a URL, in JSON, and at each offset in Base64.
-pub struct Mask(Vec<Zeroizing<Vec<u8>>>);
+pub struct Mask(Forms);
+
+enum Forms {
+    Known(Vec<Zeroizing<Vec<u8>>>),
+    /// The value was sent by an earlier process, or by another.
+    Unknown(Fingerprint),
+}
 
 impl Mask {
     /// Of a secret that is not empty.
@@ -56,11 +67,55 @@ impl Mask {
                 }
             }
         }
-        Self(forms)
+        Self(Forms::Known(forms))
+    }
+
+    pub(crate) fn of(fingerprint: &Fingerprint) -> Self {
+        Self(Forms::Unknown(fingerprint.clone()))
+    }
+
+    pub(crate) fn fingerprint(&self) -> Fingerprint {
+        match &self.0 {
+            Forms::Known(forms) => Fingerprint::new(forms.iter().map(|form| &form[..])),
+            Forms::Unknown(fingerprint) => fingerprint.clone(),
+        }
     }
 
     pub(crate) fn is_of(&self, secret: &Secret) -> bool {
-        *self.0[0] == secret.expose()
+        match &self.0 {
+            Forms::Known(forms) => *forms[0] == secret.expose(),
+            Forms::Unknown(fingerprint) => fingerprint.is_of(secret.expose()),
+        }
+    }
+
+    fn longest(&self) -> usize {
+        match &self.0 {
+            Forms::Known(forms) => forms.iter().map(|form| form.len()).max().unwrap_or(0),
+            Forms::Unknown(fingerprint) => fingerprint.longest(),
+        }
+    }
+
+    fn may_have(&self, byte: u8) -> bool {
+        match &self.0 {
+            Forms::Known(forms) => forms.iter().any(|form| form.contains(&byte)),
+            Forms::Unknown(fingerprint) if fingerprint.is_token => is_in_token(byte),
+            Forms::Unknown(_) => !byte.is_ascii_control(),
+        }
+    }
+
+    /// Adds the start and the end of each place at which `data` has one of its forms.
+    fn find(&self, data: &[u8], spans: &mut Vec<(usize, usize)>) {
+        let forms = match &self.0 {
+            Forms::Known(forms) => forms,
+            Forms::Unknown(fingerprint) => return fingerprint.find(data, spans),
+        };
+        for form in forms {
+            let (finder, mut from) = (memmem::Finder::new(&form[..]), 0);
+            while let Some(at) = finder.find(&data[from..]) {
+                spans.push((from + at, from + at + form.len()));
+                from += at + 1;
+            }
+        }
     }
 }
 
@@ -75,6 +130,8 @@ impl fmt::Debug for Mask {
 #[derive(Clone)]
 pub struct Masker {
     masks: Vec<Arc<Mask>>,
+    /// Has the secrets that go to its host while the stream lasts.
+    source: Option<(watch::Receiver<SentSecrets>, String)>,
     held: Bytes,
     /// How much of `held` is part of a secret that has been found.
     covered: usize,
@@ -89,29 +146,40 @@ impl fmt::Debug for Masker {
 impl Masker {
     /// At the start of a stream.
     pub fn new(masks: Vec<Arc<Mask>>) -> Self {
-        Self { masks, held: Bytes::new(), covered: 0 }
+        Self { masks, source: None, held: Bytes::new(), covered: 0 }
+    }
+
+    /// For all that has gone to `host`, and all that will.
+    pub(crate) fn following(masks: &Masks, host: &str) -> Self {
+        let mut sent = masks.sent.subscribe();
+        sent.mark_changed();
+        Self { source: Some((sent, host.into())), ..Self::new(Vec::new()) }
+    }
+
+    fn catch_up(&mut self) {
+        if let Some((sent, host)) = &mut self.source {
+            let sent = sent.borrow_and_update();
+            if sent.has_changed() {
+                self.masks = sent.masks(host);
+            }
+        }
     }
 
     /// With `is_last`, nothing is held back.
     pub fn push(&mut self, data: Bytes, is_last: bool) -> Bytes {
+        self.catch_up();
         let data: Bytes =
             if self.held.is_empty() { data } else { [&self.held[..], &data].concat().into() };
         let mut spans = Vec::from_iter(Some((0, self.covered)).filter(|span| span.1 > 0));
-        let forms = || self.masks.iter().flat_map(|mask| &mask.0);
         let is_in_word = |byte: &&u8| {
             byte.is_ascii_alphanumeric()
                 || b"-_./+=".contains(byte)
-                || forms().any(|form| form.contains(byte))
+                || self.masks.iter().any(|mask| mask.may_have(**byte))
         };
-        let longest = forms().map(|form| form.len() - 1).max().filter(|_| !is_last).unwrap_or(0);
+        let longest = self.masks.iter().map(|mask| mask.longest().saturating_sub(1)).max();
+        let longest = longest.filter(|_| !is_last).unwrap_or(0);
         let cut = data.len() - data.iter().rev().take(longest).take_while(is_in_word).count();
-        for form in forms() {
-            let (finder, mut from) = (memmem::Finder::new(&form[..]), 0);
-            while let Some(at) = finder.find(&data[from..]) {
-                spans.push((from + at, from + at + form.len()));
-                from += at + 1;
-            }
-        }
+        self.masks.iter().for_each(|mask| mask.find(&data, &mut spans));
         self.held = Bytes::copy_from_slice(&data[cut..]);
         self.covered = spans
             .iter()
@@ -128,11 +196,12 @@ impl Masker {
     }
 
     /// Masks text that is no part of the stream.
-    pub fn whole(&self, data: &[u8]) -> Bytes {
+    pub fn whole(&mut self, data: &[u8]) -> Bytes {
+        self.catch_up();
         Self::new(self.masks.clone()).push(Bytes::copy_from_slice(data), true)
     }
 
-    fn headers(&self, headers: &mut HeaderMap) {
+    fn headers(&mut self, headers: &mut HeaderMap) {
         for value in headers.values_mut() {
             *value = HeaderValue::from_maybe_shared(self.whole(value.as_bytes()))
                 .unwrap_or(HeaderValue::from_static("*"));
@@ -197,14 +266,12 @@ pub(super) fn prepare(request: &mut HeaderMap) {
 /// A compressed body goes on decompressed.
 pub(super) fn response(
     response: Response<Incoming>,
-    masks: Vec<Arc<Mask>>,
+    masker: Option<Masker>,
 ) -> Result<Response<Body>, Refusal> {
     let (mut head, body) = response.into_parts();
     let body = body.map_err(io::Error::other).boxed_unsync();
-    if masks.is_empty() {
-        return Ok(Response::from_parts(head, body));
-    }
-    let (mut masker, codings) = (Masker::new(masks), body::codings(&head.headers));
+    let Some(mut masker) = masker else { return Ok(Response::from_parts(head, body)) };
+    let codings = body::codings(&head.headers);
     masker.headers(&mut head.headers);
     if let Some(Ok(phrase)) = head
         .extensions
@@ -277,9 +344,20 @@ mod tests {
         )
     }
 
+    /// The same, as a later process has it.
+    fn from_fingerprints(masker: &Masker) -> Masker {
+        Masker::new(masker.masks.iter().map(|it| Mask::of(&it.fingerprint()).into()).collect())
+    }
+
     #[test]
     fn the_usual_encodings_are_masked_and_an_event_is_not_held() {
-        let (secret, mut masker) = ("sk/to\"ken+1234", masker(&["sk/to\"ken+1234".into()]));
+        let secret = "sk/to\"ken+1234";
+        let mut masker = masker(&[secret.into()]);
+        let mut later = from_fingerprints(&masker);
+        assert_eq!(later.push("data: task\n\n".into(), false), "data: task\n\n");
+        let text =
+            format!("sk%2Fto%22ken%2B1234 {}", BASE64_STANDARD.encode(format!("a:{secret}")));
+        assert_eq!(later.whole(text.as_bytes()), masker.whole(text.as_bytes()));
         for form in [secret, "sk%2Fto%22ken%2B1234", r#"sk/to\"ken+1234"#, r#"sk\/to\"ken+1234"#] {
             assert_eq!(
                 masker.whole(format!("<{form}>").as_bytes()),
@@ -295,6 +373,17 @@ mod tests {
             [masker.push("a sk".into(), false), masker.push(" zz".into(), false)],
             ["a ", "sk "]
         );
+    }
+
+    #[tokio::test]
+    async fn a_stream_masks_what_is_sent_to_its_host_while_it_lasts() {
+        let masks = Masks::default();
+        let mut stream = Masker::following(&masks, "a.test");
+        assert_eq!(stream.push("one two\n".into(), false), "one two\n");
+        for (host, value) in [("a.test", "one"), ("b.test", "two")] {
+            masks.note((host.into(), 443), &[("NAME".into(), value.into())]).await.unwrap();
+        }
+        assert_eq!(stream.push("one two\n".into(), false), "*** two\n");
     }
 
     #[test]
@@ -316,14 +405,16 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, failure_persistence: None, ..Default::default() })]
         #[test]
         fn the_cuts_between_chunks_make_no_difference(secrets in vec("[ab]{1,5}", 1..3), chunks in vec("[abc]{0,4}", 0..8)) {
-            let (text, mut masker) = (chunks.concat(), masker(&secrets));
+            let (text, masker) = (chunks.concat(), masker(&secrets));
             let is_covered = |at: usize| secrets.iter().any(|secret| {
                 (at.saturating_sub(secret.len() - 1)..=at).any(|start| text[start..].starts_with(secret))
             });
             let expected: Vec<_> = text.bytes().enumerate().map(|(at, byte)| if is_covered(at) { b'*' } else { byte }).collect();
-            let mut masked: Vec<_> = chunks.into_iter().flat_map(|chunk| masker.push(chunk.into(), false)).collect();
-            masked.extend(masker.push(Bytes::new(), true));
-            prop_assert_eq!(masked, expected);
+            for mut masker in [from_fingerprints(&masker), masker] {
+                let mut masked: Vec<_> = chunks.iter().flat_map(|chunk| masker.push(chunk.clone().into(), false)).collect();
+                masked.extend(masker.push(Bytes::new(), true));
+                prop_assert_eq!(&masked, &expected);
+            }
         }
     }
 }

@@ -8,7 +8,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, copy_buf, split};
 use tokio_util::io::InspectReader;
 
-use super::{Mask, body::CHUNK, mask::Masker};
+use super::{body::CHUNK, mask::Masker};
 use crate::{Gate, permit::Permit};
 
 const FINAL: u8 = 0x80;
@@ -28,7 +28,7 @@ pub(super) fn keep_only(headers: &mut HeaderMap) -> bool {
 pub(super) async fn bridge(
     client: OnUpgrade,
     server: OnUpgrade,
-    masks: Vec<Arc<Mask>>,
+    masker: Option<Masker>,
     gate: Arc<Gate>,
     _permit: Arc<Permit>,
 ) {
@@ -43,9 +43,9 @@ pub(super) async fn bridge(
         to_server.shutdown().await
     };
     let back = async {
-        match masks.is_empty() {
-            true => copy_buf(&mut { from_server }, &mut to_client).await.map(drop)?,
-            false => mask(from_server, &mut to_client, Masker::new(masks)).await?,
+        match masker {
+            None => copy_buf(&mut { from_server }, &mut to_client).await.map(drop)?,
+            Some(masker) => mask(from_server, &mut to_client, masker).await?,
         }
         to_client.shutdown().await
     };

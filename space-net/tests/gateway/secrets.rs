@@ -240,3 +240,34 @@ async fn a_connection_that_passed_unopened_is_cut_when_its_host_gets_a_secret() 
     }
     assert_eq!(rig.last().await, (Outcome::Cut, "a rule now has a secret for this host".into()));
 }
+
+/// The form in which `TOKEN`, sent to the API, is stored. It must go on masking that.
+const STORED: &str = include_str!("masks-1.json");
+
+#[tokio::test]
+async fn a_stored_fingerprint_masks_and_opens_tls() {
+    let rig = Rig::new(Policy::new().allow(API)).await;
+    std::fs::write(rig.origin.directory().join("kept"), format!("<{TOKEN}>")).unwrap();
+    assert_eq!(rig.fetch(get("/files/kept")).await.1, format!("<{TOKEN}>"));
+    let mut unopened = rig.client(API, 443, false).await;
+    assert_eq!(unopened.text(get("/echo")).await.unwrap().0, 200);
+
+    rig.gate.masks().absorb(&serde_json::from_str(STORED).unwrap());
+    assert_eq!(rig.fetch(get("/files/kept")).await.1, format!("<{}>", "*".repeat(TOKEN.len())));
+    unopened.text(get("/files/kept")).await.unwrap_err();
+    let log = rig.audit().await;
+    assert!(log.iter().any(|it| it.outcome == Outcome::Cut && it.reason.contains("unmasked")));
+}
+
+#[tokio::test]
+async fn a_guest_cannot_push_a_mask_out() {
+    let rig = rig(Rule::host("*.example.test").secret("TOKEN").plain_http()).await;
+    std::fs::write(rig.origin.directory().join("kept"), TOKEN).unwrap();
+    for host in (0..100).map(|n| format!("h{n}.example.test")) {
+        assert_eq!(rig.fetch(with_token(&format!("http://{host}/private/echo"))).await.0, 200);
+    }
+    assert_eq!(
+        rig.fetch(get("http://h0.example.test/files/kept")).await.1,
+        "*".repeat(TOKEN.len())
+    );
+}

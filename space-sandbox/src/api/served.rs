@@ -152,6 +152,15 @@ impl Served {
         }
     }
 
+    /// The isolation of the VMs that this process runs. A control plane runs none.
+    pub fn own_isolation(&self) -> Option<crate::IsolationLevel> {
+        #[cfg(feature = "cluster")]
+        if self.0.control().is_some() {
+            return None;
+        }
+        Some(self.0.isolation.info().level)
+    }
+
     /// Whether it is a cluster's node, whose only clients are control planes.
     pub fn is_node(&self) -> bool {
         cfg_select! {

@@ -146,6 +146,9 @@ impl RuntimeBuilder {
 
     /// Refuses to open with weaker isolation. Ask for [`IsolationLevel::Hardware`] before you run
     /// code that may be hostile.
+    ///
+    /// A control plane requires this, and the [walls](Self::require_walls), of every node. It places
+    /// nothing on one that falls short, and refuses its clients while there is one.
     pub fn require(mut self, level: IsolationLevel) -> Self {
         self.least_isolation = Some(level);
         self

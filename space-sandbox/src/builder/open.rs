@@ -5,6 +5,8 @@ use std::{ops::RangeInclusive, path::PathBuf, sync::Arc, time::Duration};
 use space_core::{Error, ErrorKind, Result, Size, StateStore, blocking};
 use space_net::{Gateway, Hooks};
 use space_store::Sqlite;
+#[cfg(feature = "cluster")]
+use space_store::fleet::Requirement;
 use space_vmm::Backend;
 
 use super::{RuntimeBuilder, create_home};
@@ -106,14 +108,19 @@ impl RuntimeBuilder {
         if node.is_some() {
             // One that Kubernetes has made is for all to read.
             std::fs::set_permissions(home, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
-        } else {
-            let storage = space_store::Directory::open(&home.join("control"))?;
-            self.isolation = Some(Arc::new(Nowhere::default()));
-            self.least_walls.clear();
-            self.storage = Some(Arc::new(storage));
         }
         self.hooks.lease = node.clone().map(|node| node as _);
-        let fleet = Fleet::connect(cluster, node).await?;
+        let mut required = Requirement::default();
+        if node.is_none() {
+            // It runs no VM, so what it was told to require is for its nodes.
+            required.level = self.least_isolation.take();
+            required.walls = std::mem::take(&mut self.least_walls);
+        }
+        let fleet = Fleet::connect(cluster, node, required).await?;
+        if fleet.node().is_none() {
+            self.isolation = Some(Arc::new(Nowhere::of(&fleet).await?));
+            self.storage = Some(Arc::new(space_store::Directory::open(&home.join("control"))?));
+        }
         self.state = Some(Arc::new(fleet.db.clone()));
         self.memory.get_or_insert(Arc::new(fleet.db.clone()));
         Ok(Some(fleet))

@@ -94,10 +94,12 @@ impl Cell {
     pub(super) fn new(
         record: Record,
         gate: Arc<space_net::Gate>,
+        masks: Arc<space_net::Masks>,
         generation: u64,
         presence: Presence,
         pin: Option<Pin>,
     ) -> Self {
+        gate.set_masks(masks);
         let (id, namespace, now) = (record.id, record.namespace.clone(), SystemTime::now());
         // The time of last use is stored only with other changes, so that of a VM may be stale.
         let used = if record.vm.is_some() { now } else { record.used };

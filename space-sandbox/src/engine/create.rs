@@ -16,6 +16,7 @@ use super::{
     cell::{Cell, Presence},
     instance::{Origin, Spec},
     manifest::Manifest,
+    moving::Received,
     plan::Observed,
     pools::Claim,
     record::{Habits, Head, Record, Saved},
@@ -53,6 +54,7 @@ struct Resolved {
     /// The name that comes with it.
     name: Option<Name>,
     claim: Option<Claim>,
+    notices: Vec<String>,
 }
 
 #[derive(Default)]
@@ -159,7 +161,8 @@ impl Caller {
             Some(member) => member.instance.gate.clone(),
             None => self.gate_of(&record)?,
         };
-        let cell = Arc::new(Cell::new(record, gate, 0, Presence::None, None));
+        let masks = self.masks_of(record.line());
+        let cell = Arc::new(Cell::new(record, gate, masks, 0, Presence::None, None));
         let _turn = cell.turn.lock().await;
         {
             let mut registry = lock(&self.registry);
@@ -192,6 +195,9 @@ impl Caller {
             return self.destroy(&cell).await.and(Err(error));
         }
         self.emit(&cell, EventKind::Created);
+        for text in cell.record().notices {
+            self.emit(&cell, EventKind::Notice { text });
+        }
         self.announce(&cell);
         Ok(self.describe(&cell))
     }
@@ -257,7 +263,8 @@ impl Caller {
 
         let (id, cache) = (SandboxId::from_bytes(random()), self.cache.read().await);
         let created = async {
-            let Resolved { mut seed, name: own_name, claim } = self.source(id, &request).await?;
+            let Resolved { mut seed, name: own_name, claim, notices } =
+                self.source(id, &request).await?;
             let member = claim.as_ref().and_then(Claim::member);
             let id = member.map_or(id, |member| member.instance.gate.subject().sandbox);
             seed.endowment = endowment;
@@ -270,8 +277,8 @@ impl Caller {
                 Some(room) => room,
                 None => self.room(seed.spec.resources, deadline).await?,
             };
-            self.found(Record { key, make_workdir, make_checkout, ..record }, &seed, claim, room)
-                .await
+            let record = Record { key, make_workdir, make_checkout, notices, ..record };
+            self.found(record, &seed, claim, room).await
         };
         let created = created.await;
         drop(cache);
@@ -344,9 +351,9 @@ impl Caller {
     async fn source(&self, id: SandboxId, request: &Create) -> Result<Resolved> {
         let (sizes, memory) = (request.sizes, !request.cold_boot);
         let Source::Text(text) = &request.source else {
-            let (pin, name, habits) = self.receive(id, request).await?;
+            let Received { pin, name, habits, notices } = self.receive(id, request).await?;
             let seed = Seed { habits, ancestor: None, ..self.seed_of(pin, sizes, memory).await? };
-            return Ok(Resolved { seed, name, claim: None });
+            return Ok(Resolved { seed, name, claim: None, notices });
         };
         if let Ok(checkpoint) = text.parse::<CheckpointId>() {
             let found = self.visible(checkpoint).await.map(|(pin, _)| pin);
@@ -361,7 +368,7 @@ impl Caller {
             };
             let pin = found?;
             let seed = self.seed_of(pin, sizes, memory).await?;
-            return Ok(Resolved { seed, name: None, claim: None });
+            return Ok(Resolved { seed, name: None, claim: None, notices: Vec::new() });
         }
         let template = self.while_open(template::Record::find(self, text)).await?;
         let claim = if memory { self.claim(&template, sizes)? } else { None };
@@ -369,7 +376,7 @@ impl Caller {
             Some(member) => member.seed.clone(),
             None => self.seed_of_template(&template, sizes, memory).await?,
         };
-        Ok(Resolved { seed, name: None, claim })
+        Ok(Resolved { seed, name: None, claim, notices: Vec::new() })
     }
 
     /// The caller holds the cache.
@@ -408,7 +415,11 @@ impl Caller {
         }
         Ok(Seed {
             origin: manifest.origin(self, directory, memory).await?,
-            spec: Spec { resources, ..manifest.spec },
+            spec: Spec {
+                resources,
+                lineage: Some(manifest.spec.line(pin.sandbox)),
+                ..manifest.spec
+            },
             head: Some(Head { saved: Saved::Checkpoint(pin.id), memory }),
             ancestor: Some(pin.ancestor()),
             habits: Habits::default(),

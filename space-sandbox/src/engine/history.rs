@@ -108,10 +108,13 @@ impl Caller {
             let to = self.visible(pin.id).await?.1.checkpoint.clone();
             let seed = self.seed_of(pin.clone(), Default::default(), true).await?;
             let _admitted = self.admit(&cell, seed.spec.resources)?;
+            let line = cell.live().record.line();
+            self.join_lines(line, seed.spec.line(pin.sandbox)).await?;
             let undo = if request.discard { None } else { self.save_for_undo(&cell).await? };
             let rewind = |record: &mut Record| {
                 record.stand_on(&pin);
-                record.spec = Spec { settings: record.spec.settings.clone(), ..seed.spec.clone() };
+                let Spec { settings, lineage, .. } = record.spec.clone();
+                record.spec = Spec { settings, lineage, ..seed.spec.clone() };
                 record.desired = Desired::Running;
             };
             cell.live().work.has_gone_back = true;
@@ -259,7 +262,7 @@ impl Caller {
                             Origin::Disk(path)
                         };
                         return Ok(Seed {
-                            spec,
+                            spec: Spec { lineage: Some(spec.line(cell.id)), ..spec },
                             origin,
                             head: None,
                             ancestor: latest,
@@ -274,6 +277,9 @@ impl Caller {
         };
         let (seed, Record { spec, habits, .. }) =
             (self.seed_of(pin, Default::default(), true).await?, cell.record());
-        Ok(Seed { spec: Spec { settings: spec.settings, ..seed.spec }, habits, ..seed })
+        let line = spec.line(cell.id);
+        self.join_lines(line, seed.spec.line(cell.id)).await?;
+        let spec = Spec { settings: spec.settings, lineage: Some(line), ..seed.spec };
+        Ok(Seed { spec, habits, ..seed })
     }
 }

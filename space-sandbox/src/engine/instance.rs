@@ -13,8 +13,8 @@ use std::{
 use futures::FutureExt;
 use serde::{Deserialize, Serialize};
 use space_core::{
-    Context, Digest, Error, ErrorKind, IsolationInfo, Launch, Machine, Resources, Result, Save,
-    Size, Volume, blocking, lock, random,
+    Context, Digest, Error, ErrorKind, IsolationInfo, Launch, Machine, Resources, Result,
+    SandboxId, Save, Size, Volume, blocking, lock, random,
 };
 use space_guest::message::{Activity, Identity, Reply, Request, Trust};
 use space_net::{Authority, Gate};
@@ -39,6 +39,9 @@ pub(crate) struct Spec {
     /// What its processes trust. Its key goes wherever their memory does, and never into a guest.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) authority: Option<Authority>,
+    /// The first sandbox of its line, whose masks it shares, unless it is that one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) lineage: Option<SandboxId>,
 }
 
 impl Spec {

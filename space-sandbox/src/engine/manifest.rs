@@ -8,6 +8,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use space_core::{Error, ErrorKind, IsolationInfo, Name, Result, Volume, blocking};
+use space_net::SentSecrets;
 use space_store::Draft;
 
 use super::{
@@ -27,6 +28,9 @@ pub(crate) struct Manifest {
     pub(super) namespace: Name,
     pub(super) spec: Spec,
     pub(super) files: BTreeMap<Name, Content>,
+    /// On a cluster, the masks of its line, for another cluster that has the bucket and not the database.
+    #[serde(default, skip_serializing_if = "SentSecrets::is_empty")]
+    pub(super) sent: SentSecrets,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,7 +58,7 @@ impl Manifest {
     pub(crate) async fn publish(
         backends: &Backends,
         draft: Draft,
-        (checkpoint, namespace, spec): (Checkpoint, Name, Spec),
+        (checkpoint, namespace, spec, sent): (Checkpoint, Name, Spec, SentSecrets),
         volume: &Volume,
     ) -> Result<Self> {
         let directory = draft.path();
@@ -68,15 +72,15 @@ impl Manifest {
                 let content = Content::of(&entry.path(), |length| thorough || length <= SMALL)?;
                 files.insert(entry.file_name().to_string_lossy().parse()?, content);
             }
-            let manifest = Self { checkpoint, namespace, spec, files };
+            let manifest = Self { checkpoint, namespace, spec, files, sent };
             fs::write(directory.join(MANIFEST), stored::encode(&manifest)?)?;
             Ok(manifest)
         };
         draft.publish_if(blocking(describe).await, volume).await
     }
 
-    /// The authority for a sandbox of `namespace`, if it can keep this one's. An archive carries its
-    /// key, so tenants who share a booted template must not share that.
+    /// The authority for a sandbox of `namespace`, if it can keep this one's. Tenants who share a
+    /// booted template do not share that.
     pub(super) fn authority_for(&self, namespace: &Name) -> Option<space_net::Authority> {
         self.spec.authority.clone().filter(|_| self.namespace == *namespace)
     }

@@ -20,6 +20,7 @@ pub(crate) mod instance;
 pub(crate) mod keys;
 mod lifecycle;
 pub(crate) mod manifest;
+mod masks;
 pub(crate) mod moving;
 mod nodes;
 mod notes;
@@ -36,6 +37,7 @@ mod removal;
 mod retention;
 pub(crate) mod rights;
 mod saving;
+mod sealing;
 pub(crate) mod service;
 mod shared;
 mod supervisor;
@@ -170,6 +172,7 @@ pub(crate) struct Engine {
     /// Nothing else is locked while this is.
     roster: Mutex<agents::Roster>,
     workspaces: workspaces::Workspaces,
+    lines: masks::Lines,
     pub(crate) templates: crate::template::Library,
     catalog: Catalog,
     registry: Mutex<Registry>,
@@ -204,6 +207,7 @@ impl Engine {
             EventKind::Failed { error } => {
                 tracing::warn!(%sandbox, %error, "background work failed")
             }
+            EventKind::Notice { text } => tracing::warn!(%sandbox, "{text}"),
             event => tracing::info!(%sandbox, ?event),
         }
         let (time, agent) = (SystemTime::now(), cell.live().record.holder().map(String::from));

@@ -15,6 +15,7 @@ use super::{
     instance::{DISK, Spec},
     manifest::MANIFEST,
     record::Habits,
+    sealing::{Protected, Unsealed},
 };
 use crate::{
     Bucket, Checkpoint, Reason, Sent,
@@ -33,6 +34,17 @@ pub(crate) struct About {
     habits: Habits,
     checkpoint: Checkpoint,
     spec: Spec,
+    #[serde(default)]
+    protected: Protected,
+}
+
+/// A parcel that has become a checkpoint of a new sandbox.
+pub(super) struct Received {
+    pub(super) pin: Pin,
+    pub(super) name: Option<Name>,
+    pub(super) habits: Habits,
+    /// What it could not carry.
+    pub(super) notices: Vec<String>,
 }
 
 #[cfg(feature = "bucket")]
@@ -95,23 +107,21 @@ impl Caller {
             files.insert(name.clone(), file.clone());
             layouts.insert(name, blocking(move || Layout::of(&file, volatile)).await?);
         }
+        let sent = self.sent_by(record.line()).await?;
         let about = About {
             name: record.name,
             habits: record.habits,
             checkpoint,
-            spec: manifest.spec.clone(),
+            spec: Spec { authority: None, lineage: None, ..manifest.spec.clone() },
+            protected: self.seal(manifest.spec.authority.clone(), sent)?,
         };
         let bytes =
             Parcel { about, files: layouts }.send(&files, depot, &name, &self.progress).await?;
         Ok(Sent { name: name.to_string(), checkpoint: pin.id, size: Size::bytes(bytes) })
     }
 
-    /// Makes a parcel a checkpoint of the new sandbox `id`. Also gives its name and habits.
-    pub(super) async fn receive(
-        &self,
-        id: SandboxId,
-        request: &Create,
-    ) -> Result<(Pin, Option<Name>, Habits)> {
+    /// Makes a parcel a checkpoint of the new sandbox `id`.
+    pub(super) async fn receive(&self, id: SandboxId, request: &Create) -> Result<Received> {
         let (depot, name, what) = match request.source.clone() {
             Source::Archive { archive } => {
                 let what = format!("cannot import {}", archive.display());
@@ -127,14 +137,21 @@ impl Caller {
         let receive = async {
             let depot = depot?;
             let parcel = Parcel::<About>::find(&*depot, &name).await?;
-            let Parcel { about, files } = parcel
+            let Parcel { mut about, files } = parcel
                 .ok_or_else(|| Error::new(ErrorKind::NotFound, "no such sandbox is there"))?;
             lock(&self.registry).check_name(
                 &self.namespace,
                 about.name.as_ref().filter(|_| request.name.is_none()),
             )?;
             let (name, habits) = (about.name.clone(), about.habits.clone());
-            Ok((self.unpack(id, &*depot, about, files, !request.cold_boot).await?, name, habits))
+            let memory = !request.cold_boot && about.checkpoint.has_memory;
+            let protected = std::mem::take(&mut about.protected);
+            let Unsealed { authority, sent, notices } =
+                self.unseal(protected, about.spec.authority.take(), memory)?;
+            about.spec = Spec { authority, lineage: None, ..about.spec };
+            let pin = self.unpack(id, &*depot, about, files, memory).await?;
+            self.masks_of(id).inherit(&sent).await?;
+            Ok(Received { pin, name, habits, notices })
         };
         self.while_open(receive).await.map_err(|error: Error| error.during(what))
     }
@@ -148,7 +165,7 @@ impl Caller {
         memory: bool,
     ) -> Result<Pin> {
         let About { checkpoint: then, mut spec, .. } = about;
-        let (memory, resources) = (memory && then.has_memory, spec.resources);
+        let resources = spec.resources;
         let most = |name: &Name| match name.as_str() {
             IMAGE => MAX_IMAGE.as_bytes(),
             DISK => resources.disk().as_bytes(),

@@ -101,6 +101,7 @@ impl Engine {
             memory,
             roster: Mutex::default(),
             workspaces: Default::default(),
+            lines: Default::default(),
             templates: Mutex::default(),
             backends: Arc::new(Backends {
                 engine: engine.clone(),
@@ -217,7 +218,8 @@ impl Engine {
             }
             None => pin,
         };
-        let cell = Arc::new(Cell::new(record, gate, generation, presence, pin));
+        let masks = self.masks_of(record.line());
+        let cell = Arc::new(Cell::new(record, gate, masks, generation, presence, pin));
         lock(&self.registry).insert(cell.clone());
         Ok(cell)
     }

@@ -141,6 +141,11 @@ impl Record {
         grants.chain(self.checkout.iter().map(|it| Mention::Workspace(&it.workspace)))
     }
 
+    /// The line of sandboxes whose masks it shares.
+    pub(super) fn line(&self) -> SandboxId {
+        self.spec.line(self.id)
+    }
+
     /// The agent that holds it.
     pub(super) fn holder(&self) -> Option<&str> {
         self.grants.last().map(|grant| &*grant.agent)

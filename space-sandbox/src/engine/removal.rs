@@ -79,8 +79,8 @@ impl Engine {
             let mut live = cell.live();
             (live.record.work_is_saved, live.work.kept_disk) = (true, Some(disk.id));
         }
-        let message = Removed { disk: Some(disk.id), pending: None }.to_string();
-        self.emit(cell, EventKind::Failed { error: Error::new(ErrorKind::Conflict, message) });
+        let text = Removed { disk: Some(disk.id), pending: None }.to_string();
+        self.emit(cell, EventKind::Notice { text });
         Ok(())
     }
 

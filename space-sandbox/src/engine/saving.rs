@@ -83,9 +83,14 @@ impl Instance {
         volume: &Volume,
     ) -> Result<()> {
         let (draft, checkpoint) = self.save(backends, id, spec, Reason::Asked, true).await?;
-        Manifest::publish(backends, draft, (checkpoint, namespace, spec.clone()), volume)
-            .await
-            .map(drop)
+        Manifest::publish(
+            backends,
+            draft,
+            (checkpoint, namespace, spec.clone(), Default::default()),
+            volume,
+        )
+        .await
+        .map(drop)
     }
 }
 
@@ -188,8 +193,12 @@ impl Engine {
         namespace: &Name,
         spec: &Spec,
     ) -> Result<Pin> {
-        let (entry, about) =
-            (Entry::of(checkpoint), (checkpoint.clone(), namespace.clone(), spec.clone()));
+        let sent = match self.is_in_cluster() {
+            true => self.sent_by(spec.line(checkpoint.sandbox)).await?,
+            false => Default::default(),
+        };
+        let entry = Entry::of(checkpoint);
+        let about = (checkpoint.clone(), namespace.clone(), spec.clone(), sent);
         let manifest = Manifest::publish(self, draft, about, &entry.volume()?).await?;
         let pin = self.catalog.enter(entry, manifest.into());
         #[cfg(feature = "cluster")]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use space_core::{Document, Result};
 
-use super::{Engine, admission, agents, keys, pools, workspaces};
+use super::{Engine, admission, agents, keys, masks, pools, workspaces};
 use crate::template;
 
 const KINDS: [&str; 8] = [
@@ -37,6 +37,7 @@ impl Engine {
             template::KIND => self.absorb_template(document),
             pools::KIND => self.pools.absorb(document),
             workspaces::KIND => self.workspaces.absorb(document),
+            masks::KIND => self.lines.absorb(document),
             _ => Ok(()),
         }
     }

@@ -40,6 +40,9 @@ pub(super) async fn run(engine: Weak<Engine>, closing: CancellationToken) {
                 .gateway
                 .sweep(engine.cells().iter().map(|cell| cell.id.to_string()).collect())
                 .await;
+            if let Err(error) = engine.while_open(engine.sweep_masks()).await {
+                tracing::debug!(%error, "masks that nothing needs stay for another hour");
+            }
             swept = SystemTime::now();
         }
     }

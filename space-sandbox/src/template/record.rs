@@ -67,6 +67,7 @@ impl Record {
             settings,
             service: Default::default(),
             authority: None,
+            lineage: None,
         };
         Ok(Self { name: source.to_owned(), spec, disk: None, reach: None, booted: None })
     }

@@ -36,7 +36,7 @@ async fn visit(sandbox: &Sandbox, site: &str, picture: &Path, user: &str) -> Res
     let endpoint = sandbox.browser().await?;
     let mut python = Command::new("python3");
     python.env("PYTHONPATH", env::var("SPACE_TEST_PLAYWRIGHT").unwrap());
-    python.args(["-c", VISIT, &format!("http://{}", endpoint.local_addr()), site]);
+    python.args(["-c", VISIT, &endpoint.url(), site]);
     let output = python.arg(picture).arg(user).output().await?;
     assert_eq!(output.stdout, b"user=ada\n", "{}", String::from_utf8_lossy(&output.stderr));
     let bytes = std::fs::read(picture)?;
@@ -60,5 +60,24 @@ pub(crate) async fn slow_a_login_survives_a_fork(fixture: Fixture) -> Result<()>
         let log = copy.audit().await?;
         assert!(log.iter().any(|it| it.attempt.path.as_deref() == Some("/files/")), "{log:?}");
     }
+    Ok(())
+}
+
+/// Any server on the port stands for the browser here.
+pub(crate) async fn devtools_are_only_for_who_has_the_secret(fixture: Fixture) -> Result<()> {
+    let sandbox = fixture.sandbox().await?;
+    let serve = "mkdir /json; echo logins > /json/version; exec python3 -m http.server -d / 9222";
+    sandbox.shell(serve).detached(true).spawn().await?;
+    while sandbox.connect(9222).await.is_err() {}
+    let devtools = sandbox.browser().await?;
+    let client = reqwest::Client::builder().no_proxy().build().unwrap();
+    let get = async |base: String| {
+        let response = client.get(format!("{base}/json/version")).send().await.unwrap();
+        (response.status().as_u16(), response.text().await.unwrap().contains("logins"))
+    };
+    let bare = format!("http://{}", devtools.local_addr());
+    assert_eq!(get(devtools.url()).await, (200, true));
+    assert_eq!(get(format!("{bare}/{}", "0".repeat(32))).await, (403, false));
+    assert_eq!(get(bare).await, (403, false));
     Ok(())
 }

@@ -2,18 +2,22 @@
 
 use std::{fs, os::unix::fs::symlink, path::Path, sync::Arc, time::Duration};
 
-use space_sandbox::{Bucket, Cluster, Result, Runtime, Size, backend::Directory};
+use space_sandbox::{
+    Backend, Bucket, Cluster, ErrorKind::HostSetup, IsolationLevel, Result, Runtime, Size, Wall,
+    backend::Directory,
+};
 use space_server::{Api, Listen, Server};
 use space_testbed::Postgres;
 
-use crate::{Fixture, builder, remote, root};
+use crate::{Fixture, assert_fails, builder, remote, root};
 
 /// These have no use for the home or the storage of their runtime.
-pub(crate) const ALSO: [&str; 6] = [
+pub(crate) const ALSO: [&str; 7] = [
     "network::a_build_has",
     "remote::a_token_leads",
     "roles::",
     "secrets::curl_and_git",
+    "secrets::masks_follow",
     "workspaces::stale_work",
     "workspaces::work_in_progress",
 ];
@@ -51,4 +55,30 @@ pub(crate) async fn fixture(home: &Path) -> Result<(Fixture, Vec<Runtime>, Arc<P
         routes: Arc::default(),
     };
     Ok((fixture, nodes, postgres.into()))
+}
+
+pub(crate) async fn a_control_plane_holds_its_nodes_to_what_it_requires(_: Fixture) -> Result<()> {
+    let (postgres, home) =
+        (tokio::task::block_in_place(Postgres::start).unwrap(), tempfile::tempdir()?);
+    fs::create_dir(home.path().join("bucket"))?;
+    let bucket = Bucket::new(home.path().join("bucket").to_string_lossy());
+    let cluster = Cluster::new(postgres.url(), bucket, "k".repeat(32));
+    let control = |name: &str| builder(&home.path().join(name)).control(cluster.clone());
+    let strict = control("strict").require(IsolationLevel::Hardware).open().await?;
+    assert_eq!(strict.isolation().level, IsolationLevel::Emulated, "it has no node yet");
+
+    let node =
+        builder(&home.path().join("node")).backend(Backend::Qemu).node(cluster.clone(), "weak");
+    let node = node.open().await?;
+    let lacking = control("walled").require_walls(&[Wall::Seccomp, Wall::Unknown]).open().await;
+    assert_fails(lacking, HostSetup, "the node weak lacks it");
+    control("walled").require_walls(&[Wall::Seccomp]).open().await?.close().await?;
+    if node.isolation().level < IsolationLevel::Hardware {
+        let late = control("late").require(IsolationLevel::Hardware).open().await;
+        assert_fails(late, HostSetup, "hardware isolation is required, and the node weak has qemu");
+        while strict.sandboxes().create("none").await.unwrap_err().kind() != HostSetup {}
+        assert_eq!(strict.nodes().list().await?.len(), 1);
+    }
+    node.close().await?;
+    strict.close().await
 }

@@ -87,9 +87,12 @@ const OWN: &[Case<Fixture>] = cases![
     network::slow_pip_npm_and_node_trust_the_gateway,
     secrets::curl_and_git_use_a_secret_that_came_late,
     secrets::a_warm_process_calls_on_in_another_home,
+    secrets::masks_follow_a_line_of_sandboxes,
+    cluster::a_control_plane_holds_its_nodes_to_what_it_requires,
     secrets::the_example_leaves_its_secret_nowhere,
     agents::no_sequence_of_steps_on_real_vms_widens_a_permission,
     agents::slow_no_random_sequence_does,
+    browser::devtools_are_only_for_who_has_the_secret,
     browser::slow_a_login_survives_a_fork,
     workspaces::stale_work_merges_and_a_retry_lands_once,
     workspaces::work_in_progress_is_saved_and_keeps_nothing_awake,
@@ -291,6 +294,11 @@ fn main() -> std::process::ExitCode {
             }
             () if name.contains("_s3_") && env::var_os("SPACE_TEST_WEED").is_none() => {
                 "needs SeaweedFS"
+            }
+            () if name.contains("control_plane")
+                && env::var_os("SPACE_TEST_POSTGRES").is_none() =>
+            {
+                "needs PostgreSQL"
             }
             () if name.contains("slow_") && env::var_os("SPACE_TEST_SLOW").is_none() => {
                 "needs --slow"

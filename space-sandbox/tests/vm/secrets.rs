@@ -162,7 +162,21 @@ for line in sys.stdin:
         builder.approver(Arc::new(Platform)).inspector(web.rule(), Arc::new(Platform)).open().await
     };
     let other = open().await?;
+    let index = decoded(&archive)?;
+    let has = |text: &str| memchr::memmem::find(&index, text.as_bytes()).is_some();
+    assert!(has("\"has_memory\":true") && !has("\"key\":\"-----BEGIN"));
+    let stranger = other.sandboxes().import(&archive).await?;
+    let notices = stranger.take_notices().await?;
+    assert!(matches!(&notices[..], [it] if it.contains("lacks the `move.key`")), "{notices:?}");
+    stranger.set_policy(Policy::new().allow(rule.clone())).await?;
+    let fresh = format!("curl -fsS https://{}/echo", web.host);
+    assert!(sh(&stranger, &fresh).await?.contains("GET"));
+    stranger.remove().await?;
+
+    let shared = fs::read_to_string(fixture.home.join("move.key"))?.replace('\n', "\r\n");
+    fs::write(home.path().join("move.key"), format!("\u{feff}{}\r\n\r\n{shared}", "x".repeat(32)))?;
     let moved = other.sandboxes().import(&archive).name("moved").await?;
+    assert!(moved.take_notices().await?.is_empty());
     assert_eq!(call(&moved, "please").await?, 403);
     moved.set_policy(Policy::new().ask(rule.clone())).await?;
     assert_eq!([call(&moved, "please").await?, call(&moved, "now").await?], [200, 403]);
@@ -178,6 +192,61 @@ for line in sys.stdin:
     assert_eq!((call(&adopted, "").await?, adopted.audit().await?.len()), (200, 7));
     adopted.remove().await?;
     next.close().await
+}
+
+pub(crate) async fn masks_follow_a_line_of_sandboxes(fixture: Fixture) -> Result<()> {
+    let (web, runtime) = (Web::start(&fixture).await?, &fixture.runtime);
+    let (open, with_secret) = (Policy::new().allow(web.rule()), web.rule().secret("TOKEN"));
+    let create = runtime.sandboxes().create(&fixture.template).policy(open.clone());
+    let sandbox = create.durable(true).await?;
+    let (early, before) = (sandbox.fork().durable(true).await?, sandbox.checkpoint().await?);
+    sandbox.set_policy(Policy::new().allow(with_secret)).await?;
+    sandbox.secret("TOKEN").set(TOKEN).await?;
+    let send =
+        format!(r#"curl -fsS -H "Authorization: Bearer $TOKEN" https://{}/private/echo"#, web.host);
+    sh(&sandbox, &send).await?;
+    fs::write(web.directory().join("kept"), web.seen().concat())?;
+
+    let is_masked = async |sandbox: &Sandbox| {
+        let kept = sh(sandbox, &format!("curl -fsS https://{}/files/kept", web.host)).await?;
+        assert!(kept.contains("Bearer ****") != kept.contains(TOKEN), "{kept}");
+        Result::<_>::Ok(!kept.contains(TOKEN))
+    };
+    let unrelated = runtime.sandboxes().create(&fixture.template).policy(open.clone()).await?;
+    assert!(!is_masked(&unrelated).await?, "the server has the value");
+    sandbox.secret("TOKEN").revoke().await?;
+    sandbox.set_policy(open.clone()).await?;
+    let fork = sandbox.fork().await?;
+    for relative in [&sandbox, &early, &fork] {
+        assert!(is_masked(relative).await?);
+    }
+    unrelated.rewind(&before).discard().await?;
+    assert!(is_masked(&unrelated).await?);
+    let bucket = space_sandbox::Bucket::new(web.directory().to_string_lossy());
+    let pushed = early.push(&bucket).await?.name;
+    for relative in [&sandbox, &early, &fork, &unrelated] {
+        relative.remove().await?;
+    }
+    drop((sandbox, early, fork, unrelated));
+    let heir = runtime.sandboxes().create(&before).policy(open.clone()).await?;
+    assert!(is_masked(&heir).await?);
+
+    // Another home, which has no key in common with this one, and then its next runtime.
+    let home = tempfile::tempdir()?;
+    let elsewhere = || builder(home.path()).network(web.network()).open();
+    let other = elsewhere().await?;
+    other.sandboxes().pull(&bucket, pushed).name("moved").policy(open).await?;
+    other.detach().await?;
+    let next = elsewhere().await?;
+    let moved = next.sandboxes().get("moved").await?;
+    assert!(is_masked(&moved).await?);
+    moved.remove().await?;
+    next.close().await?;
+    let state = ["state.sqlite", "state.sqlite-wal"].map(|it| fs::read(home.path().join(it)));
+    let state: Vec<_> = state.into_iter().flatten().flatten().collect();
+    let has = |text: &str| memchr::memmem::find(&state, text.as_bytes()).is_some();
+    assert!(has("fingerprint") && !has(TOKEN));
+    runtime.checkpoints().remove(before.id()).await
 }
 
 /// The chunks and the index of an archive, decompressed.

@@ -10,21 +10,23 @@ mod nodes;
 mod placement;
 mod refs;
 mod sandboxes;
-mod seal;
 mod sessions;
 mod vault;
 
 pub use audit::AuditLine;
 pub use checkpoints::CheckpointRow;
-pub use nodes::{Beat, NodeRow};
+pub use nodes::{Beat, NodeRow, Requirement};
 pub use placement::{Pass, Wish};
 pub use refs::Changes;
 pub use sandboxes::{Census, Location, SandboxRow, Which, Writing};
-pub use seal::Key;
 use space_core::{Document, Error, ErrorKind, Result, random};
 pub use vault::{Upload, Vault};
 
-use crate::{Postgres, postgres::sql};
+pub use crate::Key;
+use crate::{
+    Postgres,
+    postgres::{change, sql},
+};
 
 fn token() -> String {
     hex::encode(random::<16>())
@@ -49,7 +51,24 @@ impl Postgres {
     /// The same database, for a node. Its writes fail once its lease has run out.
     #[must_use]
     pub fn as_node(&self, id: &str) -> Self {
-        Self { pool: self.pool.clone(), writer: Some(id.into()) }
+        Self { writer: Some(id.into()), ..self.clone() }
+    }
+
+    /// The same database, for a control plane that places sandboxes only on nodes that have this.
+    #[must_use]
+    pub fn requiring(&self, required: Requirement) -> Self {
+        Self { required, ..self.clone() }
+    }
+
+    /// Deletes the masks of each line of which no sandbox and no checkpoint is left.
+    pub async fn sweep_masks(&self) -> Result<()> {
+        let sweep = r#"DELETE FROM space.documents d WHERE kind = 'masks'
+            AND NOT EXISTS (SELECT FROM space.sandboxes s WHERE s.id = d.id)
+            AND NOT EXISTS (SELECT FROM space.sandboxes s WHERE mentions @> ARRAY['line ' || d.id COLLATE "default"])
+            AND NOT EXISTS (SELECT FROM space.checkpoints c WHERE c.sandbox = d.id)
+            AND NOT EXISTS (SELECT FROM space.checkpoints
+                WHERE substring(manifest FROM '"lineage":"([^"]*)"') = d.id)"#;
+        change!(self, sweep).await.map(drop)
     }
 
     /// The version of the documents, and whether this node has been given a sandbox.
@@ -61,11 +80,11 @@ impl Postgres {
     }
 
     /// The documents that have changed after a version, in order, each with its version. One that
-    /// was removed has an empty body.
+    /// was removed has an empty body. From the start, masks are left out: they are read when needed.
     pub async fn changes(&self, after: i64) -> Result<Vec<(i64, Document)>> {
         let changes =
             "SELECT version, kind, id, generation, coalesce(body, '') FROM space.documents
-            WHERE version > $1 AND (body IS NOT NULL OR $1 > 0) ORDER BY version";
+            WHERE version > $1 AND (body IS NOT NULL AND kind <> 'masks' OR $1 > 0) ORDER BY version";
         let rows: Vec<(i64, String, String, i64, String)> = sql!(self, changes, after).await?;
         let change = |(version, kind, id, generation, body): (_, String, String, i64, String)| {
             (version, Document::new(kind, id, generation.cast_unsigned(), body))

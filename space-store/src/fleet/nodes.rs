@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use space_core::{IsolationInfo, Result, Size};
+use serde::{Deserialize, Serialize};
+use space_core::{Error, ErrorKind, IsolationInfo, IsolationLevel, Result, Size, Wall};
 
 use crate::{
     Postgres,
@@ -20,6 +21,8 @@ pub struct NodeRow {
     pub url: Option<String>,
     /// Its backend.
     pub isolation: IsolationInfo,
+    /// The walls round each of its VMMs. A node of the first release names none.
+    pub walls: Vec<Wall>,
     /// Its memory budget.
     pub memory: Size,
     /// How much of that its sandboxes have.
@@ -28,6 +31,40 @@ pub struct NodeRow {
     pub draining: bool,
     /// Whether its lease holds.
     pub is_live: bool,
+}
+
+/// The isolation that a control plane was told to insist on.
+#[derive(Clone, Debug, Default)]
+pub struct Requirement {
+    /// The least level.
+    pub level: Option<IsolationLevel>,
+    /// The walls.
+    pub walls: Vec<Wall>,
+}
+
+impl Requirement {
+    /// Fails with the first thing that a node lacks.
+    pub fn check(&self, node: &NodeRow) -> Result<()> {
+        let NodeRow { name, isolation, walls, .. } = node;
+        let level = self.level.filter(|level| isolation.level < *level);
+        let message = match (level, self.walls.iter().find(|wall| !walls.contains(wall))) {
+            (Some(level), _) => {
+                format!("{level} isolation is required, and the node {name} has {isolation}")
+            }
+            (_, Some(wall)) => format!("the wall {wall} is required, and the node {name} lacks it"),
+            _ => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::HostSetup, message).with_remedy("drain that node and end it"))
+    }
+}
+
+/// What the column `isolation` has.
+#[derive(Serialize, Deserialize)]
+struct Backend {
+    #[serde(flatten)]
+    isolation: IsolationInfo,
+    #[serde(default)]
+    walls: Vec<Wall>,
 }
 
 /// What a node says as it renews its lease.
@@ -47,8 +84,8 @@ pub(super) type Columns = (String, String, Option<String>, String, i64, i64, boo
 pub(super) fn node(columns: Columns) -> Option<NodeRow> {
     let (id, name, url, isolation, memory, used, draining, is_live) = columns;
     let [memory, used] = [memory, used].map(|bytes| Size::bytes(bytes.cast_unsigned()));
-    let isolation = serde_json::from_str(&isolation).ok()?;
-    Some(NodeRow { id, name, url, isolation, memory, used, draining, is_live })
+    let Backend { isolation, walls } = serde_json::from_str(&isolation).ok()?;
+    Some(NodeRow { id, name, url, isolation, walls, memory, used, draining, is_live })
 }
 
 impl Postgres {
@@ -58,6 +95,7 @@ impl Postgres {
         &self,
         name: &str,
         isolation: &IsolationInfo,
+        walls: &[Wall],
         memory: Size,
         lease: Duration,
     ) -> Result<()> {
@@ -67,7 +105,8 @@ impl Postgres {
             INSERT INTO space.nodes (id, name, isolation, memory, expires)
             VALUES ($1, $2, $3, $4, now() + make_interval(secs => $5)) ON CONFLICT (id) DO UPDATE
             SET (name, isolation, memory, expires, url, draining) = ($2, $3, $4, EXCLUDED.expires, NULL, false)";
-        let (isolation, memory) = (serde_json::json!(isolation).to_string(), signed(memory));
+        let backend = Backend { isolation: isolation.clone(), walls: walls.into() };
+        let (isolation, memory) = (serde_json::json!(backend).to_string(), signed(memory));
         change!(self, join, &self.writer, name, isolation, memory, lease.as_secs_f64())
             .await
             .map(drop)

@@ -88,7 +88,8 @@ impl Postgres {
         let list = "SELECT id, name, url, isolation, memory, used, draining, expires > now(),
                 (SELECT count(*) FROM unnest($1) AS liked WHERE liked = ANY (has)) FROM space.nodes";
         let row = |(a, b, c, d, e, f, g, h, likes)| Some((node((a, b, c, d, e, f, g, h))?, likes));
-        let nodes = sql!(self, list, &wish.likes).await?.into_iter().filter_map(row).collect();
+        let nodes = sql!(self, list, &wish.likes).await?.into_iter().filter_map(row);
+        let nodes = nodes.filter(|(node, _)| self.required.check(node).is_ok()).collect();
         // The rows count too, as a node's own forks and wakes are not in `used` until it renews.
         // The generation leaps, so that no write of an earlier stay on the same node can come late.
         let take = "WITH taken AS (UPDATE space.nodes SET used = greatest(used, sum) + $2
@@ -173,7 +174,17 @@ mod tests {
     fn host(id: &str, used: u64, isolation: IsolationInfo) -> NodeRow {
         let (id, name, url) = (id.into(), id.into(), Some(String::new()));
         let (memory, used) = (Size::gib(100), Size::gib(used));
-        NodeRow { id, name, url, isolation, memory, used, draining: false, is_live: true }
+        NodeRow {
+            id,
+            name,
+            url,
+            isolation,
+            walls: Vec::new(),
+            memory,
+            used,
+            draining: false,
+            is_live: true,
+        }
     }
 
     #[test]

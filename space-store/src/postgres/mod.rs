@@ -43,6 +43,8 @@ pub struct Postgres {
     pub(crate) pool: PgPool,
     /// The node whose lease each write needs.
     pub(crate) writer: Option<String>,
+    /// What a node must have for this handle to place a sandbox on it.
+    pub(crate) required: crate::fleet::Requirement,
 }
 
 impl Postgres {
@@ -59,7 +61,7 @@ impl Postgres {
         let options: PgConnectOptions = url.parse().map_err(|_| invalid())?;
         let options = options.disable_statement_logging();
         migrate(&options, &MIGRATIONS).await?;
-        Ok(Self { pool: pool(options, CONNECTIONS), writer: None })
+        Ok(Self { pool: pool(options, CONNECTIONS), writer: None, required: Default::default() })
     }
 
     /// The same database, on so many connections of its own.
@@ -67,7 +69,7 @@ impl Postgres {
     #[must_use]
     pub fn apart(&self, connections: u32) -> Self {
         let options = PgConnectOptions::clone(&self.pool.connect_options());
-        Self { pool: pool(options, connections), writer: self.writer.clone() }
+        Self { pool: pool(options, connections), ..self.clone() }
     }
 
     async fn put(&self, document: &Document, body: Option<&str>) -> Result<()> {
@@ -132,6 +134,13 @@ impl StateStore for Postgres {
         let document =
             |(id, n, body): (_, i64, _)| Document::new(kind, id, n.cast_unsigned(), body);
         Ok(rows.into_iter().map(document).collect())
+    }
+
+    async fn get(&self, kind: &str, id: &str) -> Result<Option<Document>> {
+        let get = "SELECT generation, body FROM space.documents
+            WHERE kind = $1 AND id = $2 AND body IS NOT NULL";
+        let row: Option<(i64, String)> = sql!(self, get, kind, id).await?.pop();
+        Ok(row.map(|(generation, body)| Document::new(kind, id, generation.cast_unsigned(), body)))
     }
 }
 

@@ -115,6 +115,18 @@ impl StateStore for Sqlite {
         })
         .await
     }
+
+    async fn get(&self, kind: &str, id: &str) -> Result<Option<Document>> {
+        let (kind, id) = (kind.to_owned(), id.to_owned());
+        self.with(move |db| {
+            let get = "SELECT generation, body FROM documents WHERE kind = ? AND id = ?";
+            let document = |row: &rusqlite::Row<'_>| {
+                Ok(Document::new(&kind, &id, row.get(0)?, row.get::<_, String>(1)?))
+            };
+            db.query_row(get, [&kind, &id], document).optional()
+        })
+        .await
+    }
 }
 
 pub(crate) fn stale(Document { kind, id, generation, .. }: &Document) -> Error {

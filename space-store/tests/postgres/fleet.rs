@@ -30,7 +30,8 @@ pub(crate) async fn node(url: &str, id: &str, room: u64) -> Result<Postgres> {
     let db = Postgres::connect(url).await?.as_node(id);
     db.found(&key()).await?;
     let memory = Size::bytes(room * Resources::default().memory().as_bytes());
-    db.join(id, &IsolationInfo::new("qemu", "10", IsolationLevel::Emulated), memory, HOUR).await?;
+    db.join(id, &IsolationInfo::new("qemu", "10", IsolationLevel::Emulated), &[], memory, HOUR)
+        .await?;
     db.renew(beat()).await.map(|_| db)
 }
 

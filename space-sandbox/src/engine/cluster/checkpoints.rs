@@ -330,7 +330,8 @@ impl Caller {
             vault.search(namespace, &id.to_string()).await?.pop().ok_or_else(|| missing(id))?;
         let draft = Draft::create(&self.storage).await?;
         vault.receive(namespace, &parcel, &draft.path()).await?;
-        let Manifest { checkpoint: then, spec, .. } = Manifest::read(&draft.path()).await?;
+        let Manifest { checkpoint: then, spec, sent, .. } = Manifest::read(&draft.path()).await?;
+        let spec = Spec { lineage: None, ..spec };
         std::fs::remove_file(draft.path().join(MANIFEST))?;
         let image = Images::volume(spec.image)?;
         if let Some(parcel) = vault.search(namespace, &volumes::name(&image)).await?.pop() {
@@ -338,6 +339,8 @@ impl Caller {
         }
         let checkpoint =
             Checkpoint::new(sandbox, &spec, &then.isolation, Reason::Move, then.has_memory);
+        let masks = self.masks_of(sandbox);
+        masks.inherit(&sent).await?;
         self.publish(draft, &checkpoint, namespace, &spec).await
     }
 }

@@ -14,7 +14,7 @@ use serde_json::Value;
 use space_core::{
     Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Launch, Machine, Result, lock,
 };
-use space_store::fleet::Key;
+use space_store::fleet::{Key, NodeRow, Requirement};
 use tokio_util::sync::CancellationToken;
 
 use super::{Fleet, every, identity, repeat};
@@ -42,17 +42,31 @@ pub(crate) struct Control {
     pub(crate) needs_hardware: AtomicBool,
     /// A node that is emulated, and has not been asked about that, as it listens on loopback.
     emulated: Mutex<Option<String>>,
+    pub(super) required: Requirement,
+    /// What a node lacks of that, if any does.
+    shortfall: Mutex<Option<Error>>,
 }
 
 /// The backend of a control plane.
 #[derive(Debug)]
 pub(crate) struct Nowhere(IsolationInfo);
 
-/// With no guest, it is no weak point. Each node is held to its own backend.
-impl Default for Nowhere {
-    fn default() -> Self {
-        Self(IsolationInfo::new("control", env!("CARGO_PKG_VERSION"), IsolationLevel::Hardware))
+impl Nowhere {
+    /// It claims the isolation of the cluster's weakest node. This fails if a node falls short.
+    pub(crate) async fn of(fleet: &Fleet) -> Result<Self> {
+        let nodes = fleet.db.nodes().await?;
+        if let super::Duty::Control(control) = &fleet.duty {
+            nodes.iter().try_for_each(|node| control.required.check(node))?;
+        }
+        let level = weakest(nodes).level;
+        Ok(Self(IsolationInfo::new("control", env!("CARGO_PKG_VERSION"), level)))
     }
+}
+
+/// A cluster isolates as well as its weakest node.
+fn weakest(nodes: Vec<NodeRow>) -> IsolationInfo {
+    let weakest = nodes.into_iter().map(|node| node.isolation).min_by_key(|it| it.level);
+    weakest.unwrap_or_else(|| IsolationInfo::new("none", "yet", IsolationLevel::Emulated))
 }
 
 #[async_trait]
@@ -95,11 +109,16 @@ impl Peer {
 }
 
 impl Control {
-    pub(super) fn new(key: &Key, cluster: &str) -> Result<Self> {
+    pub(super) fn new(key: &Key, cluster: &str, required: Requirement) -> Result<Self> {
         let authority = identity::authority(key, cluster)?.pem();
         let wire = Wire::to_nodes(&authority, identity::password(key, cluster).into())?;
-        let (calls, heard, own_session, needs_hardware, emulated) = Default::default();
-        Ok(Self { wire, calls, heard, own_session, needs_hardware, emulated })
+        let (calls, heard, own_session, needs_hardware, emulated, shortfall) = Default::default();
+        Ok(Self { wire, calls, heard, own_session, needs_hardware, emulated, required, shortfall })
+    }
+
+    /// Fails while a node lacks the isolation that this control plane requires.
+    pub(super) fn check_nodes(&self) -> Result<()> {
+        lock(&self.shortfall).clone().map_or(Ok(()), Err)
     }
 
     pub(crate) fn check_isolation(&self) -> Result<()> {
@@ -145,6 +164,7 @@ impl Engine {
             fleet.line.renew_sessions(&sessions, fleet.lease).await?;
         }
         let (nodes, now) = (fleet.line.nodes().await?, fleet.line.now().await?);
+        *lock(&control.shortfall) = nodes.iter().find_map(|it| control.required.check(it).err());
         let is_near =
             |url: &String| ["https://127.", "https://[::1]"].iter().any(|it| url.starts_with(it));
         let emulated = nodes.iter().filter(|it| it.isolation.level < IsolationLevel::Hardware);
@@ -194,11 +214,7 @@ impl Engine {
 }
 
 impl Caller {
-    /// A cluster isolates as well as its weakest node.
     pub(in crate::engine) async fn describe_cluster(&self, fleet: &Fleet) -> Result<About> {
-        let (nodes, about) = (fleet.db.nodes().await?, self.description());
-        let weakest = nodes.into_iter().map(|node| node.isolation).min_by_key(|it| it.level);
-        let unknown = IsolationInfo::new("none", "yet", IsolationLevel::Emulated);
-        Ok(About { isolation: weakest.unwrap_or(unknown), ..about })
+        Ok(About { isolation: weakest(fleet.db.nodes().await?), ..self.description() })
     }
 }

@@ -26,7 +26,7 @@ pub(super) use rows::Standing;
 use space_core::{Document, Error, ErrorKind, Name, Result, blocking};
 use space_store::{
     Postgres,
-    fleet::{Key, NodeRow, Vault},
+    fleet::{Key, NodeRow, Requirement, Vault},
     parcel::Bucket,
 };
 
@@ -47,7 +47,7 @@ pub(crate) struct Fleet {
     pub(crate) db: Postgres,
     pub(crate) lease: Duration,
     vault: Vault,
-    key: Key,
+    pub(super) key: Key,
     duty: Duty,
     /// The database, on a connection that no load can take from the lease.
     line: Postgres,
@@ -70,8 +70,12 @@ enum Duty {
 }
 
 impl Fleet {
-    /// With no `node`, it is a control plane's.
-    pub(crate) async fn connect(cluster: Cluster, node: Option<Arc<Node>>) -> Result<Arc<Self>> {
+    /// With no `node`, it is a control plane's, which holds the nodes to what is `required`.
+    pub(crate) async fn connect(
+        cluster: Cluster,
+        node: Option<Arc<Node>>,
+        required: Requirement,
+    ) -> Result<Arc<Self>> {
         let Cluster { database, bucket, key, lease } = cluster;
         if !(2..=3600).contains(&lease.as_secs()) {
             return Err(Error::new(
@@ -87,7 +91,10 @@ impl Fleet {
         let id = db.found(&key).await?;
         let (db, duty) = match node {
             Some(node) => (db.as_node(&node.id).apart(NODE_CONNECTIONS), Duty::Node(node)),
-            None => (db, Duty::Control(Control::new(&key, &id)?.into())),
+            None => {
+                let control = Control::new(&key, &id, required.clone())?;
+                (db.requiring(required), Duty::Control(control.into()))
+            }
         };
         let (vault, line) = (Vault::new(db.clone(), bucket, key.clone()), db.apart(1));
         Ok(Arc::new(Self { id, db, lease, vault, key, duty, line, seen: Default::default() }))
@@ -98,7 +105,7 @@ impl Fleet {
         let mut records = Vec::new();
         if let Some(node) = self.node() {
             let memory = *parts.budgets.memory.get_or_insert_with(super::host_memory);
-            node.join(&self, parts.isolation.info(), memory).await?;
+            node.join(&self, &*parts.isolation, memory).await?;
             records = self.db.records(true).await?;
         }
         Ok((Parts { fleet: Some(self), ..parts }, records))
@@ -126,7 +133,7 @@ impl Fleet {
 
     pub(super) async fn describe_nodes(&self) -> Result<Vec<NodeInfo>> {
         let mut all = Vec::new();
-        for NodeRow { id, name, url, isolation, memory, used, draining, is_live } in
+        for NodeRow { id, name, url, isolation, memory, used, draining, is_live, .. } in
             self.db.nodes().await?
         {
             let ((sandboxes, local_checkpoints), url) =
@@ -246,6 +253,11 @@ pub(crate) fn perform<O: Operation>(
         if let Some((fleet, node)) = caller.node() {
             caller.join_session(fleet, node).await?;
             return here(caller, request).await;
+        }
+        // What is needed to get rid of a node that falls short goes on working.
+        if route.method != "GET" && route.method != "DELETE" && !route.path.starts_with("/v1/nodes")
+        {
+            caller.control().iter().try_for_each(|(_, control)| control.check_nodes())?;
         }
         let fields = crate::api::client::encode(&request)?;
         if let Some(reply) = caller.while_open(Box::pin(caller.route(route, fields))).await? {

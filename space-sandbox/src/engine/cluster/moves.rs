@@ -116,7 +116,8 @@ impl Engine {
             back = fleet.latest_uploaded(record).await?.or(back);
         }
         if let Some((head, spec)) = back {
-            record.spec = Spec { settings: record.spec.settings.clone(), ..spec };
+            let Spec { settings, lineage, .. } = record.spec.clone();
+            record.spec = Spec { settings, lineage, ..spec };
             (record.head, record.abroad.fallback, has_lost) = (Some(head), None, true);
         }
         if !has_lost {

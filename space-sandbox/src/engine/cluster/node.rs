@@ -11,7 +11,7 @@ use std::{
 };
 
 use rustix::time::{ClockId, clock_gettime};
-use space_core::{IsolationInfo, Name, Result, SandboxId, Shelf, Size, lock, random};
+use space_core::{Isolation, Name, Result, SandboxId, Shelf, Size, lock, random};
 use space_net::{Decision, Lease, Subject};
 use space_store::fleet::{AuditLine, Beat};
 use tokio::sync::Notify;
@@ -106,12 +106,15 @@ impl Node {
     pub(crate) async fn join(
         &self,
         fleet: &Fleet,
-        isolation: &IsolationInfo,
+        isolation: &dyn Isolation,
         memory: Size,
     ) -> Result<()> {
         let asked = uptime();
         lock(&self.has).take();
-        fleet.db.join(&self.name, isolation, memory, fleet.lease).await?;
+        fleet
+            .db
+            .join(&self.name, isolation.info(), &isolation.walls(), memory, fleet.lease)
+            .await?;
         // After a loss, the first renewal begins the lease, as that also reads what was revoked.
         if !self.is_open.load(Relaxed) {
             self.extend(asked, fleet.lease);
@@ -207,7 +210,7 @@ impl Engine {
             node.losses.fetch_add(1, Relaxed);
             let _door = node.door.lock().await;
             self.abandon_all().await;
-            return node.join(fleet, self.isolation.info(), self.capacity()).await;
+            return node.join(fleet, &*self.isolation, self.capacity()).await;
         };
         *lock(&node.has) = Some(has);
         node.draining.store(draining, Relaxed);

@@ -136,6 +136,7 @@ impl Caller {
         sandbox: &Name,
     ) -> Result<(String, impl Transport + use<>, CancellationToken)> {
         let router = self.router().ok_or_else(|| absent(sandbox))?;
+        router.control.check_nodes()?;
         let dial = |peer: Peer| async move {
             let (vm, stream) = peer.unless_lost(peer.wire.upgrade(&peer.party, sandbox)).await?;
             Ok((vm, stream, peer.lost))
@@ -218,6 +219,7 @@ impl Router<'_> {
     /// The same name leads to the same node, which has it cached.
     async fn on_any(&self, route: &Route, fields: Value, field: &str) -> Result<Value> {
         let mut nodes = self.fleet.db.nodes().await?;
+        nodes.retain(|node| self.control.required.check(node).is_ok());
         let about = (&self.caller.namespace, &fields[field]);
         nodes.sort_by_cached_key(|node| (node.draining, stored::digest(&(about, &node.id)).ok()));
         let mut outcome = Err(Error::new(ErrorKind::Unavailable, "the cluster has no node"));

@@ -78,6 +78,7 @@ impl Record {
             mentions.push(volumes::name(&Images::volume(spec.image)?));
             mentions.extend(head.map(|head| head.saved.parcel()).transpose()?);
         }
+        mentions.extend(self.spec.lineage.map(|line| format!("line {line}")));
         mentions.sort();
         mentions.dedup();
         let idle = self.habits.idle.remove_after.and_then(|after| self.used.checked_add(after));

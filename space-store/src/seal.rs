@@ -1,4 +1,4 @@
-//! The one secret of a cluster, and the keys that follow from it.
+//! An operator's secret, and the keys that follow from it.
 
 use std::fmt;
 
@@ -8,7 +8,7 @@ use space_core::{Error, ErrorKind, Result, random};
 const LEAST: usize = 32;
 const SALT: usize = 32;
 
-/// The key of a cluster.
+/// The key of a cluster, or one that homes share to move sandboxes.
 #[derive(Clone)]
 pub struct Key(hmac::Key);
 
@@ -17,7 +17,7 @@ impl Key {
     pub fn new(secret: &[u8]) -> Result<Self> {
         let secret = secret.strip_prefix("\u{feff}".as_bytes()).unwrap_or(secret).trim_ascii();
         if secret.len() < LEAST {
-            let message = format!("the key of a cluster has at least {LEAST} random characters");
+            let message = format!("a key has at least {LEAST} random characters");
             return Err(Error::new(ErrorKind::InvalidInput, message)
                 .with_remedy("make one with `openssl rand -hex 32`"));
         }

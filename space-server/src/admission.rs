@@ -1,0 +1,226 @@
+//! Limits the connections to one address, so that descriptors are left for the VMs.
+//!
+//! At the limit, a new connection takes the place of one that has shown no key: the oldest of the
+//! client address that has the most of those. So strangers cannot keep anyone out.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    io::{self, IoSlice},
+    net::IpAddr,
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll},
+};
+
+use axum::{Extension, middleware::AddExtension};
+use axum_server::accept::Accept;
+use futures::future::BoxFuture;
+use space_sandbox::api::lock;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+    sync::{OwnedSemaphorePermit, Semaphore},
+};
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+use tower_layer::Layer;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Admission {
+    places: Arc<Semaphore>,
+    strangers: Arc<Mutex<Strangers>>,
+}
+
+/// The connections that have shown no key, each by its number, with what closes it.
+#[derive(Debug, Default)]
+struct Strangers {
+    by_address: HashMap<IpAddr, BTreeMap<u64, CancellationToken>>,
+    count: u64,
+}
+
+impl Strangers {
+    fn remove(&mut self, address: IpAddr, number: u64) -> Option<CancellationToken> {
+        let own = self.by_address.get_mut(&address)?;
+        let removed = own.remove(&number);
+        if own.is_empty() {
+            self.by_address.remove(&address);
+        }
+        removed
+    }
+
+    fn evict(&mut self) -> Option<()> {
+        let oldest = self.by_address.iter().filter_map(|(address, own)| {
+            Some((own.len(), std::cmp::Reverse(*own.keys().next()?), *address))
+        });
+        let (_, std::cmp::Reverse(number), address) = oldest.max()?;
+        self.remove(address, number).map(|closer| closer.cancel())
+    }
+}
+
+/// In each request, the connection that it came on.
+#[derive(Clone, Debug)]
+pub(crate) struct Ticket {
+    strangers: Arc<Mutex<Strangers>>,
+    address: IpAddr,
+    number: u64,
+}
+
+impl Ticket {
+    /// From now on no other connection takes its place.
+    pub(crate) fn keep(&self) {
+        lock(&self.strangers).remove(self.address, self.number);
+    }
+}
+
+impl Admission {
+    pub(crate) fn new(limit: usize) -> Self {
+        Self { places: Arc::new(Semaphore::new(limit)), strangers: Arc::default() }
+    }
+
+    async fn admit(self, stream: TcpStream) -> io::Result<Admitted> {
+        let Self { places, strangers } = self;
+        let address = stream.peer_addr()?.ip();
+        stream.set_nodelay(true)?;
+        let place = match places.clone().try_acquire_owned() {
+            Ok(place) => place,
+            Err(full) => {
+                lock(&strangers).evict().ok_or_else(|| io::Error::other(full))?;
+                places.acquire_owned().await.map_err(io::Error::other)?
+            }
+        };
+        let closer = CancellationToken::new();
+        let number = {
+            let mut strangers = lock(&strangers);
+            strangers.count += 1;
+            let number = strangers.count;
+            strangers.by_address.entry(address).or_default().insert(number, closer.clone());
+            number
+        };
+        let evicted = Box::pin(closer.cancelled_owned());
+        Ok(Admitted {
+            stream,
+            evicted,
+            ticket: Ticket { strangers, address, number },
+            _place: place,
+        })
+    }
+}
+
+impl<S: Send + 'static> Accept<TcpStream, S> for Admission {
+    type Stream = Admitted;
+    type Service = AddExtension<S, Ticket>;
+    type Future = BoxFuture<'static, io::Result<(Self::Stream, Self::Service)>>;
+
+    fn accept(&self, stream: TcpStream, service: S) -> Self::Future {
+        let admit = self.clone().admit(stream);
+        Box::pin(async {
+            let stream = admit.await?;
+            let service = Extension(stream.ticket.clone()).layer(service);
+            Ok((stream, service))
+        })
+    }
+}
+
+/// The stream keeps the place, as one that is upgraded outlives its service.
+#[derive(Debug)]
+pub(crate) struct Admitted {
+    stream: TcpStream,
+    evicted: Pin<Box<WaitForCancellationFutureOwned>>,
+    ticket: Ticket,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Admitted {
+    fn stream(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut TcpStream>> {
+        match self.evicted.as_mut().poll(cx) {
+            Poll::Ready(()) => Err(io::ErrorKind::ConnectionAborted.into()),
+            Poll::Pending => Ok(Pin::new(&mut self.stream)),
+        }
+    }
+}
+
+impl Drop for Admitted {
+    fn drop(&mut self) {
+        lock(&self.ticket.strangers).remove(self.ticket.address, self.ticket.number);
+    }
+}
+
+impl AsyncRead for Admitted {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.stream(cx)?.poll_read(cx, buf)
+    }
+}
+
+impl AsyncWrite for Admitted {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.stream(cx)?.poll_write(cx, data)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        data: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.stream(cx)?.poll_write_vectored(cx, data)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream(cx)?.poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream(cx)?.poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::{Router, routing::get};
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+
+    async fn ask(stream: &mut TcpStream, path: &str) -> io::Result<()> {
+        stream.write_all(format!("GET {path} HTTP/1.1\r\nhost: a\r\n\r\n").as_bytes()).await?;
+        let mut reply = Vec::new();
+        while !reply.ends_with(b"\r\n\r\n") {
+            reply.push(stream.read_u8().await?);
+        }
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn at_the_limit_only_a_connection_with_no_key_gives_way() {
+        let socket =
+            tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap().into_std().unwrap();
+        let address = socket.local_addr().unwrap();
+        let keep = async |Extension(ticket): Extension<Ticket>| ticket.keep();
+        let router = Router::new().route("/key", get(keep)).into_make_service();
+        tokio::spawn(
+            axum_server::from_tcp(socket).unwrap().acceptor(Admission::new(2)).serve(router),
+        );
+        let open = async |path| {
+            let mut stream = TcpStream::connect(address).await?;
+            ask(&mut stream, path).await.map(|()| stream)
+        };
+        let mut known = open("/key").await.unwrap();
+        let mut stranger = open("/").await.unwrap();
+        let second = open("/key").await.unwrap();
+        ask(&mut stranger, "/").await.unwrap_err();
+        open("/key").await.unwrap_err();
+        ask(&mut known, "/").await.unwrap();
+        drop(second);
+        while open("/").await.is_err() {}
+    }
+}
