@@ -1,12 +1,16 @@
 //! The machine under test: this one, or a sandbox whose power can be cut.
 
 use std::{
+    os::fd::{AsRawFd, OwnedFd},
     path::{Path, PathBuf},
     process::Stdio,
 };
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::{
+    mount,
+    process::{Pid, Signal, kill_process},
+};
 use serde::de::DeserializeOwned;
 use space_sandbox::{Backend, Runtime, Sandbox, Size, Timeline};
 use tokio::{
@@ -17,10 +21,20 @@ use tokio::{
 use crate::victim::{Errand, Victim};
 
 pub(crate) struct Host {
-    victim: Victim,
+    pub(crate) victim: Victim,
     backend: Backend,
     directory: PathBuf,
     lab: Option<(Runtime, Sandbox)>,
+    /// A small filesystem for the home, which is mounted nowhere and goes with this.
+    own_disk: Option<OwnedFd>,
+}
+
+/// This needs root.
+fn small_filesystem() -> rustix::io::Result<OwnedFd> {
+    let context = mount::fsopen("tmpfs", mount::FsOpenFlags::FSOPEN_CLOEXEC)?;
+    mount::fsconfig_set_string(&context, "size", "4G")?;
+    mount::fsconfig_create(&context)?;
+    mount::fsmount(&context, mount::FsMountFlags::FSMOUNT_CLOEXEC, mount::MountAttrFlags::empty())
 }
 
 impl Host {
@@ -30,15 +44,19 @@ impl Host {
         backend: Backend,
         lab: Option<String>,
     ) -> Result<Self> {
-        let victim = Victim { home: directory.join("home"), mark: fastrand::u64(1 << 20..1 << 40) };
-        let mut host = Self { victim, backend, directory: directory.into(), lab: None };
+        let own_disk = lab.is_none().then(small_filesystem).and_then(Result::ok);
+        let base = own_disk.as_ref().map_or(directory.into(), |disk| {
+            PathBuf::from(format!("/proc/{}/fd/{}", std::process::id(), disk.as_raw_fd()))
+        });
+        let mark = fastrand::u64(1 << 20..1 << 40);
+        let victim = Victim { home: base.join(format!("home-{mark}")), mark };
+        let mut host = Self { victim, backend, directory: directory.into(), lab: None, own_disk };
         if let Some(image) = lab {
             let runtime = Runtime::builder()
                 .home(directory.join("lab"))
                 .backend(Backend::Qemu)
                 .open()
                 .await?;
-            // With no checkpoint that has memory, it boots from the disk that a cut has left.
             let create =
                 runtime.sandboxes().create(image).name("lab").cold_boot().timeline(Timeline::off());
             let sandbox = create
@@ -51,6 +69,11 @@ impl Host {
         Ok(host)
     }
 
+    /// Whether the home is on a filesystem that nothing else uses.
+    pub(crate) fn can_fill(&self) -> bool {
+        self.lab.is_some() || self.own_disk.is_some()
+    }
+
     fn arguments(&self, errand: Errand) -> Vec<String> {
         let errand = match errand {
             Errand::Serve { backend } => format!("serve {backend}"),
@@ -58,7 +81,9 @@ impl Host {
             Errand::KillVmm { spared } => {
                 spared.iter().fold("kill-vmm".into(), |words, pid| format!("{words} {pid}"))
             }
-            Errand::Census => "census".into(),
+            Errand::Census | Errand::Project | Errand::Fill | Errand::Free => {
+                format!("{errand:?}").to_lowercase()
+            }
         };
         let start =
             ["victim".into(), self.victim.home.display().to_string(), self.victim.mark.to_string()];

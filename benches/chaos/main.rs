@@ -1,4 +1,4 @@
-//! Kills a runtime and its VMMs, or cuts the power under them, in the middle of each kind of
+//! Kills a runtime and its VMMs, fills their disk, or cuts their power, in the middle of each kind of
 //! operation. Nothing acknowledged may be lost or wrong, and nothing may be left behind.
 //!
 //! The seed fixes the choices, and not where in an operation a blow lands.
@@ -7,6 +7,7 @@ mod footprint;
 mod host;
 mod hostile;
 mod ledger;
+mod project;
 mod soak;
 mod victim;
 
@@ -19,12 +20,13 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand};
 use fastrand::Rng;
-use space_sandbox::{Backend, Runtime, Size};
+use space_sandbox::{Backend, Runtime};
 use tokio::time::{sleep, timeout};
 
 use crate::{
     host::Host,
-    ledger::{Ledger, TEMPLATE},
+    ledger::{Ledger, Operation, TEMPLATE},
+    project::Project,
     victim::{Census, Errand, Victim},
 };
 
@@ -44,7 +46,7 @@ struct Arguments {
 struct Plan {
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    /// How many times the runtime or a VMM is killed during an operation
+    /// How many times the runtime or a VMM is killed, or the disk is filled, during an operation
     #[arg(long, default_value_t = 500)]
     kills: usize,
     /// How many times the lab's power is cut, during an operation or just after it
@@ -56,6 +58,9 @@ struct Plan {
     /// A root filesystem on the machine under test, as a tar archive
     #[arg(long, env = "SPACE_TEST_SMALL_ROOT", default_value = "")]
     root: String,
+    /// One that has Git
+    #[arg(long, env = "SPACE_TEST_ROOT", default_value = "")]
+    git_root: String,
     #[arg(long, env = "SPACE_TEST_BACKEND", default_value_t)]
     backend: Backend,
 }
@@ -82,6 +87,8 @@ enum Role {
 enum Blow {
     Runtime,
     Vmm,
+    /// The disk is full for up to two seconds.
+    Fill,
     Power,
 }
 
@@ -120,6 +127,7 @@ struct Run<'a> {
     host: &'a Host,
     runtime: Runtime,
     ledger: Ledger,
+    project: Project,
     random: Rng,
     /// How long each kind of operation took when it last ran to its end.
     durations: BTreeMap<String, Duration>,
@@ -130,15 +138,15 @@ struct Run<'a> {
 async fn run(host: &Host, plan: &Plan) -> Result<()> {
     let (began, runtime) = (Instant::now(), host.start().await?);
     println!("seed {}, on {} and {}", plan.seed, runtime.isolation(), runtime.storage().name);
-    let build = runtime
-        .templates()
-        .build(TEMPLATE)
-        .image(format!("tar:{}", plan.root))
-        .memory(Size::mib(128));
-    build.ready("echo 0 | tee /number /dev/shm/number").await?;
-    let (ledger, durations, tally) = Default::default();
-    let mut run =
-        Run { host, runtime, ledger, random: Rng::with_seed(plan.seed), durations, tally };
+    if !host.can_fill() {
+        println!("The disk will not be filled: a filesystem of its own needs root.");
+    }
+    ledger::build_template(&runtime, &plan.root).await?;
+    host.perform::<project::Listing>(Errand::Project).await?;
+    project::start(&runtime, &host.victim.project(), &plan.git_root).await?;
+    let (ledger, project, durations, tally) = Default::default();
+    let random = Rng::with_seed(plan.seed);
+    let mut run = Run { host, runtime, ledger, project, random, durations, tally };
     for round in 1.. {
         let count = |is_cut| {
             run.tally
@@ -158,6 +166,8 @@ async fn run(host: &Host, plan: &Plan) -> Result<()> {
         }
         let blow = if run.random.usize(..kills + cuts) < cuts {
             Blow::Power
+        } else if host.can_fill() && run.random.u8(..6) == 0 {
+            Blow::Fill
         } else {
             [Blow::Runtime, Blow::Vmm][run.random.usize(..2)]
         };
@@ -165,12 +175,17 @@ async fn run(host: &Host, plan: &Plan) -> Result<()> {
         outcome.with_context(|| format!("round {round}, with {:#?}", run.ledger))?;
     }
     run.finish().await?;
+    let counts = [run.ledger.verified, run.ledger.recoveries, run.project.applied];
+    ensure!(plan.kills < 30 || !counts.contains(&0), "a kind of check has never run: {counts:?}");
     for ((blow, during), count) in &run.tally {
         println!("{:8} {during:11} {count}", format!("{blow:?}").to_lowercase());
     }
     println!(
-        "{} checkpoints were restored and right, and nothing is left. That took {:.0?}.",
+        "{} checkpoints were restored and right, {} recoveries kept what was synced, {} applies \
+         were whole, and nothing is left. That took {:.0?}.",
         run.ledger.verified,
+        run.ledger.recoveries,
+        run.project.applied,
         began.elapsed()
     );
     Ok(())
@@ -182,14 +197,19 @@ impl Run<'_> {
     async fn round(&mut self, blow: Blow) -> Result<()> {
         let operation = self.ledger.prepare(&self.runtime, &mut self.random).await?;
         // This one must go with the runtime.
-        let ephemeral = match blow != Blow::Vmm && self.random.u8(..8) == 0 {
-            true => Some(self.runtime.sandboxes().create(TEMPLATE).await?),
-            false => None,
-        };
+        let ephemeral =
+            match matches!(blow, Blow::Runtime | Blow::Power) && self.random.u8(..8) == 0 {
+                true => Some(self.runtime.sandboxes().create(TEMPLATE).await?),
+                false => None,
+            };
         let doomed = match &ephemeral {
-            Some(sandbox) => sandbox.inspect().await?.vmm_pid,
+            Some(sandbox) => Some(sandbox.inspect().await?.vmm_pid.context("it has no VMM")?),
             None => None,
         };
+        if let Some(pid) = doomed {
+            let census: Census = self.host.perform(Errand::Census).await?;
+            ensure!(census.vmms.contains(&pid), "the census does not see a VMM");
+        }
         let (listed, mut subjects) = (self.runtime.sandboxes().list().await?, operation.subjects());
         // Only a VMM that the operation uses or starts is killed.
         let bystanders = listed
@@ -217,6 +237,11 @@ impl Run<'_> {
             Blow::Vmm => {
                 self.host.perform::<Option<u32>>(Errand::KillVmm { spared }).await?.is_some()
             }
+            Blow::Fill => {
+                self.host.perform::<bool>(Errand::Fill).await?;
+                sleep(Duration::from_secs(2).mul_f64(self.random.f64())).await;
+                self.host.perform(Errand::Free).await?
+            }
             Blow::Power => self.host.cut_power().await.map(|()| true)?,
         };
         let was_under_way = reply.is_none();
@@ -228,12 +253,14 @@ impl Run<'_> {
         let reply = reply.ok();
         if has_struck {
             // A runtime that has answered was killed too late.
-            let is_during = was_under_way && (blow == Blow::Vmm || reply.is_none());
+            let is_during =
+                was_under_way && (matches!(blow, Blow::Vmm | Blow::Fill) || reply.is_none());
             *self
                 .tally
                 .entry((blow, if is_during { kind } else { JUST_AFTER.into() }))
                 .or_default() += 1;
-            self.ledger.struck = if blow == Blow::Runtime { Vec::new() } else { subjects };
+            self.ledger.struck =
+                if matches!(blow, Blow::Vmm | Blow::Power) { subjects } else { Vec::new() };
         }
         if let Some(pid) = doomed.filter(|_| has_struck && blow == Blow::Runtime) {
             eventually(async || {
@@ -243,7 +270,7 @@ impl Run<'_> {
             })
             .await?;
         }
-        if has_struck && blow != Blow::Vmm {
+        if has_struck && matches!(blow, Blow::Runtime | Blow::Power) {
             self.runtime = self.host.start().await?;
         }
         drop(ephemeral);
@@ -252,9 +279,10 @@ impl Run<'_> {
                 ledger::check_leaks(&self.runtime, self.host.perform(Errand::Census).await?).await
             })
             .await?;
-            self.ledger
-                .note(&self.runtime, operation.clone(), reply, blow == Blow::Vmm && was_under_way)
-                .await?;
+            let is_apply = matches!(operation, Operation::Apply);
+            let attempt = is_apply.then_some((self.ledger.last, reply.is_some()));
+            self.project.check(self.host.perform(Errand::Project).await?, attempt)?;
+            self.ledger.note(operation.clone(), reply, blow == Blow::Vmm && was_under_way)?;
             self.ledger.check(&self.runtime).await
         };
         check.await.with_context(|| {
@@ -263,6 +291,9 @@ impl Run<'_> {
     }
 
     async fn finish(&mut self) -> Result<()> {
+        let census: Census = self.host.perform(Errand::Census).await?;
+        ensure!(census.runtimes > 0 && !census.checkpoints.is_empty(), "{census:?} sees nothing");
+        ensure!(census.attachments > 0 || !self.host.can_fill(), "{census:?} sees no loop device");
         self.ledger.verify(&self.runtime, 0).await?;
         for info in self.runtime.sandboxes().list().await? {
             self.runtime.sandboxes().get(info.id).await?.remove().await?;

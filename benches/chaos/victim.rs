@@ -7,7 +7,10 @@ use std::{fs, net::Ipv4Addr, path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
+use rustix::{
+    fs::FallocateFlags,
+    process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit},
+};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use space_sandbox::{Backend, Runtime, backend::Shelf};
@@ -33,6 +36,12 @@ pub(crate) enum Errand {
     KillVmm { spared: Vec<u32> },
     /// Prints a [`Census`]
     Census,
+    /// Prints the files of the project's directory
+    Project,
+    /// Takes every free block of the filesystem that has the home
+    Fill,
+    /// Gives them back
+    Free,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -58,6 +67,9 @@ impl Victim {
             Errand::KillVmm { spared } => {
                 vmms.into_iter().rfind(|pid| !spared.contains(pid)).filter(kill).into()
             }
+            Errand::Project => json!(crate::project::list(&self.project())?),
+            Errand::Fill => self.fill().map(|()| true)?.into(),
+            Errand::Free => fs::remove_file(self.ballast()).map(|()| true)?.into(),
             Errand::Census => {
                 let tables = fs::read_dir("/sys/block")?
                     .flatten()
@@ -65,8 +77,8 @@ impl Victim {
                 let tables = tables
                     .chain(["/proc/self/mountinfo".into()])
                     .filter_map(|table| fs::read_to_string(table).ok());
-                let attachments =
-                    tables.map(|table| table.matches(&*self.home.to_string_lossy()).count()).sum();
+                let name = self.home.file_name().unwrap_or_default().to_string_lossy();
+                let attachments = tables.map(|table| table.matches(&*name).count()).sum();
                 let storage = space_store::open(&self.home)?;
                 let checkpoints = storage
                     .list(Shelf::Checkpoints)
@@ -83,6 +95,30 @@ impl Victim {
                 })
             }
         })
+    }
+
+    pub(crate) fn project(&self) -> PathBuf {
+        self.home.with_file_name("project")
+    }
+
+    fn ballast(&self) -> PathBuf {
+        self.home.with_file_name("ballast")
+    }
+
+    fn fill(&self) -> Result<()> {
+        let (ballast, mut length) = (fs::File::create(self.ballast())?, 0);
+        let mut part = 1 << 36;
+        while part >= 4096 {
+            let stat = rustix::fs::fstatvfs(&ballast)?;
+            let fits = part <= stat.f_bfree * stat.f_frsize;
+            match fits
+                && rustix::fs::fallocate(&ballast, FallocateFlags::empty(), length, part).is_ok()
+            {
+                true => length += part,
+                false => part /= 2,
+            }
+        }
+        Ok(())
     }
 
     async fn serve(&self, backend: Backend) -> Result<()> {

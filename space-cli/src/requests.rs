@@ -208,7 +208,10 @@ fn row(info: &SandboxInfo) -> [String; 7] {
         (info.resources, info.labels.iter().map(|(key, value)| format!("{key}={value}")));
     [
         output::name(info),
-        info.state.to_string(),
+        match info.pause_reason {
+            Some(_) => format!("{} (disk full)", info.state),
+            None => info.state.to_string(),
+        },
         size.cpus().to_string(),
         size.memory().to_string(),
         size.disk().to_string(),

@@ -22,7 +22,7 @@ pub(crate) struct Serve {
     /// How long to wait for another runtime to let go of the home
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = duration)]
     wait: Duration,
-    /// The most that the home may hold from now on, such as 200G, or none
+    /// The most that the home may hold from now on, such as 200G. With none it keeps to what is free beside it
     #[arg(long, value_name = "SIZE", value_parser = or_none)]
     disk_budget: Option<Size>,
     /// The most memory that its running and paused sandboxes may be given from now on, or none

@@ -46,7 +46,8 @@ pub trait Isolation: fmt::Debug + Send + Sync {
 /// One VM. Dropping it, or the death of this process, ends the VM unless it was released.
 ///
 /// The runtime never overlaps calls to `pause`, `resume`, `capture` and `save`, and never
-/// abandons one. The other methods may be called at any time.
+/// abandons one. The exception is a full disk, for which it may pause and resume during a `save`.
+/// The other methods may be called at any time.
 #[async_trait]
 pub trait Machine: fmt::Debug + Send + Sync {
     /// Opens the byte channel to the guest daemon, waiting as long as the VM is paused or booting.
@@ -74,6 +75,12 @@ pub trait Machine: fmt::Debug + Send + Sync {
     /// files are thrown away, the next one must still be whole.
     async fn save(&self, _request: Save<'_>) -> Result<()> {
         Err(no_memory_checkpoints())
+    }
+
+    /// Whether the VM has stopped by itself, because the host had no room for a write. A
+    /// [`resume`](Self::resume) then tries that write again.
+    async fn waits_for_room(&self) -> bool {
+        false
     }
 
     /// Lets the VM outlive this handle and this process, for [`Isolation::adopt`] to find. Without

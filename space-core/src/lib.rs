@@ -40,7 +40,7 @@ pub use role::Role;
 pub use secret::{Credentials, Secret, SecretRequest};
 pub use size::{Resources, Size};
 pub use state::{Document, StateStore};
-pub use storage::{Shelf, Storage, StorageInfo, Volume};
+pub use storage::{Room, Shelf, Storage, StorageInfo, Volume};
 #[doc(hidden)]
 pub use support::{blocking, lock, random, root_cause, uninterrupted};
 #[doc(hidden)]

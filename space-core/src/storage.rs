@@ -55,6 +55,46 @@ pub trait Storage: fmt::Debug + Send + Sync {
     async fn used(&self) -> Result<Size> {
         Err(Error::new(ErrorKind::Unsupported, "this storage cannot measure itself"))
     }
+
+    /// How much more it can take. This is asked many times a second, so it must be quick. With
+    /// `None`, only the filesystem of the home is watched.
+    async fn room(&self) -> Option<Room> {
+        None
+    }
+
+    /// Sets room aside for the writes of the next moments, if it cannot survive a full disk beneath
+    /// it. This is called as often as [`room`](Self::room), and may overlap any other call.
+    async fn reserve(&self) {}
+
+    /// Returns once the room of all that was removed is free, as far as it can be.
+    async fn release(&self) {}
+
+    /// The same, as its runtime ends and leaves no VM. What was reserved goes back too.
+    async fn close(&self) {}
+}
+
+/// The free space of a [`Storage`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Room {
+    /// What can still be written.
+    pub free: Size,
+    /// What it could hold if it were empty.
+    pub capacity: Size,
+    /// About how much [`Storage::release`] would give back.
+    pub unreleased: Size,
+}
+
+impl Room {
+    /// With nothing to release.
+    pub fn new(free: Size, capacity: Size) -> Self {
+        Self { free, capacity, unreleased: Size::bytes(0) }
+    }
+
+    /// The free space below which guests that write are paused: 1 GiB, or less of a small disk.
+    pub fn floor(&self) -> Size {
+        Size::bytes(self.capacity.as_bytes() / 16).min(Size::gib(1))
+    }
 }
 
 /// The identity and capabilities of a [`Storage`].

@@ -13,6 +13,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::packet::Lane;
 
+/// How many ranges a [`Reply::Ranges`] has at most. They are the largest.
+pub const MAX_RANGES: usize = 32_768;
+
 /// From host to guest.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
@@ -20,8 +23,11 @@ pub enum Request {
     Awaken(Identity),
     /// Moves the clock forward to this time since the epoch, after a pause. Answered by `Done`.
     CatchUp(Duration),
-    /// Writes the guest's dirty file data to its disk. Answered by `Done`.
+    /// Writes the guest's dirty file data to its disk. Answered by `Done`, or with `EIO` or `EROFS`
+    /// if the disk has failed.
     Sync,
+    /// Asks which parts of the disk its filesystem does not use. Answered by `Ranges`.
+    FreeRanges,
     /// Answered by `Activity`.
     Activity,
     /// Starts a process. Answered by `Started`, and then as `Follow` is after `Ready`.
@@ -184,6 +190,8 @@ pub enum Reply {
     },
     /// What the workload has been doing.
     Activity(Activity),
+    /// The offset and the length of each, in bytes and in order. There are at most [`MAX_RANGES`].
+    Ranges(Vec<(u64, u64)>),
     /// Some files.
     Entries(Vec<Entry>),
     /// A watched file has changed.

@@ -12,6 +12,7 @@ const REQUESTS: &str = r#"
 {"Awaken": {"time": {"secs": 1, "nanos": 2}, "entropy": [3], "hostname": "h", "machine_id": "m"}}
 {"CatchUp": {"secs": 1, "nanos": 2}}
 "Sync"
+"FreeRanges"
 "Activity"
 {"Awaken": {"time": {"secs": 1, "nanos": 2}, "entropy": [3], "hostname": "h", "machine_id": "m", "frozen": true}}
 {"Awaken": {"time": {"secs": 1, "nanos": 2}, "entropy": [3], "hostname": "h", "machine_id": "m", "trust": {"own": "o", "public": "p"}}}
@@ -46,6 +47,7 @@ const REQUESTS: &str = r#"
 const REPLIES: &str = r#"
 "Done"
 "Ready"
+{"Ranges": [[4096, 8192]]}
 {"Activity": {"cpu": {"secs": 1, "nanos": 2}, "keep_awake": true}}
 {"Failed": {"errno": 2, "message": "m"}}
 {"Started": {"id": 1, "pid": 2}}

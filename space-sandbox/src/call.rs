@@ -123,8 +123,14 @@ impl Call {
     }
 
     pub(crate) async fn reply(&mut self) -> Result<Reply> {
-        match self.next().await? {
-            Packet::Message(reply) => Ok(reply),
+        self.outcome().await?.map_err(refusal)
+    }
+
+    /// As [`reply`](Self::reply), with the guest's own failure apart from that of the channel.
+    pub(crate) async fn outcome(&mut self) -> Result<Result<Reply, Failure>> {
+        match packet::receive(&mut self.stream).await.map_err(explain)? {
+            Packet::Message(Reply::Failed(failure)) => Ok(Err(failure)),
+            Packet::Message(reply) => Ok(Ok(reply)),
             Packet::Data(..) => Err(out_of_place()),
         }
     }
@@ -244,7 +250,7 @@ fn for_io(error: io::Error) -> io::Error {
     reason(&error).map_or(error, Into::into)
 }
 
-fn refusal(mut failure: Failure) -> Error {
+pub(crate) fn refusal(mut failure: Failure) -> Error {
     failure.message.retain(|c| !c.is_control());
     Error::new(io::Error::from_raw_os_error(failure.errno).kind().into(), failure.message)
 }

@@ -112,6 +112,8 @@ pub struct SandboxInfo {
     pub walls: Vec<Wall>,
     /// Why it has [failed](State::Failed).
     pub failure: Option<Error>,
+    /// Why the runtime has [paused](State::Paused) it: the host's disk is full. It goes on by itself.
+    pub pause_reason: Option<Error>,
 }
 
 /// How a sandbox came back after its VM or its host had died. As text it says so in a few sentences.

@@ -130,7 +130,7 @@ pub use workspaces::{CreateWorkspace, PullWorkspace, PushWorkspace, Workspace, W
 /// The traits to implement for another VMM, storage, state store, note store or pool, and those built in.
 pub mod backend {
     pub use space_core::{
-        Adopt, Document, Isolation, Launch, Machine, NoteStore, Pool, Query, Save, Shelf,
+        Adopt, Document, Isolation, Launch, Machine, NoteStore, Pool, Query, Room, Save, Shelf,
         StateStore, Stock, Storage, Survey, Transport, Volume,
     };
     #[cfg(feature = "btrfs")]

@@ -6,20 +6,27 @@ use std::{
         unix::fs::PermissionsExt,
     },
     path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
 use async_trait::async_trait;
 use btrfsutil::subvolume::{SnapshotFlags, Subvolume};
 use space_core::{
-    Context, Error, ErrorKind, Result, Shelf, Size, Storage, StorageInfo, Volume, blocking,
+    Context, Error, ErrorKind, Result, Room, Shelf, Size, Storage, StorageInfo, Volume, blocking,
 };
 
-use crate::{Directory, defragment::defragment, loop_image};
+use crate::{Directory, btrfs_space, defragment::defragment, loop_image, reservation::Reservation};
+
+const CLEANER_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Volumes as Btrfs subvolumes. Published ones are read-only, and every copy is a reflink.
 #[derive(Debug)]
 pub struct Btrfs {
     directory: Directory,
+    root: Arc<File>,
+    /// Of a loop image.
+    reservation: Option<Arc<Reservation>>,
     _mount: Option<OwnedFd>,
 }
 
@@ -31,13 +38,13 @@ impl Btrfs {
             let message = format!("{} is not on Btrfs", root.display());
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        Ok(Self { directory, _mount: None })
+        Ok(Self { directory, root: File::open(root)?.into(), reservation: None, _mount: None })
     }
 
     /// Makes the sparse file `image` a new filesystem, and [mounts](Self::mount) it. By default it
     /// may grow to nine tenths of the free space around it.
     pub fn create(image: &Path, size: Option<Size>) -> Result<Self> {
-        Self::on(loop_image::create(image, size)?)
+        Self::on(loop_image::create(image, size)?, image)
     }
 
     /// Mounts `image`, or joins the mount that VMs of an earlier runtime keep alive. It needs root. This blocks.
@@ -45,14 +52,29 @@ impl Btrfs {
     /// The mount is in no mount table. It goes, with its loop device, when this storage and the
     /// last of its open files do, even if the process is killed.
     pub fn mount(image: &Path) -> Result<Self> {
-        Self::on(loop_image::mount(image)?)
+        Self::on(loop_image::mount(image)?, image)
     }
 
-    fn on(mount: OwnedFd) -> Result<Self> {
+    fn on(mount: OwnedFd, image: &Path) -> Result<Self> {
         // Not `/proc/self`: child processes use these paths too.
         let root =
             format!("/proc/{}/fd/{}", fs::read_link("/proc/self")?.display(), mount.as_raw_fd());
-        Ok(Self { _mount: Some(mount), ..Self::open(Path::new(&root))? })
+        let reservation =
+            Reservation::new(File::open(&root)?, File::options().write(true).open(image)?);
+        let reservation = Some(reservation.into());
+        Ok(Self { reservation, _mount: Some(mount), ..Self::open(Path::new(&root))? })
+    }
+
+    /// Waits for Btrfs to free what was removed, and then does `then` with a loop image.
+    async fn settle(&self, then: fn(&Reservation) -> io::Result<()>) {
+        let (root, reservation) = (self.root.clone(), self.reservation.clone());
+        let settle = move || {
+            wait_for_cleaner(&root)?;
+            reservation.as_deref().map_or(Ok(()), then)
+        };
+        if let Err(error) = blocking(settle).await {
+            tracing::warn!(%error, "freed space has not gone back to the host");
+        }
     }
 }
 
@@ -128,6 +150,46 @@ impl Storage for Btrfs {
 
     async fn used(&self) -> Result<Size> {
         self.directory.used().await
+    }
+
+    async fn room(&self) -> Option<Room> {
+        self.reservation.as_ref().map_or_else(|| btrfs_space::room(&self.root), |it| it.room()).ok()
+    }
+
+    async fn reserve(&self) {
+        if let Some(reservation) = self.reservation.clone()
+            && let Err(error) = blocking(move || reservation.renew()).await
+        {
+            tracing::debug!(%error, "no room is reserved beneath the loop image");
+        }
+    }
+
+    async fn release(&self) {
+        self.settle(Reservation::release).await
+    }
+
+    async fn close(&self) {
+        // Elsewhere Btrfs stays mounted, and frees the blocks in its own time.
+        if self.reservation.is_some() {
+            self.settle(Reservation::close).await
+        }
+    }
+}
+
+/// A deleted subvolume keeps its blocks for as long as a VM has one of its files open, so this ends
+/// once there is no more progress.
+fn wait_for_cleaner(root: &File) -> io::Result<()> {
+    let (mut last, mut since) = (None, Instant::now());
+    loop {
+        btrfs_space::commit(root)?;
+        // Only root can tell, and only root deletes subvolumes that are not empty.
+        let left = btrfs_space::uncleaned(root).unwrap_or(0);
+        if left == 0 || since.elapsed() > CLEANER_PATIENCE {
+            return btrfs_space::commit(root);
+        } else if last.replace(left) != Some(left) {
+            since = Instant::now();
+        }
+        std::thread::sleep(Duration::from_millis(20));
     }
 }
 

@@ -11,7 +11,7 @@ use rustix::{
     fs::{CWD, RenameFlags, SeekFrom},
     io::Errno,
 };
-use space_core::{Context, Result, Shelf, Size, Storage, StorageInfo, Volume, blocking};
+use space_core::{Context, Result, Room, Shelf, Size, Storage, StorageInfo, Volume, blocking};
 
 use crate::{draft::scratch_volume, extents};
 
@@ -104,6 +104,10 @@ impl Storage for Directory {
     async fn used(&self) -> Result<Size> {
         let (root, reflinks) = (self.root.clone(), self.info.reflinks);
         Ok(Size::bytes(blocking(move || measure(&root, reflinks)).await))
+    }
+
+    async fn room(&self) -> Option<Room> {
+        File::open(&self.root).and_then(|root| crate::room_of(&root)).ok()
     }
 }
 

@@ -5,6 +5,8 @@
 
 #[cfg(feature = "btrfs")]
 mod btrfs;
+#[cfg(feature = "btrfs")]
+mod btrfs_space;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 #[cfg(feature = "btrfs")]
@@ -21,6 +23,8 @@ mod mkfs;
 pub mod parcel;
 #[cfg(feature = "postgres")]
 mod postgres;
+#[cfg(feature = "btrfs")]
+mod reservation;
 mod seal;
 mod sparse;
 mod sqlite;
@@ -31,13 +35,13 @@ use std::{path::Path, sync::Arc};
 pub use btrfs::Btrfs;
 pub use directory::Directory;
 pub use draft::Draft;
-pub use image::{Config, Image, Images};
+pub use image::{CacheUser, Config, Image, Images};
 pub use mkfs::make_disk;
 #[cfg(feature = "postgres")]
 pub use postgres::Postgres;
 pub use seal::Key;
-use space_core::{Context, Error, ErrorKind, Result, Storage};
-pub use sparse::{checksum, same_content};
+use space_core::{Context, Error, ErrorKind, Result, Room, Size, Storage};
+pub use sparse::{checksum, data_within, same_content};
 pub use sqlite::Sqlite;
 
 /// Opens the storage that `home` has. A new home gets Btrfs if it lies on Btrfs or if a loop image
@@ -61,6 +65,13 @@ pub fn open(home: &Path) -> Result<Arc<dyn Storage>> {
         return Err(Error::new(ErrorKind::Unsupported, message));
     }
     Ok(Arc::new(Directory::open(&directory)?))
+}
+
+/// The free space of the filesystem that has `file`. What only root may use does not count.
+pub fn room_of(file: &std::fs::File) -> std::io::Result<Room> {
+    let stat = rustix::fs::fstatvfs(file)?;
+    let [free, capacity] = [stat.f_bavail, stat.f_blocks].map(|it| Size::bytes(it * stat.f_frsize));
+    Ok(Room::new(free, capacity))
 }
 
 /// Each thing that storage in `home` needs, and what was found or what is wrong. This blocks.

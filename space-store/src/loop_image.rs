@@ -26,7 +26,6 @@ pub(crate) fn create(image: &Path, size: Option<Size>) -> Result<OwnedFd> {
     let image = std::path::absolute(image).context(failed)?;
     let parent = image.parent().unwrap_or(&image);
     let free = rustix::fs::statvfs(parent).context(failed)?;
-    // Past the host's free space, writes would fail in a way that Btrfs cannot recover from.
     let size = size.map_or(free.f_bavail * free.f_frsize / 10 * 9, Size::as_bytes) & !0xf_ffff;
     let (file, draft) = tempfile::NamedTempFile::new_in(parent).context(failed)?.into_parts();
     file.set_len(size).context(failed)?;
@@ -60,8 +59,8 @@ fn attach(context: OwnedFd, image: &File) -> io::Result<OwnedFd> {
     // Otherwise every page is cached twice. Not every filesystem allows it.
     let _ = device.set_direct_io(true);
     mount::fsconfig_set_string(&context, "source", device.path().ok_or(io::ErrorKind::NotFound)?)?;
-    // Gives freed space back to the host's filesystem.
-    mount::fsconfig_set_string(&context, "discard", "async")?;
+    // A discard would take back what is reserved. Freed space goes to the host by explicit trims.
+    mount::fsconfig_set_flag(&context, "nodiscard")?;
     mount::fsconfig_create(&context)?;
     if let Err(error) = limit_read_ahead(&device) {
         tracing::debug!(%error, "restores will read more than they need");

@@ -1,6 +1,6 @@
 //! Reads a sparse file's content without its holes.
 
-use std::{collections::BTreeSet, fs::File, io, os::unix::fs::FileExt};
+use std::{collections::BTreeSet, fs::File, io, ops::Range, os::unix::fs::FileExt};
 
 use rustix::{fs::SeekFrom, io::Errno};
 use twox_hash::XxHash3_128;
@@ -65,4 +65,18 @@ pub fn same_content(one: &File, other: &File) -> io::Result<bool> {
         }
     }
     Ok(one.metadata()?.len() == other.metadata()?.len())
+}
+
+/// The parts of `range` that are not holes. This blocks, and moves the file's position.
+pub fn data_within(file: &File, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+    let (mut parts, mut end) = (Vec::new(), range.start);
+    while end < range.end {
+        let start = match rustix::fs::seek(file, SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => break,
+            start => start?,
+        };
+        end = rustix::fs::seek(file, SeekFrom::Hole(start))?;
+        parts.extend(Some(start..end.min(range.end)).filter(|part| !part.is_empty()));
+    }
+    Ok(parts)
 }

@@ -47,6 +47,11 @@ pub(crate) trait Driver: Sized + fmt::Debug + Send + Sync + 'static {
 
     async fn set_paused(&self, paused: bool) -> Result<()>;
 
+    /// See [`Machine::waits_for_room`].
+    async fn waits_for_room(&self) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Writes device state to [`Slot::NewState`], and pages to `changes`: all of them if `whole`.
     async fn capture(&self, changes: Arc<File>, whole: bool) -> Result<()>;
 }
@@ -239,6 +244,10 @@ impl<D: Driver> Machine for Vm<D> {
         let (pid, size, directory) = (self.process.walled.pid, self.memory, request.dir.to_owned());
         let record = blocking(move || prefetch::record(pid, size, &directory));
         record.await.context(|| "cannot note which memory the VM has touched")
+    }
+
+    async fn waits_for_room(&self) -> bool {
+        self.process.within(self.patience(), self.driver.waits_for_room()).await.unwrap_or(false)
     }
 
     fn release(&self) -> Result<()> {

@@ -155,7 +155,7 @@ fn images(sh: &Shell, debian: &Path, layout: &Path) -> Result<()> {
 }
 
 /// Makes `path` unless it exists, and names it in `variable`.
-fn once(
+pub(crate) fn once(
     sh: &Shell,
     variable: &str,
     path: &Path,

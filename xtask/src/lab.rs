@@ -17,11 +17,11 @@ const BENCH_FIXTURES: [&str; 2] = ["SPACE_BENCH_PEER", "SPACE_TEST_OCI"];
 /// The tests that do not depend on the backend.
 const SKIPPED: &str = "connected:: cluster:: browser:: formats:: images:: remote:: roles:: served:: services:: templates:: a_home_ a_hook_ \
                        a_name_ a_namespace_ an_archive_ an_idle_ checkpoints_are_read_ the_budget_ \
-                       vms_outlive_ secrets:: a_build_ a_request_ programs_reach_ slow_ streams_flow_ \
+                       vms_outlive_ ::qemu_ secrets:: a_build_ a_request_ programs_reach_ slow_ streams_flow_ \
                        an_agent_ an_upstream_ no_sequence_ stale_work_ work_in_progress_";
 
 /// What the short form leaves out as well: all but checkpoints, memory and confinement.
-const LONG: &str = "agents:: ::commands:: ::files:: ::processes:: ::stress:: durable:: faults:: history:: \
+const LONG: &str = "agents:: ::commands:: ::files:: ::processes:: ::stress:: disk:: durable:: faults:: history:: \
                     moving:: network:: pools:: recovery:: a_sandbox_goes_ dropped_ _ten_checkpoints \
                     a_large_write_ a_template_holds_ _boots_cold_";
 
@@ -70,8 +70,10 @@ impl<'a> Lab<'a> {
         let (sh, scratch, chaos) =
             (self.sh, tempfile::tempdir()?, self.programs.path("space-chaos")?);
         let image = self.image(scratch.path(), &self.gather(scratch.path(), &["space-chaos"])?)?;
-        let plan = ["--root=/fixtures/SPACE_TEST_SMALL_ROOT", "--kills=30", "--power-cuts=20"];
-        Ok(cmd!(sh, "{chaos} --lab tar:{image} {plan...} {arguments...}").run()?)
+        let plan = ["--kills=30", "--power-cuts=20"];
+        let roots =
+            ["--root=/fixtures/SPACE_TEST_SMALL_ROOT", "--git-root=/fixtures/SPACE_TEST_ROOT"];
+        Ok(cmd!(sh, "{chaos} --lab tar:{image} {roots...} {plan...} {arguments...}").run()?)
     }
 
     pub(crate) fn bench(&self, arguments: &[&str]) -> Result<()> {

@@ -8,6 +8,7 @@ mod fuzz;
 mod lab;
 mod package;
 mod system;
+mod upgrade;
 
 use std::process::Command;
 
@@ -28,9 +29,10 @@ const USAGE: &str = "usage: cargo xtask TASK
   lint                    check the Python, the JavaScript, the licences and the workflow
   lab [--short | FILTER]  run the conformance suite and the demo on Firecracker and Btrfs
   bench [--lab] [ARGS]    run the benchmarks, with --lab on Firecracker
-  chaos [--lab] [ARGS]    kill runtimes and VMMs, with --lab on Firecracker and with power cuts
+  chaos [--lab] [ARGS]    kill runtimes and VMMs and fill the disk, with --lab on Firecracker and with power cuts
   chaos hostile | soak    run guests that misbehave, or 2000 lives in one runtime
   fuzz [TARGET] [ARGS]    run each fuzz target for ten minutes, or one with libFuzzer's ARGS
+  upgrade                 build the first release, and take over a home that it has left
   package                 check each feature alone, and build and run from the packages and from Git";
 
 fn main() -> Result<()> {
@@ -45,6 +47,7 @@ fn main() -> Result<()> {
             sh.set_var("SPACE_TEST_SLOW", "1");
             let programs = prepare(&sh, "dev")?;
             test(&sh, &programs)?;
+            upgrade::test(&sh, &programs)?;
             sh.cmd(programs.path("space-bench")?).arg("cluster").run()?;
             chaos(&sh, &programs, &[])?;
             chaos(&sh, &programs, &["soak"])?;
@@ -66,6 +69,7 @@ fn main() -> Result<()> {
         ["bench", ref rest @ ..] => {
             Ok(sh.cmd(prepare(&sh, "release")?.path("space-bench")?).args(rest).run()?)
         }
+        ["upgrade"] => upgrade::test(&sh, &prepare(&sh, "dev")?),
         ["package"] => prepare(&sh, "dev").and_then(|_| package::check(&sh)),
         _ => bail!("{USAGE}"),
     }

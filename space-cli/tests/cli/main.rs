@@ -6,6 +6,7 @@ mod lifecycle;
 mod network;
 mod server;
 mod teams;
+mod upgrade;
 mod work;
 
 use std::{
@@ -281,16 +282,23 @@ fn main() {
         crashes::a_rewind_says_where_it_has_landed,
         server::silent_strangers_keep_nobody_out,
         server::a_log_that_cannot_be_written_ends_nothing,
+        upgrade::what_the_release_left_goes_on,
         network::a_policy_a_secret_and_approvals_work_from_a_shell,
         lifecycle::a_sandbox_is_used_saved_rewound_forked_and_moved,
         lifecycle::a_killed_runtime_leaves_its_sandboxes_to_the_next,
         lifecycle::a_pool_serves_a_create_within_the_budget
     ];
-    let unprepared = env::var_os("SPACE_TEST_ROOT").is_none();
     let trials = tests.map(|(name, test)| {
+        let lacking = match () {
+            () if env::var_os("SPACE_TEST_ROOT").is_none() => "needs `cargo xtask test`",
+            () if name.starts_with("upgrade") && env::var_os("SPACE_TEST_RELEASED").is_none() => {
+                "needs `cargo xtask upgrade`"
+            }
+            () => "",
+        };
         Trial::test(name, move || Ok(tempfile::tempdir().map(|home| test(Home(home).0.path()))?))
-            .with_ignored_flag(unprepared)
-            .with_kind(if unprepared { "needs `cargo xtask test`" } else { "" })
+            .with_ignored_flag(!lacking.is_empty())
+            .with_kind(lacking)
     });
     libtest_mimic::run(&Arguments::from_args(), trials.into()).exit();
 }

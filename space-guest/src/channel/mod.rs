@@ -20,8 +20,11 @@ pub use stream::Stream;
 /// The version of the wire protocol.
 pub const VERSION: u32 = 1;
 
-/// The optional features of this daemon, one bit each. Version 1 defines none.
-pub const CAPABILITIES: u64 = 0;
+/// The daemon answers [`Request::FreeRanges`](crate::message::Request::FreeRanges).
+pub const FREE_RANGES: u64 = 1;
+
+/// The optional features of this daemon, one bit each. That of the first release has none.
+pub const CAPABILITIES: u64 = FREE_RANGES;
 
 /// How many streams may be open at once.
 pub const MAX_STREAMS: usize = 4096;

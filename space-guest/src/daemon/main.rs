@@ -8,6 +8,7 @@ mod blocking;
 mod boot;
 mod call;
 mod cgroup;
+mod disk;
 mod exec;
 mod fd;
 mod files;
@@ -25,7 +26,7 @@ mod trust;
 mod user;
 mod watch;
 
-use std::{convert::Infallible, os::fd::OwnedFd, process::ExitCode, sync::Arc};
+use std::{convert::Infallible, process::ExitCode, sync::Arc};
 
 use space_guest::{
     channel::{Channel, Stream},
@@ -33,13 +34,14 @@ use space_guest::{
 };
 
 use crate::{
-    blocking::Blocking, call::Call, identity::IdentityFiles, processes::Processes, trust::Trusted,
+    blocking::Blocking, call::Call, disk::Disk, identity::IdentityFiles, processes::Processes,
+    trust::Trusted,
 };
 
 type Result<T, E = Failure> = std::result::Result<T, E>;
 
 struct Daemon {
-    disk: OwnedFd,
+    disk: Disk,
     identity: IdentityFiles,
     processes: Processes,
     trusted: Trusted,
@@ -73,7 +75,7 @@ fn run() -> Result<Infallible> {
     // The balloon takes up to 128 MiB of free pages aside while it reports them. Had it done so as
     // the workload's limit was set, that would be short by as much for good.
     let _ = modules::load(modules::MOUNTED.as_ref(), space_guest::modules::BALLOON);
-    let daemon = Arc::new(Daemon { disk, identity, processes, trusted });
+    let daemon = Arc::new(Daemon { disk: Disk::new(disk), identity, processes, trusted });
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let (session, sessions) = tokio::sync::watch::channel(None);
         if let Err(error) = network::start(sessions) {
@@ -129,9 +131,13 @@ impl Daemon {
                 return Ok(Reply::Activity(Activity { cpu, keep_awake }));
             }
             Request::CatchUp(time) => identity::catch_up(time)?,
-            Request::Sync => tokio::task::spawn_blocking(move || rustix::fs::syncfs(&self.disk))
+            Request::Sync => tokio::task::spawn_blocking(move || self.disk.sync())
                 .await
                 .map_err(std::io::Error::from)??,
+            Request::FreeRanges => {
+                let ranges = tokio::task::spawn_blocking(move || self.disk.free_ranges());
+                return Ok(Reply::Ranges(ranges.await.map_err(std::io::Error::from)??));
+            }
             Request::Spawn(spawn) => return self.processes.run(&spawn, call).await,
             Request::Follow { id, from, lossless } => {
                 return self.processes.get(id)?.follow(from, lossless, call).await;

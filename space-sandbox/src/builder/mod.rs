@@ -120,7 +120,8 @@ impl RuntimeBuilder {
     /// The most that the home's storage may hold. Past that the cache goes, then the oldest automatic
     /// checkpoints, and then creating, forking and checkpointing fail with [`ErrorKind::StorageFull`].
     ///
-    /// The home keeps its budget until another is given, or `None`.
+    /// The home keeps its budget until another is given, or `None` for the default. By that, the cache
+    /// and old automatic checkpoints go once the home takes more than is still free beside it.
     pub fn disk_budget(mut self, budget: impl Into<Option<Size>>) -> Self {
         self.disk_budget = Some(budget.into());
         self

@@ -1,32 +1,24 @@
-//! Quotas for each namespace, and the disk budget of the home.
+//! Quotas for each namespace.
 
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex},
-    time::Instant,
 };
 
 use space_core::{Document, Error, ErrorKind, Name, Resources, Result, Size, lock};
 
-use super::{Caller, Desired, Engine, cache, cell::Cell, registry::Registry};
+use super::{Caller, Desired, Engine, cell::Cell, registry::Registry};
 use crate::{Quota, Reason, api::requests::Nothing, stored};
 
 pub(super) const KIND: &str = "quota";
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Limits {
     /// Each with its generation.
     quotas: Mutex<HashMap<Name, (u64, Quota)>>,
-    pub(super) budget: Option<Size>,
-    /// Until when the home counts as within its budget.
-    fits_until: tokio::sync::Mutex<Instant>,
 }
 
 impl Limits {
-    pub(super) fn new(budget: Option<Size>) -> Self {
-        Self { quotas: Mutex::default(), budget, fits_until: Instant::now().into() }
-    }
-
     pub(super) fn absorb(&self, document: &Document) -> Result<()> {
         let quota = (document.generation, stored::content(document)?.unwrap_or_default());
         lock(&self.quotas).insert(document.id.parse()?, quota);
@@ -105,42 +97,6 @@ impl Engine {
         within(namespace, "disk", Size::bytes(disk), quota.disk.filter(|_| grows))?;
         within(namespace, "CPUs", cpus, quota.cpus.filter(|_| with_vm))?;
         within(namespace, "memory", Size::bytes(memory), quota.memory.filter(|_| with_vm))
-    }
-
-    /// Makes sure that the home is within its budget, at the cost of the cache and then of the
-    /// oldest automatic checkpoints.
-    pub(super) async fn make_room(self: &Arc<Self>) -> Result<()> {
-        let Some(budget) = self.limits.budget else { return Ok(()) };
-        let mut fits_until = self.limits.fits_until.lock().await;
-        let mut has_trimmed = false;
-        while Instant::now() >= *fits_until {
-            let (began, used) = (Instant::now(), self.storage.used().await?);
-            if used <= budget {
-                // Measuring takes at most a tenth of the time.
-                *fits_until = began + began.elapsed() * 10;
-                break;
-            }
-            if !std::mem::replace(&mut has_trimmed, true) && cache::try_empty(self).await > 0 {
-                continue;
-            }
-            let automatic = self
-                .catalog
-                .listed()
-                .into_iter()
-                .filter(|entry| !matches!(entry.reason, Reason::Asked | Reason::Crash));
-            let automatic: Vec<_> = automatic.map(|entry| entry.id).collect();
-            let some = automatic.len().div_ceil(8);
-            if self.catalog.drop_spare(automatic, some) == 0 {
-                let message = format!(
-                    "the home takes {} MiB, which is over its disk budget of {budget}",
-                    used.as_mib()
-                );
-                return Err(Error::new(ErrorKind::StorageFull, message)
-                    .with_remedy("remove sandboxes, checkpoints or templates"));
-            }
-            self.collect().await?;
-        }
-        Ok(())
     }
 }
 

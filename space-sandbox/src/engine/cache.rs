@@ -1,22 +1,98 @@
 //! Evicts the images, build steps and booted templates that nothing refers to.
 
 use std::{
-    collections::HashSet, fs, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc, time::SystemTime,
+    collections::{HashMap, HashSet},
+    fs,
+    os::unix::fs::MetadataExt,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::SystemTime,
 };
 
 use space_core::{Digest, Result, Shelf, Size, Volume, blocking, lock};
-use space_store::Images;
+use space_store::{CacheUser, Images};
 
-use super::{Engine, PROGRAMS, record::Saved};
+use super::{Caller, Engine, PROGRAMS, record::Saved};
 use crate::template;
+
+/// Which volumes the operations that are under way are using. No record names those yet.
+#[derive(Debug, Default)]
+pub(super) struct Cache {
+    usage: Mutex<Usage>,
+    /// Held while one volume is removed.
+    removing: tokio::sync::Mutex<()>,
+    /// Held throughout a trim. It has the number of volumes that the last one left.
+    trimming: tokio::sync::Mutex<usize>,
+}
+
+#[derive(Debug, Default)]
+struct Usage {
+    users: HashMap<Volume, usize>,
+    /// During a trim, all that have had a user since it began. A record may have come to name one.
+    spared: Option<HashSet<Volume>>,
+}
+
+/// The volumes that one operation uses. They are not evicted while this lives.
+#[derive(Debug)]
+pub(crate) struct CacheLease {
+    cache: Arc<Cache>,
+    volumes: Mutex<Vec<Volume>>,
+}
+
+#[async_trait::async_trait]
+impl CacheUser for CacheLease {
+    async fn keep(&self, volume: Volume) {
+        let _removed = self.cache.removing.lock().await;
+        let mut usage = lock(&self.cache.usage);
+        *usage.users.entry(volume.clone()).or_default() += 1;
+        usage.spared.iter_mut().for_each(|spared| _ = spared.insert(volume.clone()));
+        lock(&self.volumes).push(volume);
+    }
+}
+
+impl Drop for CacheLease {
+    fn drop(&mut self) {
+        let users = &mut lock(&self.cache.usage).users;
+        for volume in lock(&self.volumes).drain(..) {
+            match users.get_mut(&volume) {
+                Some(count) if *count > 1 => *count -= 1,
+                _ => _ = users.remove(&volume),
+            }
+        }
+    }
+}
+
+impl Caller {
+    /// The same caller, for one operation that makes or opens cached volumes.
+    pub(crate) fn with_cache_lease(&self) -> Self {
+        let lease = CacheLease { cache: self.cache.clone(), volumes: Mutex::default() };
+        Self { cache_lease: Some(lease.into()), ..self.clone() }
+    }
+
+    /// Keeps a volume from being evicted while the operation lasts. Look whether it is there afterwards.
+    pub(crate) async fn use_cached(&self, volume: &Volume) {
+        debug_assert!(self.cache_lease.is_some(), "{volume} is used without a lease");
+        if let Some(lease) = &self.cache_lease {
+            lease.keep(volume.clone()).await;
+        }
+    }
+
+    /// The images, for an import by this operation.
+    pub(crate) fn leased_images(&self) -> Images {
+        let used_by = |lease: Arc<CacheLease>| self.images.used_by(lease, self.progress.clone());
+        self.cache_lease.clone().map_or_else(|| self.images.clone(), used_by)
+    }
+}
 
 /// Published volumes are read-only, so the time of last use is that of an empty file elsewhere.
 fn stamp(engine: &Arc<Engine>, volume: &Volume) -> PathBuf {
     engine.home.join("cache/used").join(volume.key())
 }
 
-pub(crate) fn mark_used(engine: &Arc<Engine>, volume: &Volume) {
-    let path = stamp(engine, volume);
+/// As [`Caller::use_cached`], and makes it the last to be evicted.
+pub(crate) async fn mark_used(caller: &Caller, volume: &Volume) {
+    caller.use_cached(volume).await;
+    let path = stamp(caller, volume);
     let _ = fs::create_dir_all(path.with_file_name("")).and_then(|()| fs::File::create(path));
 }
 
@@ -25,13 +101,12 @@ async fn volumes(engine: &Arc<Engine>) -> Result<Vec<Volume>> {
     Ok([storage.list(Shelf::Images).await?, storage.list(Shelf::Templates).await?].concat())
 }
 
-/// If the cache is in use, this is left to whoever finishes last.
 pub(crate) async fn trim_if_grown(engine: &Arc<Engine>) {
     let trim = async {
-        let grown = volumes(engine).await?.len() != *lock(&engine.cache_count);
-        match engine.cache.try_write().ok().filter(|_| grown) {
-            Some(_cache) => trim(engine, engine.cache_limit).await.map(drop),
-            None => Ok(()),
+        let count = *engine.cache.trimming.lock().await;
+        match volumes(engine).await?.len() == count {
+            true => Ok(0),
+            false => trim(engine, engine.cache_limit).await,
         }
     };
     if let Err(error) = trim.await {
@@ -39,16 +114,21 @@ pub(crate) async fn trim_if_grown(engine: &Arc<Engine>) {
     }
 }
 
-/// Empties the cache unless it is in use, and returns how many volumes went.
-pub(super) async fn try_empty(engine: &Arc<Engine>) -> usize {
-    let Ok(_cache) = engine.cache.try_write() else { return 0 };
-    trim(engine, Size::bytes(0)).await.unwrap_or(0)
+/// Evicts what nothing needs or uses, until `limit` of that is left. Returns how many volumes went.
+pub(crate) async fn trim(engine: &Arc<Engine>, limit: Size) -> Result<usize> {
+    let mut left = engine.cache.trimming.lock().await;
+    {
+        let mut usage = lock(&engine.cache.usage);
+        usage.spared = Some(usage.users.keys().cloned().collect());
+    }
+    let evicted = evict(engine, limit, &mut left).await;
+    lock(&engine.cache.usage).spared = None;
+    evicted
 }
 
-/// Returns how many volumes went. The caller has the cache to itself.
-pub(crate) async fn trim(engine: &Arc<Engine>, limit: Size) -> Result<usize> {
+async fn evict(engine: &Arc<Engine>, limit: Size, left: &mut usize) -> Result<usize> {
     let (all, owner) = (volumes(engine).await?, engine.clone());
-    let mut count = all.len();
+    let count = all.len();
     let mut sized =
         blocking(move || all.into_iter().map(|volume| measure(&owner, volume)).collect::<Vec<_>>())
             .await;
@@ -64,11 +144,15 @@ pub(crate) async fn trim(engine: &Arc<Engine>, limit: Size) -> Result<usize> {
         if held <= limit.as_bytes() {
             break;
         }
-        engine.storage.remove(&volume).await?;
-        let _ = fs::remove_file(stamp(engine, &volume));
-        (held, count, removed) = (held - size, count - 1, removed + 1);
+        let _removing = engine.cache.removing.lock().await;
+        if lock(&engine.cache.usage).spared.iter().all(|spared| !spared.contains(&volume)) {
+            engine.storage.remove(&volume).await?;
+            let _ = fs::remove_file(stamp(engine, &volume));
+            (held, removed) = (held - size, removed + 1);
+        }
     }
-    *lock(&engine.cache_count) = count;
+    // What was spared is looked at again after the next operation.
+    *left = if held <= limit.as_bytes() { count - removed } else { usize::MAX };
     Ok(removed)
 }
 

@@ -179,6 +179,11 @@ impl Live {
         }
     }
 
+    /// Why its VM is held, if it is.
+    pub(super) fn pause_reason(&self) -> Option<Error> {
+        self.instance().filter(|it| it.fate().is_none())?.processors.held()
+    }
+
     pub(super) fn touch(&mut self) {
         let now = SystemTime::now();
         (self.pulse.used, self.pulse.stirred) = (now, now);
@@ -206,12 +211,14 @@ impl Live {
         match self.observed() {
             Observed::Gone if self.moved => State::Starting,
             Observed::Gone => State::Removed,
+            Observed::Running if self.pause_reason().is_some() => State::Paused,
             Observed::Running => State::Running,
             Observed::Paused => State::Paused,
             _ if self.failure.is_some() => State::Failed,
             Observed::Lost if !self.record.durable => State::Failed,
             Observed::Lost | Observed::Unclaimed => State::Starting,
             Observed::Saved { .. } if self.record.desired.needs_vm() => State::Starting,
+            Observed::Saved { .. } if self.record.has_disk_failed => State::Failed,
             Observed::Saved { memory: true } => State::Suspended,
             Observed::Saved { memory: false } => State::Stopped,
         }
@@ -300,7 +307,8 @@ impl Engine {
             used: live.pulse.used,
             vmm_pid: machine.and_then(|it| it.pid()),
             walls: machine.map(|it| it.walls()).unwrap_or_default(),
-            failure: live.failure.clone().or(fate),
+            failure: live.failure.clone().or(fate).or(live.record.disk_failure()),
+            pause_reason: live.pause_reason(),
             #[cfg(feature = "cluster")]
             node: self.node().map(|(_, node)| node.name.clone()),
             ..self.describe_record(&live.record, live.state())
@@ -334,7 +342,8 @@ impl Engine {
             node: None,
             vmm_pid: None,
             walls: Vec::new(),
-            failure: None,
+            failure: record.disk_failure(),
+            pause_reason: None,
         }
     }
 }

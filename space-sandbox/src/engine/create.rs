@@ -139,6 +139,7 @@ impl Caller {
             recovery: None,
             notices: Vec::new(),
             work_is_saved: false,
+            has_disk_failed: false,
             abroad: Default::default(),
         })
     }
@@ -252,7 +253,7 @@ impl Caller {
             Source::Text(text) => text.parse().ok().and_then(|id| self.catalog.hold(id)),
             _ => None,
         };
-        // One that waits holds neither the cache nor a member meanwhile.
+        // One that waits holds no cached volume and no member meanwhile.
         let room = match &request.source {
             Source::Text(text) if wait.is_some() => {
                 Some(self.room(self.size_of(text, request.sizes).await?, deadline).await?)
@@ -261,10 +262,10 @@ impl Caller {
         };
         self.make_room().await?;
 
-        let (id, cache) = (SandboxId::from_bytes(random()), self.cache.read().await);
+        let (id, leased) = (SandboxId::from_bytes(random()), self.with_cache_lease());
         let created = async {
             let Resolved { mut seed, name: own_name, claim, notices } =
-                self.source(id, &request).await?;
+                leased.source(id, &request).await?;
             let member = claim.as_ref().and_then(Claim::member);
             let id = member.map_or(id, |member| member.instance.gate.subject().sandbox);
             seed.endowment = endowment;
@@ -281,7 +282,7 @@ impl Caller {
             self.found(record, &seed, claim, room).await
         };
         let created = created.await;
-        drop(cache);
+        drop(leased);
         if created.is_err() {
             // An import has a checkpoint by now.
             self.catalog.drop_automatic(id);
@@ -342,8 +343,8 @@ impl Caller {
         match source.parse() {
             Ok(id) => sizes.over(self.visible(id).await?.1.spec.resources),
             Err(_) => {
-                let _cache = self.cache.read().await;
-                self.while_open(template::Record::find(self, source)).await?.resources(sizes)
+                let leased = self.with_cache_lease();
+                self.while_open(template::Record::find(&leased, source)).await?.resources(sizes)
             }
         }
     }
@@ -379,7 +380,7 @@ impl Caller {
         Ok(Resolved { seed, name: None, claim, notices: Vec::new() })
     }
 
-    /// The caller holds the cache.
+    /// The caller has a lease on the cache.
     pub(super) async fn seed_of_template(
         &self,
         template: &template::Record,

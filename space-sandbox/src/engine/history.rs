@@ -8,7 +8,7 @@ use std::{
 
 use futures::{StreamExt, future::OptionFuture, stream};
 use space_core::{CheckpointId, Error, ErrorKind, Name, Result, SandboxId, random};
-use space_store::Draft;
+use space_store::{Draft, Images};
 use tracing::Instrument;
 
 use super::{
@@ -188,8 +188,10 @@ impl Caller {
         let cell = self.find(&request.sandbox)?;
         let _source = OptionFuture::from(request.from.map(|when| self.resolve(&cell, when))).await;
         self.make_room().await?;
-        let (_cache, mut draft) = (self.cache.read().await, None);
+        let (leased, mut draft) = (self.with_cache_lease(), None);
         let forks = async {
+            // Its original may be removed while it waits for room.
+            leased.use_cached(&Images::volume(cell.record().spec.image)?).await;
             let seed = self.in_turn(&cell, self.seed_for(&cell, &request, &mut draft)).await?;
             let fork = async |name| {
                 // Rights that are withdrawn during the wait stay withdrawn.

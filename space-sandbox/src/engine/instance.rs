@@ -7,10 +7,11 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
     },
-    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
+    time::{Duration, Instant, SystemTime},
 };
 
 use futures::FutureExt;
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use space_core::{
     Context, Digest, Error, ErrorKind, IsolationInfo, Launch, Machine, Resources, Result,
@@ -21,13 +22,20 @@ use space_net::{Authority, Gate};
 use space_store::Draft;
 use tokio_util::sync::CancellationToken;
 
-use super::{Backends, outbound, service::Service, supervisor};
+use super::{
+    Backends, outbound,
+    processors::{Processors, now},
+    service::Service,
+    supervisor,
+};
 use crate::{
     call::{self, Guest},
     settings::Settings,
 };
 
 pub(super) const DISK: &str = "disk";
+pub(super) const DISK_REMEDY: &str =
+    "see that the host's disk works and has room, and `resume` to boot with all that was synced";
 
 /// What a VM is, apart from its state.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -82,7 +90,11 @@ pub(crate) struct Instance {
     backends: Arc<Backends>,
     pub(super) gate: Arc<Gate>,
     /// Opened before the VM ran, so nothing that it does can make this another file.
-    disk: Arc<File>,
+    pub(super) disk: Arc<File>,
+    pub(super) processors: Arc<Processors>,
+    /// When its free blocks were last looked for, and when the disk had last been written as of then.
+    pub(super) trimmed: Mutex<(Instant, Option<SystemTime>)>,
+    has_disk_failed: AtomicBool,
     /// When the disk had last been written, as of the last capture.
     captured: Mutex<Option<SystemTime>>,
     paused: Arc<AtomicBool>,
@@ -156,7 +168,7 @@ impl Instance {
         outbound::serve(backends, link.channel().clone(), gate.clone(), spec.authority()?);
         let instance = Self::over(backends, gate, machine, link, volume, disk, backend);
         instance.keep();
-        instance.catch_up();
+        instance.processors.catch_up();
         Ok(instance)
     }
 
@@ -171,22 +183,32 @@ impl Instance {
     ) -> Self {
         let (channel, paused, ended) =
             (link.channel().clone(), Arc::<AtomicBool>::default(), CancellationToken::new());
+        let guest = Guest { channel, settings: Arc::default(), sandbox: None, _lines: None };
+        let disk = Arc::new(disk);
+        let processors = Arc::new(Processors::new(machine.clone(), guest.clone(), disk.clone()));
+        lock(&backends.processors).push(Arc::downgrade(&processors));
+        let (is_paused, hold) = (paused.clone(), processors.hold.subscribe());
+        let stands_still = move || is_paused.load(Ordering::Relaxed) || hold.borrow().is_some();
+        let limit = backends.guest_timeout;
         tokio::spawn(supervisor::supervise(
             machine.clone(),
             link,
-            paused.clone(),
+            stands_still,
             ended.clone(),
-            backends.guest_timeout,
+            limit,
         ));
         Self {
             machine,
-            guest: Guest { channel, settings: Arc::default(), sandbox: None, _lines: None },
+            guest,
             backend,
             volume,
             ended,
             backends: backends.clone(),
             gate: gate.clone(),
-            disk: Arc::new(disk),
+            trimmed: (Instant::now(), disk.metadata().and_then(|it| it.modified()).ok()).into(),
+            disk,
+            processors,
+            has_disk_failed: AtomicBool::new(false),
             captured: Mutex::default(),
             paused,
             needs_cleanup: AtomicBool::new(true),
@@ -228,33 +250,42 @@ impl Instance {
     pub(crate) async fn set_paused(&self, paused: bool) -> Result<()> {
         if paused && !self.is_paused() {
             self.sync(!self.backend.memory_checkpoints).await?;
-            self.machine.pause().await?;
+            self.processors.pause().await?;
         } else if !paused && self.is_paused() {
-            self.resume().await?;
+            self.processors.resume().await?;
         }
         self.paused.store(paused, Ordering::Relaxed);
         Ok(())
     }
 
-    async fn resume(&self) -> Result<()> {
-        self.machine.resume().await.map(|()| self.catch_up())
+    /// Whether it was ended because its guest had lost writes to its disk.
+    pub(super) fn has_disk_failed(&self) -> bool {
+        self.has_disk_failed.load(Ordering::Relaxed)
     }
 
-    /// The guest serves calls in order, so the next one finds the clock right. If the channel has no
-    /// room for this one, the clock is behind until the next resume.
-    fn catch_up(&self) {
-        let _ =
-            tokio::task::unconstrained(self.guest.call(&Request::CatchUp(now()))).now_or_never();
-    }
-
-    /// A guest that hangs, or whose disk has failed, can still be saved with its memory.
+    /// A guest that hangs can still be saved with its memory. One whose disk has failed is ended: its
+    /// memory has files that its disk lacks, and no checkpoint of that could be trusted.
     pub(super) async fn sync(&self, essential: bool) -> Result<()> {
-        match self.ask(&Request::Sync).await {
-            Err(error) if !essential && self.fate().is_none() => {
-                tracing::warn!(%error, "the guest did not sync")
+        let synced = self.answer(async { self.guest.call(&Request::Sync).await?.outcome().await });
+        let error = match synced.await {
+            Ok(Ok(_)) => return Ok(()),
+            Ok(Err(failure))
+                if matches!(Errno::from_raw_os_error(failure.errno), Errno::IO | Errno::ROFS) =>
+            {
+                let message = format!("its disk has failed: {}", call::refusal(failure));
+                let error = Error::new(ErrorKind::VmFailed, message).with_remedy(DISK_REMEDY);
+                self.has_disk_failed.store(true, Ordering::Relaxed);
+                self.guest.channel.close(Arc::new(error.clone()));
+                self.machine.kill().await;
+                return Err(error);
             }
-            synced => drop(synced?),
+            Ok(Err(failure)) => call::refusal(failure),
+            Err(error) => error,
+        };
+        if essential || self.fate().is_some() {
+            return Err(error);
         }
+        tracing::warn!(%error, "the guest did not sync");
         Ok(())
     }
 
@@ -265,12 +296,21 @@ impl Instance {
         }
     }
 
-    /// Lifecycle operations must end even if a guest that is alive withholds its answer.
-    async fn ask(&self, request: &Request) -> Result<Reply> {
-        let limit = self.backends.guest_timeout;
-        let answer = async { self.guest.call(request).await?.reply().await };
-        let answer = tokio::time::timeout(limit, answer).await;
-        answer.unwrap_or_else(|_| Err(supervisor::silence(&*self.machine, limit)))
+    pub(super) async fn ask(&self, request: &Request) -> Result<Reply> {
+        self.answer(async { self.guest.call(request).await?.reply().await }).await
+    }
+
+    /// Lifecycle operations must end even if a guest that is alive withholds its answer, or is held.
+    async fn answer<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let (limit, mut hold) = (self.backends.guest_timeout, self.processors.hold.subscribe());
+        let held = async { hold.wait_for(Option::is_some).await.ok()?.clone() };
+        tokio::select! {
+            biased;
+            Some(reason) = held => Err(reason),
+            answer = tokio::time::timeout(limit, call) => {
+                answer.unwrap_or_else(|_| Err(supervisor::silence(&*self.machine, limit)))
+            }
+        }
     }
 
     /// Whether the disk has been written since the last capture.
@@ -304,7 +344,7 @@ impl Instance {
 
         let began = Instant::now();
         if running {
-            self.machine.pause().await?;
+            self.processors.pause().await?;
         }
         let memory = async { if with_memory { self.machine.capture().await } else { Ok(()) } };
         let path = directory.join(DISK);
@@ -313,7 +353,7 @@ impl Instance {
             *lock(&self.captured) = self.disk.metadata().and_then(|disk| disk.modified()).ok();
         }
         if running {
-            self.resume().await?;
+            self.processors.resume().await?;
         }
         let pause = began.elapsed();
         memory.and(disk)?;
@@ -382,8 +422,4 @@ async fn launch(
     }
     let disk = File::open(&launch.disk)?;
     Ok((backends.isolation.start(launch).await?.into(), disk))
-}
-
-fn now() -> Duration {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }

@@ -30,7 +30,9 @@ impl Caller {
             if desired == Desired::Paused && at_rest {
                 Ok(())
             } else {
-                self.drive(&cell, desired).await
+                self.drive(&cell, desired).await?;
+                let reason = cell.live().pause_reason().filter(|_| desired == Desired::Running);
+                reason.map_or(Ok(()), Err)
             }
         };
         self.in_turn(&cell, bring).await
@@ -44,6 +46,7 @@ impl Caller {
     ) -> Result<(Arc<Instance>, Guest, Awake)> {
         self.check_open()?;
         let cell = self.find(&request.sandbox)?;
+        cell.live().pause_reason().map_or(Ok(()), |reason| Err(reason.during(&request.sandbox)))?;
         let ready = |caller: &Caller, cell: &Cell| {
             let mut live = cell.live();
             live.touch();

@@ -14,6 +14,7 @@ mod cell;
 pub(crate) mod cluster;
 mod config;
 mod create;
+mod disk;
 mod history;
 mod home;
 pub(crate) mod instance;
@@ -28,6 +29,7 @@ mod open;
 mod outbound;
 mod plan;
 mod pools;
+mod processors;
 mod questions;
 mod reconcile;
 pub(crate) mod record;
@@ -92,6 +94,8 @@ pub(crate) struct Backends {
     /// The host work that closing waits for.
     pub(crate) tasks: TaskTracker,
     pub(crate) closing: CancellationToken,
+    /// Those of every VM, whether it is a sandbox's, a build's or a pool's.
+    processors: Mutex<Vec<Weak<processors::Processors>>>,
     making: Mutex<HashMap<Digest, Weak<tokio::sync::Mutex<()>>>>,
 }
 
@@ -161,11 +165,9 @@ pub(crate) struct Engine {
     pub(crate) events: broadcast::Sender<Event>,
     /// Cancelled once it has let go of the home.
     pub(crate) left: CancellationToken,
-    /// Held for reading by whatever makes or opens cached volumes, so that none is evicted meanwhile.
-    pub(crate) cache: tokio::sync::RwLock<()>,
+    cache: Arc<cache::Cache>,
     cache_limit: Size,
-    /// The volumes that the cache had when it was last trimmed.
-    cache_count: Mutex<usize>,
+    disk: disk::Keeper,
 
     state: Arc<dyn StateStore>,
     memory: Arc<dyn NoteStore>,
@@ -233,6 +235,8 @@ pub(crate) struct Caller {
     /// Whether the files that its build copies are ones that this process has made.
     #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
     pub(crate) has_own_files: bool,
+    /// Keeps the cached volumes that its operation uses.
+    pub(crate) cache_lease: Option<Arc<cache::CacheLease>>,
 }
 
 impl Caller {
@@ -250,6 +254,7 @@ impl Caller {
             progress,
             output,
             has_own_files,
+            cache_lease: None,
         }
     }
 }

@@ -176,7 +176,7 @@ impl Caller {
             && files.contains_key(&DISK.parse()?)
             && files.iter().all(|(name, file)| (1..=most(name)).contains(&file.length));
         let size = Size::bytes(files.values().map(Layout::data).sum());
-        if let Some(budget) = self.limits.budget.filter(|budget| size > *budget) {
+        if let Some(budget) = self.disk.budget.filter(|budget| size > *budget) {
             let message =
                 format!("it has {} MiB, which is over the disk budget of {budget}", size.as_mib());
             return Err(Error::new(ErrorKind::StorageFull, message));
@@ -211,6 +211,9 @@ impl Caller {
         layout: Layout,
     ) -> Result<Digest> {
         let digest = layout.digest();
+        for image in [digest, claims] {
+            self.use_cached(&Images::volume(image)?).await;
+        }
         let _turn = self.turn_to_make(digest).await;
         if self.images.path(digest).is_some() {
             return Ok(digest);

@@ -23,7 +23,7 @@ use super::{
     budget::Budget,
     catalog::{Catalog, REMOVED},
     cell::{Cell, Presence},
-    closed,
+    closed, disk,
     keys::Keyring,
     pools::{self, Pools},
     record::Record,
@@ -84,8 +84,7 @@ impl Engine {
             state.list(REMOVED).await?.iter().map(|it| it.id.parse()).collect::<Result<_>>()?;
         let images = Images::new(storage.clone(), home.join("cache/digests"), Progress::default());
         let catalog = Catalog::new(&storage.list(Shelf::Checkpoints).await?, &removed);
-        let (limits, pools, keyring) =
-            (Limits::new(budgets.disk), Pools::new(pool), Keyring::default());
+        let (limits, pools, keyring) = (Limits::default(), Pools::new(pool), Keyring::default());
         #[cfg(feature = "cluster")]
         let keyring = match fleet.as_ref().filter(|fleet| fleet.node().is_some()) {
             Some(fleet) => Keyring::only(&fleet.password())?,
@@ -113,6 +112,7 @@ impl Engine {
                 disk_rate,
                 tasks: Default::default(),
                 closing: Default::default(),
+                processors: Mutex::default(),
                 making: Mutex::default(),
                 #[cfg(feature = "cluster")]
                 fleet,
@@ -122,7 +122,7 @@ impl Engine {
             left: Default::default(),
             cache: Default::default(),
             cache_limit,
-            cache_count: Mutex::default(),
+            disk: disk::Keeper::new(budgets.disk),
             state,
             registry: Mutex::default(),
             config: config.into(),
@@ -135,6 +135,7 @@ impl Engine {
             engine.state.remove(Document::new(REMOVED, id, 1, "")).await?;
         }
         if engine.is_in_cluster() { engine.refresh().await } else { engine.read_shared().await }?;
+        engine.watch_disk().await;
         engine.finish_applies().await;
         engine.load(records).await?;
         for cell in engine.cells() {
@@ -262,6 +263,10 @@ impl Engine {
         self.tasks.close();
         self.tasks.wait().await;
         self.pools.empty().await;
+        self.stop_watching_disk().await;
+        if cells.iter().all(|cell| cell.live().gone || cell.live().record.vm.is_none()) {
+            self.storage.close().await;
+        }
         for cell in cells {
             if let Presence::Instance(instance) = std::mem::take(&mut cell.live().presence) {
                 instance.hang_up(closed());

@@ -132,7 +132,7 @@ impl Engine {
                 Some(Vm { key: instance.volume.key().into(), backend: instance.backend.clone() });
             let store = |record: &mut Record| {
                 change(record);
-                (record.vm, record.work_is_saved) = (vm, false);
+                (record.vm, record.work_is_saved, record.has_disk_failed) = (vm, false, false);
             };
             self.commit(cell, store, |live| {
                 live.touch();
@@ -171,6 +171,8 @@ impl Engine {
             return Ok(());
         } else if is_new && record.make_checkout {
             self.make_checkout(cell, &guest).await?;
+            // A crash would otherwise leave its files empty, and that would pass for its work.
+            instance.sync(true).await?;
         }
         if is_new && record.make_workdir {
             guest.make_workdir(&record.spec.settings).await?;
@@ -264,6 +266,9 @@ impl Engine {
     ) -> Result<()> {
         let memory = reason != Reason::Stop;
         let is_saved = self.keep_work_safe(cell).await;
+        if let Err(error) = instance.trim().await {
+            tracing::debug!(%error, "a disk is saved with its free blocks");
+        }
         if !memory && !instance.is_paused() {
             instance.sync(true).await?;
         }

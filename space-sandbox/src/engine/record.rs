@@ -4,10 +4,15 @@ use std::{collections::BTreeMap, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 use space_core::{
-    CheckpointId, Digest, GrantId, IsolationInfo, Name, Result, SandboxId, Shelf, Volume,
+    CheckpointId, Digest, Error, ErrorKind, GrantId, IsolationInfo, Name, Result, SandboxId, Shelf,
+    Volume,
 };
 
-use super::{Desired, instance::Spec, workspaces::checkout::Checkout};
+use super::{
+    Desired,
+    instance::{DISK_REMEDY, Spec},
+    workspaces::checkout::Checkout,
+};
 use crate::{Ancestor, Grant, Idle, RecoverFrom, Recovery, Timeline};
 
 pub(super) const KIND: &str = "sandbox";
@@ -63,6 +68,9 @@ pub(crate) struct Record {
     /// Whether it has stood still since its checkout was last saved, or its work may be destroyed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) work_is_saved: bool,
+    /// Whether its last VM was ended for a failure of its disk. It is not started until it is used.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) has_disk_failed: bool,
     #[serde(default, skip_serializing_if = "Abroad::is_empty")]
     pub(super) abroad: Abroad,
 }
@@ -173,6 +181,11 @@ impl Record {
                 recovery.filter(|it| it.checkpoint == self.head_checkpoint())?.memory
             }
         }
+    }
+
+    pub(super) fn disk_failure(&self) -> Option<Error> {
+        let recovery = self.recovery.as_ref().filter(|_| self.has_disk_failed)?;
+        Some(Error::new(ErrorKind::VmFailed, &recovery.cause).with_remedy(DISK_REMEDY))
     }
 
     /// Keeps something to tell its next caller. The oldest go if nobody asks.

@@ -56,6 +56,7 @@ impl Engine {
         }
         let disk = self.save_dead_disk(&record, Reason::Crash, None).await;
         let disk = disk.map_err(|error| error.during("cannot keep the disk of its dead VM"))?;
+        let has_disk_failed = instance.as_ref().is_some_and(|it| it.has_disk_failed());
         let has_memory = record.head.is_some_and(|head| head.memory);
         let is_head_current = match &disk {
             Some(disk) if has_memory => self.head_has_disk(&record, disk).await.unwrap_or(false),
@@ -94,7 +95,8 @@ impl Engine {
             }
             record.vm = None;
             record.note_recovery(recovery.clone());
-            if crashes >= CRASH_LOOP.0 {
+            record.has_disk_failed = has_disk_failed;
+            if crashes >= CRASH_LOOP.0 || has_disk_failed {
                 record.desired = record.desired.max(Desired::Suspended);
             }
         };

@@ -1,13 +1,6 @@
 //! Keeps the channel to one VM up for as long as that VM lives, and ends its calls when it does not.
 
-use std::{
-    convert::Infallible,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use space_core::{Error, ErrorKind, Machine, Result, Transport};
 use space_guest::channel::{Channel, Link, LinkError, Reason};
@@ -35,7 +28,7 @@ pub(crate) async fn greet(machine: &dyn Machine, limit: Duration) -> Result<Conn
 pub(crate) async fn supervise(
     machine: Arc<dyn Machine>,
     first: Connection,
-    paused: Arc<AtomicBool>,
+    stands_still: impl Fn() -> bool,
     ended: CancellationToken,
     limit: Duration,
 ) {
@@ -45,7 +38,7 @@ pub(crate) async fn supervise(
         () = ended.cancelled() => return,
         exit = machine.exited() => exit,
         Err(error) = carry(&*machine, first) => error,
-        never = watch(&*machine, &channel, &paused, limit) => match never {},
+        never = watch(&*machine, &channel, stands_still, limit) => match never {},
     };
     // Another thread may have cancelled `ended` and closed the channel since that was looked at.
     if !ended.is_cancelled() {
@@ -97,15 +90,14 @@ fn check(error: LinkError) -> Result<()> {
 async fn watch(
     machine: &dyn Machine,
     channel: &Channel,
-    paused: &AtomicBool,
+    stands_still: impl Fn() -> bool,
     limit: Duration,
 ) -> Infallible {
     const PROBES: u32 = 4;
     let mut silent = 0;
     loop {
         sleep(limit / PROBES).await;
-        silent =
-            if !paused.load(Ordering::Relaxed) && channel.probe_silence() { silent + 1 } else { 0 };
+        silent = if !stands_still() && channel.probe_silence() { silent + 1 } else { 0 };
         if silent >= PROBES {
             channel.abort_streams(&(Arc::new(silence(machine, limit)) as Reason));
         }

@@ -116,6 +116,7 @@ impl Live {
         is_retried
             && (!self.is_settled()
                 || is_watched
+                || self.instance().is_some_and(|it| it.fate().is_none() && it.is_trim_due())
                 || self.rest().is_some()
                 || since(self.pulse.thinned) >= THINNING)
     }
@@ -124,20 +125,34 @@ impl Live {
 impl Engine {
     fn tick(self: &Arc<Self>, cell: Arc<Cell>) {
         let mut live = cell.live();
-        if !live.is_visible() {
+        // A removal that has failed, as on a full disk, is tried again.
+        let is_left_over = live.record.desired == Desired::Removed
+            && live.generation > 0
+            && live.failure.is_some()
+            && live.pulse.failed.is_none_or(|failed| since(failed) >= 30 * TICK);
+        if is_left_over {
+            (live.failure, live.pulse.failed) = (None, Some(SystemTime::now()));
+            drop(live);
+            return self.clone().settle_later(cell);
+        } else if !live.is_visible() {
             return;
         }
         cell.dormant.store(live.is_dormant(), Relaxed);
         // The runtime's own calls on the guest are made in a turn, and are no use.
         let turn = cell.turn.clone().try_lock_owned().ok();
         let is_called = live.instance().is_some_and(|instance| instance.guest.channel.is_in_use());
-        if turn.is_some() && is_called && !live.work.is_saving()
+        // One that waits for room is not idle, and cannot be asked anything.
+        let is_held = live.pause_reason().is_some();
+        if is_held
+            || turn.is_some() && is_called && !live.work.is_saving()
             || live.observed() == Observed::Running && cell.gate.is_busy()
         {
             live.touch();
         }
         let has_expired = live.has_expired();
-        let turn = turn.filter(|_| !has_expired && live.needs_a_look(self.storage.info().reflinks));
+        let turn = turn.filter(|_| {
+            !has_expired && !is_held && live.needs_a_look(self.storage.info().reflinks)
+        });
         drop(live);
         if !has_expired && turn.is_none() {
             return;
@@ -180,6 +195,9 @@ impl Engine {
             return rested;
         }
         looked?;
+        if let Some(instance) = instance.as_ref().filter(|it| it.is_trim_due()) {
+            instance.trim().await?;
+        }
         self.save_work_if_due(cell);
         if let Some(instance) = instance {
             let before = cell.live().pulse.disk_saved;

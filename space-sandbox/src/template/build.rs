@@ -47,7 +47,7 @@ fn expand(steps: &mut [Step], first: usize, mut env: BTreeMap<String, String>) -
 
 impl Caller {
     pub(crate) async fn build(self, request: Build) -> Result<Template> {
-        let built = self.assemble(request).await;
+        let built = self.with_cache_lease().assemble(request).await;
         cache::trim_if_grown(&self).await;
         built
     }
@@ -82,7 +82,6 @@ impl Caller {
             }
         };
 
-        let _cache = self.cache.read().await;
         let mut record = Record { name: request.name, ..Record::find(self, &source).await? };
         let reach = (self.namespace.clone(), Endowment::default().with(&request.access).rights);
         record.reach = request.access.policy.is_some().then(|| reach.clone());

@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeMap,
     sync::{Arc, Mutex},
-    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
@@ -57,9 +56,14 @@ impl Record {
     /// The template of that name, or else one that is only an image and has no name of its own.
     pub(crate) async fn find(caller: &Caller, source: &str) -> Result<Self> {
         if let Some(name) = source.parse().ok().filter(|_| source != "scratch") {
-            return caller.template_record(&name);
+            // It may be removed or built again meanwhile.
+            let record = caller.template_record(&name)?;
+            for volume in record.volumes(caller)? {
+                caller.use_cached(&volume).await;
+            }
+            return Ok(record);
         }
-        let image = caller.images.reporting_to(caller.progress.clone()).import(source).await?;
+        let image = caller.leased_images().import(source).await?;
         let (settings, resources) = (Settings::of_image(image.config)?, Resources::default());
         let spec = Spec {
             image: image.digest,
@@ -127,9 +131,9 @@ impl Record {
     ) -> Result<(Spec, Digest)> {
         let (spec, key) = self.at(caller, sizes)?;
         let (volume, _turn) = (volume(key)?, caller.turn_to_make(key).await);
+        cache::mark_used(caller, &volume).await;
+        cache::mark_used(caller, &Images::volume(spec.image)?).await;
         caller.fetch(&caller.namespace, &volume).await?;
-        cache::mark_used(caller, &volume);
-        cache::mark_used(caller, &Images::volume(spec.image)?);
         if !caller.storage.path(&volume).exists() {
             let _admitted = caller.admit_template_vm("boot", spec.resources).await?;
             caller.progress.report(&format!("booting {}", self.name), 0, None);
@@ -248,13 +252,6 @@ impl Caller {
     }
 
     pub(crate) async fn prune(self, _: Nothing) -> Result<usize> {
-        // Waiting in line for the lock would hold up the creations that come later.
-        let _cache = loop {
-            match self.cache.try_write() {
-                Ok(cache) => break cache,
-                Err(_) => tokio::time::sleep(Duration::from_millis(20)).await,
-            }
-        };
         cache::trim(&self, Size::bytes(0)).await
     }
 }

@@ -191,7 +191,7 @@ impl Builder<'_> {
             content,
         ))?;
         let (volume, _turn) = (volume(key)?, caller.turn_to_make(key).await);
-        cache::mark_used(caller, &volume);
+        cache::mark_used(caller, &volume).await;
         if caller.storage.path(&volume).exists() {
             self.record.disk = Some(key);
             self.shut_down().await;

@@ -5,6 +5,7 @@
 mod agents;
 mod browser;
 mod cluster;
+mod disk;
 mod durable;
 mod faults;
 mod formats;
@@ -75,6 +76,12 @@ const OWN: &[Case<Fixture>] = cases![
     recovery::a_suspended_sandbox_survives_a_vmm_upgrade,
     recovery::a_damaged_sandbox_can_be_rewound_and_removed,
     recovery::vms_outlive_the_threads_that_started_them,
+    disk::a_full_disk_beneath_a_loop_image_pauses_writers,
+    disk::qemu_waits_at_a_write_to_a_full_disk,
+    disk::history_gives_way_before_a_full_disk_and_room_goes_back,
+    disk::blocks_that_a_guest_frees_go_back_to_the_host,
+    disk::the_budget_takes_the_cache_first_while_a_build_runs,
+    disk::a_guest_whose_disk_has_failed_is_not_saved,
     formats::what_each_release_stored_opens_whole,
     history::the_budget_takes_automatic_checkpoints_first,
     moving::an_archive_moves_a_process_and_is_verified,

@@ -50,18 +50,35 @@ pub struct Images {
     progress: Progress,
     /// Whoever makes an image holds the lock that its digest picks, so that a layer is pulled once.
     making: Arc<[tokio::sync::Mutex<()>; 32]>,
+    user: Option<Arc<dyn CacheUser>>,
+}
+
+/// Whoever imports an image, and so must keep what that builds on from being evicted.
+#[async_trait::async_trait]
+pub trait CacheUser: std::fmt::Debug + Send + Sync {
+    /// Once this has returned, the volume is not removed, whether it is there yet or not.
+    async fn keep(&self, volume: Volume);
 }
 
 impl Images {
     /// `cache` is a directory for the digests of files already read. It may be deleted at any time.
     pub fn new(storage: Arc<dyn Storage>, cache: PathBuf, progress: Progress) -> Self {
-        Self { storage, cache, progress, making: Arc::default() }
+        Self { storage, cache, progress, making: Arc::default(), user: None }
     }
 
-    /// The same images, for work that reports to `progress`.
+    /// The same images, for work that reports to `progress`, and that `user` keeps the volumes of.
     #[must_use]
-    pub fn reporting_to(&self, progress: Progress) -> Self {
-        Self { progress, ..self.clone() }
+    pub fn used_by(&self, user: Arc<dyn CacheUser>, progress: Progress) -> Self {
+        Self { progress, user: Some(user), ..self.clone() }
+    }
+
+    async fn keep(&self, digests: &[Digest]) -> Result<()> {
+        if let Some(user) = &self.user {
+            for digest in digests {
+                user.keep(Self::volume(*digest)?).await;
+            }
+        }
+        Ok(())
     }
 
     /// The name of the EROFS file in an image's volume.
@@ -139,6 +156,7 @@ impl Images {
         fetch: impl Fn(usize) -> F,
     ) -> Result<Image> {
         let (chain, count) = (layers::chain(contents), contents.len());
+        self.keep(&chain).await?;
         let mut stored = chain.iter().rposition(|digest| self.path(*digest).is_some());
         while stored != Some(count) {
             let from = stored.unwrap_or(0);
@@ -197,6 +215,7 @@ impl Images {
         let metadata = file.metadata()?;
         let note = fingerprint(&metadata).map(|name| self.cache.join(name));
         let known = note.as_ref().and_then(|note| fs::read_to_string(note).ok()?.parse().ok());
+        self.keep(known.as_slice()).await?;
         if let Some(digest) = known.filter(|digest| self.path(*digest).is_some()) {
             return Ok(digest);
         }
@@ -210,7 +229,9 @@ impl Images {
             stack.add_root(&mut input)?;
             stack.finish().and_then(|()| input.finish())
         });
-        let digest = Self::publish(draft, filled.await).await?;
+        let filled = filled.await;
+        self.keep(filled.as_ref().ok().copied().as_slice()).await?;
+        let digest = Self::publish(draft, filled).await?;
         if let Some(note) = note {
             fs::create_dir_all(&self.cache)
                 .and_then(|()| fs::write(note, digest.to_string()))

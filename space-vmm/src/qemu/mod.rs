@@ -89,7 +89,7 @@ impl Qemu {
              -blockdev file,node-name=base,filename={base},locking=off,read-only=on
              -blockdev file,node-name=disk,filename={disk},locking=off,discard=unmap
              -device virtio-blk-device,id=base,drive=base
-             -device virtio-blk-device,id=disk,drive=disk,werror=report
+             -device virtio-blk-device,id=disk,drive=disk,werror=enospc
              -device virtio-rng-device -device virtio-serial-device,max_ports=2
              -chardev socket,id=channel,fd={channel},server=on,wait=off
              -device virtserialport,chardev=channel
@@ -226,6 +226,10 @@ impl Driver for Control {
 
     async fn set_paused(&self, paused: bool) -> Result<()> {
         self.qmp().await?.execute(if paused { "stop" } else { "cont" }, json!({})).await
+    }
+
+    async fn waits_for_room(&self) -> Result<bool> {
+        Ok(self.qmp().await?.query("query-status", json!({})).await?["status"] == "io-error")
     }
 
     async fn capture(&self, changes: Arc<File>, whole: bool) -> Result<()> {

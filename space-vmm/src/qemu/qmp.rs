@@ -36,6 +36,10 @@ impl Qmp {
     }
 
     pub(super) async fn execute(&mut self, command: &str, arguments: Value) -> Result<()> {
+        self.query(command, arguments).await.map(drop)
+    }
+
+    pub(super) async fn query(&mut self, command: &str, arguments: Value) -> Result<Value> {
         // An answer that a runtime did not live to read comes to the next one.
         let id = u32::from_ne_bytes(space_core::random());
         let request = json!({ "execute": command, "arguments": arguments, "id": id });
@@ -49,8 +53,8 @@ impl Qmp {
                     ErrorKind::VmFailed,
                     format!("QEMU refused {command}: {fault}"),
                 ));
-            } else if message.get("return").is_some() {
-                return Ok(());
+            } else if let Some(answer) = message.get("return") {
+                return Ok(answer.clone());
             }
         }
     }

@@ -334,6 +334,7 @@ impl Caller {
         let spec = Spec { lineage: None, ..spec };
         std::fs::remove_file(draft.path().join(MANIFEST))?;
         let image = Images::volume(spec.image)?;
+        self.use_cached(&image).await;
         if let Some(parcel) = vault.search(namespace, &volumes::name(&image)).await?.pop() {
             self.backends.receive(fleet, namespace, &parcel, &image).await?;
         }

@@ -66,6 +66,7 @@ impl Record {
             (Desired::Paused, Some(_), _) => State::Paused,
             (_, Some(_), _) => State::Running,
             (Desired::Running | Desired::Paused, ..) => State::Starting,
+            _ if self.has_disk_failed => State::Failed,
             (.., Some(Head { memory: true, .. })) => State::Suspended,
             _ => State::Stopped,
         }
@@ -82,7 +83,8 @@ impl Record {
         mentions.sort();
         mentions.dedup();
         let idle = self.habits.idle.remove_after.and_then(|after| self.used.checked_add(after));
-        let is_at_rest = self.durable && matches!(self.state(), State::Suspended | State::Stopped);
+        let is_at_rest = self.durable
+            && matches!(self.state(), State::Suspended | State::Stopped | State::Failed);
         let far = crate::limits::from_now(std::time::Duration::from_secs(99 * 365 * 86_400));
         let due = self.expires.into_iter().chain(idle.filter(|time| Some(*time) < far)).min();
         let has_memory = self.head.is_some_and(|head| head.memory);

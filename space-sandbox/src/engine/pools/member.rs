@@ -43,7 +43,7 @@ pub(in crate::engine) struct Member {
 
 impl Member {
     pub(super) async fn make(caller: &Caller, order: &Order) -> Result<Self> {
-        let _cache = caller.cache.read().await;
+        let caller = &caller.with_cache_lease();
         let template = caller.template_record(&order.template)?;
         let recipe = Recipe::of(caller, &template, order.sizes)?;
         let seed = caller.seed_of_template(&template, order.sizes, true).await?;

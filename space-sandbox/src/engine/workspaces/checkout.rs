@@ -272,10 +272,11 @@ impl Caller {
     }
 
     pub(crate) async fn sync(self, request: OnSandbox) -> Result<Synced> {
-        let (cell, _, guest) = self.at_work(request.sandbox).await?;
+        let (cell, instance, guest) = self.at_work(request.sandbox).await?;
         let turn = cell.live().work.turn.clone();
         let _turn = turn.lock().await;
         let printed = succeeded(cell.run(&guest, "sync", "", "").await?)?;
+        instance.sync(true).await?;
         let (head, conflicts) = printed.split_once('\n').unwrap_or_default();
         Ok(Synced {
             head: head.parse()?,

@@ -6,9 +6,11 @@ url=git://space.internal/workspace theirs=refs/remotes/origin/$branch
 command -v git > /dev/null || { echo 'the image has no git' >&2; exit 1; }
 cd /workspace
 export GIT_DIR=/workspace/.git GIT_WORK_TREE=/workspace LC_ALL=C
-# Git LFS would keep the content of a file in the guest, and send a pointer to it.
+# Git LFS would keep the content of a file in the guest, and send a pointer to it. An object that a
+# crash has left empty would break every later save.
 export GIT_CONFIG_PARAMETERS="'core.hooksPath=/dev/null' 'filter.lfs.required=false' \
-'filter.lfs.process=' 'filter.lfs.clean=' 'filter.lfs.smudge='"
+'filter.lfs.process=' 'filter.lfs.clean=' 'filter.lfs.smudge=' \
+'core.fsync=added,reference' 'core.fsyncMethod=batch'"
 unset GIT_INDEX_FILE
 
 sign() {
@@ -120,6 +122,8 @@ make)
     git config "branch.$branch.merge" "refs/heads/$branch"
     git config space.checkout "$wanted"
     : > .git/space-applied
+    git config core.fsync added,reference
+    git config core.fsyncMethod batch
     git config pull.rebase false
     git config core.untrackedCache true
     git config user.name > /dev/null || git config user.name "$author"
@@ -181,6 +185,8 @@ save)
     sign
     export GIT_INDEX_FILE=/workspace/.git/space-index.$$
     trap 'rm -f "$GIT_INDEX_FILE"' EXIT
+    # After a crash, a process of the same id may have left them.
+    rm -f "$GIT_INDEX_FILE" "$GIT_INDEX_FILE.lock"
     [ ! -e .git/index ] || cp -p .git/index "$GIT_INDEX_FILE"
     stage
     read_head

@@ -1,0 +1,246 @@
+//! A host's disk that fills up, and the room that goes back to it.
+
+use std::{
+    fs,
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use rustix::{fs::FallocateFlags, mount};
+use space_sandbox::{
+    ErrorKind::*,
+    EventKind, Reason, Result, Runtime, Sandbox, Size, State, Stdio, Timeline,
+    backend::{Directory, Shelf, Storage},
+};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+
+use crate::{Fixture, assert_fails, builder, event, sh, small_root};
+
+/// A small filesystem that is mounted nowhere, and goes with this.
+struct Host(OwnedFd);
+
+impl Host {
+    fn new(size: Size) -> Self {
+        let context = mount::fsopen("tmpfs", mount::FsOpenFlags::FSOPEN_CLOEXEC).unwrap();
+        mount::fsconfig_set_string(&context, "size", size.as_bytes().to_string()).unwrap();
+        mount::fsconfig_create(&context).unwrap();
+        let flags = mount::FsMountFlags::FSMOUNT_CLOEXEC;
+        Self(mount::fsmount(&context, flags, mount::MountAttrFlags::empty()).unwrap())
+    }
+
+    fn path(&self) -> PathBuf {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd()).into()
+    }
+
+    fn free(&self) -> u64 {
+        let stat = rustix::fs::fstatvfs(&self.0).unwrap();
+        stat.f_bavail * stat.f_frsize
+    }
+
+    /// Takes every last block at once, until the result is dropped.
+    fn fill(&self) -> fs::File {
+        let (file, mut length) = (tempfile::tempfile_in(self.path()).unwrap(), 0);
+        while let free @ 1.. = self.free() {
+            let part = free.div_ceil(2).next_multiple_of(4096);
+            if rustix::fs::fallocate(&file, FallocateFlags::empty(), length, part).is_ok() {
+                length += part;
+            }
+        }
+        file
+    }
+}
+
+async fn small(runtime: &Runtime, timeline: Timeline) -> Result<Sandbox> {
+    let create = runtime.sandboxes().create(small_root()).memory(Size::mib(128));
+    create.disk(Size::gib(1)).durable(true).timeline(timeline).await
+}
+
+/// Writes so many MiB that are not zeros, and syncs.
+fn write(path: &str, mib: u32) -> String {
+    format!(
+        "[ -e /dev/shm/mib ] || head -c 1048576 /dev/urandom > /dev/shm/mib
+        for n in $(seq {mib}); do cat /dev/shm/mib; done > {path} && sync"
+    )
+}
+
+macro_rules! until {
+    ($condition:expr) => {
+        while !$condition {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    };
+}
+
+async fn writes_through_a_full_disk(host: &Host, runtime: Runtime) -> Result<()> {
+    let mut events = runtime.events().await?;
+    let (writer, idle) =
+        (small(&runtime, Timeline::off()).await?, small(&runtime, Timeline::off()).await?);
+    sh(&idle, "sync").await?;
+    let script = "set -e; head -c 1048576 /dev/urandom > /dev/shm/mib; echo begun; n=0
+        until [ -e /dev/shm/stop ]; do
+            n=$((n + 1)); dd if=/dev/shm/mib of=/$((n % 40)) bs=1M conv=fsync 2> /dev/null
+        done
+        echo 3 > /proc/sys/vm/drop_caches; for n in /[0-9]*; do cmp $n /dev/shm/mib; done; echo whole";
+    let mut child = writer.shell(script).spawn().await?;
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    assert_eq!(lines.next_line().await?.unwrap(), "begun");
+    for _ in 0..2 {
+        let ballast = host.fill();
+        let is_told = |kind| {
+            matches!(kind, EventKind::Notice { text, .. } if text.contains("disk is full"))
+                .then_some(())
+        };
+        event(&mut events, &writer, is_told).await?;
+        let info = writer.inspect().await?;
+        assert_eq!((info.state, info.pause_reason.unwrap().kind()), (State::Paused, StorageFull));
+        assert_fails(sh(&writer, "true").await, StorageFull, "paused until there is room");
+        assert_fails(writer.checkpoint().await, StorageFull, "disk is full");
+        assert_eq!(sh(&idle, "echo awake").await?, "awake");
+        drop(ballast);
+        until!(writer.state().await? == State::Running);
+        sh(&writer, "true").await?;
+    }
+    sh(&writer, "touch /dev/shm/stop").await?;
+    assert_eq!(lines.next_line().await?.unwrap(), "whole");
+    writer.checkpoint().await?;
+    assert_eq!(writer.inspect().await?.recovery, None);
+    tokio::try_join!(writer.remove(), idle.remove())?;
+    runtime.close().await
+}
+
+pub(crate) async fn a_full_disk_beneath_a_loop_image_pauses_writers(_: Fixture) -> Result<()> {
+    let host = Host::new(Size::gib(2));
+    let home = host.path().join("home");
+    let runtime = builder(&home).open().await?;
+    assert_eq!(runtime.storage().name, "btrfs");
+    writes_through_a_full_disk(&host, runtime).await
+}
+
+/// Firecracker would report the failed write to its guest.
+pub(crate) async fn qemu_waits_at_a_write_to_a_full_disk(_: Fixture) -> Result<()> {
+    let host = Host::new(Size::gib(1));
+    let home = host.path().join("home");
+    let storage = Arc::new(Directory::open(&home.join("storage"))?);
+    let runtime = builder(&home).storage(storage).open().await?;
+    writes_through_a_full_disk(&host, runtime).await
+}
+
+pub(crate) async fn history_gives_way_before_a_full_disk_and_room_goes_back(
+    _: Fixture,
+) -> Result<()> {
+    let host = Host::new(Size::gib(2));
+    let (home, empty) = (host.path().join("home"), host.free());
+    let runtime = builder(&home).open().await?;
+    let sandbox = small(&runtime, Timeline::default().disk_every(Duration::from_secs(1))).await?;
+    for _ in 0..8 {
+        let line = format!("{} && cmp -n 1048576 /large /dev/shm/mib", write("/large", 256));
+        // It may be paused for a moment, while history goes.
+        until!(sh(&sandbox, &line).await.is_ok());
+        let written = std::time::SystemTime::now();
+        until!(
+            sh(&sandbox, "date > /date").await.is_ok()
+                && sandbox.timeline().await?.iter().any(|it| it.created() > written)
+        );
+        until!(sh(&sandbox, "rm -f /large; sync").await.is_ok());
+    }
+    let notices = sandbox.take_notices().await?;
+    assert!(matches!(&notices[..], [it] if it.contains("checkpoints were removed")), "{notices:?}");
+    sandbox.remove().await?;
+    runtime.templates().prune().await?;
+    runtime.close().await?;
+    let left = Size::bytes(empty - host.free());
+    assert!(left < Size::mib(300), "{} MiB are not given back", left.as_mib());
+    Ok(())
+}
+
+pub(crate) async fn blocks_that_a_guest_frees_go_back_to_the_host(_: Fixture) -> Result<()> {
+    let home = tempfile::tempdir()?;
+    let runtime = builder(home.path()).open().await?;
+    let sandbox = small(&runtime, Timeline::off()).await?;
+    let (image, mib) = (home.path().join("storage.btrfs"), |count| Size::mib(count).as_bytes());
+    let taken = async || Result::<_>::Ok(sandbox.usage().await?.disk.as_bytes());
+    // Small files lie between the large ones, and one is written all the while.
+    for n in 0..3 {
+        sh(&sandbox, &write(&format!("/large{n}"), 256)).await?;
+        sh(&sandbox, &format!("cp /dev/shm/mib /small{n}; sync")).await?;
+    }
+    let busy = "until [ -e /dev/shm/stop ]; do cat /dev/shm/mib >> /log; sync; sleep 1; done";
+    let mut busy = sandbox.shell(busy).spawn().await?;
+    assert!(taken().await? > mib(768));
+    let full = image.metadata().map(|it| it.blocks() * 512);
+    sh(&sandbox, "rm /large*").await?;
+    until!(taken().await? < mib(256));
+    if let Ok(full) = full {
+        until!(image.metadata()?.blocks() * 512 < full - mib(250));
+    }
+    sh(&sandbox, "touch /dev/shm/stop").await?;
+    busy.wait().await?;
+    let check = "echo 3 > /proc/sys/vm/drop_caches; for n in 0 1 2; do cmp /small$n /dev/shm/mib || exit; done
+        for n in $(seq $(($(stat -c %s /log) >> 20))); do cat /dev/shm/mib; done | cmp - /log";
+    sh(&sandbox, check).await?;
+    sandbox.remove().await?;
+    runtime.close().await?;
+    assert!(image.metadata().map_or(0, |it| it.blocks() * 512) < mib(400));
+    Ok(())
+}
+
+pub(crate) async fn the_budget_takes_the_cache_first_while_a_build_runs(_: Fixture) -> Result<()> {
+    let home = tempfile::tempdir()?;
+    let storage = Arc::new(Directory::open(&home.path().join("storage"))?);
+    let open = || builder(home.path()).storage(storage.clone());
+    let build = |runtime: &Runtime, name: &str| {
+        runtime.templates().build(name).image(small_root()).memory(Size::mib(128))
+    };
+    let runtime = open().open().await?;
+    build(&runtime, "small").await?;
+    let sandbox = runtime.sandboxes().create("small").name("box").await?;
+    let undo = sandbox.rewind(&sandbox.checkpoint().await?).await?.unwrap();
+    runtime.close().await?;
+    let budget = Size::bytes(storage.used().await?.as_bytes() + Size::mib(150).as_bytes());
+
+    let runtime = open().disk_budget(budget).open().await?;
+    let (started, mut has_started) = tokio::sync::mpsc::unbounded_channel();
+    let slow = build(&runtime, "slow").run("echo first > /a").run("echo waiting; sleep 600");
+    let slow = tokio::spawn(slow.on_output(move |_| _ = started.send(())).into_future());
+    has_started.recv().await.unwrap();
+    let before = storage.list(Shelf::Templates).await?;
+    build(&runtime, "unused").run(write("/large", 200)).await?;
+    runtime.templates().remove("unused").await?;
+    runtime.sandboxes().create("small").await?.remove().await?;
+    runtime.checkpoints().get(undo.id()).await?;
+    let after = storage.list(Shelf::Templates).await?;
+    assert!(before.len() == 2 && after.len() == 2 && before.iter().all(|it| after.contains(it)));
+    slow.abort();
+    runtime.close().await
+}
+
+pub(crate) async fn a_guest_whose_disk_has_failed_is_not_saved(fixture: Fixture) -> Result<()> {
+    let create = fixture.runtime.sandboxes().create(&fixture.template);
+    let sandbox = create.durable(true).timeline(Timeline::off()).await?;
+    let good = sandbox.checkpoint().await?;
+    // This is how ext4 is told to behave as after a failure of its device.
+    let fail = "import fcntl, glob, os, struct, sys
+root = next(it for it in glob.glob('/proc/1/fd/*') if os.path.isdir(it + '/upper'))
+sys.stdin.readline()
+fcntl.ioctl(os.open(root, os.O_RDONLY), 0x8004587d, struct.pack('I', 2))";
+    let mut python =
+        sandbox.command("python3").args(["-c", fail]).stdin(Stdio::piped()).spawn().await?;
+    sh(&sandbox, "echo synced > /work; sync").await?;
+    python.stdin.as_mut().unwrap().write_all(b"\n").await?;
+    // The runtime may find out first.
+    let _ = python.wait().await;
+    until!(sandbox.state().await? == State::Failed);
+    let failure = sandbox.inspect().await?.failure.unwrap();
+    assert!(failure.message().contains("its disk has failed"), "{failure}");
+    let reasons: Vec<_> = sandbox.timeline().await?.iter().map(|it| it.reason()).collect();
+    assert_eq!(reasons, [Reason::Asked, Reason::Crash]);
+    assert_eq!(sh(&sandbox, "echo more >> /work; cat /work").await?, "synced\nmore");
+    assert!(sandbox.inspect().await?.failure.is_none());
+    sandbox.remove().await?;
+    fixture.runtime.checkpoints().remove(good.id()).await
+}

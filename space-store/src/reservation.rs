@@ -1,0 +1,168 @@
+//! Keeps blocks of the host's filesystem under all that Btrfs in a loop image may write next.
+//!
+//! A write into a hole of the image fails if the host is full. Btrfs takes that for a broken disk,
+//! and stays read-only. So its chunks, and the place of the next one, are allocated ahead. If the
+//! host has no room for that, the filesystem is shrunk to what is allocated, and is then simply full.
+//! All of this blocks.
+
+use std::{
+    fs::{self, File},
+    io,
+    ops::Range,
+    os::unix::fs::MetadataExt,
+    sync::Mutex,
+};
+
+use rustix::{fs::FallocateFlags, io::Errno};
+use space_core::{Room, Size, lock};
+
+use crate::btrfs_space::{self, Chunk};
+
+/// The least that Btrfs allows for a chunk, and for its device. By default a chunk has 1 GiB.
+const CHUNK: u64 = 256 << 20;
+/// How much is allocated between two looks at the host's free space.
+const PIECE: u64 = 16 << 20;
+/// How much of the metadata stays allocated, so that the next runtime can empty a full home.
+const METADATA_AT_REST: u64 = 32 << 20;
+
+#[derive(Debug)]
+pub(crate) struct Reservation {
+    root: File,
+    image: File,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    /// The free space within, when the chunks were last looked at.
+    free: Option<Size>,
+    /// The ranges of the image that are allocated.
+    backed: Vec<Range<u64>>,
+    is_shrunk: bool,
+}
+
+/// The chunks, and the first `ahead` bytes that are left. Btrfs puts a chunk in the first gap that fits.
+fn wanted(chunks: &[Chunk], size: u64, ahead: u64) -> Vec<Range<u64>> {
+    let mut ranges = Vec::from_iter(chunks.iter().map(|chunk| chunk.place.clone()));
+    let ends = [0].into_iter().chain(chunks.iter().map(|chunk| chunk.place.end));
+    let starts = chunks.iter().map(|chunk| chunk.place.start).chain([size]);
+    let gaps: Vec<_> = ends.zip(starts).map(|(start, end)| start..end.max(start)).collect();
+    let fitting = gaps.iter().find(|gap| gap.end - gap.start >= ahead);
+    let next = fitting.or(gaps.iter().max_by_key(|gap| gap.end - gap.start));
+    ranges.extend(next.map(|gap| gap.start..gap.end.min(gap.start + ahead)));
+    ranges
+}
+
+impl Reservation {
+    pub(crate) fn new(root: File, image: File) -> Self {
+        for kind in ["data", "metadata"] {
+            let setting =
+                |it: std::path::PathBuf| it.join("allocation").join(kind).join("chunk_size");
+            // Linux before 5.19 has no such setting, and more is then written without a reservation.
+            let _ = btrfs_space::settings(&root)
+                .and_then(|it| fs::write(setting(it), CHUNK.to_string()));
+        }
+        // The runtime before may have left it so.
+        let is_shrunk = match (crate::room_of(&root), image.metadata()) {
+            (Ok(room), Ok(image)) => room.capacity.as_bytes() + PIECE < image.len(),
+            _ => true,
+        };
+        Self { root, image, state: State { is_shrunk, ..State::default() }.into() }
+    }
+
+    /// The lesser of the room within the filesystem and beneath it.
+    pub(crate) fn room(&self) -> io::Result<Room> {
+        let (inner, host, image) =
+            (btrfs_space::room(&self.root)?, crate::room_of(&self.image)?, self.image.metadata()?);
+        let used = inner.capacity.as_bytes() - inner.free.as_bytes();
+        let mut room =
+            Room::new(inner.free.min(host.free), host.capacity.min(Size::bytes(image.len())));
+        // It needs a chunk of data, one of metadata and the next, however little is in them.
+        room.unreleased = Size::bytes((image.blocks() * 512).saturating_sub(used + 3 * CHUNK));
+        Ok(room)
+    }
+
+    pub(crate) fn renew(&self) -> io::Result<()> {
+        let mut state = lock(&self.state);
+        let free = Some(btrfs_space::room(&self.root)?.free);
+        if state.free == free && !state.is_shrunk {
+            return Ok(());
+        }
+        let (chunks, size) = (btrfs_space::chunks(&self.root)?, self.image.metadata()?.len());
+        let ranges = wanted(&chunks, size, CHUNK.min(size / 10));
+        let mut is_whole = true;
+        for range in &ranges {
+            is_whole &= state.backed.contains(range) || self.allocate(range.clone())?;
+        }
+        if !is_whole && !state.is_shrunk {
+            let end = chunks.iter().map(|chunk| chunk.place.end).fold(CHUNK, u64::max);
+            btrfs_space::resize(&self.root, Some(end))?;
+        } else if is_whole && state.is_shrunk {
+            btrfs_space::resize(&self.root, None)?;
+        }
+        let backed = if is_whole { ranges } else { std::mem::take(&mut state.backed) };
+        *state = State { free, backed, is_shrunk: !is_whole };
+        Ok(())
+    }
+
+    /// Says whether the host had room. It keeps some for others, the state store among them.
+    fn allocate(&self, range: Range<u64>) -> io::Result<bool> {
+        let mut start = range.start;
+        while start < range.end {
+            let (host, length) = (crate::room_of(&self.image)?, PIECE.min(range.end - start));
+            if host.free.as_bytes() < host.floor().as_bytes() / 2 + length {
+                return Ok(false);
+            }
+            match rustix::fs::fallocate(&self.image, FallocateFlags::KEEP_SIZE, start, length) {
+                Err(Errno::NOSPC | Errno::DQUOT) => return Ok(false),
+                Err(Errno::OPNOTSUPP) => return Ok(true),
+                allocated => allocated?,
+            }
+            start += length;
+        }
+        Ok(true)
+    }
+
+    /// Gives the host the chunks that are empty, or that can be emptied.
+    pub(crate) fn release(&self) -> io::Result<()> {
+        let mut before = u64::MAX;
+        loop {
+            let slack = btrfs_space::slack(&self.root);
+            if slack <= CHUNK || slack >= before || btrfs_space::compact(&self.root, 4).is_err() {
+                break;
+            }
+            before = slack;
+        }
+        btrfs_space::commit(&self.root)?;
+        self.trim(false).and_then(|()| self.renew())
+    }
+
+    /// Gives the host all free space.
+    pub(crate) fn close(&self) -> io::Result<()> {
+        self.trim(true)?;
+        for Chunk { place, .. } in btrfs_space::chunks(&self.root)?.iter().filter(|it| !it.has_data)
+        {
+            self.allocate(place.start..place.end.min(place.start + METADATA_AT_REST))?;
+        }
+        Ok(())
+    }
+
+    fn trim(&self, within_chunks: bool) -> io::Result<()> {
+        let mut state = lock(&self.state);
+        (state.free, state.backed) = (None, Vec::new());
+        btrfs_space::trim(&self.root, within_chunks)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_next_chunk_is_expected_in_the_first_gap_that_fits() {
+        let chunks = [1..10, 12..20, 40..50].map(|place| Chunk { place, has_data: true });
+        assert_eq!(wanted(&chunks, 100, 10), [1..10, 12..20, 40..50, 20..30]);
+        assert_eq!(wanted(&chunks, 100, 30)[3], 50..80);
+        assert_eq!(wanted(&chunks, 55, 30)[3], 20..40);
+    }
+}
