@@ -181,11 +181,7 @@ impl Checkout {
         if let Some(repository) = &kept {
             remark(format!("the work is on the branch {branch} of {}", repository.display()));
         }
-        let mut removed = sandbox.removal().keep_disk().await?;
-        if kept.is_some() {
-            removed.pending.iter_mut().for_each(|it| it.files = 0);
-            removed.pending.take_if(|it| it.branches.is_none());
-        }
+        let removed = sandbox.removal().keep_disk().await?;
         output.about(sandbox, &removed);
         let has_work = kept == Some(runtime.workspaces().get(workspace).await?.path);
         match has_work || removed.pending.is_some() {

@@ -77,6 +77,12 @@ pub trait Machine: fmt::Debug + Send + Sync {
         Err(no_memory_checkpoints())
     }
 
+    /// Whether the VM stops at a write for which the host has no room. If its guest would get an
+    /// error instead, the runtime pauses it on a full disk even while it is idle.
+    fn can_wait_for_room(&self) -> bool {
+        false
+    }
+
     /// Whether the VM has stopped by itself, because the host had no room for a write. A
     /// [`resume`](Self::resume) then tries that write again.
     async fn waits_for_room(&self) -> bool {

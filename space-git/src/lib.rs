@@ -30,4 +30,5 @@ pub use queue::Submission;
 pub use receive::updates;
 pub use repository::Repository;
 pub use serve::Visitor;
+pub use tree::Losses;
 pub use upstream::Upstream;

@@ -1,10 +1,27 @@
 //! The entries in which two of Git's trees differ.
 
-use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf};
+use std::{
+    collections::BTreeSet,
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
+    path::{Component, PathBuf},
+};
 
 use space_core::{Error, ErrorKind, Result};
 
-use crate::{Repository, git::raw_fields};
+use crate::{Commit, Repository, git::raw_fields};
+
+pub(crate) const EMPTY_BLOB: &str = "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391";
+const EMPTY_TREE: &str = "4b825dc642cb6eb9a060e54bf8d69288fbee4904";
+
+/// The files whose content one commit has, and a later one lacks.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Losses {
+    /// Those that are gone.
+    pub deleted: Vec<PathBuf>,
+    /// Those that are empty.
+    pub emptied: Vec<PathBuf>,
+}
 
 /// What a tree has at a path.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,7 +77,68 @@ impl Repository {
     }
 
     /// How many paths differ between two commits.
-    pub async fn count_changes(&self, from: &crate::Commit, to: &crate::Commit) -> Result<usize> {
+    pub async fn count_changes(&self, from: &Commit, to: &Commit) -> Result<usize> {
         Ok(self.differences(from, to).await?.len())
+    }
+
+    /// The files that lose their content from one commit to another.
+    pub async fn losses(&self, from: &Commit, to: &Commit) -> Result<Losses> {
+        let mut losses = Losses::default();
+        for Difference { path, old, new } in self.differences(from, to).await? {
+            match (old, new) {
+                (_, None) => losses.deleted.push(path),
+                (Some(old), Some(new)) if new.id == EMPTY_BLOB && old.id != EMPTY_BLOB => {
+                    losses.emptied.push(path)
+                }
+                _ => {}
+            }
+        }
+        Ok(losses)
+    }
+
+    /// A commit on `parents` that has the files of `commit` but for these, or with none `commit`.
+    pub async fn without(
+        &self,
+        commit: &Commit,
+        paths: &[PathBuf],
+        parents: &[&Commit],
+    ) -> Result<Commit> {
+        if paths.is_empty() {
+            return Ok(commit.clone());
+        }
+        let scratch = tempfile::tempdir()?;
+        let git = || self.git().env("GIT_INDEX_FILE", scratch.path().join("index"));
+        git().verb("read-tree").arg(commit).run().await?;
+        let removal = |path: &PathBuf| {
+            [b"0 ", EMPTY_BLOB.as_bytes(), b"\t", path.as_os_str().as_bytes(), b"\0"].concat()
+        };
+        let removals = Vec::from_iter(paths.iter().flat_map(removal));
+        git().verb("update-index -z --index-info").input(removals).run().await?;
+        let tree = git().verb("write-tree").text().await?;
+        self.commit(&tree, parents, "SPACE", "Work from a sandbox").await
+    }
+
+    /// `work` for a branch that may be pushed. If a directory was `taken` with `included` files that
+    /// its repository does not track, this is one commit that neither has them nor descends from
+    /// them. There is none if the work has changed one of those.
+    pub async fn without_included(
+        &self,
+        taken: &Commit,
+        work: &Commit,
+        included: &[PathBuf],
+    ) -> Result<Option<Commit>> {
+        let plain = |path: &PathBuf| -> PathBuf {
+            path.components().filter(|it| *it != Component::CurDir).collect()
+        };
+        let included = Vec::from_iter(included.iter().map(plain));
+        let parent = self.resolve(&format!("{taken}^")).await?;
+        let added = self.differences(parent.as_ref().map_or(EMPTY_TREE, Commit::as_str), taken);
+        let added = added.await?.into_iter().filter(|it| it.old.is_none()).map(|it| it.path);
+        let private = added.filter(|path| included.iter().any(|it| path.starts_with(it)));
+        let private = BTreeSet::from_iter(private);
+        if self.differences(taken, work).await?.iter().any(|it| private.contains(&it.path)) {
+            return Ok(None);
+        }
+        self.without(work, &Vec::from_iter(private), &Vec::from_iter(&parent)).await.map(Some)
     }
 }

@@ -122,7 +122,9 @@ impl Connection {
         let stays_shut = {
             let (rules, question) = (self.warden.gate.rules(), self.warden.question(None));
             let is_asked = rules.verdict(question).0 == Effect::Ask;
-            rules.passes(question)
+            // Another port of a host may be the same web server.
+            let may_echo = offers_http == Some(true) && rules.has_sent_to(question.host);
+            rules.passes(question) && !may_echo
                 || !offers_http.unwrap_or(is_web || !is_asked || rules.minds_http(question))
         };
         if fault.is_none() && stays_shut {

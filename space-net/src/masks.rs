@@ -8,7 +8,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
-    time::Duration,
+    time::{Duration, UNIX_EPOCH},
 };
 
 use async_trait::async_trait;
@@ -18,14 +18,17 @@ use tokio::sync::watch;
 
 use crate::{fingerprint::Fingerprint, http::Mask};
 
-/// How many values of one secret are masked. A guest cannot push those of another out.
-const MAX_VALUES: usize = 32;
+/// How many values of one secret are masked: those that were sent last. A guest cannot push those of
+/// another secret out.
+const MAX_VALUES: usize = 64;
+/// How many seconds the time of a value may be behind, so that few requests write to the store.
+const TIME_SLACK: u64 = 600;
 /// How many hosts and ports one value may go to.
 const MAX_SERVERS: usize = 1024;
 /// How long a request waits for what other nodes have sent. They can note nothing while the store is away.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// The fingerprints of the values that have been sent, the oldest first. It has no value.
+/// The fingerprints of the values that have been sent. It has no value.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct SentSecrets(Vec<Sent>);
@@ -35,6 +38,9 @@ struct Sent {
     name: String,
     servers: BTreeSet<(String, u16)>,
     fingerprint: Fingerprint,
+    /// When it was last sent, in seconds of Unix time.
+    #[serde(default)]
+    time: u64,
     /// Made from the value, if this process has had that. It is quicker.
     #[serde(skip)]
     mask: Option<Arc<Mask>>,
@@ -58,24 +64,33 @@ impl SentSecrets {
     pub fn merge(&mut self, other: &Self) -> bool {
         let mut has_grown = false;
         for sent in &other.0 {
-            match self.0.iter_mut().find(|own| own.fingerprint == sent.fingerprint) {
-                Some(own) if sent.servers.is_subset(&own.servers) => continue,
-                Some(own) => own.servers.extend(sent.servers.iter().cloned()),
+            let known = self.0.iter_mut().find(|own| own.fingerprint == sent.fingerprint);
+            has_grown |= match known {
+                Some(own) if sent.servers.is_subset(&own.servers) && sent.time <= own.time => false,
+                Some(own) => {
+                    own.servers.extend(sent.servers.iter().cloned());
+                    own.time = own.time.max(sent.time);
+                    true
+                }
                 None => self.add(sent.clone()),
-            }
-            has_grown = true;
+            };
         }
         has_grown
     }
 
-    fn add(&mut self, sent: Sent) {
-        let is_namesake = |other: &Sent| other.name == sent.name;
-        if self.0.iter().filter(|it| is_namesake(it)).count() >= MAX_VALUES
-            && let Some(oldest) = self.0.iter().position(is_namesake)
+    /// Says whether it was recent enough to be kept.
+    fn add(&mut self, sent: Sent) -> bool {
+        let namesakes = self.0.iter().enumerate().filter(|(_, it)| it.name == sent.name);
+        if namesakes.clone().count() >= MAX_VALUES
+            && let Some((place, oldest)) = namesakes.min_by_key(|(_, it)| it.time)
         {
-            self.0.remove(oldest);
+            if oldest.time > sent.time {
+                return false;
+            }
+            self.0.remove(place);
         }
         self.0.push(sent);
+        true
     }
 
     /// Takes out the fingerprints of values that are short enough to be guessed from them.
@@ -89,10 +104,13 @@ impl SentSecrets {
         self.0.iter().map(|sent| sent.name.clone()).collect()
     }
 
-    pub(crate) fn masks(&self, host: &str) -> Vec<Arc<Mask>> {
+    /// The masks for `host` that are not among those `seen`, to which they are added.
+    pub(crate) fn new_masks(&self, host: &str, seen: &mut Vec<Fingerprint>) -> Vec<Arc<Mask>> {
         let sent = self.0.iter().filter(|sent| sent.servers.iter().any(|(it, _)| it == host));
+        let sent = Vec::from_iter(sent.filter(|it| !seen.contains(&it.fingerprint)));
+        seen.extend(sent.iter().map(|it| it.fingerprint.clone()));
         let mask = |it: &Sent| it.mask.clone().unwrap_or_else(|| Mask::of(&it.fingerprint).into());
-        sent.map(mask).collect()
+        sent.into_iter().map(mask).collect()
     }
 
     /// Whether one has gone to this host, and if one is named, to that port.
@@ -103,10 +121,19 @@ impl SentSecrets {
 
     /// Says whether there is anything new to store.
     fn note(&mut self, server: &(String, u16), name: &str, secret: &Secret) -> Result<bool> {
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        // Later than all others, whatever the clocks of other hosts have said.
+        let time = self.0.iter().map(|it| it.time.saturating_add(1)).fold(now, u64::max);
         let Some(known) = self.0.iter_mut().rfind(|it| it.name == name && it.is_of(secret)) else {
             let (mask, servers) = (Mask::new(secret), [server.clone()].into());
             let fingerprint = mask.fingerprint();
-            self.add(Sent { name: name.into(), servers, fingerprint, mask: Some(mask.into()) });
+            self.add(Sent {
+                name: name.into(),
+                servers,
+                fingerprint,
+                time,
+                mask: Some(mask.into()),
+            });
             return Ok(true);
         };
         known.mask.get_or_insert_with(|| Mask::new(secret).into());
@@ -114,7 +141,11 @@ impl SentSecrets {
             let message = format!("the value of {name} has gone to {MAX_SERVERS} servers already");
             return Err(Error::new(ErrorKind::QuotaExceeded, message));
         }
-        Ok(known.servers.insert(server.clone()))
+        let is_stale = time.saturating_sub(known.time) > TIME_SLACK;
+        if is_stale {
+            known.time = time;
+        }
+        Ok(known.servers.insert(server.clone()) || is_stale)
     }
 }
 
@@ -213,5 +244,27 @@ impl Masks {
             self.is_unsaved.store(stored.borrow().has_changed(), SeqCst);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_merge_keeps_the_values_that_were_sent_last() {
+        let (server, mut sent) = (("a.test".to_owned(), 443), SentSecrets::default());
+        let mut early = sent.clone();
+        for n in 0..2 * MAX_VALUES {
+            sent.note(&server, "TOKEN", &format!("value {n}").as_str().into()).unwrap();
+            if n == MAX_VALUES - 1 {
+                early = sent.clone();
+            }
+        }
+        assert!(!sent.merge(&early) && early.merge(&sent));
+        for both in [sent, early] {
+            let has = |n| both.0.iter().any(|it| it.is_of(&format!("value {n}").as_str().into()));
+            assert!((0..2 * MAX_VALUES).all(|n| has(n) == (n >= MAX_VALUES)));
+        }
     }
 }

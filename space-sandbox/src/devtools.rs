@@ -5,6 +5,7 @@ use std::{
     fmt, io,
     net::{Ipv4Addr, SocketAddr},
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
@@ -12,7 +13,7 @@ use http_body_util::{Either, Full};
 use hyper::{
     Request, Response, StatusCode,
     body::{Bytes, Incoming},
-    header::HOST,
+    header::{CONNECTION, HOST, HeaderValue},
     service::service_fn,
     upgrade::OnUpgrade,
 };
@@ -21,6 +22,9 @@ use space_core::{Result, lock, random};
 use tokio::net::TcpStream;
 
 use crate::{Forward, Sandbox};
+
+/// How long a connection may keep its place without a request.
+const SILENCE: Duration = Duration::from_secs(5);
 
 /// A host address that leads to the DevTools of a sandbox's browser, until this is dropped.
 #[must_use = "forwarding ends when this is dropped"]
@@ -71,8 +75,8 @@ impl Proxy {
         let (address, upgrade) = (client.local_addr()?, Upgrade::default());
         let service = service_fn(|request| self.answer(request, address, &upgrade));
         let mut server = hyper::server::conn::http1::Builder::new();
-        let connection =
-            server.timer(TokioTimer::new()).serve_connection(TokioIo::new(client), service);
+        server.timer(TokioTimer::new()).header_read_timeout(SILENCE);
+        let connection = server.serve_connection(TokioIo::new(client), service);
         connection.with_upgrades().await.map_err(io::Error::other)?;
         let Some((client, browser)) = lock(&upgrade).take() else { return Ok(()) };
         let (client, browser) = tokio::try_join!(client, browser).map_err(io::Error::other)?;
@@ -99,6 +103,7 @@ impl Proxy {
             let mut refusal =
                 Response::new(Either::Right("Use the whole URL, with its secret.\n".into()));
             *refusal.status_mut() = StatusCode::FORBIDDEN;
+            refusal.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             return Ok(refusal);
         };
         *request.uri_mut() = target;

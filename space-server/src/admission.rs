@@ -6,7 +6,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     io::{self, IoSlice},
-    net::IpAddr,
+    net::{IpAddr, Ipv6Addr},
     pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Poll},
@@ -35,6 +35,14 @@ pub(crate) struct Admission {
 struct Strangers {
     by_address: HashMap<IpAddr, BTreeMap<u64, CancellationToken>>,
     count: u64,
+}
+
+/// One client has a whole IPv6 network.
+fn client_of(address: IpAddr) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
+        address => address,
+    }
 }
 
 impl Strangers {
@@ -78,7 +86,7 @@ impl Admission {
 
     async fn admit(self, stream: TcpStream) -> io::Result<Admitted> {
         let Self { places, strangers } = self;
-        let address = stream.peer_addr()?.ip();
+        let address = client_of(stream.peer_addr()?.ip());
         stream.set_nodelay(true)?;
         let place = match places.clone().try_acquire_owned() {
             Ok(place) => place,
@@ -198,6 +206,14 @@ mod tests {
             reply.push(stream.read_u8().await?);
         }
         Ok(())
+    }
+
+    #[test]
+    fn the_addresses_of_an_ipv6_network_count_as_one_client() {
+        let client = |address: &str| client_of(address.parse().unwrap());
+        assert_eq!(client("2001:db8::1"), client("2001:db8::ffff:2"));
+        assert_ne!(client("2001:db8::1"), client("2001:db8:0:1::1"));
+        assert_ne!(client("::ffff:192.0.2.1"), client("::ffff:192.0.2.2"));
     }
 
     #[tokio::test]

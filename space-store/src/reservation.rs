@@ -126,7 +126,8 @@ impl Reservation {
     /// Gives the host the chunks that are empty, or that can be emptied.
     pub(crate) fn release(&self) -> io::Result<()> {
         let mut before = u64::MAX;
-        loop {
+        // Moving data may make a chunk, and a host that is full has nothing to put under it.
+        while !lock(&self.state).is_shrunk {
             let slack = btrfs_space::slack(&self.root);
             if slack <= CHUNK || slack >= before || btrfs_space::compact(&self.root, 4).is_err() {
                 break;

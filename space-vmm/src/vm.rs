@@ -47,6 +47,11 @@ pub(crate) trait Driver: Sized + fmt::Debug + Send + Sync + 'static {
 
     async fn set_paused(&self, paused: bool) -> Result<()>;
 
+    /// See [`Machine::can_wait_for_room`].
+    fn can_wait_for_room(&self) -> bool {
+        false
+    }
+
     /// See [`Machine::waits_for_room`].
     async fn waits_for_room(&self) -> Result<bool> {
         Ok(false)
@@ -244,6 +249,10 @@ impl<D: Driver> Machine for Vm<D> {
         let (pid, size, directory) = (self.process.walled.pid, self.memory, request.dir.to_owned());
         let record = blocking(move || prefetch::record(pid, size, &directory));
         record.await.context(|| "cannot note which memory the VM has touched")
+    }
+
+    fn can_wait_for_room(&self) -> bool {
+        self.driver.can_wait_for_room()
     }
 
     async fn waits_for_room(&self) -> bool {

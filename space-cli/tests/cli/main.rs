@@ -274,6 +274,7 @@ fn main() {
         work::an_apply_that_meets_an_ignored_directory_changes_nothing,
         work::an_apply_goes_through_git_lfs,
         work::only_a_real_deletion_deletes_on_the_host,
+        work::work_that_git_overlooks_is_kept,
         work::the_files_of_a_nested_repository_come_back,
         work::rm_saves_all_work_or_refuses,
         work::an_interrupted_run_keeps_and_names_its_work,

@@ -111,6 +111,34 @@ pub(crate) fn only_a_real_deletion_deletes_on_the_host(home: &Path) {
     // A fork goes on from what its original had applied.
     assert_eq!(apply("fork", "echo 2 > a; rm b"), "a first\n");
     assert_eq!(project.sh("cat a"), "2\n");
+    let ignore = "git add a; git commit -qm a; git rm -q --cached a; echo a > .gitignore";
+    assert_eq!(apply("fork", ignore), "a first\n");
+
+    // A crash can leave a file empty, and another directory's checkout lacks this one's files.
+    project.exec("d", "echo 1 > e");
+    project.expect("apply d", 0);
+    project.exec("d", ": > e; sync");
+    kill_vmm(home, "d");
+    assert_has(&project.expect("apply d", 125).1, "`touch` them:\ne");
+    project.sh("mkdir ../other; echo > ../other/x");
+    project.expect("create git --name other --dir ../other", 0);
+    project.expect(&format!("rewind fork {}", project.expect("checkpoint other", 0).0), 0);
+    assert_has(&project.expect("apply fork", 125).1, "another checkout");
+    assert_eq!(project.sh("ls | xargs; cat e"), "a e first\n1\n");
+}
+
+pub(crate) fn work_that_git_overlooks_is_kept(home: &Path) {
+    let project = Project::new(home, &format!("echo '*.log' > .gitignore; touch a b; {COMMIT}"));
+    let hide = "git checkout -qb side; echo side > a; git commit -qam side; git push -q origin side
+        git checkout -q main; git branch -qD side
+        git update-index --assume-unchanged a; git update-index --skip-worktree b; echo 1 | tee a b
+        git init -q app; echo 1 > app/kept.log; git -C app add kept.log";
+    let said = expect(project.space("run git --dir . -- sh -ec").arg(hide), 0).1;
+    let branch = &said[said.find("space/").unwrap()..][..14];
+    let shown = project.sh(&format!("for it in a b app/kept.log; do git show {branch}:$it; done"));
+    assert_eq!(shown, "1\n1\n1\n");
+    assert_has(&said, "other branches and stashes are saved");
+    assert_eq!(project.in_workspace("git show side:a"), "side\n");
 }
 
 pub(crate) fn the_files_of_a_nested_repository_come_back(home: &Path) {
@@ -136,6 +164,8 @@ pub(crate) fn the_files_of_a_nested_repository_come_back(home: &Path) {
     assert_has(&project.expect("submit d -m lib", 125).1, "own repositories:\nlib");
     assert_eq!(project.expect("apply d", 0).0, "added   app/m.py\nadded   lib/new.c\n");
     assert_eq!(project.sh("cat app/m.py lib/new.c; test -e lib/.git"), "y\nz\n");
+    project.exec("d", "echo z > lib/next.c");
+    assert_eq!(project.expect("apply d", 0).0, "added   lib/next.c\n");
 }
 
 pub(crate) fn rm_saves_all_work_or_refuses(home: &Path) {
@@ -206,4 +236,8 @@ pub(crate) fn untracked_credentials_stay_out_unless_they_are_asked_for(home: &Pa
     let (read, said) = project.expect("run git --dir . --include .env.local -- cat .env.local", 0);
     assert_eq!(read, "TOKEN=hush\n");
     assert!(said.contains("deploy") && !said.contains(".env.local"), "{said}");
+    // The branch may be pushed.
+    project.expect("run git --dir . --include ./.env.local -- touch made", 0);
+    let files = project.sh("git log --branches --format= --name-only | sort -u | xargs");
+    assert_eq!(files, "first made notes\n");
 }

@@ -1,6 +1,6 @@
 //! Makes a sandbox's changes in a user's directory: all of them, or none.
 
-use std::{ffi::OsString, path::Path};
+use std::{collections::BTreeMap, ffi::OsString, path::Path};
 
 use space_core::{Error, ErrorKind, Result, blocking};
 
@@ -64,9 +64,14 @@ impl Directory {
     ) -> Result<Result<Changes, Vec<Conflict>>> {
         let (mut journal, began) =
             blocking(move || journal.begin().map(|it| (journal, it))).await?;
-        let known = proposed.iter().filter_map(|it| Some((&*it.path, it.old.as_ref()?)));
-        let known: Vec<_> = known.filter(|(_, entry)| !entry.is_gitlink()).collect();
         let snapshot = self.snapshot(repository, &[]).await?.commit;
+        // A snapshot lacks what was applied to an ignored path, or into a submodule.
+        let mut unseen = repository.differences(base, &snapshot).await?;
+        unseen.retain(|it| it.new.is_none());
+        let known =
+            proposed.iter().chain(&unseen).filter_map(|it| Some((&*it.path, it.old.as_ref()?)));
+        let known = BTreeMap::from_iter(known.filter(|(_, entry)| !entry.is_gitlink()));
+        let known = Vec::from_iter(known);
         let present = self.reread(repository, &snapshot, &known).await?;
         // Commits that are made for the purpose give Git the base to merge from.
         let on_base = async |tree: &str| repository.commit(tree, &[base], "SPACE", "Apply").await;

@@ -14,11 +14,10 @@ use super::{Directory, credentials::is_credential, journal::inspect};
 use crate::{
     Commit, Repository, Upstream,
     git::{Git, fields, raw_fields, terminated},
-    tree::Entry,
+    tree::{EMPTY_BLOB, Entry},
 };
 
 const UNCOMMITTED: &str = "Work that was not committed";
-const EMPTY_BLOB: &str = "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391";
 
 pub(super) struct Snapshot {
     pub(super) commit: Commit,
@@ -106,13 +105,13 @@ impl<'a> Index<'a> {
         self.git().verb("write-tree").args(self.prefix()).text().await
     }
 
-    /// The files that are neither tracked nor ignored, those in nested repositories included.
-    async fn untracked(&self) -> Result<Vec<PathBuf>> {
+    /// The untracked files that `selection` has `ls-files` list, those in nested repositories included.
+    async fn untracked(&self, selection: &[&OsStr]) -> Result<Vec<PathBuf>> {
         let placeholder = Entry { mode: "100644".into(), id: EMPTY_BLOB.into() };
         let mut entered = BTreeSet::new();
         loop {
-            let list = self.git().verb("ls-files --others --exclude-standard -z");
-            let listed = list.run_on_all_files().await?;
+            let list = self.git().arg("--literal-pathspecs").verb("ls-files --others -z");
+            let listed = list.args(selection).run_on_all_files().await?;
             let nested = raw_fields(&listed).filter(|it| it.ends_with(b"/")).map(path);
             let nested: Vec<_> = nested.map(|it| it.join(".space-placeholder")).collect();
             let Some(first) = nested.first() else {
@@ -138,9 +137,7 @@ impl<'a> Index<'a> {
                 return Err(Error::new(ErrorKind::InvalidInput, message).during(refused()));
             }
             self.directory.path.join(named).symlink_metadata().context(refused)?;
-            let list = self.git().arg("--literal-pathspecs").verb("ls-files --others -z --");
-            let listed = list.arg(named).run_on_all_files().await?;
-            files.extend(raw_fields(&listed).filter(|it| !it.ends_with(b"/")).map(path));
+            files.extend(self.untracked(&["--".as_ref(), named.as_os_str()]).await?);
         }
         Ok(files)
     }
@@ -172,7 +169,7 @@ impl Directory {
         included: &[PathBuf],
     ) -> Result<Snapshot> {
         let index = Index::of_user(self, repository).await?;
-        let untracked = index.untracked().await?;
+        let untracked = index.untracked(&["--exclude-standard".as_ref()]).await?;
         let included = index.untracked_in(included).await?;
         let root = self.path.clone();
         let find =

@@ -132,6 +132,8 @@ pub struct Masker {
     masks: Vec<Arc<Mask>>,
     /// Has the secrets that go to its host while the stream lasts.
     source: Option<(watch::Receiver<SentSecrets>, String)>,
+    /// Those that it has taken from there. It forgets none.
+    seen: Vec<Fingerprint>,
     held: Bytes,
     /// How much of `held` is part of a secret that has been found.
     covered: usize,
@@ -146,21 +148,23 @@ impl fmt::Debug for Masker {
 impl Masker {
     /// At the start of a stream.
     pub fn new(masks: Vec<Arc<Mask>>) -> Self {
-        Self { masks, source: None, held: Bytes::new(), covered: 0 }
+        Self { masks, source: None, seen: Vec::new(), held: Bytes::new(), covered: 0 }
     }
 
     /// For all that has gone to `host`, and all that will.
     pub(crate) fn following(masks: &Masks, host: &str) -> Self {
         let mut sent = masks.sent.subscribe();
         sent.mark_changed();
-        Self { source: Some((sent, host.into())), ..Self::new(Vec::new()) }
+        let mut masker = Self { source: Some((sent, host.into())), ..Self::new(Vec::new()) };
+        masker.catch_up();
+        masker
     }
 
     fn catch_up(&mut self) {
         if let Some((sent, host)) = &mut self.source {
             let sent = sent.borrow_and_update();
             if sent.has_changed() {
-                self.masks = sent.masks(host);
+                self.masks.extend(sent.new_masks(host, &mut self.seen));
             }
         }
     }

@@ -282,7 +282,7 @@ impl Instance {
             Ok(Err(failure)) => call::refusal(failure),
             Err(error) => error,
         };
-        if essential || self.fate().is_some() {
+        if essential || self.fate().is_some() || self.processors.held().is_some() {
             return Err(error);
         }
         tracing::warn!(%error, "the guest did not sync");
@@ -302,14 +302,20 @@ impl Instance {
 
     /// Lifecycle operations must end even if a guest that is alive withholds its answer, or is held.
     async fn answer<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        let (limit, mut hold) = (self.backends.guest_timeout, self.processors.hold.subscribe());
+        let limit = self.backends.guest_timeout;
+        let answer = tokio::time::timeout(limit, call);
+        let late = |_| Err(supervisor::silence(&*self.machine, limit));
+        self.unless_held(async { answer.await.unwrap_or_else(late) }).await
+    }
+
+    /// Gives up on something that needs the guest, as soon as that is held.
+    pub(super) async fn unless_held<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut hold = self.processors.hold.subscribe();
         let held = async { hold.wait_for(Option::is_some).await.ok()?.clone() };
         tokio::select! {
             biased;
             Some(reason) = held => Err(reason),
-            answer = tokio::time::timeout(limit, call) => {
-                answer.unwrap_or_else(|_| Err(supervisor::silence(&*self.machine, limit)))
-            }
+            outcome = work => outcome,
         }
     }
 

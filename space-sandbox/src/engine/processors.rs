@@ -89,6 +89,10 @@ impl Processors {
         std::mem::replace(&mut *lock(&self.written), written) != written
     }
 
+    pub(super) fn can_wait_for_room(&self) -> bool {
+        self.machine.can_wait_for_room()
+    }
+
     /// Whether the VMM has stopped them by itself, at a write for which the host had no room. Only
     /// one that has written lately is asked.
     pub(super) async fn are_stuck(&self) -> bool {

@@ -116,9 +116,11 @@ impl Engine {
         })?);
         let mut released = Ok(());
         let install = async {
-            match self.prepare(cell, &instance, &record, is_restore, is_new).await {
+            let prepare = Box::pin(self.prepare(cell, &instance, &record, is_restore, is_new));
+            let is_held = || instance.processors.held().is_some();
+            match instance.unless_held(prepare).await {
                 // A sandbox that exists must be able to wake, so that its owner can repair it.
-                Err(error) if !is_new && instance.fate().is_none() => {
+                Err(error) if !is_new && instance.fate().is_none() && !is_held() => {
                     self.emit(cell, EventKind::Failed { error })
                 }
                 prepared => prepared?,
@@ -265,6 +267,9 @@ impl Engine {
         how: &str,
     ) -> Result<()> {
         let memory = reason != Reason::Stop;
+        if memory {
+            self.check_disk_is_not_full().await?;
+        }
         let is_saved = self.keep_work_safe(cell).await;
         if let Err(error) = instance.trim().await {
             tracing::debug!(%error, "a disk is saved with its free blocks");

@@ -2,6 +2,7 @@
 
 use std::{
     fs::File,
+    io,
     time::{Duration, SystemTime},
 };
 
@@ -28,8 +29,10 @@ impl Engine {
         let directory = self.storage.path(&vm.volume()?);
         // A power cut soon after a start can take the whole disk file with it.
         let size = record.spec.resources.disk().as_bytes();
-        if !directory.join(DISK).metadata().is_ok_and(|disk| disk.len() == size) {
-            return Ok(None);
+        match directory.join(DISK).metadata() {
+            Ok(disk) if disk.len() == size => {}
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
+            _ => return Ok(None),
         }
         let checkpoint = Checkpoint {
             parent: record.latest,

@@ -142,10 +142,12 @@ impl Caller {
             Err(error) => return Err(error),
         }
         self.remove(&cell).await?;
-        let pending = self.pending_work(&cell).await.unwrap_or_else(|error| {
-            tracing::warn!(%error, "cannot tell whether a removed sandbox had work");
-            None
-        });
+        let pending = match self.pending_work(&cell).await {
+            Err(error) if force || error.kind() == ErrorKind::NotFound => None,
+            pending => pending.map_err(|error| {
+                error.during(format!("{sandbox} is removed, but its saved work cannot be read"))
+            })?,
+        };
         Ok(Removed { pending, disk: cell.live().work.kept_disk })
     }
 }

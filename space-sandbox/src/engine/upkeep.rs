@@ -196,7 +196,11 @@ impl Engine {
         }
         looked?;
         if let Some(instance) = instance.as_ref().filter(|it| it.is_trim_due()) {
-            instance.trim().await?;
+            match instance.trim().await {
+                Err(error) if instance.fate().is_some() => return Err(error),
+                Err(error) => tracing::warn!(%error, "a disk keeps its free blocks"),
+                Ok(()) => {}
+            }
         }
         self.save_work_if_due(cell);
         if let Some(instance) = instance {

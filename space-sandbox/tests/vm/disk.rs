@@ -89,7 +89,11 @@ async fn writes_through_a_full_disk(host: &Host, runtime: Runtime) -> Result<()>
     let mut child = writer.shell(script).spawn().await?;
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
     assert_eq!(lines.next_line().await?.unwrap(), "begun");
-    for _ in 0..2 {
+    // An idle guest on QEMU goes on, unless it happens to write its journal.
+    let (mut rounds, mut was_spared) = (0, runtime.isolation().name != "qemu");
+    while rounds < 2 || !was_spared {
+        assert!(rounds < 8, "an idle guest is paused");
+        rounds += 1;
         let ballast = host.fill();
         let is_told = |kind| {
             matches!(kind, EventKind::Notice { text, .. } if text.contains("disk is full"))
@@ -100,10 +104,11 @@ async fn writes_through_a_full_disk(host: &Host, runtime: Runtime) -> Result<()>
         assert_eq!((info.state, info.pause_reason.unwrap().kind()), (State::Paused, StorageFull));
         assert_fails(sh(&writer, "true").await, StorageFull, "paused until there is room");
         assert_fails(writer.checkpoint().await, StorageFull, "disk is full");
-        assert_eq!(sh(&idle, "echo awake").await?, "awake");
+        was_spared |= idle.state().await? == State::Running;
         drop(ballast);
         until!(writer.state().await? == State::Running);
-        sh(&writer, "true").await?;
+        until!(idle.state().await? == State::Running);
+        tokio::try_join!(sh(&writer, "true"), sh(&idle, "sync"))?;
     }
     sh(&writer, "touch /dev/shm/stop").await?;
     assert_eq!(lines.next_line().await?.unwrap(), "whole");
@@ -185,7 +190,8 @@ pub(crate) async fn blocks_that_a_guest_frees_go_back_to_the_host(_: Fixture) ->
     sh(&sandbox, check).await?;
     sandbox.remove().await?;
     runtime.close().await?;
-    assert!(image.metadata().map_or(0, |it| it.blocks() * 512) < mib(400));
+    let left = image.metadata().map_or(0, |it| it.blocks() * 512);
+    assert!(left < mib(400), "{} MiB are not given back", left >> 20);
     Ok(())
 }
 
@@ -200,21 +206,27 @@ pub(crate) async fn the_budget_takes_the_cache_first_while_a_build_runs(_: Fixtu
     build(&runtime, "small").await?;
     let sandbox = runtime.sandboxes().create("small").name("box").await?;
     let undo = sandbox.rewind(&sandbox.checkpoint().await?).await?.unwrap();
+    let needed = storage.list(Shelf::Templates).await?;
+    build(&runtime, "unused").run(write("/large", 300)).await?;
+    runtime.templates().remove("unused").await?;
+    let mut unused = storage.list(Shelf::Templates).await?;
+    unused.retain(|it| !needed.contains(it));
     runtime.close().await?;
-    let budget = Size::bytes(storage.used().await?.as_bytes() + Size::mib(150).as_bytes());
+    let budget = Size::bytes(storage.used().await?.as_bytes() + Size::mib(200).as_bytes());
 
     let runtime = open().disk_budget(budget).open().await?;
     let (started, mut has_started) = tokio::sync::mpsc::unbounded_channel();
     let slow = build(&runtime, "slow").run("echo first > /a").run("echo waiting; sleep 600");
     let slow = tokio::spawn(slow.on_output(move |_| _ = started.send(())).into_future());
     has_started.recv().await.unwrap();
-    let before = storage.list(Shelf::Templates).await?;
-    build(&runtime, "unused").run(write("/large", 200)).await?;
-    runtime.templates().remove("unused").await?;
+    let mut before = storage.list(Shelf::Templates).await?;
+    assert!(before.extract_if(.., |it| unused.contains(it)).count() > 0);
+    sh(&runtime.sandboxes().get("box").await?, &write("/large", 220)).await?;
+    until!(!storage.list(Shelf::Templates).await?.iter().any(|it| unused.contains(it)));
     runtime.sandboxes().create("small").await?.remove().await?;
     runtime.checkpoints().get(undo.id()).await?;
     let after = storage.list(Shelf::Templates).await?;
-    assert!(before.len() == 2 && after.len() == 2 && before.iter().all(|it| after.contains(it)));
+    assert!(before.len() > needed.len() && before.iter().all(|it| after.contains(it)));
     slow.abort();
     runtime.close().await
 }

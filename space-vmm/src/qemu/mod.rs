@@ -228,6 +228,10 @@ impl Driver for Control {
         self.qmp().await?.execute(if paused { "stop" } else { "cont" }, json!({})).await
     }
 
+    fn can_wait_for_room(&self) -> bool {
+        true
+    }
+
     async fn waits_for_room(&self) -> Result<bool> {
         Ok(self.qmp().await?.query("query-status", json!({})).await?["status"] == "io-error")
     }

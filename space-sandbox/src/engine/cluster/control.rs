@@ -54,7 +54,8 @@ pub(crate) struct Nowhere(IsolationInfo);
 impl Nowhere {
     /// It claims the isolation of the cluster's weakest node. This fails if a node falls short.
     pub(crate) async fn of(fleet: &Fleet) -> Result<Self> {
-        let nodes = fleet.db.nodes().await?;
+        let mut nodes = fleet.db.nodes().await?;
+        nodes.retain(|node| node.is_live);
         if let super::Duty::Control(control) = &fleet.duty {
             nodes.iter().try_for_each(|node| control.required.check(node))?;
         }
@@ -164,7 +165,8 @@ impl Engine {
             fleet.line.renew_sessions(&sessions, fleet.lease).await?;
         }
         let (nodes, now) = (fleet.line.nodes().await?, fleet.line.now().await?);
-        *lock(&control.shortfall) = nodes.iter().find_map(|it| control.required.check(it).err());
+        let mut live = nodes.iter().filter(|it| it.is_live);
+        *lock(&control.shortfall) = live.find_map(|it| control.required.check(it).err());
         let is_near =
             |url: &String| ["https://127.", "https://[::1]"].iter().any(|it| url.starts_with(it));
         let emulated = nodes.iter().filter(|it| it.isolation.level < IsolationLevel::Hardware);

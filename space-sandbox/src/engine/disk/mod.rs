@@ -10,7 +10,7 @@ mod watch;
 
 use std::{fs::File, time::Instant};
 
-use space_core::{Error, ErrorKind, Room, Size};
+use space_core::{Error, ErrorKind, Result, Room, Size};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::Engine;
@@ -63,6 +63,12 @@ fn no_room(room: &Room) -> Error {
 }
 
 impl Engine {
+    /// What is left below the floor is for the writes that guests have begun.
+    pub(super) async fn check_disk_is_not_full(&self) -> Result<()> {
+        let room = self.disk_room().await;
+        if Level::of(&room) == Level::Full { Err(no_room(&room)) } else { Ok(()) }
+    }
+
     /// That of the storage, unless the filesystem of the home, which has the state, is worse off.
     async fn disk_room(&self) -> Room {
         let home = File::open(&self.home).and_then(|home| space_store::room_of(&home)).ok();

@@ -133,12 +133,14 @@ impl Engine {
         if is_met().await? {
             return Ok(true);
         }
-        let evicted = cache::trim(self, Size::bytes(0)).await;
-        if evicted.is_ok_and(|count| count > 0) && is_met().await? {
-            return Ok(true);
+        match cache::trim(self, Size::bytes(0)).await {
+            Ok(1..) if is_met().await? => return Ok(true),
+            Ok(_) => {}
+            // History does not go in the place of a cache while there is time to try again.
+            Err(error) if Level::of(&self.disk_room().await) < Level::Scarce => return Err(error),
+            Err(error) => tracing::warn!(%error, "cannot empty the cache"),
         }
-        let least_age = if goal == Goal::DefaultBudget { RECENT } else { Duration::ZERO };
-        while self.check_open().is_ok() && self.drop_some_history(least_age).await? {
+        while self.check_open().is_ok() && self.drop_some_history(goal).await? {
             if is_met().await? {
                 return Ok(true);
             }
@@ -147,14 +149,25 @@ impl Engine {
     }
 
     /// Removes the oldest eighth, and tells their sandboxes. Says whether there were any.
-    async fn drop_some_history(&self, least_age: Duration) -> Result<bool> {
+    ///
+    /// A checkpoint that a caller was told it can go back to goes last, and not for the default budget.
+    async fn drop_some_history(&self, goal: Goal) -> Result<bool> {
+        let is_gentle = goal == Goal::DefaultBudget;
         let mut automatic = self.catalog.listed();
         automatic.retain(|entry| {
-            let is_old = entry.created.elapsed().unwrap_or_default() >= least_age;
-            is_old && !matches!(entry.reason, Reason::Asked | Reason::Crash)
+            let is_spared = is_gentle && entry.created.elapsed().unwrap_or_default() < RECENT;
+            !is_spared && !matches!(entry.reason, Reason::Asked | Reason::Crash)
         });
-        let some = automatic.len().div_ceil(8);
-        if self.catalog.drop_spare(automatic.iter().map(|entry| entry.id), some) == 0 {
+        let recovered = self.cells().into_iter();
+        let before_crashes: BTreeSet<_> =
+            recovered.filter_map(|cell| cell.live().record.recovery.as_ref()?.memory).collect();
+        let drop_some = |promised: bool| {
+            let chosen = automatic.iter().filter(|entry| {
+                promised == (entry.reason == Reason::Undo || before_crashes.contains(&entry.id))
+            });
+            self.catalog.drop_spare(chosen.map(|entry| entry.id), automatic.len().div_ceil(8)) > 0
+        };
+        if !drop_some(false) && (is_gentle || !drop_some(true)) {
             return Ok(false);
         }
         self.collect().await?;

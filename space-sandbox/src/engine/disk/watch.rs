@@ -86,9 +86,12 @@ impl Engine {
 
     fn hold_writers(self: &Arc<Self>, room: &Room) {
         let level = Level::of(room);
+        // A guest that begins to write now would get an error before the next look.
+        let is_exhausted = room.free.as_bytes() < room.floor().as_bytes() / 4;
         for processors in self.all_processors() {
             let (has_written, is_held) = (processors.has_written(), processors.held().is_some());
-            if level == Level::Full && has_written && !is_held {
+            let is_at_risk = has_written || is_exhausted && !processors.can_wait_for_room();
+            if level == Level::Full && is_at_risk && !is_held {
                 tokio::spawn(self.clone().set_hold(processors, Some(no_room(room))));
             } else if level <= Level::Low && is_held {
                 tokio::spawn(self.clone().set_hold(processors, None));

@@ -1,17 +1,54 @@
 //! What a sandbox has changed in its checkout, and the ways in which that gets to a directory.
 
-use std::path::PathBuf;
+use std::{
+    collections::HashSet,
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+    time::UNIX_EPOCH,
+};
 
 use base64::{Engine as _, prelude::BASE64_STANDARD};
 use space_core::{Error, ErrorKind, Result};
-use space_git::{Commit, Directory, Mark, Repository};
+use space_git::{Commit, Directory, Losses, Mark, Repository};
 
 use super::checkout::succeeded;
 use crate::{
     Applied, PendingWork,
     api::requests::{KeepWork, OnSandbox},
+    call::Target,
     engine::{Caller, Engine, cell::Cell},
 };
+
+/// Paths as `xargs -0` reads them.
+fn terminated(paths: &[PathBuf]) -> Vec<u8> {
+    paths.iter().flat_map(|path| [path.as_os_str().as_bytes(), b"\0"].concat()).collect()
+}
+
+impl Cell {
+    /// Asks the guest about the files that would lose their content on the host, and returns the base
+    /// to apply from. That lacks the files which are only ignored now, so they are not deleted.
+    async fn confirm_losses(
+        &self,
+        guest: &Target,
+        repository: &Repository,
+        [taken, base, work]: [&Commit; 3],
+    ) -> Result<Commit> {
+        let Losses { mut deleted, emptied } = repository.losses(base, work).await?;
+        let crash = self.live().record.recovery.as_ref().map(|it| it.time);
+        if let Some(crash) = crash.filter(|_| !emptied.is_empty()) {
+            let seconds = crash.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() + 1;
+            let seconds = seconds.to_string();
+            succeeded(self.run(guest, "emptied", &seconds, terminated(&emptied)).await?)?;
+        }
+        let output = self.run(guest, "deleted", taken.as_str(), terminated(&deleted)).await?;
+        let present = output.stdout.split(|byte| *byte == 0).map(OsStr::from_bytes);
+        let present = HashSet::<_>::from_iter(present.map(Path::new));
+        deleted.retain(|path| present.contains(&**path));
+        succeeded(output)?;
+        repository.without(base, &deleted, &[base]).await
+    }
+}
 
 impl Engine {
     pub(super) async fn repository_of(&self, cell: &Cell) -> Result<Repository> {
@@ -78,7 +115,8 @@ impl Engine {
         let repository = self.repository_of(cell).await?;
         let Some(commit) = repository.saved_work(cell.id).await? else { return Ok(None) };
         let base = self.base(cell, &repository, &commit).await?;
-        let files = repository.count_changes(&base, &commit).await?;
+        let is_on_branch = cell.live().work.on_branch.as_ref() == Some(&commit);
+        let files = if is_on_branch { 0 } else { repository.count_changes(&base, &commit).await? };
         let branches = repository.saved_branches(cell.id).await?;
         Ok((files > 0 || branches.is_some()).then(|| PendingWork {
             workspace: checkout.workspace.to_string(),
@@ -99,7 +137,7 @@ impl Caller {
 
     pub(crate) async fn apply(self, OnSandbox { sandbox }: OnSandbox) -> Result<Applied> {
         let cell = self.find(&sandbox)?;
-        let Some((path, _)) = self.directory(&cell)? else {
+        let Some((path, taken)) = self.directory(&cell)? else {
             let message = format!("the workspace of {sandbox} did not come from a directory");
             return Err(Error::new(ErrorKind::InvalidInput, message).with_remedy("submit instead"));
         };
@@ -113,12 +151,13 @@ impl Caller {
             let work =
                 repository.saved_work(cell.id).await?.ok_or_else(crate::call::out_of_place)?;
             let base = self.base(&cell, &repository, &work).await?;
+            let from = cell.confirm_losses(&guest, &repository, [&taken, &base, &work]).await?;
             let last = last.unwrap_or_else(Mark::random);
             repository.set_marked(&last, &base).await?;
             // A disk that has the mark after a crash must have the files too.
             instance.sync(true).await?;
-            succeeded(cell.run(&guest, "mark", "", &format!("{mark}\n{last}\n")).await?)?;
-            instance.sync(true).await.map(|()| (base, work))
+            succeeded(cell.run(&guest, "mark", "", format!("{mark}\n{last}\n")).await?)?;
+            instance.sync(true).await.map(|()| (from, work))
         };
         let (base, work) = self.while_open(prepare).await?;
         let changes =
@@ -141,11 +180,17 @@ impl Caller {
         if repository.count_changes(&base, &work).await? == 0 {
             return Ok(None);
         }
-        if let Some((path, _)) = self.directory(&cell)?
-            && Directory::open(&path).await?.leave(&repository, &work, &branch).await?
+        let entry = self.entry(&cell.namespace, &cell.checkout()?.workspace)?;
+        let mut place = repository.path().to_owned();
+        if let Some((path, taken)) = &entry.directory
+            && let Some(work) = repository.without_included(taken, &work, &entry.included).await?
+            && Directory::open(path).await?.leave(&repository, &work, &branch).await?
         {
-            return Ok(Some(path));
+            place.clone_from(path);
+        } else {
+            repository.add_branch(&branch, &work).await?;
         }
-        repository.add_branch(&branch, &work).await.map(|()| Some(repository.path().into()))
+        cell.live().work.on_branch = Some(work);
+        Ok(Some(place))
     }
 }

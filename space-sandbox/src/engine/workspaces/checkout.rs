@@ -51,6 +51,8 @@ pub(in crate::engine) struct Work {
     /// Why its Git was turned away, if the repository of a cluster could not be had.
     pub(super) outage: Option<Error>,
     pub(super) outcomes: Vec<(Commit, Result<Submission>)>,
+    /// The work that was last put on a branch.
+    pub(super) on_branch: Option<Commit>,
     /// The checkpoint of its disk, if it was removed with work that could not be saved.
     pub(in crate::engine) kept_disk: Option<CheckpointId>,
 }
@@ -74,7 +76,7 @@ impl Cell {
         guest: &Target,
         verb: &str,
         argument: &str,
-        input: &str,
+        input: impl Into<Vec<u8>>,
     ) -> Result<Output> {
         let (branch, author) = (self.checkout()?.branch, self.live().record.author());
         let words = ["/bin/sh", "-c", SCRIPT, verb, verb, branch.as_str(), &author, argument];
@@ -116,7 +118,7 @@ impl Engine {
             };
             let user = cell.live().record.spec.settings.user.clone();
             guest.fs().user("0").create_dir_for(DIRECTORY.as_ref(), user).await?;
-            succeeded(cell.run(guest, "make", start.as_str(), &wanted).await?).map(drop)
+            succeeded(cell.run(guest, "make", start.as_str(), wanted).await?).map(drop)
         };
         self.while_open(make)
             .await
@@ -141,7 +143,7 @@ impl Engine {
         let applied = self.last_applied(cell).await?;
         let input = applied.as_ref().map(|commit| format!("{commit}\n")).unwrap_or_default();
         let before = instance.activity().await?.cpu;
-        let saved = cell.run(guest, "save", &std::mem::take(&mut *last), &input).await;
+        let saved = cell.run(guest, "save", &std::mem::take(&mut *last), input).await;
         let spent = instance.activity().await?.cpu.saturating_sub(before);
         cell.live().pulse.cpu.iter_mut().for_each(|cpu| *cpu = cpu.saturating_add(spent));
         let printed = succeeded(saved?)?;
@@ -255,7 +257,7 @@ impl Caller {
         let turn = cell.live().work.turn.clone();
         let _turn = turn.lock().await;
         cell.live().work.outcomes.clear();
-        let output = cell.run(&guest, "submit", "", &format!("{}\n", message.trim())).await?;
+        let output = cell.run(&guest, "submit", "", format!("{}\n", message.trim())).await?;
         let is_own =
             |(work, _): &(Commit, _)| work.as_str().as_bytes() == output.stdout.trim_ascii();
         let outcome = std::mem::take(&mut cell.live().work.outcomes).into_iter().rfind(is_own);

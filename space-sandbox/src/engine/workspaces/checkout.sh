@@ -51,7 +51,7 @@ enter='for it; do
     *) continue ;;
     esac
     [ -n "$(ls -A "./$it")" ] || continue
-    if git config -f .gitmodules --get-regexp "\.path$" | cut -d" " -f2- | grep -qxFe "$it"; then
+    if git config -zf .gitmodules --get-regexp "\.path$" | tr "\0" "\n" | grep -qxFe "$it"; then
         known=$(git rev-parse --quiet --verify "$theirs:$it") || :
         if [ -e "$it/.git" ] && own=$(unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE; cd "./$it" &&
             git status --porcelain && git rev-list --ignore-missing -1 HEAD --not --remotes $known)
@@ -62,6 +62,9 @@ enter='for it; do
     fi
     git update-index --force-remove -- "$it"
     git update-index --add --cacheinfo 100644 "$(git hash-object -w /dev/null)" "$it/.space-placeholder"
+    # What it tracks is work, whatever the checkout around it ignores.
+    [ ! -e "$it/.git" ] || (unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE; git -C "./$it" ls-files -z) |
+        git -C "./$it" update-index --add --remove -z --stdin >&2 || :
     printf "%s\n" "$it"
 done'
 
@@ -69,8 +72,8 @@ done'
 add_all() {
     said=$(git add --all --ignore-errors 2>&1) && status=0 || status=$?
     [ $status -le 1 ] || { printf '%s\n' "$said" >&2; exit 1; }
-    case $status:$said in
-    1:* | *'could not open directory'*) unread=$said ;;
+    case $status:$(printf '%s\n' "$said" | grep -v 'unable to access') in
+    1:* | *'could not open directory'* | *'Permission denied'*) unread=$said ;;
     *) unread= ;;
     esac
 }
@@ -94,13 +97,29 @@ stage() {
     [ -z "$(ls .git/lfs/objects 2> /dev/null)" ] || [ -n "$unread" ] || git add --renormalize .
 }
 
-# Prints the id and the name of each local branch and stash that is not saved with HEAD.
+# Has Git look at the files that it was told to take for unchanged.
+distrust_index() {
+    git ls-files -v | grep -q '^[a-zS]' || return 0
+    for flag in --no-assume-unchanged --no-skip-worktree; do
+        git ls-files -vz | xargs -0 sh -c 'for it; do
+            case $it in [a-zS]*) [ ! -e "${it#? }" ] || printf "%s\0" "${it#? }" ;; esac; done' - |
+            git update-index $flag -z --stdin
+    done
+}
+
+# Prints the id and the name of each branch and stash that is not saved with HEAD. A workspace that
+# was taken from a directory may go with its sandbox, so what is pushed to it counts too.
 other_branches() {
+    case $(git config space.checkout) in
+    *', taken as '*) pushed=refs/remotes/origin safe=$(git config space.checkout | sed 's/.* //') ;;
+    *) pushed= safe=--remotes ;;
+    esac
     {
-        git for-each-ref --format='%(objectname) %(refname:short)' refs/heads
+        git for-each-ref --format='%(objectname) %(refname:short)' refs/heads $pushed
         [ ! -e .git/logs/refs/stash ] || git log --walk-reflogs --format='%H %gd' refs/stash
+        cat .git/rebase-*/autostash .git/MERGE_AUTOSTASH 2> /dev/null | sed 's/$/ autostash/'
     } | while read -r id name; do
-        [ "$id" = "$head" ] || [ -z "$(git rev-list -1 "$id" --not --remotes $head)" ] ||
+        [ "$id" = "$head" ] || [ -z "$(git rev-list -1 "$id" --not $safe $head)" ] ||
             echo "$id $name"
     done
 }
@@ -188,6 +207,7 @@ save)
     # After a crash, a process of the same id may have left them.
     rm -f "$GIT_INDEX_FILE" "$GIT_INDEX_FILE.lock"
     [ ! -e .git/index ] || cp -p .git/index "$GIT_INDEX_FILE"
+    distrust_index
     stage
     read_head
     work=$head tree=$(git write-tree) others=$(other_branches) updates=
@@ -210,6 +230,27 @@ save)
     elif read -r applied && git cat-file -e "$applied" 2> /dev/null; then
         echo unmarked
     fi
+    ;;
+deleted)
+    # ARGUMENT is the commit that the directory was taken as, and standard input has the files that an
+    # apply would delete. Prints those that are still here, and only ignored now.
+    case $(git config space.checkout) in
+    *", taken as $argument") ;;
+    '') refuse 'this is not the checkout that was made, and it lacks' "$(tr '\0' '\n')" ;;
+    *) refuse 'the sandbox has another checkout now' "$(git config space.checkout)" ;;
+    esac
+    xargs -0 -r sh -c 'for it; do
+        [ -f "$it" ] || [ -L "$it" ] || continue
+        above=./$it
+        while above=${above%/*} && [ "$above" != . ]; do [ ! -L "$above" ] || continue 2; done
+        printf "%s\0" "$it"
+    done' -
+    ;;
+emptied)
+    # ARGUMENT is the time of a crash, and standard input has the files that an apply would empty.
+    refuse 'a crash may have emptied these files, so write them again or `touch` them' "$(
+        xargs -0 -r sh -c 'for it; do
+            [ "$(stat -c %Y "./$it")" -ge "$0" ] || printf "%s\n" "$it"; done' "$argument")"
     ;;
 mark)
     # Standard input has the mark of the apply that begins, and that of the last which succeeded.

@@ -37,6 +37,9 @@ pub(super) struct Entry {
     /// The credentials and submodules of that directory, whose files it lacks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     left_out: Vec<String>,
+    /// The paths that it has because they were asked for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    included: Vec<PathBuf>,
     #[serde(skip)]
     repository: OnceCell<Repository>,
 }
@@ -207,8 +210,14 @@ impl Caller {
         let repository = self.while_open(make).await?;
         let (id, directory) =
             (format!("{namespace}/{name}"), directory.zip(repository.resolve("HEAD").await?));
-        let entry =
-            Entry { stored: None, upstream, directory, left_out, repository: OnceCell::new() };
+        let entry = Entry {
+            stored: None,
+            upstream,
+            directory,
+            left_out,
+            included: include,
+            repository: OnceCell::new(),
+        };
         #[cfg(feature = "cluster")]
         let entry = match &self.fleet {
             Some(fleet) => {
