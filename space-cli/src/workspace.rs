@@ -281,6 +281,7 @@ pub(crate) async fn work(runtime: &Runtime, action: WorkAction, output: &Output)
             false
         }
         Apply { .. } => {
+            output.notices(&sandbox).await;
             let applied = sandbox.apply().await?;
             let kinds = [
                 ("added", &applied.added),
@@ -292,6 +293,13 @@ pub(crate) async fn work(runtime: &Runtime, action: WorkAction, output: &Output)
             });
             let lines: Vec<_> = paths.chain(applied.conflicts.iter().map(plain_lines)).collect();
             output.show(&applied, lines.join("\n"));
+            if !applied.conflicts.is_empty() {
+                remark(
+                    "no file was changed: make your side, `present`, and the sandbox's, `proposed`, agree in these places",
+                );
+            } else if lines.is_empty() {
+                remark("there is nothing new to apply");
+            }
             !applied.conflicts.is_empty()
         }
     };

@@ -1,7 +1,7 @@
 //! The entries in which two of Git's trees differ.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     ffi::OsStr,
     os::unix::ffi::OsStrExt,
     path::{Component, PathBuf},
@@ -12,6 +12,8 @@ use space_core::{Error, ErrorKind, Result};
 use crate::{Commit, Repository, git::raw_fields};
 
 pub(crate) const EMPTY_BLOB: &str = "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391";
+/// The subject of the commit that has what a user had not committed.
+pub(crate) const UNCOMMITTED: &str = "Work that was not committed";
 const EMPTY_TREE: &str = "4b825dc642cb6eb9a060e54bf8d69288fbee4904";
 
 /// The files whose content one commit has, and a later one lacks.
@@ -96,6 +98,44 @@ impl Repository {
         Ok(losses)
     }
 
+    /// Fails if `work` has left the history of `taken`, and has so taken back what the user had not
+    /// committed. To a sandbox that is only the last commit, and the user has no other copy.
+    pub async fn check_uncommitted_work_is_kept(
+        &self,
+        taken: &Commit,
+        base: &Commit,
+        work: &Commit,
+    ) -> Result<()> {
+        let is_ancestor = self.git().verb("merge-base --is-ancestor").args([taken, work]);
+        if is_ancestor.ask().await?.0
+            || self.git().verb("log -1 --format=%s").arg(taken).text().await? != UNCOMMITTED
+        {
+            return Ok(());
+        }
+        let before = self.taken_on(taken).await?.1.into_iter().map(|it| (it.path, it.old));
+        let before = BTreeMap::from_iter(before);
+        let mut undone = self.differences(base, work).await?;
+        undone.retain(|it| before.get(&it.path) == Some(&it.new));
+        if undone.is_empty() {
+            return Ok(());
+        }
+        let paths = Vec::from_iter(undone.iter().take(20).map(|it| &it.path));
+        let message = format!(
+            "the sandbox has dropped the commit that has your uncommitted work, so an apply would undo that in {paths:?}"
+        );
+        Err(Error::new(ErrorKind::Conflict, message).with_remedy(format!(
+            "in the sandbox, `git checkout {taken:.12} -- PATH` brings a file back, and \
+             `git reset --soft {taken:.12}` says that this is meant"
+        )))
+    }
+
+    /// The commit before the one that a directory was `taken` as, and what differs from that.
+    async fn taken_on(&self, taken: &Commit) -> Result<(Option<Commit>, Vec<Difference>)> {
+        let parent = self.resolve(&format!("{taken}^")).await?;
+        let from = parent.as_ref().map_or(EMPTY_TREE, Commit::as_str);
+        self.differences(from, taken).await.map(|differences| (parent, differences))
+    }
+
     /// A commit on `parents` that has the files of `commit` but for these, or with none `commit`.
     pub async fn without(
         &self,
@@ -131,9 +171,8 @@ impl Repository {
             path.components().filter(|it| *it != Component::CurDir).collect()
         };
         let included = Vec::from_iter(included.iter().map(plain));
-        let parent = self.resolve(&format!("{taken}^")).await?;
-        let added = self.differences(parent.as_ref().map_or(EMPTY_TREE, Commit::as_str), taken);
-        let added = added.await?.into_iter().filter(|it| it.old.is_none()).map(|it| it.path);
+        let (parent, added) = self.taken_on(taken).await?;
+        let added = added.into_iter().filter(|it| it.old.is_none()).map(|it| it.path);
         let private = added.filter(|path| included.iter().any(|it| path.starts_with(it)));
         let private = BTreeSet::from_iter(private);
         if self.differences(taken, work).await?.iter().any(|it| private.contains(&it.path)) {

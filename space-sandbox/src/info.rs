@@ -151,7 +151,9 @@ impl fmt::Display for Recovery {
         let age = humantime::format_duration(Duration::from_secs(self.lost.as_secs()));
         write!(f, "its VM died, and was restarted at {time} ({}). ", self.cause)?;
         match (self.files_lost, self.disk) {
-            (false, _) => f.write_str("It has all files that were synced.")?,
+            (false, _) => f.write_str(
+                "It has all files that were synced, and may lack the writes of its last seconds.",
+            )?,
             (true, None) => write!(f, "It has the files of {from}, from {age} before.")?,
             (true, Some(disk)) => write!(
                 f,

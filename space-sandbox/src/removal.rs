@@ -30,30 +30,40 @@ pub struct PendingWork {
     pub workspace: String,
     /// Its repository, on the runtime's host.
     pub repository: PathBuf,
+    /// The directory that the workspace came from, if it came from one.
+    pub directory: Option<PathBuf>,
+    /// What the directory or the branch has of the checkout.
+    pub base: Commit,
     /// The checkout as it was last saved.
     pub commit: Commit,
     /// How many files differ.
     pub files: usize,
-    /// A commit whose parents are the other local branches and the stashes, if there were any.
+    /// A commit whose parents are its other branches, tags, stashes and worktrees, if there were any.
     pub branches: Option<Commit>,
 }
 
 impl fmt::Display for Removed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut lines = Vec::new();
-        if let Some(PendingWork { repository, commit, files, branches, .. }) = &self.pending {
-            let place =
-                |commit| format!("saved as the commit {commit} of {}", repository.display());
+        if let Some(PendingWork { repository, directory, base, commit, files, branches, .. }) =
+            &self.pending
+        {
             if *files > 0 {
                 let files = if *files == 1 { "1 file".into() } else { format!("{files} files") };
-                let place = place(commit);
+                let (never, path) = (
+                    if directory.is_some() { "applied" } else { "submitted" },
+                    repository.display(),
+                );
                 lines.push(format!(
-                    "changes to {files} were never applied or submitted, and are {place}"
+                    "changes to {files} were never {never}: `git -C {path} diff {base:.12} {commit:.12}` has them"
                 ));
             }
-            lines.extend(
-                branches.iter().map(|it| format!("other branches and stashes are {}", place(it))),
-            );
+            lines.extend(branches.iter().map(|it| {
+                format!(
+                    "other branches and stashes are saved: `git -C {} show -s {it:.12}` lists them",
+                    repository.display()
+                )
+            }));
         }
         lines.extend(self.disk.map(|disk| {
             format!("not all work could be saved, so the disk is kept as the checkpoint {disk}")

@@ -12,7 +12,7 @@ use std::{
 };
 
 use loopdev::{LoopControl, LoopDevice};
-use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags};
 use space_core::{Context, Error, ErrorKind, Result, Size};
 
 use crate::mkfs;
@@ -48,6 +48,15 @@ pub(crate) fn mount(image: &Path) -> Result<OwnedFd> {
 
 pub(crate) fn can_mount() -> io::Result<()> {
     open_filesystem().and_then(|_| LoopControl::open()).map(drop)
+}
+
+/// Changes the filesystem whose root this is, and so all of its mounts.
+pub(crate) fn set_read_only(root: &File, is_read_only: bool) -> io::Result<()> {
+    let flags = FsPickFlags::FSPICK_CLOEXEC | FsPickFlags::FSPICK_EMPTY_PATH;
+    let context = mount::fspick(root, "", flags)?;
+    mount::fsconfig_set_flag(&context, if is_read_only { "ro" } else { "rw" })?;
+    mount::fsconfig_set_flag(&context, "nodiscard")?;
+    Ok(mount::fsconfig_reconfigure(&context)?)
 }
 
 fn open_filesystem() -> io::Result<OwnedFd> {

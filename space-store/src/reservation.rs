@@ -16,10 +16,15 @@ use std::{
 use rustix::{fs::FallocateFlags, io::Errno};
 use space_core::{Room, Size, lock};
 
-use crate::btrfs_space::{self, Chunk};
+use crate::{
+    btrfs_space::{self, Chunk},
+    loop_image,
+};
 
 /// The least that Btrfs allows for a chunk, and for its device. By default a chunk has 1 GiB.
 const CHUNK: u64 = 256 << 20;
+/// The megabytes in which Btrfs has copies of its superblock, within a chunk or not.
+const SUPERBLOCKS: [u64; 3] = [0, 64 << 20, 256 << 30];
 /// How much is allocated between two looks at the host's free space.
 const PIECE: u64 = 16 << 20;
 /// How much of the metadata stays allocated, so that the next runtime can empty a full home.
@@ -41,12 +46,21 @@ struct State {
     is_shrunk: bool,
 }
 
+/// What is left of a device beside these ranges.
+fn gaps(mut taken: Vec<Range<u64>>, size: u64) -> Vec<Range<u64>> {
+    taken.sort_by_key(|range| range.start);
+    let (mut gaps, mut end) = (Vec::new(), 0);
+    for range in taken.into_iter().chain(std::iter::once(size..size)) {
+        gaps.push(end..range.start.min(size).max(end));
+        end = end.max(range.end);
+    }
+    gaps
+}
+
 /// The chunks, and the first `ahead` bytes that are left. Btrfs puts a chunk in the first gap that fits.
 fn wanted(chunks: &[Chunk], size: u64, ahead: u64) -> Vec<Range<u64>> {
     let mut ranges = Vec::from_iter(chunks.iter().map(|chunk| chunk.place.clone()));
-    let ends = [0].into_iter().chain(chunks.iter().map(|chunk| chunk.place.end));
-    let starts = chunks.iter().map(|chunk| chunk.place.start).chain([size]);
-    let gaps: Vec<_> = ends.zip(starts).map(|(start, end)| start..end.max(start)).collect();
+    let gaps = gaps(ranges.clone(), size);
     let fitting = gaps.iter().find(|gap| gap.end - gap.start >= ahead);
     let next = fitting.or(gaps.iter().max_by_key(|gap| gap.end - gap.start));
     ranges.extend(next.map(|gap| gap.start..gap.end.min(gap.start + ahead)));
@@ -141,9 +155,26 @@ impl Reservation {
     /// Gives the host all free space.
     pub(crate) fn close(&self) -> io::Result<()> {
         self.trim(true)?;
+        // Btrfs does not discard a gap twice, though that may have been allocated ahead since. While
+        // it is read-only, no chunk can appear in one. It refuses that if a file is open for writing.
+        if loop_image::set_read_only(&self.root, true).is_ok() {
+            let punched = self.punch_gaps();
+            loop_image::set_read_only(&self.root, false).and(punched)?;
+        }
         for Chunk { place, .. } in btrfs_space::chunks(&self.root)?.iter().filter(|it| !it.has_data)
         {
             self.allocate(place.start..place.end.min(place.start + METADATA_AT_REST))?;
+        }
+        Ok(())
+    }
+
+    fn punch_gaps(&self) -> io::Result<()> {
+        let chunks = btrfs_space::chunks(&self.root)?.into_iter().map(|chunk| chunk.place);
+        let taken = chunks.chain(SUPERBLOCKS.map(|start| start..start + (1 << 20))).collect();
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        for gap in gaps(taken, self.image.metadata()?.len()).into_iter().filter(|it| !it.is_empty())
+        {
+            rustix::fs::fallocate(&self.image, flags, gap.start, gap.end - gap.start)?;
         }
         Ok(())
     }

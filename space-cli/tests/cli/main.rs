@@ -272,6 +272,7 @@ fn main() {
         a_killed_run_leaves_no_vm_and_a_sound_home,
         teams::a_directory_goes_in_and_the_work_comes_back,
         work::an_apply_that_meets_an_ignored_directory_changes_nothing,
+        work::an_apply_keeps_what_only_the_directory_has,
         work::an_apply_goes_through_git_lfs,
         work::only_a_real_deletion_deletes_on_the_host,
         work::work_that_git_overlooks_is_kept,

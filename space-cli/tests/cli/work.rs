@@ -132,13 +132,36 @@ pub(crate) fn work_that_git_overlooks_is_kept(home: &Path) {
     let hide = "git checkout -qb side; echo side > a; git commit -qam side; git push -q origin side
         git checkout -q main; git branch -qD side
         git update-index --assume-unchanged a; git update-index --skip-worktree b; echo 1 | tee a b
-        git init -q app; echo 1 > app/kept.log; git -C app add kept.log";
-    let said = expect(project.space("run git --dir . -- sh -ec").arg(hide), 0).1;
+        git init -q app; echo 1 > app/kept.log; git -C app add kept.log
+        git checkout -q --detach; git commit -q --allow-empty -m tagged; git tag v1; git checkout -q main
+        git worktree add -q --detach /tmp/tree; echo tree > /tmp/tree/t; echo 1 > data.log/out";
+    project.sh("mkdir data.log; touch data.log/in");
+    let said = expect(project.space("run git --dir . --include data.log -- sh -ec").arg(hide), 0).1;
     let branch = &said[said.find("space/").unwrap()..][..14];
-    let shown = project.sh(&format!("for it in a b app/kept.log; do git show {branch}:$it; done"));
-    assert_eq!(shown, "1\n1\n1\n");
+    let shown = project
+        .sh(&format!("for it in a b app/kept.log data.log/out; do git show {branch}:$it; done"));
+    assert_eq!(shown, "1\n1\n1\n1\n");
     assert_has(&said, "other branches and stashes are saved");
     assert_eq!(project.in_workspace("git show side:a"), "side\n");
+    let others = "git log --format=%s --name-only --glob='refs/space/*/branches'";
+    let others = project.in_workspace(others);
+    assert!(others.contains("tagged\n") && others.contains("progress\n\nt\n"), "{others}");
+}
+
+pub(crate) fn an_apply_keeps_what_only_the_directory_has(home: &Path) {
+    let strip =
+        "echo '*.cfg filter=strip' > .gitattributes; git config filter.strip.clean 'sed /LOCAL/d'
+        seq 5 > app.cfg; echo LOCAL >> app.cfg";
+    let project = Project::new(home, &format!("{strip}; {COMMIT}; echo mine > notes"));
+    project.expect("create git --name d --dir .", 0);
+    project.exec("d", "sed -i s/1/one/ app.cfg");
+    project.expect("apply d", 0);
+    assert_eq!(project.sh("xargs < app.cfg"), "one 2 3 4 5 LOCAL\n");
+    let taken = project.exec("d", "git rev-parse HEAD; git reset -q --hard HEAD~1");
+    assert_has(&project.expect("apply d", 125).1, r#"undo that in ["notes"]"#);
+    assert_eq!(project.sh("cat notes"), "mine\n");
+    project.exec("d", &format!("git reset -q --soft {taken}"));
+    assert_has(&project.expect("apply d", 0).0, "deleted notes");
 }
 
 pub(crate) fn the_files_of_a_nested_repository_come_back(home: &Path) {
@@ -228,11 +251,14 @@ pub(crate) fn an_interrupted_run_keeps_and_names_its_work(home: &Path) {
 pub(crate) fn untracked_credentials_stay_out_unless_they_are_asked_for(home: &Path) {
     let project = Project::new(home, &format!("echo > first; {COMMIT}"));
     fs::write(project.path.join(".env.local"), "TOKEN=hush\n").unwrap();
-    project.sh("echo plain > notes; openssl genpkey -algorithm ed25519 -out deploy");
+    project.sh(
+        "git add -N .env.local; echo plain > notes; openssl genpkey -algorithm ed25519 -out deploy",
+    );
     let (listed, said) = project.expect("run git --dir . -- ls -A", 0);
     assert_eq!(listed, ".git\nfirst\nnotes\n");
     assert_has(&said, "left out .env.local, which is a credential");
     assert_has(&said, "left out deploy, which is a credential");
+    project.sh("git reset -q");
     let (read, said) = project.expect("run git --dir . --include .env.local -- cat .env.local", 0);
     assert_eq!(read, "TOKEN=hush\n");
     assert!(said.contains("deploy") && !said.contains(".env.local"), "{said}");

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ffi::OsString, path::Path};
 
 use space_core::{Error, ErrorKind, Result, blocking};
 
-use super::{Directory, journal::Journal, plan::plan, snapshot::Index};
+use super::{Directory, index::Index, journal::Journal, plan::plan};
 use crate::{
     Commit, Conflict, Mark, Repository,
     git::terminated,

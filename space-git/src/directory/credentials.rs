@@ -1,13 +1,25 @@
 //! Tells the files that are plainly credentials.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+};
 
 /// A file that is larger is not a key, though it may have one.
 const MAX_KEY_FILE: u64 = 64 << 10;
 /// How much Base64 must follow the header of a key. Code that only names the header has less.
 const LEAST_KEY: usize = 40;
+/// The tag of the sequence that a key in DER is.
+const DER: &[u8] = &[0x30];
 
-const NAMES: [&str; 12] = [
+const NAMES: [&str; 18] = [
+    ".vault-token",
+    "gcloud/access_tokens.db",
+    "gcloud/credentials.db",
+    "gh/hosts.yml",
+    "git/credentials",
+    "kubeconfig",
     ".aws/credentials",
     ".docker/config.json",
     ".git-credentials",
@@ -24,27 +36,41 @@ const NAMES: [&str; 12] = [
 const EXTENSIONS: [&str; 6] = ["env", "jks", "keystore", "p12", "pfx", "ppk"];
 /// The last part of the name of a `.env` file that shows which variables there are.
 const SAMPLES: [&str; 4] = ["dist", "example", "sample", "template"];
+/// What editors and people put at the end of the name of a copy.
+const COPIES: [&str; 8] = ["#", "~", ".bak", ".backup", ".old", ".orig", ".save", ".swp"];
+
+/// The name of the file that this is a copy of, or else the name itself.
+fn original(name: &str) -> &str {
+    let name = name.strip_prefix('.').filter(|it| it.ends_with(".swp")).unwrap_or(name);
+    let stem = COPIES.iter().find_map(|end| name.strip_suffix(end));
+    stem.map_or(name, |stem| stem.trim_start_matches('#'))
+}
 
 /// Whether the file at `path`, which is below `root`, is a credential. This blocks.
 pub(super) fn is_credential(root: &Path, path: &Path) -> bool {
-    let lowercase = path.to_string_lossy().to_lowercase();
-    let lowercase = Path::new(&lowercase);
+    let path = root.join(path);
+    let lowercase = PathBuf::from(path.to_string_lossy().to_lowercase());
     let name = lowercase.file_name().unwrap_or_default().to_string_lossy();
+    let name = original(&name);
+    let lowercase = lowercase.with_file_name(name);
     let extension = lowercase.extension().unwrap_or_default();
     let is_named = NAMES.iter().any(|it| lowercase.ends_with(it))
         || EXTENSIONS.iter().any(|it| extension == *it)
         || name.starts_with(".env") && SAMPLES.iter().all(|it| extension != *it);
     is_named
-        || small_text(&root.join(path)).is_some_and(|text| {
-            has_private_key(&text) || name == ".npmrc" && has_registry_login(&text)
+        || small_file(&path).is_some_and(|content| {
+            let text = String::from_utf8_lossy(&content);
+            has_private_key(&text)
+                || extension == "key" && content.starts_with(DER)
+                || matches!(name, ".npmrc" | ".yarnrc.yml") && has_registry_login(&text)
         })
 }
 
-fn small_text(path: &Path) -> Option<String> {
+fn small_file(path: &Path) -> Option<Vec<u8>> {
     path.symlink_metadata().ok().filter(|it| it.is_file() && it.len() <= MAX_KEY_FILE)?;
     let mut content = Vec::new();
     File::open(path).ok()?.take(MAX_KEY_FILE).read_to_end(&mut content).ok()?;
-    Some(String::from_utf8_lossy(&content).into())
+    Some(content)
 }
 
 /// In PEM or PGP's armour, also as a string in JSON.
@@ -59,9 +85,10 @@ fn has_private_key(text: &str) -> bool {
 
 /// A login that comes from a variable is none.
 fn has_registry_login(text: &str) -> bool {
-    text.lines().filter_map(|line| line.split_once('=')).any(|(name, value)| {
-        (name.contains("_auth") || name.contains("_password")) && !value.contains("${")
-    })
+    let is_login = |line: &str| {
+        ["_auth", "_password", "npmAuth"].iter().any(|it| line.contains(it)) && !line.contains("${")
+    };
+    text.lines().any(is_login)
 }
 
 #[cfg(test)]
@@ -83,6 +110,14 @@ mod tests {
             ("account.json", format!("{{\"private_key\": {key:?}}}"), true),
             (".npmrc", "//registry.example.test/:_authToken=abc".into(), true),
             ("a/.npmrc", "//registry.example.test/:_authToken=${TOKEN}".into(), false),
+            ("#.env#", "A=1".into(), true),
+            ("..env.swp", "A=1".into(), true),
+            ("prod.env.bak", "A=1".into(), true),
+            (".netrc~", String::new(), true),
+            (".config/git/credentials", String::new(), true),
+            ("server.key", "0\u{2}\u{1}".into(), true),
+            (".yarnrc.yml", "npmAuthToken: abc".into(), true),
+            ("notes.bak", "A=1".into(), false),
             (".env.example", "A=".into(), false),
             ("id_rsa.pub", format!("ssh-rsa {body}"), false),
             ("certificate.pem", key.replace("PRIVATE KEY", "CERTIFICATE"), false),

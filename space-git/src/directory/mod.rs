@@ -2,6 +2,7 @@
 
 mod apply;
 mod credentials;
+mod index;
 mod journal;
 mod plan;
 mod snapshot;

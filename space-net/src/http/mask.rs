@@ -1,6 +1,6 @@
 //! Writes stars over a secret that a server echoes. The length stays, so ranges and framing hold.
 
-use std::{fmt, io, sync::Arc};
+use std::{fmt, io, ops::Range, sync::Arc};
 
 use base64::prelude::*;
 use bytes::{Bytes, BytesMut};
@@ -19,7 +19,7 @@ use tokio::sync::watch;
 use tokio_util::io::{ReaderStream, StreamReader};
 use zeroize::Zeroizing;
 
-use super::{Body, body};
+use super::{Body, body, wrapping};
 use crate::{
     Masks, SentSecrets,
     fingerprint::{Fingerprint, is_in_token},
@@ -135,8 +135,8 @@ pub struct Masker {
     /// Those that it has taken from there. It forgets none.
     seen: Vec<Fingerprint>,
     held: Bytes,
-    /// How much of `held` is part of a secret that has been found.
-    covered: usize,
+    /// The parts of `held` that belong to secrets which have been found.
+    covered: Vec<(usize, usize)>,
 }
 
 impl fmt::Debug for Masker {
@@ -148,7 +148,7 @@ impl fmt::Debug for Masker {
 impl Masker {
     /// At the start of a stream.
     pub fn new(masks: Vec<Arc<Mask>>) -> Self {
-        Self { masks, source: None, seen: Vec::new(), held: Bytes::new(), covered: 0 }
+        Self { masks, source: None, seen: Vec::new(), held: Bytes::new(), covered: Vec::new() }
     }
 
     /// For all that has gone to `host`, and all that will.
@@ -174,29 +174,43 @@ impl Masker {
         self.catch_up();
         let data: Bytes =
             if self.held.is_empty() { data } else { [&self.held[..], &data].concat().into() };
-        let mut spans = Vec::from_iter(Some((0, self.covered)).filter(|span| span.1 > 0));
-        let is_in_word = |byte: &&u8| {
-            byte.is_ascii_alphanumeric()
-                || b"-_./+=".contains(byte)
-                || self.masks.iter().any(|mask| mask.may_have(**byte))
+        let find = |data: &[u8]| {
+            let mut spans = Vec::new();
+            self.masks.iter().for_each(|mask| mask.find(data, &mut spans));
+            spans
         };
-        let longest = self.masks.iter().map(|mask| mask.longest().saturating_sub(1)).max();
-        let longest = longest.filter(|_| !is_last).unwrap_or(0);
-        let cut = data.len() - data.iter().rev().take(longest).take_while(is_in_word).count();
-        self.masks.iter().for_each(|mask| mask.find(&data, &mut spans));
+        let (mut spans, breaks) = (find(&data), wrapping::breaks(&data));
+        if !breaks.is_empty() {
+            spans.extend(wrapping::find_across(&data, &breaks, find));
+        }
+        let cut = if is_last { data.len() } else { self.start_of_last_word(&data, &breaks) };
+        spans.append(&mut self.covered);
         self.held = Bytes::copy_from_slice(&data[cut..]);
-        self.covered = spans
-            .iter()
-            .filter(|span| span.0 <= cut)
-            .map(|span| span.1.saturating_sub(cut))
-            .max()
-            .unwrap_or(0);
+        let later = spans.iter().filter(|(_, end)| *end > cut);
+        self.covered.extend(later.map(|(start, end)| (start.saturating_sub(cut), end - cut)));
+        self.covered.sort_unstable();
+        self.covered.dedup();
         if spans.is_empty() {
             return data.slice(..cut);
         }
         let mut masked = BytesMut::from(&data[..cut]);
         spans.into_iter().for_each(|(start, end)| masked[start.min(cut)..end.min(cut)].fill(b'*'));
         masked.freeze()
+    }
+
+    /// Wrapped Base64 is one word. No more of it is held than a secret needs, with its breaks and the
+    /// line before.
+    fn start_of_last_word(&self, data: &[u8], breaks: &[Range<usize>]) -> usize {
+        let is_in_word = |at: &usize| {
+            let next_break = breaks.get(breaks.partition_point(|it| it.end <= *at));
+            data[*at].is_ascii_alphanumeric()
+                || b"-_./+=".contains(&data[*at])
+                || self.masks.iter().any(|mask| mask.may_have(data[*at]))
+                || next_break.is_some_and(|it| it.contains(at))
+        };
+        let longest = self.masks.iter().map(|mask| mask.longest()).max();
+        let most = longest.map_or(0, |it| it + it / 8 + 2 * wrapping::LINE);
+        data.len() - (0..data.len()).rev().take(most).take_while(is_in_word).count()
     }
 
     /// Masks text that is no part of the stream.
@@ -377,6 +391,26 @@ mod tests {
             [masker.push("a sk".into(), false), masker.push(" zz".into(), false)],
             ["a ", "sk "]
         );
+    }
+
+    #[test]
+    fn wrapped_base64_is_masked_wherever_it_is_cut() {
+        let secret = "sk-live-0123456789abcdefghijklmn";
+        let stars = |text: &[u8]| text.iter().filter(|byte| **byte == b'*').count();
+        for (width, end) in [(76, "\r\n"), (64, "\n"), (60, r"\n")] {
+            for before in 0..60 {
+                let plain =
+                    BASE64_STANDARD.encode(format!("{}{secret} and more", "x".repeat(before)));
+                let lines = Vec::from_iter(plain.as_bytes().chunks(width));
+                let text = lines.join(end.as_bytes());
+                let mut masker = masker(&[secret.into()]);
+                let whole = masker.whole(&text);
+                assert!(stars(&whole) >= 40 && whole.len() == text.len(), "{whole:?}");
+                let bytes = text.iter().flat_map(|byte| masker.push(vec![*byte].into(), false));
+                let pieces = [Vec::from_iter(bytes), masker.push(Bytes::new(), true).into()];
+                assert_eq!(pieces.concat(), whole);
+            }
+        }
     }
 
     #[tokio::test]

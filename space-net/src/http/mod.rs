@@ -7,6 +7,7 @@ mod mcp;
 mod swap;
 mod upstream;
 mod websocket;
+mod wrapping;
 
 use std::{
     io,

@@ -36,6 +36,9 @@ pub(crate) struct About {
     spec: Spec,
     #[serde(default)]
     protected: Protected,
+    /// The one that it has a checkout of.
+    #[serde(default)]
+    workspace: Option<Name>,
 }
 
 /// A parcel that has become a checkpoint of a new sandbox.
@@ -108,12 +111,14 @@ impl Caller {
             layouts.insert(name, blocking(move || Layout::of(&file, volatile)).await?);
         }
         let sent = self.sent_by(record.line()).await?;
+        let line = (record.namespace.clone(), record.line());
         let about = About {
+            workspace: record.checkout.map(|it| it.workspace),
             name: record.name,
             habits: record.habits,
             checkpoint,
             spec: Spec { authority: None, lineage: None, ..manifest.spec.clone() },
-            protected: self.seal(manifest.spec.authority.clone(), sent)?,
+            protected: self.seal(manifest.spec.authority.clone(), sent, line)?,
         };
         let bytes =
             Parcel { about, files: layouts }.send(&files, depot, &name, &self.progress).await?;
@@ -146,11 +151,17 @@ impl Caller {
             let (name, habits) = (about.name.clone(), about.habits.clone());
             let memory = !request.cold_boot && about.checkpoint.has_memory;
             let protected = std::mem::take(&mut about.protected);
-            let Unsealed { authority, sent, notices } =
+            let Unsealed { authority, sent, line, mut notices } =
                 self.unseal(protected, about.spec.authority.take(), memory)?;
-            about.spec = Spec { authority, lineage: None, ..about.spec };
+            // Its line may have sent more secrets since it left.
+            let lineage = line.filter(|(it, _)| *it == self.namespace).map(|(_, line)| line);
+            about.spec = Spec { authority, lineage, ..about.spec };
+            let detached = about.workspace.as_ref().filter(|_| request.checkout.workspace.is_none());
+            notices.extend(detached.map(|name| {
+                format!("it has a checkout of {name}, and was given no workspace, so its work is not saved and goes when it is removed")
+            }));
             let pin = self.unpack(id, &*depot, about, files, memory).await?;
-            self.masks_of(id).inherit(&sent).await?;
+            self.masks_of(lineage.unwrap_or(id)).inherit(&sent).await?;
             Ok(Received { pin, name, habits, notices })
         };
         self.while_open(receive).await.map_err(|error: Error| error.during(what))

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs, io::Write, path::Path};
 
 use base64::{Engine as _, prelude::*};
 use serde::{Deserialize, Serialize};
-use space_core::{Context, Error, ErrorKind, Result, random};
+use space_core::{Context, Error, ErrorKind, Name, Result, SandboxId, random};
 use space_net::{Authority, SentSecrets};
 use space_store::Key;
 
@@ -32,12 +32,15 @@ pub(super) struct Protected {
 struct Private {
     authority: Option<Authority>,
     sent: SentSecrets,
+    /// The line that it is of, and that one's namespace.
+    line: (Name, SandboxId),
 }
 
 /// What this home can read of that.
 pub(super) struct Unsealed {
     pub(super) authority: Option<Authority>,
     pub(super) sent: SentSecrets,
+    pub(super) line: Option<(Name, SandboxId)>,
     /// What the sandbox has lost for want of a key.
     pub(super) notices: Vec<String>,
 }
@@ -84,13 +87,14 @@ impl Engine {
         &self,
         authority: Option<Authority>,
         mut sent: SentSecrets,
+        line: (Name, SandboxId),
     ) -> Result<Protected> {
         let path = self.home.join(KEYS);
         if self.move_keys()?.is_empty() {
             make_key(&path).context(|| format!("cannot make {}", path.display()))?;
         }
         let key = self.move_keys()?.into_iter().next().ok_or_else(crate::call::out_of_place)?;
-        let private = Private { authority, sent: sent.take_guessable() };
+        let private = Private { authority, sent: sent.take_guessable(), line };
         let sealed = key.seal(PURPOSE, stored::encode(&private)?.into());
         let sealed_masks = private.sent.names();
         Ok(Protected { sent, sealed: Some(BASE64_STANDARD.encode(sealed)), sealed_masks })
@@ -105,7 +109,7 @@ impl Engine {
     ) -> Result<Unsealed> {
         let Protected { mut sent, sealed, sealed_masks } = protected;
         let Some(sealed) = sealed else {
-            return Ok(Unsealed { authority, sent, notices: Vec::new() });
+            return Ok(Unsealed { authority, sent, line: None, notices: Vec::new() });
         };
         let sealed = BASE64_STANDARD.decode(sealed).unwrap_or_default();
         if let Some(text) =
@@ -113,7 +117,8 @@ impl Engine {
         {
             let private: Private = stored::decode(&text, PURPOSE)?;
             sent.merge(&private.sent);
-            return Ok(Unsealed { authority: private.authority, sent, notices: Vec::new() });
+            let Private { authority, line, .. } = private;
+            return Ok(Unsealed { authority, sent, line: Some(line), notices: Vec::new() });
         }
         let processes = has_processes.then(|| {
             "processes that were running, and had read the trust store, refuse the hosts whose TLS \
@@ -127,6 +132,26 @@ impl Engine {
             format!("this home lacks the `{KEYS}` of the one that it came from, so {effect}")
         };
         let notices = processes.into_iter().chain(masks).map(notice).collect();
-        Ok(Unsealed { authority: Some(Authority::generate()?), sent, notices })
+        Ok(Unsealed { authority: Some(Authority::generate()?), sent, line: None, notices })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_of_keys_may_be_saved_as_editors_do() {
+        let (file, key) = (tempfile::NamedTempFile::new().unwrap(), "k".repeat(32));
+        let read = |text: String| {
+            fs::write(&file, text).unwrap();
+            read_keys(file.path())
+        };
+        let sealed = read(key.clone()).unwrap()[0].seal(PURPOSE, b"text".into());
+        for text in [format!("\u{feff}{key}\r\n"), format!("\n\n {key}\t \n\n")] {
+            assert_eq!(read(text).unwrap()[0].open(PURPOSE, sealed.clone()).unwrap(), b"text");
+        }
+        assert!(read(format!("{key}\nshort")).unwrap_err().message().contains("line 2"));
+        assert!(read("\n".into()).unwrap_err().message().contains("has no key"));
     }
 }

@@ -136,8 +136,10 @@ async fn documents_are_fenced_by_generation(store: Arc<dyn StateStore>) -> Resul
     }
     refused(store.remove(document(1)).await);
     assert_eq!(store.list("kind").await?, [document(2)]);
+    assert_eq!(store.get("kind", "a'; --").await?, Some(document(2)));
     store.remove(document(2)).await?;
     store.remove(document(2)).await?;
+    assert_eq!(store.get("kind", "a'; --").await?, None);
     refused(store.write(document(3)).await);
     assert_eq!((store.list("kind").await?, store.list("other").await?), (vec![], vec![other]));
     Ok(())

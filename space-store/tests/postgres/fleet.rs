@@ -9,7 +9,7 @@ use space_core::{
 };
 use space_store::{
     Postgres,
-    fleet::{Beat, Key, Pass, SandboxRow, Which, Writing},
+    fleet::{Beat, CheckpointRow, Key, Pass, SandboxRow, Which, Writing},
 };
 
 use crate::{assert_fails, execute};
@@ -190,5 +190,35 @@ pub(crate) async fn every_member_sees_the_same_changes_in_order(url: String) -> 
     }
     known.retain(|_, document| !document.body.is_empty());
     assert_eq!((known.len(), Vec::from_iter(known.into_values())), (20, two.list("kind").await?));
+    Ok(())
+}
+
+pub(crate) async fn masks_stay_while_their_line_has_anything(url: String) -> Result<()> {
+    let db = node(&url, "one", 8).await?;
+    let lines = [1, 2, 3, 4, 5].map(|n| sandbox(n).id.to_string());
+    for line in &lines {
+        StateStore::write(&db, Document::new("masks", line, 1, "{}")).await?;
+    }
+    add(&db, &sandbox(1)).await?;
+    add(&db, &SandboxRow { mentions: vec![format!("line {}", lines[1])], ..sandbox(9) }).await?;
+    let descendant = format!(r#"{{"lineage":"{}"}}"#, lines[3]);
+    for (id, sandbox, manifest) in [("a", &*lines[2], "{}"), ("b", "gone", &descendant)] {
+        let row = CheckpointRow {
+            id: id.into(),
+            namespace: "default".into(),
+            sandbox: sandbox.into(),
+            node: "one".into(),
+            volume: id.into(),
+            image: "image".into(),
+            is_asked: true,
+            is_uploaded: false,
+            is_removed: false,
+            manifest: manifest.into(),
+        };
+        db.put_checkpoint(&row).await?;
+    }
+    db.sweep_masks().await?;
+    let left = StateStore::list(&db, "masks").await?;
+    assert_eq!(Vec::from_iter(left.into_iter().map(|it| it.id)), lines[..4]);
     Ok(())
 }

@@ -21,6 +21,7 @@ const OWN: &[Case<String>] = cases![
     a_note_of_the_largest_size_is_stored_and_found,
     fleet::a_node_writes_only_its_own_and_only_under_its_lease,
     fleet::a_lost_nodes_sandboxes_go_where_there_is_room,
+    fleet::masks_stay_while_their_line_has_anything,
     fleet::names_and_quotas_hold_across_nodes,
     fleet::every_member_sees_the_same_changes_in_order,
     vault::files_travel_encrypted_and_only_what_changed,

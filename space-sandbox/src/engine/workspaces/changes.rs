@@ -12,18 +12,13 @@ use base64::{Engine as _, prelude::BASE64_STANDARD};
 use space_core::{Error, ErrorKind, Result};
 use space_git::{Commit, Directory, Losses, Mark, Repository};
 
-use super::checkout::succeeded;
+use super::checkout::{succeeded, terminated};
 use crate::{
     Applied, PendingWork,
     api::requests::{KeepWork, OnSandbox},
     call::Target,
     engine::{Caller, Engine, cell::Cell},
 };
-
-/// Paths as `xargs -0` reads them.
-fn terminated(paths: &[PathBuf]) -> Vec<u8> {
-    paths.iter().flat_map(|path| [path.as_os_str().as_bytes(), b"\0"].concat()).collect()
-}
 
 impl Cell {
     /// Asks the guest about the files that would lose their content on the host, and returns the base
@@ -46,6 +41,7 @@ impl Cell {
         let present = HashSet::<_>::from_iter(present.map(Path::new));
         deleted.retain(|path| present.contains(&**path));
         succeeded(output)?;
+        repository.check_uncommitted_work_is_kept(taken, base, work).await?;
         repository.without(base, &deleted, &[base]).await
     }
 }
@@ -118,9 +114,12 @@ impl Engine {
         let is_on_branch = cell.live().work.on_branch.as_ref() == Some(&commit);
         let files = if is_on_branch { 0 } else { repository.count_changes(&base, &commit).await? };
         let branches = repository.saved_branches(cell.id).await?;
+        let directory = self.directory(cell)?;
         Ok((files > 0 || branches.is_some()).then(|| PendingWork {
             workspace: checkout.workspace.to_string(),
             repository: repository.path().into(),
+            directory: directory.map(|(path, _)| path),
+            base,
             commit,
             files,
             branches,

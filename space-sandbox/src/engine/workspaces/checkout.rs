@@ -2,6 +2,8 @@
 //! arrives in the repository.
 
 use std::{
+    os::unix::ffi::OsStrExt,
+    path::PathBuf,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -91,6 +93,11 @@ impl Cell {
     }
 }
 
+/// Paths as `xargs -0` reads them.
+pub(super) fn terminated(paths: &[PathBuf]) -> Vec<u8> {
+    paths.iter().flat_map(|path| [path.as_os_str().as_bytes(), b"\0"].concat()).collect()
+}
+
 /// What it printed.
 pub(super) fn succeeded(output: Output) -> Result<String> {
     let failure = failure("Git in the guest", output.status, &output.stderr);
@@ -109,9 +116,11 @@ impl Engine {
         let Checkout { workspace, branch, .. } = cell.checkout()?;
         let make = async {
             let repository = self.repository(&cell.namespace, &workspace).await?;
-            let taken = self.entry(&cell.namespace, &workspace)?.directory.clone();
+            let entry = self.entry(&cell.namespace, &workspace)?;
+            let taken = entry.directory.as_ref();
             let taken = taken.map(|(_, commit)| format!(", taken as {commit}")).unwrap_or_default();
             let wanted = format!("{branch} of {workspace}{taken}\n");
+            let wanted = [wanted.into(), terminated(&entry.included)].concat();
             let start = match repository.head(&branch).await? {
                 Some(_) => branch,
                 None => repository.default_branch().await?,

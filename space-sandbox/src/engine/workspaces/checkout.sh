@@ -81,6 +81,10 @@ add_all() {
 # Adds all files to the index. Git takes a repository within the checkout for a link to a commit,
 # unless a file in it is tracked. So each gets a placeholder, which adding all drops again.
 stage() {
+    # What was asked for is carried, though it is ignored.
+    [ ! -s .git/space-included ] || xargs -0 sh -c 'for it; do
+        [ ! -e "$it" ] || git --literal-pathspecs add --all --force --ignore-errors -- "$it" || :
+    done' - < .git/space-included 2> /dev/null
     add_all
     if [ -n "$unread" ] || git ls-files --stage | grep -q '^160000 '; then
         export verb theirs
@@ -107,14 +111,38 @@ distrust_index() {
     done
 }
 
-# Prints the id and the name of each branch and stash that is not saved with HEAD. A workspace that
-# was taken from a directory may go with its sandbox, so what is pushed to it counts too.
+# Prints a commit of the files of each linked worktree, and its path. The same files give the same one.
+other_worktrees() {
+    [ -d .git/worktrees ] || return 0
+    git worktree list --porcelain | sed -n '2,$s/^worktree //p' | while read -r path; do (
+        [ -e "$path/.git" ] || exit 0
+        unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
+        cd "$path"
+        index=$(git rev-parse --absolute-git-dir)/index
+        export GIT_INDEX_FILE="$index.space" GIT_AUTHOR_DATE='@1 +0000' GIT_COMMITTER_DATE='@1 +0000'
+        rm -f "$GIT_INDEX_FILE" "$GIT_INDEX_FILE.lock"
+        [ ! -e "$index" ] || cp -p "$index" "$GIT_INDEX_FILE"
+        git add --all >&2
+        read_head
+        tree=$(git write-tree)
+        [ "$tree" = "$head_tree" ] ||
+            head=$(git commit-tree --no-gpg-sign ${head:+-p "$head"} -m 'Work in progress' "$tree")
+        echo "$head the worktree $path"
+    ); done
+}
+
+# Prints the id and the name of each branch, tag, stash and worktree that is not saved with HEAD.
+# A workspace that was taken from a directory may go with its sandbox, so what is pushed to it counts too.
 other_branches() {
     case $(git config space.checkout) in
     *', taken as '*) pushed=refs/remotes/origin safe=$(git config space.checkout | sed 's/.* //') ;;
     *) pushed= safe=--remotes ;;
     esac
+    worktrees=$(other_worktrees)
+    tagged=$(git rev-list --simplify-by-decoration --tags --not --remotes $head)
     {
+        [ -z "$worktrees" ] || echo "$worktrees"
+        [ -z "$tagged" ] || git log --no-walk --format='%H %D' $tagged
         git for-each-ref --format='%(objectname) %(refname:short)' refs/heads $pushed
         [ ! -e .git/logs/refs/stash ] || git log --walk-reflogs --format='%H %gd' refs/stash
         cat .git/rebase-*/autostash .git/MERGE_AUTOSTASH 2> /dev/null | sed 's/$/ autostash/'
@@ -126,13 +154,17 @@ other_branches() {
 
 case $verb in
 make)
-    # ARGUMENT is the branch to begin from, and standard input says what is checked out.
+    # ARGUMENT is the branch to begin from, and standard input has a line that says what is checked
+    # out, and then the paths that were included.
     read -r wanted
     if present=$(git config space.checkout); then
-        [ "$present" = "$wanted" ] || refuse 'the sandbox has another checkout already' "$present"
+        # On another host, a plain workspace stands in for one that was taken from a directory.
+        [ "$present" = "$wanted" ] || [ "${present%, taken as *}" = "$wanted" ] ||
+            refuse 'the sandbox has another checkout already' "$present"
         exit
     fi
     (unset GIT_DIR GIT_WORK_TREE; git init --quiet)
+    cat > .git/space-included
     git config --remove-section remote.origin 2> /dev/null || :
     git remote add origin $url
     git fetch --quiet --update-shallow origin
