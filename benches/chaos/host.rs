@@ -1,18 +1,15 @@
 //! The machine under test: this one, or a sandbox whose power can be cut.
 
 use std::{
-    os::fd::{AsRawFd, OwnedFd},
     path::{Path, PathBuf},
     process::Stdio,
 };
 
 use anyhow::{Context, Result, ensure};
-use rustix::{
-    mount,
-    process::{Pid, Signal, kill_process},
-};
+use rustix::process::{Pid, Signal, kill_process};
 use serde::de::DeserializeOwned;
 use space_sandbox::{Backend, Runtime, Sandbox, Size, Timeline};
+use space_testbed::SmallDisk;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, BufReader},
     net::UnixListener,
@@ -25,16 +22,7 @@ pub(crate) struct Host {
     backend: Backend,
     directory: PathBuf,
     lab: Option<(Runtime, Sandbox)>,
-    /// A small filesystem for the home, which is mounted nowhere and goes with this.
-    own_disk: Option<OwnedFd>,
-}
-
-/// This needs root.
-fn small_filesystem() -> rustix::io::Result<OwnedFd> {
-    let context = mount::fsopen("tmpfs", mount::FsOpenFlags::FSOPEN_CLOEXEC)?;
-    mount::fsconfig_set_string(&context, "size", "4G")?;
-    mount::fsconfig_create(&context)?;
-    mount::fsmount(&context, mount::FsMountFlags::FSMOUNT_CLOEXEC, mount::MountAttrFlags::empty())
+    own_disk: Option<SmallDisk>,
 }
 
 impl Host {
@@ -43,11 +31,9 @@ impl Host {
         directory: &Path,
         backend: Backend,
         lab: Option<String>,
+        own_disk: Option<SmallDisk>,
     ) -> Result<Self> {
-        let own_disk = lab.is_none().then(small_filesystem).and_then(Result::ok);
-        let base = own_disk.as_ref().map_or(directory.into(), |disk| {
-            PathBuf::from(format!("/proc/{}/fd/{}", std::process::id(), disk.as_raw_fd()))
-        });
+        let base = own_disk.as_ref().map_or(directory, SmallDisk::path);
         let mark = fastrand::u64(1 << 20..1 << 40);
         let victim = Victim { home: base.join(format!("home-{mark}")), mark };
         let mut host = Self { victim, backend, directory: directory.into(), lab: None, own_disk };

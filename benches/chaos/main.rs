@@ -21,6 +21,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand};
 use fastrand::Rng;
 use space_sandbox::{Backend, Runtime};
+use space_testbed::SmallDisk;
 use tokio::time::{sleep, timeout};
 
 use crate::{
@@ -92,9 +93,14 @@ enum Blow {
     Power,
 }
 
-#[tokio::main]
-async fn main() -> Result<()> {
+fn main() -> Result<()> {
     let Arguments { plan, role } = Arguments::parse();
+    let can_mount = role.is_none() && plan.lab.is_none() && SmallDisk::prepare_process().is_ok();
+    play(plan, role, can_mount.then(|| SmallDisk::mount(4)).transpose()?)
+}
+
+#[tokio::main]
+async fn play(plan: Plan, role: Option<Role>, own_disk: Option<SmallDisk>) -> Result<()> {
     match role {
         Some(Role::Hostile) => return hostile::run(tempfile::tempdir()?.path(), &plan).await,
         Some(Role::Soak { lives }) => {
@@ -108,7 +114,7 @@ async fn main() -> Result<()> {
         None => {}
     }
     let directory = tempfile::tempdir()?;
-    let host = Host::new(directory.path(), plan.backend, plan.lab.clone()).await?;
+    let host = Host::new(directory.path(), plan.backend, plan.lab.clone(), own_disk).await?;
     let outcome = run(&host, &plan).await;
     host.clear_away().await.and(outcome)
 }

@@ -4,12 +4,14 @@
 //! directories, and `SPACE_TEST_WEED` is SeaweedFS. Every call blocks.
 
 mod cluster;
+mod disk;
 mod kubernetes;
 mod postgres;
 mod s3;
 mod service;
 
 pub use cluster::{Cluster, Member};
+pub use disk::SmallDisk;
 pub use kubernetes::Kubernetes;
 pub use postgres::Postgres;
 pub use s3::S3;

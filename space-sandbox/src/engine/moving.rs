@@ -156,7 +156,8 @@ impl Caller {
             // Its line may have sent more secrets since it left.
             let lineage = line.filter(|(it, _)| *it == self.namespace).map(|(_, line)| line);
             about.spec = Spec { authority, lineage, ..about.spec };
-            let detached = about.workspace.as_ref().filter(|_| request.checkout.workspace.is_none());
+            let detached =
+                about.workspace.as_ref().filter(|_| request.checkout.workspace.is_none());
             notices.extend(detached.map(|name| {
                 format!("it has a checkout of {name}, and was given no workspace, so its work is not saved and goes when it is removed")
             }));

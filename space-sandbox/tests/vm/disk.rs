@@ -1,44 +1,31 @@
 //! A host's disk that fills up, and the room that goes back to it.
 
-use std::{
-    fs,
-    os::{
-        fd::{AsRawFd, OwnedFd},
-        unix::fs::MetadataExt,
-    },
-    path::PathBuf,
-    sync::Arc,
-    time::Duration,
-};
+use std::{fs, os::unix::fs::MetadataExt, path::Path, sync::Arc, time::Duration};
 
-use rustix::{fs::FallocateFlags, mount};
+use rustix::fs::FallocateFlags;
 use space_sandbox::{
     ErrorKind::*,
     EventKind, Reason, Result, Runtime, Sandbox, Size, State, Stdio, Timeline,
     backend::{Directory, Shelf, Storage},
 };
+use space_testbed::SmallDisk;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use crate::{Fixture, assert_fails, builder, event, sh, small_root};
 
-/// A small filesystem that is mounted nowhere, and goes with this.
-struct Host(OwnedFd);
+struct Host(SmallDisk);
 
 impl Host {
-    fn new(size: Size) -> Self {
-        let context = mount::fsopen("tmpfs", mount::FsOpenFlags::FSOPEN_CLOEXEC).unwrap();
-        mount::fsconfig_set_string(&context, "size", size.as_bytes().to_string()).unwrap();
-        mount::fsconfig_create(&context).unwrap();
-        let flags = mount::FsMountFlags::FSMOUNT_CLOEXEC;
-        Self(mount::fsmount(&context, flags, mount::MountAttrFlags::empty()).unwrap())
+    fn new(gib: u32) -> Self {
+        Self(SmallDisk::mount(gib).unwrap())
     }
 
-    fn path(&self) -> PathBuf {
-        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd()).into()
+    fn path(&self) -> &Path {
+        self.0.path()
     }
 
     fn free(&self) -> u64 {
-        let stat = rustix::fs::fstatvfs(&self.0).unwrap();
+        let stat = rustix::fs::statvfs(self.path()).unwrap();
         stat.f_bavail * stat.f_frsize
     }
 
@@ -119,7 +106,7 @@ async fn writes_through_a_full_disk(host: &Host, runtime: Runtime) -> Result<()>
 }
 
 pub(crate) async fn a_full_disk_beneath_a_loop_image_pauses_writers(_: Fixture) -> Result<()> {
-    let host = Host::new(Size::gib(2));
+    let host = Host::new(2);
     let home = host.path().join("home");
     let runtime = builder(&home).open().await?;
     assert_eq!(runtime.storage().name, "btrfs");
@@ -128,7 +115,7 @@ pub(crate) async fn a_full_disk_beneath_a_loop_image_pauses_writers(_: Fixture) 
 
 /// Firecracker would report the failed write to its guest.
 pub(crate) async fn qemu_waits_at_a_write_to_a_full_disk(_: Fixture) -> Result<()> {
-    let host = Host::new(Size::gib(1));
+    let host = Host::new(1);
     let home = host.path().join("home");
     let storage = Arc::new(Directory::open(&home.join("storage"))?);
     let runtime = builder(&home).storage(storage).open().await?;
@@ -138,7 +125,7 @@ pub(crate) async fn qemu_waits_at_a_write_to_a_full_disk(_: Fixture) -> Result<(
 pub(crate) async fn history_gives_way_before_a_full_disk_and_room_goes_back(
     _: Fixture,
 ) -> Result<()> {
-    let host = Host::new(Size::gib(2));
+    let host = Host::new(2);
     let (home, empty) = (host.path().join("home"), host.free());
     let runtime = builder(&home).open().await?;
     let sandbox = small(&runtime, Timeline::default().disk_every(Duration::from_secs(1))).await?;

@@ -288,6 +288,7 @@ fn assert_fails<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, words: &
 }
 
 fn main() -> std::process::ExitCode {
+    let can_mount = space_testbed::SmallDisk::prepare_process().is_ok();
     let (tokio, home) = (tokio::runtime::Runtime::new().unwrap(), tempfile::tempdir().unwrap());
     let (shared, fleet) = (Arc::new(OnceCell::new()), Arc::new(OnceCell::new()));
     type Run = Box<dyn FnOnce(Fixture) -> BoxFuture<'static, Result<()>> + Send>;
@@ -296,9 +297,7 @@ fn main() -> std::process::ExitCode {
             (tokio.handle().clone(), home.path().to_owned(), shared.clone());
         let lacking = match () {
             () if env::var_os("SPACE_TEST_ROOT").is_none() => "needs `cargo xtask test`",
-            () if name.contains("full_disk") && !rustix::process::geteuid().is_root() => {
-                "needs root"
-            }
+            () if name.contains("full_disk") && !can_mount => "needs root",
             () if name.contains("_s3_") && env::var_os("SPACE_TEST_WEED").is_none() => {
                 "needs SeaweedFS"
             }

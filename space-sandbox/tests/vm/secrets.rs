@@ -200,6 +200,9 @@ pub(crate) async fn masks_follow_a_line_of_sandboxes(fixture: Fixture) -> Result
     let create = runtime.sandboxes().create(&fixture.template).policy(open.clone());
     let sandbox = create.durable(true).await?;
     let (early, before) = (sandbox.fork().durable(true).await?, sandbox.checkpoint().await?);
+    let scratch = tempfile::tempdir()?;
+    let earlier = space_sandbox::Bucket::new(scratch.path().to_string_lossy());
+    let left_early = early.push(&earlier).await?.name;
     sandbox.set_policy(Policy::new().allow(with_secret)).await?;
     sandbox.secret("TOKEN").set(TOKEN).await?;
     let send =
@@ -217,9 +220,11 @@ pub(crate) async fn masks_follow_a_line_of_sandboxes(fixture: Fixture) -> Result
     sandbox.secret("TOKEN").revoke().await?;
     sandbox.set_policy(open.clone()).await?;
     let fork = sandbox.fork().await?;
-    for relative in [&sandbox, &early, &fork] {
+    let back = runtime.sandboxes().pull(&earlier, left_early).policy(open.clone()).await?;
+    for relative in [&sandbox, &early, &fork, &back] {
         assert!(is_masked(relative).await?);
     }
+    back.remove().await?;
     unrelated.rewind(&before).discard().await?;
     assert!(is_masked(&unrelated).await?);
     let bucket = space_sandbox::Bucket::new(web.directory().to_string_lossy());
@@ -227,7 +232,7 @@ pub(crate) async fn masks_follow_a_line_of_sandboxes(fixture: Fixture) -> Result
     for relative in [&sandbox, &early, &fork, &unrelated] {
         relative.remove().await?;
     }
-    drop((sandbox, early, fork, unrelated));
+    drop((sandbox, early, fork, unrelated, back));
     let heir = runtime.sandboxes().create(&before).policy(open.clone()).await?;
     assert!(is_masked(&heir).await?);
 
