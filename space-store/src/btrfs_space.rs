@@ -1,7 +1,10 @@
 //! What Btrfs says of its space, and the calls that change which part of its device it uses. Each
 //! takes an open directory of the filesystem, and blocks. All but [`room`] need root.
 
-use std::{fs, fs::File, io, ops::Range, os::fd::AsRawFd, path::PathBuf};
+use std::{
+    fs, fs::File, io, ops::Range, os::fd::AsRawFd, path::PathBuf, sync::mpsc, thread,
+    time::Duration,
+};
 
 use space_core::{Room, Size};
 
@@ -10,6 +13,8 @@ const SYNC: libc::Ioctl = 0x9408;
 const TREE_SEARCH: libc::Ioctl = 0xd000_9411;
 const FS_INFO: libc::Ioctl = 0x8400_941f;
 const BALANCE: libc::Ioctl = 0xc400_9420;
+const BALANCE_CONTROL: libc::Ioctl = 0x4004_9421;
+const CANCEL: libc::c_ulong = 2;
 const FITRIM: libc::Ioctl = 0xc018_5879;
 
 const ROOT_TREE: u64 = 1;
@@ -99,15 +104,26 @@ pub(crate) fn resize(root: &File, size: Option<u64>) -> io::Result<()> {
     call(root, RESIZE, &mut argument)
 }
 
-/// Moves the data out of up to `most` chunks that are less than half full.
-pub(crate) fn compact(root: &File, most: u64) -> io::Result<()> {
+/// Moves the data out of a chunk that is less than half full. Snapshots may have to wait for that,
+/// and Btrfs can take minutes over it, so it is cancelled after `patience`.
+pub(crate) fn compact(root: &File, patience: Duration) -> io::Result<()> {
     const BY_USAGE_AND_LIMIT: u64 = 1 << 1 | 1 << 5;
     // The flags, and of the `btrfs_balance_args` for data its `usage`, `flags` and `limit`.
     let mut argument = [0; 1024];
-    for (at, value) in [(0, DATA), (24, 50), (80, BY_USAGE_AND_LIMIT), (88, most)] {
+    for (at, value) in [(0, DATA), (24, 50), (80, BY_USAGE_AND_LIMIT), (88, 1)] {
         put(&mut argument, at, value);
     }
-    call(root, BALANCE, &mut argument)
+    let (running, ended) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            while ended.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Timeout) {
+                // SAFETY: the argument is a number.
+                unsafe { libc::ioctl(root.as_raw_fd(), BALANCE_CONTROL, CANCEL) };
+            }
+        });
+        let _running = running;
+        call(root, BALANCE, &mut argument)
+    })
 }
 
 /// Discards the parts of the device that no chunk has, and if told to, the free space in chunks.

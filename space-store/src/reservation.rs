@@ -11,6 +11,7 @@ use std::{
     ops::Range,
     os::unix::fs::MetadataExt,
     sync::Mutex,
+    time::{Duration, Instant},
 };
 
 use rustix::{fs::FallocateFlags, io::Errno};
@@ -27,6 +28,9 @@ const CHUNK: u64 = 256 << 20;
 const SUPERBLOCKS: [u64; 3] = [0, 64 << 20, 256 << 30];
 /// How much is allocated between two looks at the host's free space.
 const PIECE: u64 = 16 << 20;
+/// How long emptying a chunk may take, and how long after a failure that is tried again.
+const MOVE_PATIENCE: Duration = Duration::from_secs(3);
+const MOVE_RETRY: Duration = Duration::from_secs(60);
 /// How much of the metadata stays allocated, so that the next runtime can empty a full home.
 const METADATA_AT_REST: u64 = 32 << 20;
 
@@ -44,6 +48,8 @@ struct State {
     /// The ranges of the image that are allocated.
     backed: Vec<Range<u64>>,
     is_shrunk: bool,
+    /// When the data of a chunk last could not be moved.
+    failed: Option<Instant>,
 }
 
 /// What is left of a device beside these ranges.
@@ -115,7 +121,7 @@ impl Reservation {
             btrfs_space::resize(&self.root, None)?;
         }
         let backed = if is_whole { ranges } else { std::mem::take(&mut state.backed) };
-        *state = State { free, backed, is_shrunk: !is_whole };
+        *state = State { free, backed, is_shrunk: !is_whole, failed: state.failed };
         Ok(())
     }
 
@@ -139,17 +145,27 @@ impl Reservation {
 
     /// Gives the host the chunks that are empty, or that can be emptied.
     pub(crate) fn release(&self) -> io::Result<()> {
-        let mut before = u64::MAX;
-        // Moving data may make a chunk, and a host that is full has nothing to put under it.
-        while !lock(&self.state).is_shrunk {
-            let slack = btrfs_space::slack(&self.root);
-            if slack <= CHUNK || slack >= before || btrfs_space::compact(&self.root, 4).is_err() {
-                break;
-            }
-            before = slack;
+        if btrfs_space::slack(&self.root) > 2 * CHUNK {
+            self.compact();
         }
         btrfs_space::commit(&self.root)?;
         self.trim(false).and_then(|()| self.renew())
+    }
+
+    fn compact(&self) {
+        let may_move = || {
+            let state = lock(&self.state);
+            // Moving data may make a chunk, and a host that is full has nothing to put under it.
+            !state.is_shrunk && state.failed.is_none_or(|time| time.elapsed() > MOVE_RETRY)
+        };
+        let mut misses = 0;
+        while misses < 2 && btrfs_space::slack(&self.root) > CHUNK && may_move() {
+            let before = btrfs_space::slack(&self.root);
+            if btrfs_space::compact(&self.root, MOVE_PATIENCE).is_err() {
+                lock(&self.state).failed = Some(Instant::now());
+            }
+            misses += u8::from(btrfs_space::slack(&self.root) >= before);
+        }
     }
 
     /// Gives the host all free space.
