@@ -122,7 +122,7 @@ pub(crate) async fn qemu_waits_at_a_write_to_a_full_disk(_: Fixture) -> Result<(
     writes_through_a_full_disk(&host, runtime).await
 }
 
-pub(crate) async fn history_gives_way_before_a_full_disk_and_room_goes_back(
+pub(crate) async fn slow_history_gives_way_before_a_full_disk_and_room_goes_back(
     _: Fixture,
 ) -> Result<()> {
     let host = Host::new(2);
@@ -182,7 +182,9 @@ pub(crate) async fn blocks_that_a_guest_frees_go_back_to_the_host(_: Fixture) ->
     Ok(())
 }
 
-pub(crate) async fn the_budget_takes_the_cache_first_while_a_build_runs(_: Fixture) -> Result<()> {
+pub(crate) async fn slow_the_budget_takes_the_cache_first_while_a_build_runs(
+    _: Fixture,
+) -> Result<()> {
     let home = tempfile::tempdir()?;
     let storage = Arc::new(Directory::open(&home.path().join("storage"))?);
     let open = || builder(home.path()).storage(storage.clone());

@@ -78,9 +78,9 @@ const OWN: &[Case<Fixture>] = cases![
     recovery::vms_outlive_the_threads_that_started_them,
     disk::a_full_disk_beneath_a_loop_image_pauses_writers,
     disk::qemu_waits_at_a_write_to_a_full_disk,
-    disk::history_gives_way_before_a_full_disk_and_room_goes_back,
+    disk::slow_history_gives_way_before_a_full_disk_and_room_goes_back,
     disk::blocks_that_a_guest_frees_go_back_to_the_host,
-    disk::the_budget_takes_the_cache_first_while_a_build_runs,
+    disk::slow_the_budget_takes_the_cache_first_while_a_build_runs,
     disk::a_guest_whose_disk_has_failed_is_not_saved,
     formats::what_each_release_stored_opens_whole,
     history::the_budget_takes_automatic_checkpoints_first,
@@ -287,6 +287,15 @@ fn assert_fails<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, words: &
     assert!(error.kind() == kind && error.to_string().contains(words), "{words}: {error:?}");
 }
 
+/// What takes long, and adds little to the same test on an embedded runtime or in the lab.
+fn is_slow(name: &str) -> bool {
+    let is_lab = env::var_os("SPACE_TEST_BACKEND").is_some_and(|name| name == "firecracker");
+    let repeated = ["connected::conformance::snapshots", "connected::conformance::stress"];
+    name.contains("slow_")
+        || repeated.iter().any(|it| name.starts_with(it))
+        || name.starts_with("disk::blocks_that") && !is_lab
+}
+
 fn main() -> std::process::ExitCode {
     let can_mount = space_testbed::SmallDisk::prepare_process().is_ok();
     let (tokio, home) = (tokio::runtime::Runtime::new().unwrap(), tempfile::tempdir().unwrap());
@@ -306,9 +315,7 @@ fn main() -> std::process::ExitCode {
             {
                 "needs PostgreSQL"
             }
-            () if name.contains("slow_") && env::var_os("SPACE_TEST_SLOW").is_none() => {
-                "needs --slow"
-            }
+            () if is_slow(&name) && env::var_os("SPACE_TEST_SLOW").is_none() => "needs --slow",
             () if name.contains("::firecracker_")
                 && env::var_os("SPACE_TEST_BACKEND").is_none_or(|name| name != "firecracker") =>
             {
