@@ -88,6 +88,11 @@ pub(crate) fn an_apply_goes_through_git_lfs(home: &Path) {
     let project = Project::new(home, &format!("{track}; {COMMIT}"));
     project.expect("create git --name d --dir .", 0);
     project.exec("d", "echo picture > logo.png; echo 2 > main.py");
+    // As where Git LFS is configured, and the runtime cannot find it.
+    project.sh("git config filter.lfs.process /missing/git-lfs");
+    assert_has(&project.expect("apply d", 125).1, "git-lfs");
+    assert_eq!(project.sh("ls; cat main.py"), "main.py\n1\n");
+    project.sh("git lfs install --local --force");
     project.expect("apply d", 0);
     assert_eq!(project.sh("cat logo.png main.py"), "picture\n2\n");
 }
