@@ -79,13 +79,15 @@ add_all() {
 }
 
 # Adds all files to the index. Git takes a repository within the checkout for a link to a commit,
-# unless a file in it is tracked. So each gets a placeholder, which adding all drops again.
+# unless a file in it is tracked. So each gets a placeholder, which adding all drops again, and is
+# listed in `nested`.
 stage() {
     # What was asked for is carried, though it is ignored.
     [ ! -s .git/space-included ] || xargs -0 sh -c 'for it; do
         [ ! -e "$it" ] || git --literal-pathspecs add --all --force --ignore-errors -- "$it" || :
     done' - < .git/space-included 2> /dev/null
     add_all
+    nested=
     if [ -n "$unread" ] || git ls-files --stage | grep -q '^160000 '; then
         export verb theirs
         rm -f .git/space-submodules
@@ -93,6 +95,7 @@ stage() {
             entered=$(git ls-files -z --stage --others --exclude-standard 2> /dev/null |
                 xargs -0 -r sh -ec "$enter" -)
             [ -n "$entered" ] || break
+            nested=$(printf '%s\n' "$nested" "$entered")
         done
         add_all
         refuse 'these submodules have work that is not pushed to their own repositories' \
@@ -150,6 +153,37 @@ other_branches() {
         [ "$id" = "$head" ] || [ -z "$(git rev-list -1 "$id" --not $safe $head)" ] ||
             echo "$id $name"
     done
+}
+
+# Takes directories. For each that is a repository, copies the branches, tags and stashes that only it
+# has into the checkout's, and prints their ids and names. Those of a clone come without their
+# history, which may be large or cut short. The same ones give the same ids.
+copy_nested='unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
+export GIT_AUTHOR_DATE="@1 +0000" GIT_COMMITTER_DATE="@1 +0000"
+for it; do
+    [ -n "$it" ] && [ -e "./$it/.git" ] || continue
+    inner() { git --git-dir="./$it/.git" "$@"; }
+    common=$(inner rev-parse --git-common-dir 2> /dev/null) && ! [ "$common" -ef .git ] || continue
+    known=$(git rev-parse --quiet --verify "$theirs:$it") || :
+    elsewhere=$(inner for-each-ref --count=1 refs/remotes; inner rev-parse --is-shallow-repository)
+    tips=$(inner log --ignore-missing --simplify-by-decoration --format="%H %D" \
+            HEAD --branches --tags --not --remotes $known -- | grep " ." || :
+        [ ! -e "$common/logs/refs/stash" ] || inner log --walk-reflogs --format="%H %gd" refs/stash --)
+    [ -z "$tips" ] || printf "%s\n" "$tips" | while read -r id name; do
+        [ "$elsewhere" = false ] || id=$(inner log -1 --format=%B "$id" -- |
+            inner commit-tree --no-gpg-sign "$id^{tree}")
+        if ! git rev-list --quiet --objects "$id" --not --all -- 2> /dev/null; then
+            echo "$id" | inner pack-objects --quiet --revs --stdout | git unpack-objects -q ||
+                { printf "the history of %s cannot be saved\n" "$it" >&2; exit 255; }
+        fi
+        printf "%s %s of %s\n" "$id" "$name" "$(printf %s "$it" | tr "\n" " ")"
+    done
+done'
+
+nested_branches() {
+    export theirs
+    { git ls-tree -r -d -z --name-only "$tree"; printf '%s\n' "$nested" | tr '\n' '\0'; } |
+        xargs -0 -r sh -ec "$copy_nested" -
 }
 
 case $verb in
@@ -242,7 +276,9 @@ save)
     distrust_index
     stage
     read_head
-    work=$head tree=$(git write-tree) others=$(other_branches) updates=
+    work=$head tree=$(git write-tree) updates=
+    inner=$(nested_branches)
+    others=$(other_branches; [ -z "$inner" ] || printf '%s\n' "$inner" | sort -u)
     state=$head:$tree:$([ -z "$others" ] || echo "$others" | git hash-object --stdin)
     if [ "$state" != "$argument" ]; then
         [ "$tree" = "$head_tree" ] ||
