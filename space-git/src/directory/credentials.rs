@@ -63,6 +63,7 @@ pub(super) fn is_credential(root: &Path, path: &Path) -> bool {
             has_private_key(&text)
                 || extension == "key" && content.starts_with(DER)
                 || matches!(name, ".npmrc" | ".yarnrc.yml") && has_registry_login(&text)
+                || matches!(name, "config" | ".gitconfig") && has_git_login(&text)
         })
 }
 
@@ -91,6 +92,16 @@ fn has_registry_login(text: &str) -> bool {
     text.lines().any(is_login)
 }
 
+/// In the URL of a remote, or in a header that Git sends.
+fn has_git_login(text: &str) -> bool {
+    let is_login = |line: &str| {
+        let server = line.split_once("http").and_then(|(_, it)| it.split_once("://"));
+        let server = server.and_then(|(_, it)| it.split('/').next());
+        server.is_some_and(|it| it.contains('@')) || line.contains("authorization:")
+    };
+    text.to_lowercase().lines().any(is_login)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -117,6 +128,9 @@ mod tests {
             (".config/git/credentials", String::new(), true),
             ("server.key", "0\u{2}\u{1}".into(), true),
             (".yarnrc.yml", "npmAuthToken: abc".into(), true),
+            ("mirror.git/config", "url = https://me:abc@git.example.test/a".into(), true),
+            (".gitconfig", "extraHeader = Authorization: Basic YTpi".into(), true),
+            ("other.git/config", "url = https://git.example.test/a@b".into(), false),
             ("notes.bak", "A=1".into(), false),
             (".env.example", "A=".into(), false),
             ("id_rsa.pub", format!("ssh-rsa {body}"), false),

@@ -123,6 +123,26 @@ impl<'a> Index<'a> {
         }
     }
 
+    /// The paths with any of these untracked files that a repository within the directory ignores by
+    /// rules of its own, such as its `info/exclude`.
+    pub(super) async fn ignored_by_nested(&self, files: &[PathBuf]) -> Result<Vec<PathBuf>> {
+        let root = &self.directory.path;
+        let paths = BTreeSet::from_iter(files.iter().flat_map(|it| it.ancestors()));
+        let is_nested = |it: &&&Path| it.parent().is_some() && root.join(it).join(".git").exists();
+        let mut ignored = Vec::new();
+        for top in Vec::from_iter(paths.iter().filter(is_nested)) {
+            let list = Git::as_user(&root.join(top));
+            let list = list.verb("ls-files -z --others --ignored --exclude-standard --directory");
+            let listed = match list.run().await {
+                Err(error) if error.message().contains("not a git repository") => continue,
+                listed => listed?,
+            };
+            ignored.extend(raw_fields(&listed).map(|it| top.join(path(it))));
+        }
+        ignored.retain(|it| paths.contains(&**it));
+        Ok(ignored)
+    }
+
     /// The untracked files at or below each of `paths`, ignored or not.
     pub(super) async fn untracked_in(&self, paths: &[PathBuf]) -> Result<BTreeSet<PathBuf>> {
         let mut files = BTreeSet::new();

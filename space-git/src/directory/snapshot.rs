@@ -40,6 +40,7 @@ impl Directory {
         let intended = index.git().verb("diff-files --name-only --relative --diff-filter=A -z");
         let intended = intended.run().await?;
         let mut untracked = index.untracked(&["--exclude-standard".as_ref()]).await?;
+        let ignored = index.ignored_by_nested(&untracked).await?;
         untracked.extend(raw_fields(&intended).map(path));
         let included = index.untracked_in(included).await?;
         let root = self.path.clone();
@@ -50,6 +51,7 @@ impl Directory {
 
         let exclusions = credentials
             .iter()
+            .chain(&ignored)
             .map(|it| OsString::from_iter([OsStr::new(":(exclude,literal)"), it.as_os_str()]));
         let add = index.git().verb("add --all --pathspec-from-file=- --pathspec-file-nul");
         add.input(terminated(exclusions.chain([".".into()]))).run().await?;
