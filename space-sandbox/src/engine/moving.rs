@@ -66,7 +66,8 @@ async fn open(_: Bucket) -> Result<Box<dyn Depot>> {
 impl Caller {
     pub(crate) async fn export(self, request: Export) -> Result<Sent> {
         let export = async {
-            let archive = ArchiveWriter::create(&request.path)?;
+            let path = request.path.clone();
+            let archive = blocking(move || ArchiveWriter::create(&path)).await?;
             let sent = self.send(&request.sandbox, &archive, EXPORTED.parse()?).await?;
             blocking(|| archive.finish()).await.map(|()| sent)
         };

@@ -23,11 +23,18 @@ pub struct ArchiveWriter {
 }
 
 impl ArchiveWriter {
-    /// Begins an archive that only its owner can read.
+    /// Begins an archive that only its owner can read. It may replace another archive or an empty
+    /// file, and nothing else. This blocks.
     pub fn create(path: &Path) -> Result<Self> {
         let path = std::path::absolute(path)?;
-        if path.metadata().is_ok_and(|old| !old.is_file()) {
-            return Err(Error::new(ErrorKind::InvalidInput, "it is not a regular file"));
+        if let Ok(old) = path.metadata() {
+            if !old.is_file() {
+                return Err(Error::new(ErrorKind::InvalidInput, "it is not a regular file"));
+            } else if old.len() > 0 && ArchiveReader::open(&path).is_err() {
+                let message = "a file is there, and it is not an exported sandbox";
+                return Err(Error::new(ErrorKind::AlreadyExists, message)
+                    .with_remedy("choose another path, or delete that file"));
+            }
         }
         let (file, draft) =
             tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?.into_parts();
