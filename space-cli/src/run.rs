@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 
-use space_sandbox::{Result, Runtime};
+use space_sandbox::{ErrorKind, Result, Runtime};
 
 use crate::{
     arguments::{Create, Exec},
@@ -47,13 +47,16 @@ pub(crate) async fn run(
         None if detach => sandbox.remove().await?,
         None => {}
         Some(workspace) => {
+            let saved = format!("refs/space/{}/saved of the workspace {workspace}", sandbox.id());
             match signals.interrupt(checkout.finish(runtime, &sandbox, workspace, output)).await {
+                Ok(Err(error)) if error.kind() == ErrorKind::Unavailable => {
+                    return Err(error.with_remedy(format!(
+                        "the work is on {saved}, or on a disk that `space timeline` lists as unsaved work"
+                    )));
+                }
                 Ok(finished) => finished?,
                 Err(code) => {
-                    let id = sandbox.id();
-                    remark(format!(
-                        "the work goes to refs/space/{id}/saved of the workspace {workspace}"
-                    ));
+                    remark(format!("the work goes to {saved}"));
                     return Ok(code);
                 }
             }

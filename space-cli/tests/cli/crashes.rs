@@ -19,13 +19,13 @@ pub(crate) fn a_crash_keeps_what_was_synced_and_the_next_caller_is_told(home: &P
     exec(home, "echo memory > /dev/shm/a");
     expect(&mut space(home, "suspend box"), 0);
     exec(home, "echo synced > /b; sync");
-    kill_vmm(home, "box");
+    kill_vmm(|words| space(home, words), "box");
     let (read, said) = exec(home, "cat /b");
     assert_eq!(read, "synced\n");
     assert!(said.contains("box: its VM died") && said.contains("processes are lost"), "{said}");
     assert_eq!(exec(home, "echo again > /b; sync").1, "");
 
-    kill_vmm(home, "box");
+    kill_vmm(|words| space(home, words), "box");
     let (read, said) = exec(home, "cat /b");
     let recovery = json(&mut space(home, "inspect box --json"), 0)["recovery"].take();
     let memory = recovery["memory"].as_str().unwrap();

@@ -67,8 +67,8 @@ fn until_ended(pid: &dyn std::fmt::Display) {
 }
 
 /// Kills a sandbox's VMM, and waits until the runtime knows.
-fn kill_vmm(home: &Path, name: &str) {
-    let vmm = || json(&mut space(home, &format!("inspect {name} --json")), 0)["vmm_pid"].as_i64();
+fn kill_vmm(space: impl Fn(&str) -> Command, name: &str) {
+    let vmm = || json(&mut space(&format!("inspect {name} --json")), 0)["vmm_pid"].as_i64();
     let pid = vmm().unwrap();
     kill_process(Pid::from_raw(pid.try_into().unwrap()).unwrap(), Signal::KILL).unwrap();
     while vmm() == Some(pid) {}
@@ -256,7 +256,7 @@ impl Drop for Home {
     }
 }
 
-fn main() {
+fn main() -> std::process::ExitCode {
     macro_rules! tests {
         ($($test:path),*) => { [$((stringify!($test), $test as fn(&Path))),*] };
     }
@@ -277,6 +277,9 @@ fn main() {
         work::only_a_real_deletion_deletes_on_the_host,
         work::work_that_git_overlooks_is_kept,
         work::the_files_of_a_nested_repository_come_back,
+        work::the_history_of_a_nested_repository_is_saved,
+        work::a_killed_runtime_keeps_the_work_of_a_run,
+        work::an_export_carries_a_checkout_and_replaces_only_an_archive,
         work::rm_saves_all_work_or_refuses,
         work::an_interrupted_run_keeps_and_names_its_work,
         work::untracked_credentials_stay_out_unless_they_are_asked_for,
@@ -290,6 +293,9 @@ fn main() {
         lifecycle::a_killed_runtime_leaves_its_sandboxes_to_the_next,
         lifecycle::a_pool_serves_a_create_within_the_budget
     ];
+    // Each of these has a namespace in one home, so that their template is booted once.
+    let shares_home = |name: &str| name.starts_with("work::") && !name.contains("killed_runtime");
+    let shared = Home(tempfile::tempdir().unwrap());
     let trials = tests.map(|(name, test)| {
         let lacking = match () {
             () if env::var_os("SPACE_TEST_ROOT").is_none() => "needs `cargo xtask test`",
@@ -298,9 +304,13 @@ fn main() {
             }
             () => "",
         };
-        Trial::test(name, move || Ok(tempfile::tempdir().map(|home| test(Home(home).0.path()))?))
-            .with_ignored_flag(!lacking.is_empty())
-            .with_kind(lacking)
+        let shared = shares_home(name).then(|| shared.0.path().to_owned());
+        let run = move || {
+            let own = Home(tempfile::tempdir()?);
+            test(shared.as_deref().unwrap_or(own.0.path()));
+            Ok(())
+        };
+        Trial::test(name, run).with_ignored_flag(!lacking.is_empty()).with_kind(lacking)
     });
-    libtest_mimic::run(&Arguments::from_args(), trials.into()).exit();
+    libtest_mimic::run(&Arguments::from_args(), trials.into()).exit_code()
 }

@@ -5,32 +5,37 @@ use std::{
     io::{BufRead, BufReader},
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    sync::atomic::{AtomicUsize, Ordering},
 };
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{expect, json, kill_vmm, space, teams::sh};
+use crate::{expect, json, kill_vmm, space, status, teams::sh, until_ended};
 
-/// A repository on the host, and a template that has Git.
+/// A repository on the host, and a namespace with a template that has Git.
 struct Project<'a> {
     home: &'a Path,
+    namespace: String,
     path: PathBuf,
     _scratch: tempfile::TempDir,
 }
 
 impl<'a> Project<'a> {
     fn new(home: &'a Path, script: &str) -> Self {
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
         let scratch = tempfile::tempdir().unwrap();
         let path = scratch.path().join("project");
         sh(scratch.path(), &format!("git init -qb main project; cd project; {script}"));
         let root = env::var("SPACE_TEST_ROOT").unwrap();
-        expect(&mut space(home, &format!("template build git --from tar:{root} --memory 256M")), 0);
-        Self { home, path, _scratch: scratch }
+        let namespace = format!("project-{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        let project = Self { home, namespace, path, _scratch: scratch };
+        project.expect(&format!("template build git --from tar:{root} --memory 256M"), 0);
+        project
     }
 
     fn space(&self, words: &str) -> Command {
         let mut command = space(self.home, words);
-        command.current_dir(&self.path);
+        command.current_dir(&self.path).env("SPACE_NAMESPACE", &self.namespace);
         command
     }
 
@@ -107,7 +112,7 @@ pub(crate) fn only_a_real_deletion_deletes_on_the_host(home: &Path) {
         project.sh("ls | xargs")
     };
     assert_eq!(apply("d", "echo 1 > a"), "a first\n");
-    kill_vmm(home, "d");
+    kill_vmm(|words| project.space(words), "d");
     assert_eq!(apply("d", "echo 1 > b"), "a b first\n");
     project.expect("fork d --name fork", 0);
     project.expect(&format!("rewind d {checkpoint}"), 0);
@@ -123,7 +128,7 @@ pub(crate) fn only_a_real_deletion_deletes_on_the_host(home: &Path) {
     project.exec("d", "echo 1 > e");
     project.expect("apply d", 0);
     project.exec("d", ": > e; sync");
-    kill_vmm(home, "d");
+    kill_vmm(|words| project.space(words), "d");
     assert_has(&project.expect("apply d", 125).1, "`touch` them:\ne");
     project.sh("mkdir ../other; echo > ../other/x");
     project.expect("create git --name other --dir ../other", 0);
@@ -196,6 +201,78 @@ pub(crate) fn the_files_of_a_nested_repository_come_back(home: &Path) {
     assert_eq!(project.expect("apply d", 0).0, "added   lib/next.c\n");
 }
 
+pub(crate) fn the_history_of_a_nested_repository_is_saved(home: &Path) {
+    let project = Project::new(home, &format!("echo > first; {COMMIT}"));
+    project.expect("create git --name d --dir .", 0);
+    project.exec(
+        "d",
+        r#"git config --global user.name a; git config --global user.email a@example.test
+        write() { echo $1 > file; git add file; git commit -qm $1; }
+        git init -qb main /tmp/library; cd /tmp/library; write old; write upstream
+        git clone -q --depth 1 file:///tmp/library /workspace/clone; cd /workspace/clone
+        git checkout -qb fix; write fix; git checkout -q main
+        git init -qb main '../my app'; cd '../my app'; write one; write two
+        git checkout -qb side; write side; git checkout -q main; echo stash > file; git stash -q"#,
+    );
+    // From here on, Git takes them for plain directories.
+    project.expect("submit d -m files", 0);
+    let emptied = "git init -q bare; cd bare; touch a; git add a; git commit -qm gone; git rm -q a";
+    project.exec("d", emptied);
+    assert_has(&project.expect("rm d", 0).1, "other branches and stashes are saved");
+    let saved = "$(git for-each-ref --format='%(refname)' 'refs/space/*/branches')";
+    let listed = project.in_workspace(&format!("git show -s --format=%b {saved}"));
+    let show = |name: &str, what: &str| {
+        let line = listed.lines().find(|it| it.ends_with(name)).expect(&listed);
+        project.in_workspace(&what.replace("ID", &line[..40]))
+    };
+    assert_eq!(show("side of my app", "git log --format=%s ID | xargs"), "side two one\n");
+    assert_eq!(show("stash@{0} of my app", "git show ID:file"), "stash\n");
+    assert_eq!(show("fix of clone", "git log --format=%s ID; git show ID:file"), "fix\nfix\n");
+    assert_eq!(show(" of bare", "git log --format=%s ID"), "gone\n");
+    assert_eq!(listed.matches(" of clone").count(), 1, "{listed}");
+}
+
+pub(crate) fn a_killed_runtime_keeps_the_work_of_a_run(home: &Path) {
+    let project = Project::new(home, &format!("echo > first; {COMMIT}"));
+    let mut run = project.space("run git --dir . -- sh -c");
+    run.arg("echo work > made; sync; echo up; sleep 600");
+    let mut run = run.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    BufReader::new(run.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    let vmm = json(&mut project.space("ls --json"), 0)[0]["vmm_pid"].clone();
+    let runtime = status(&vmm, 3).unwrap();
+    kill_process(Pid::from_raw(runtime.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+    let said = String::from_utf8(run.wait_with_output().unwrap().stderr).unwrap();
+    assert_has(&said, "`space timeline`");
+    until_ended(&runtime);
+
+    let kept = json(&mut project.space("timeline --json"), 0)["checkpoints"][0].take();
+    assert_has(kept["label"].as_str().unwrap(), "unsaved work of");
+    assert_eq!(project.expect("ls --json", 0).0, "[]\n");
+    project.expect(&format!("cp {}:/workspace/made ../kept", kept["id"].as_str().unwrap()), 0);
+    assert_eq!(project.sh("cat ../kept"), "work\n");
+}
+
+pub(crate) fn an_export_carries_a_checkout_and_replaces_only_an_archive(home: &Path) {
+    let project = Project::new(home, &format!("echo mine > first; {COMMIT}"));
+    project.expect("create git --name d --dir .", 0);
+    assert_has(&project.expect("export d first", 125).1, "not an exported sandbox");
+    assert_eq!(project.sh("cat first; touch ../archive"), "mine\n");
+    project.expect("export d ../archive", 0);
+    project.exec("d", "echo work > made");
+    project.expect("export d ../archive", 0);
+
+    assert_has(&project.expect("import ../archive --name loose", 0).1, "was given no workspace");
+    let source = json(&mut project.space("workspace ls --json"), 0)[0].take();
+    let [name, path] = ["name", "path"].map(|it| source[it].as_str().unwrap());
+    project.expect("rm d", 0);
+    project.sh(&format!("git clone -q --bare {path} ../copy"));
+    project.expect(&format!("workspace rm {name}"), 0);
+    project.expect(&format!("workspace create {name} --from ../copy"), 0);
+    project.expect(&format!("import ../archive --workspace {name}"), 0);
+    project.expect("submit d -m moved", 0);
+    assert_eq!(project.in_workspace("git show main:made"), "work\n");
+}
+
 pub(crate) fn rm_saves_all_work_or_refuses(home: &Path) {
     let project = Project::new(home, &format!("echo > first; {COMMIT}"));
     project.expect("create git --name d --dir . --user daemon", 0);
@@ -259,11 +336,13 @@ pub(crate) fn untracked_credentials_stay_out_unless_they_are_asked_for(home: &Pa
     project.sh(
         "git add -N .env.local; echo plain > notes; openssl genpkey -algorithm ed25519 -out deploy",
     );
-    let (listed, said) = project.expect("run git --dir . -- ls -A", 0);
-    assert_eq!(listed, ".git\nfirst\nnotes\n");
+    project
+        .sh("git init -q app; echo '/local.*' > app/.git/info/exclude; touch app/local.yml app/a");
+    let (listed, said) = project.expect("run git --dir . -- ls -A . app", 0);
+    assert_eq!(listed, ".:\n.git\napp\nfirst\nnotes\n\napp:\na\n");
     assert_has(&said, "left out .env.local, which is a credential");
     assert_has(&said, "left out deploy, which is a credential");
-    project.sh("git reset -q");
+    project.sh("git reset -q; rm -rf app");
     let (read, said) = project.expect("run git --dir . --include .env.local -- cat .env.local", 0);
     assert_eq!(read, "TOKEN=hush\n");
     assert!(said.contains("deploy") && !said.contains(".env.local"), "{said}");

@@ -272,7 +272,7 @@ impl Engine {
         if let Some((fleet, node)) = self.node() {
             return self.write_row(fleet, node, cell, record, generation).await;
         }
-        match record.durable {
+        match record.is_stored() {
             true => {
                 self.state
                     .write(Document::new(KIND, cell.id, generation, stored::encode(record)?))

@@ -141,9 +141,10 @@ impl Engine {
         for cell in engine.cells() {
             let (is_over, is_settled) = {
                 let live = cell.live();
-                (live.is_over(), live.is_settled())
+                let is_orphan = !live.record.durable && !engine.is_in_cluster();
+                (live.is_over() || is_orphan, live.is_settled())
             };
-            // One whose time ran out while no runtime was there is not seen again.
+            // One whose time ran out, or whose handles went with the last runtime, is not seen again.
             if is_over {
                 engine
                     .remove(&cell)

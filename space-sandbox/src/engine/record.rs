@@ -25,7 +25,6 @@ pub(crate) struct Record {
     pub(super) name: Option<Name>,
     /// The idempotency key that it was created under, and the digest of that request.
     pub(super) key: Option<(String, Digest)>,
-    /// Outside a cluster, only a durable sandbox's record is stored.
     pub(super) durable: bool,
     /// Whether it is there only to have its files read.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -147,6 +146,12 @@ impl Record {
             [Mention::Agent(&grant.agent), Mention::Grant(grant.id)].into_iter().chain(original)
         });
         grants.chain(self.checkout.iter().map(|it| Mention::Workspace(&it.workspace)))
+    }
+
+    /// Whether the next runtime of a home must know of it. An ephemeral sandbox dies with its
+    /// runtime, but its disk may have work that was not saved.
+    pub(super) fn is_stored(&self) -> bool {
+        self.durable || self.checkout.is_some()
     }
 
     /// The line of sandboxes whose masks it shares.

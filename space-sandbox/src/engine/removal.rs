@@ -90,14 +90,14 @@ impl Engine {
             live.pin = None;
             (std::mem::take(&mut live.presence), live.record.clone(), live.generation)
         };
-        self.dismiss(presence, record.vm, cell.interrupted("removed")).await?;
+        self.dismiss(presence, record.vm.clone(), cell.interrupted("removed")).await?;
         self.catalog.drop_automatic(cell.id);
         let collected = self.collect().await;
         #[cfg(feature = "cluster")]
         if let Some((fleet, node)) = self.node() {
             node.remove_row(fleet, cell.id).await;
         }
-        if record.durable && !self.is_in_cluster() {
+        if record.is_stored() && !self.is_in_cluster() {
             self.state.remove(Document::new(KIND, cell.id, generation, "")).await?;
         }
         space_core::lock(&self.registry).remove(cell);
