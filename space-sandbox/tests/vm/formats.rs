@@ -134,6 +134,8 @@ async fn check(sample: &Path, fixture: Fixture) -> Result<()> {
     assert_eq!(sandbox.fs().read("/mark").await?, b"first");
     let imported = owner.sandboxes().import(sample.join("archive")).name("imported").await?;
     assert_eq!(imported.fs().read("/mark").await?, b"second");
+    let authority = "/usr/local/share/ca-certificates/space-gateway.crt";
+    assert_eq!(imported.fs().read(authority).await?, sandbox.fs().read(authority).await?);
     let new = runtime.sandboxes().create("bare").await?;
     assert_eq!(new.fs().read("/built").await?, b"by a step");
     tokio::try_join!(sandbox.remove(), imported.remove(), new.remove())?;

@@ -18,7 +18,10 @@ pub(crate) fn git(repository: &Path, words: &str) -> String {
 
 pub(crate) async fn stale_work_merges_and_a_retry_lands_once(fixture: Fixture) -> Result<()> {
     let runtime = fixture.tenant().await?;
-    let path = &runtime.workspaces().create("shop").await?.path;
+    runtime.workspaces().create("shop").await?;
+    // On a cluster the path is that of a mirror, which this call brings up to date.
+    let in_shop =
+        async |words: &str| git(&runtime.workspaces().get("shop").await.unwrap().path, words);
     let one = runtime.sandboxes().create("debian").user("daemon").workspace("shop").await?;
     sh(&one, "seq 30 > list; echo '*.log' > .gitignore").await?;
     assert!(matches!(one.submit("'$(first)'").await?, Submission::Landed { merged: false, .. }));
@@ -43,14 +46,14 @@ pub(crate) async fn stale_work_merges_and_a_retry_lands_once(fixture: Fixture) -
         matches!(again, Submission::AlreadyThere { ref commit, .. } if *commit == head),
         "{again}"
     );
-    assert_eq!(git(path, "rev-list --count --no-merges main"), "4");
-    assert_eq!(git(path, "log -1 --format=%s main --grep=first"), "'$(first)'");
+    assert_eq!(in_shop("rev-list --count --no-merges main").await, "4");
+    assert_eq!(in_shop("log -1 --format=%s main --grep=first").await, "'$(first)'");
 
     sh(&two, "sed -i s/^1$/uno/ list").await?;
     let Submission::Rejected { conflicts, kept, .. } = two.submit("uno").await? else { panic!() };
     let hunk = &conflicts[0].hunks[0];
     assert_eq!((&*conflicts[0].path, &*hunk.present, &*hunk.proposed), ("list", "one\n", "uno\n"));
-    assert!(git(path, &format!("show {kept}:list")).starts_with("uno"));
+    assert!(in_shop(&format!("show {kept}:list")).await.starts_with("uno"));
     assert_fails(two.sync().await, Conflict, "a.log\nb.log");
     sh(&two, "mv a.log c.log; mv b.log d.log; echo new > draft; sed -i s/^15$/fifteen/ list")
         .await?;
@@ -60,7 +63,7 @@ pub(crate) async fn stale_work_merges_and_a_retry_lands_once(fixture: Fixture) -
     assert_eq!(sh(&two, resolve).await?, "mine\nmine\n?? draft");
     sh(&two, "touch .git/index.lock .git/space-busy # as a killed submit leaves it").await?;
     assert!(matches!(two.submit("resolved").await?, Submission::Landed { .. }));
-    assert_eq!(git(path, "grep -h [a-z] main -- list"), "uno\nfifteen\nthirty");
+    assert_eq!(in_shop("grep -h [a-z] main -- list").await, "uno\nfifteen\nthirty");
 
     let stash = "echo a > draft; git stash -q; echo b > draft; git commit -qam b; ! git stash pop";
     sh(&two, stash).await?;
