@@ -31,8 +31,8 @@ use crate::{
     victim::{Census, Errand, Victim},
 };
 
-/// Only what hangs takes this long.
-const PATIENCE: Duration = Duration::from_secs(300);
+/// Only what hangs takes this long. After a power cut in an emulated lab, four guests may boot at once.
+const PATIENCE: Duration = Duration::from_secs(900);
 
 #[derive(Parser)]
 #[command(args_override_self = true)]

@@ -7,18 +7,14 @@ mod fixtures;
 mod fuzz;
 mod lab;
 mod package;
+mod suite;
 mod system;
 mod upgrade;
 
-use std::process::Command;
-
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use xshell::{Shell, cmd};
 
-use crate::{
-    build::{Programs, WORKSPACE},
-    lab::Lab,
-};
+use crate::{build::Programs, lab::Lab};
 
 const USAGE: &str = "usage: cargo xtask TASK
   demo                    run examples/quickstart.rs
@@ -42,17 +38,10 @@ fn main() -> Result<()> {
     sh.change_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
     match arguments[..] {
         ["demo"] => example(&sh, &prepare(&sh, "dev")?, "quickstart"),
-        ["test"] => test(&sh, &prepare(&sh, "dev")?),
+        ["test"] => suite::run(&sh, &prepare(&sh, "dev")?, suite::QUICK),
         ["test", "--slow"] => {
             sh.set_var("SPACE_TEST_SLOW", "1");
-            let programs = prepare(&sh, "dev")?;
-            test(&sh, &programs)?;
-            upgrade::test(&sh, &programs)?;
-            sh.cmd(programs.path("space-bench")?).arg("cluster").run()?;
-            chaos(&sh, &programs, &[])?;
-            chaos(&sh, &programs, &["soak"])?;
-            fuzz::build(&sh)?;
-            Lab::new(&sh, &programs)?.chaos(&[])
+            suite::run(&sh, &prepare(&sh, "dev")?, suite::SLOW)
         }
         ["chaos", "--lab", ref rest @ ..] => Lab::new(&sh, &prepare(&sh, "dev")?)?.chaos(rest),
         ["chaos", ref rest @ ..] => chaos(&sh, &prepare(&sh, "dev")?, rest),
@@ -101,45 +90,6 @@ fn lint(sh: &Shell) -> Result<()> {
 
 fn chaos(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Result<()> {
     Ok(sh.cmd(programs.path("space-chaos")?).args(arguments).run()?)
-}
-
-/// Each of the other tasks uses one processor and often waits, so they run beside the Rust tests.
-fn test(sh: &Shell, programs: &Programs) -> Result<()> {
-    let mut tasks = vec!["clients", "examples", "lab --short"];
-    if lab::firecracker(sh).is_none() {
-        println!("The lab will not run: there is no Firecracker in SPACE_FIRECRACKER or on PATH.");
-        tasks.pop();
-    }
-    let mut running = Vec::new();
-    for task in tasks {
-        let log = tempfile::NamedTempFile::new()?;
-        let mut command = Command::from(sh.cmd(programs.path("xtask")?).args(task.split(' ')));
-        command.stdout(log.as_file().try_clone()?).stderr(log.as_file().try_clone()?);
-        running.push((task, command.spawn()?, log));
-    }
-    let mut outcome = test_on_qemu(sh, programs);
-    for (task, mut child, log) in running {
-        println!("Waiting for `{task}`, which writes to {}", log.path().display());
-        let status = child.wait()?;
-        std::io::copy(&mut log.reopen()?, &mut std::io::stdout())?;
-        if !status.success() {
-            outcome = outcome.and(Err(anyhow!("`cargo xtask {task}` failed")));
-        }
-    }
-    outcome
-}
-
-fn test_on_qemu(sh: &Shell, programs: &Programs) -> Result<()> {
-    fixtures::make_large(sh)?;
-    sh.set_var("SPACE_TEST_EXAMPLE", programs.path("credentials")?);
-    // The Btrfs tests mount loop images, and those of the walls make users and cgroups.
-    let runner = (!system::is_root(sh))
-        .then_some(("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo -E"));
-    let tests = || cmd!(sh, "cargo test {WORKSPACE...} --no-fail-fast").envs(runner);
-    tests().env("SPACE_TEST_BACKEND", "qemu").run()?;
-    tests().args(["--lib", "--quiet", "--", "--ignored", "walls::"]).run()?;
-    chaos(sh, programs, &["hostile"])?;
-    chaos(sh, programs, &["--kills=30"])
 }
 
 fn examples(sh: &Shell, programs: &Programs) -> Result<()> {

@@ -1,0 +1,92 @@
+//! The stages of `cargo xtask test`. A failure stops none of the others, and the end lists them all.
+
+use std::{process::Command, time::Instant};
+
+use anyhow::{Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::{
+    build::{Programs, WORKSPACE},
+    chaos, fixtures, fuzz, lab, system, upgrade,
+};
+
+pub(crate) struct Stage {
+    name: &'static str,
+    run: fn(&Shell, &Programs) -> Result<()>,
+    /// The tasks that run meanwhile. Each uses one processor, and often waits.
+    beside: &'static [&'static str],
+}
+
+pub(crate) const QUICK: &[Stage] = &[Stage {
+    name: "the tests",
+    run: test_on_qemu,
+    beside: &["clients", "examples", "lab --short"],
+}];
+
+pub(crate) const SLOW: &[Stage] = &[
+    Stage { name: "the tests", run: test_on_qemu, beside: &["clients", "examples", "chaos soak"] },
+    Stage { name: "the cluster's benchmark", run: bench_cluster, beside: &[] },
+    Stage {
+        name: "the upgrade, chaos and the fuzz targets",
+        run: long_runs,
+        beside: &["lab", "chaos --lab"],
+    },
+];
+
+pub(crate) fn run(sh: &Shell, programs: &Programs, stages: &[Stage]) -> Result<()> {
+    let (mut report, mut failures) = (Vec::new(), 0);
+    for stage in stages {
+        let (began, mut running) = (Instant::now(), Vec::new());
+        for &task in stage.beside {
+            if task.contains("lab") && lab::firecracker(sh).is_none() {
+                let why = "there is no Firecracker in SPACE_FIRECRACKER or on PATH";
+                report.push(format!("not run  {task}: {why}"));
+                continue;
+            }
+            let log = tempfile::NamedTempFile::new()?;
+            let mut command = Command::from(sh.cmd(programs.path("xtask")?).args(task.split(' ')));
+            command.stdout(log.as_file().try_clone()?).stderr(log.as_file().try_clone()?);
+            println!("`{task}` writes to {}", log.path().display());
+            running.push((task, command.spawn()?, log));
+        }
+        let mut note = |name: &str, outcome: Result<(), String>| {
+            failures += usize::from(outcome.is_err());
+            report.push(match outcome {
+                Ok(()) => format!("passed   {name}"),
+                Err(error) => format!("FAILED   {name}: {error}"),
+            });
+        };
+        note(stage.name, (stage.run)(sh, programs).map_err(|error| format!("{error:#}")));
+        for (task, mut child, log) in running {
+            let status = child.wait()?;
+            std::io::copy(&mut log.reopen()?, &mut std::io::stdout())?;
+            note(task, status.success().then_some(()).ok_or(status.to_string()));
+        }
+        report.push(format!("         that stage took {} s", began.elapsed().as_secs()));
+    }
+    println!("\n{}", report.join("\n"));
+    ensure!(failures == 0, "{failures} of these failed");
+    Ok(())
+}
+
+fn test_on_qemu(sh: &Shell, programs: &Programs) -> Result<()> {
+    fixtures::make_large(sh)?;
+    sh.set_var("SPACE_TEST_EXAMPLE", programs.path("credentials")?);
+    // The Btrfs tests mount loop images, and those of the walls make users and cgroups.
+    let runner = (!system::is_root(sh))
+        .then_some(("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo -E"));
+    let tests = || cmd!(sh, "cargo test {WORKSPACE...} --no-fail-fast").envs(runner);
+    tests().env("SPACE_TEST_BACKEND", "qemu").run()?;
+    tests().args(["--lib", "--quiet", "--", "--ignored", "walls::"]).run()?;
+    chaos(sh, programs, &["hostile"])?;
+    chaos(sh, programs, &["--kills=30"])
+}
+
+fn bench_cluster(sh: &Shell, programs: &Programs) -> Result<()> {
+    Ok(sh.cmd(programs.path("space-bench")?).arg("cluster").run()?)
+}
+
+fn long_runs(sh: &Shell, programs: &Programs) -> Result<()> {
+    let outcomes = [upgrade::test(sh, programs), chaos(sh, programs, &[]), fuzz::build(sh)];
+    outcomes.into_iter().collect()
+}
