@@ -29,7 +29,7 @@ pub(crate) const SLOW: &[Stage] = &[
     Stage {
         name: "the upgrade, chaos and the fuzz targets",
         run: long_runs,
-        beside: &["lab", "chaos --lab"],
+        beside: &["lab --short", "chaos --lab"],
     },
 ];
 

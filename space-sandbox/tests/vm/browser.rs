@@ -13,7 +13,16 @@ const SITE: &str = r#"<form onsubmit="document.cookie = 'user=' + this.user.valu
 
 const VISIT: &str = r#"
 import sys
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Error, sync_playwright
+
+def patiently(navigate):
+    """Chromium gives a handshake 30 s, which it can use up by itself on a busy emulator."""
+    while True:
+        try:
+            return navigate()
+        except Error as error:
+            if "ERR_TIMED_OUT" not in error.message:
+                raise
 
 endpoint, site, picture, user = sys.argv[1:]
 with sync_playwright() as playwright:
@@ -21,13 +30,13 @@ with sync_playwright() as playwright:
     page = browser.contexts[0].pages[0]
     page.set_default_timeout(300_000)
     if user:
-        page.goto(site)
+        patiently(lambda: page.goto(site))
         assert page.inner_text("h1") == "nobody"
         page.fill("input", user)
         with page.expect_navigation():
             page.click("button")
     else:
-        page.reload()
+        patiently(page.reload)
     page.screenshot(path=picture)
     print(page.inner_text("h1"))
 "#;
