@@ -32,6 +32,12 @@ pub(crate) fn heap() -> u64 {
     (usage.uordblks + usage.hblkhd) as u64 >> 10
 }
 
+/// The KiB of those that are SQLite's, which is mostly its cache of pages.
+pub(crate) fn sqlite_heap() -> u64 {
+    // SAFETY: the call takes no pointer.
+    unsafe { rusqlite::ffi::sqlite3_memory_used() }.cast_unsigned() >> 10
+}
+
 pub(crate) fn descriptors() -> Result<u64> {
     Ok(fs::read_dir("/proc/self/fd")?.count() as u64)
 }

@@ -25,19 +25,21 @@ const HOST: &str = "api.example.test";
 const WARM_UP: u64 = 100;
 const AT_ONCE: usize = 2;
 
-/// Each thing that is counted, and how far it may grow. SQLite's log and page cache have a few MiB.
-const ALLOWED: [(&str, u64); 8] = [
+/// Each thing that is counted, and how far it may grow. SQLite's log has up to 4 MiB and its cache 2,
+/// which fills with the masks that stay for an hour after their line.
+const ALLOWED: [(&str, u64); 9] = [
     ("descriptors", 0),
     ("threads", 0),
     ("child processes", 0),
     ("volumes", 0),
     ("heap, KiB", 1024),
+    ("SQLite's heap, KiB", 2 << 10),
     ("resident, KiB", 4 << 10),
     ("storage, KiB", 4 << 10),
     ("rest of the home, KiB", 4 << 10),
 ];
 
-async fn count(home: &Path, storage: &dyn Storage) -> Result<[u64; 8]> {
+async fn count(home: &Path, storage: &dyn Storage) -> Result<[u64; 9]> {
     footprint::trim()?;
     // These come first, as looking at the storage starts threads.
     let (descriptors, threads) = (footprint::descriptors()?, footprint::status("Threads")?);
@@ -46,9 +48,10 @@ async fn count(home: &Path, storage: &dyn Storage) -> Result<[u64; 8]> {
         volumes += storage.list(*shelf).await?.len() as u64;
     }
     ensure!(volumes > 0, "the template is not counted");
-    let (heap, resident) = (footprint::heap(), footprint::status("RssAnon")?);
+    let (children, sqlite) = (footprint::children()?, footprint::sqlite_heap());
+    let (heap, resident) = (footprint::heap() - sqlite, footprint::status("RssAnon")?);
     let (stored, rest) = (storage.used().await?.as_bytes() >> 10, size(home)? >> 10);
-    Ok([descriptors, threads, footprint::children()?, volumes, heap, resident, stored, rest])
+    Ok([descriptors, threads, children, volumes, heap, sqlite, resident, stored, rest])
 }
 
 /// The disk that a directory takes, apart from the storage, and from the audit logs, which stay 30 days.

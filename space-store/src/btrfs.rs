@@ -157,7 +157,8 @@ impl Storage for Btrfs {
     }
 
     async fn reserve(&self) {
-        if let Some(reservation) = self.reservation.clone()
+        // This is called several times a second, which would keep every idle thread of the pool alive.
+        if let Some(reservation) = self.reservation.clone().filter(|it| !it.is_current())
             && let Err(error) = blocking(move || reservation.renew()).await
         {
             tracing::debug!(%error, "no room is reserved beneath the loop image");

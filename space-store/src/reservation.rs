@@ -102,12 +102,16 @@ impl Reservation {
         Ok(room)
     }
 
+    /// Whether nothing has been written since it was last renewed. This alone does not block.
+    pub(crate) fn is_current(&self) -> bool {
+        let free = btrfs_space::room(&self.root).map(|room| room.free);
+        let is_current = |state: &State, free| state.free == Some(free) && !state.is_shrunk;
+        free.is_ok_and(|free| self.state.try_lock().is_ok_and(|state| is_current(&state, free)))
+    }
+
     pub(crate) fn renew(&self) -> io::Result<()> {
         let mut state = lock(&self.state);
         let free = Some(btrfs_space::room(&self.root)?.free);
-        if state.free == free && !state.is_shrunk {
-            return Ok(());
-        }
         let (chunks, size) = (btrfs_space::chunks(&self.root)?, self.image.metadata()?.len());
         let ranges = wanted(&chunks, size, CHUNK.min(size / 10));
         let mut is_whole = true;
