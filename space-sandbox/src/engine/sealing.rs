@@ -148,7 +148,7 @@ mod tests {
             read_keys(file.path())
         };
         let sealed = read(key.clone()).unwrap()[0].seal(PURPOSE, b"text".into());
-        for text in [format!("\u{feff}{key}\r\n"), format!("\n\n {key}\t \n\n")] {
+        for text in [format!("\u{feff}{key}\r\n"), format!("\u{feff}\n\n {key}\t \n\n")] {
             assert_eq!(read(text).unwrap()[0].open(PURPOSE, sealed.clone()).unwrap(), b"text");
         }
         assert!(read(format!("{key}\nshort")).unwrap_err().message().contains("line 2"));
