@@ -167,7 +167,7 @@ async fn run(host: &Host, plan: &Plan) -> Result<()> {
             (plan.kills.saturating_sub(count(false)), plan.power_cuts.saturating_sub(count(true)));
         if kills + cuts == 0 {
             break;
-        } else if round % 50 == 0 {
+        } else if round % 10 == 0 {
             println!("after {:.0?}, {kills} kills and {cuts} power cuts are left", began.elapsed());
         }
         let blow = if run.random.usize(..kills + cuts) < cuts {
