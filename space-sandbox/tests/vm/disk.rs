@@ -156,12 +156,14 @@ pub(crate) async fn blocks_that_a_guest_frees_go_back_to_the_host(_: Fixture) ->
     let sandbox = small(&runtime, Timeline::off()).await?;
     let (image, mib) = (home.path().join("storage.btrfs"), |count| Size::mib(count).as_bytes());
     let taken = async || Result::<_>::Ok(sandbox.usage().await?.disk.as_bytes());
-    // Small files lie between the large ones, and one is written all the while.
+    // Small files lie between the large ones, and one is written all the while. It grows by so little
+    // that a slow host has the same room to give back as a fast one.
     for n in 0..3 {
         sh(&sandbox, &write(&format!("/large{n}"), 256)).await?;
         sh(&sandbox, &format!("cp /dev/shm/mib /small{n}; sync")).await?;
     }
-    let busy = "until [ -e /dev/shm/stop ]; do cat /dev/shm/mib >> /log; sync; sleep 1; done";
+    let busy =
+        "n=0; until [ -e /dev/shm/stop ]; do n=$((n + 1)); seq $n $n >> /log; sync; sleep 1; done";
     let mut busy = sandbox.shell(busy).spawn().await?;
     assert!(taken().await? > mib(768));
     let full = image.metadata().map(|it| it.blocks() * 512);
@@ -173,7 +175,7 @@ pub(crate) async fn blocks_that_a_guest_frees_go_back_to_the_host(_: Fixture) ->
     sh(&sandbox, "touch /dev/shm/stop").await?;
     busy.wait().await?;
     let check = "echo 3 > /proc/sys/vm/drop_caches; for n in 0 1 2; do cmp /small$n /dev/shm/mib || exit; done
-        for n in $(seq $(($(stat -c %s /log) >> 20))); do cat /dev/shm/mib; done | cmp - /log";
+        [ -s /log ] && seq $(wc -l < /log) | cmp - /log";
     sh(&sandbox, check).await?;
     sandbox.remove().await?;
     runtime.close().await?;
