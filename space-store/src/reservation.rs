@@ -3,7 +3,7 @@
 //! A write into a hole of the image fails if the host is full. Btrfs takes that for a broken disk,
 //! and stays read-only. So its chunks, and the place of the next one, are allocated ahead. If the
 //! host has no room for that, the filesystem is shrunk to what is allocated, and is then simply full.
-//! All of this blocks.
+//! Renewing, releasing and closing block.
 
 use std::{
     fs::{self, File},
@@ -102,7 +102,7 @@ impl Reservation {
         Ok(room)
     }
 
-    /// Whether nothing has been written since it was last renewed. This alone does not block.
+    /// Whether nothing has been written since it was last renewed. This does not block.
     pub(crate) fn is_current(&self) -> bool {
         let free = btrfs_space::room(&self.root).map(|room| room.free);
         let is_current = |state: &State, free| state.free == Some(free) && !state.is_shrunk;
