@@ -14,6 +14,7 @@ mod victim;
 use std::{
     collections::BTreeMap,
     io::Write,
+    process::ExitCode,
     time::{Duration, Instant},
 };
 
@@ -33,6 +34,9 @@ use crate::{
 
 /// Only what hangs takes this long. After a power cut in an emulated lab, four guests may boot at once.
 const PATIENCE: Duration = Duration::from_secs(900);
+/// A run of this many kills goes on until it has made every kind of check.
+const FULL_RUN: usize = 30;
+const MAX_EXTRA_ROUNDS: usize = 200;
 
 #[derive(Parser)]
 #[command(args_override_self = true)]
@@ -93,7 +97,14 @@ enum Blow {
     Power,
 }
 
-fn main() -> Result<()> {
+/// The cause of a failure is the last line.
+fn main() -> ExitCode {
+    start()
+        .inspect_err(|error| eprintln!("{error:#}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn start() -> Result<()> {
     let Arguments { plan, role } = Arguments::parse();
     let can_mount = role.is_none() && plan.lab.is_none() && SmallDisk::prepare_process().is_ok();
     play(plan, role, can_mount.then(|| SmallDisk::mount(4)).transpose()?)
@@ -153,6 +164,7 @@ async fn run(host: &Host, plan: &Plan) -> Result<()> {
     let (ledger, project, durations, tally) = Default::default();
     let random = Rng::with_seed(plan.seed);
     let mut run = Run { host, runtime, ledger, project, random, durations, tally };
+    let mut extra_rounds = 0;
     for round in 1.. {
         let count = |is_cut| {
             run.tally
@@ -166,11 +178,16 @@ async fn run(host: &Host, plan: &Plan) -> Result<()> {
         let (kills, cuts) =
             (plan.kills.saturating_sub(count(false)), plan.power_cuts.saturating_sub(count(true)));
         if kills + cuts == 0 {
-            break;
+            // By chance, a short run may have had no apply that came through, or no recovery.
+            if plan.kills < FULL_RUN || run.has_made_every_check() {
+                break;
+            }
+            extra_rounds += 1;
+            ensure!(extra_rounds <= MAX_EXTRA_ROUNDS, "a kind of check has never run");
         } else if round % 10 == 0 {
             println!("after {:.0?}, {kills} kills and {cuts} power cuts are left", began.elapsed());
         }
-        let blow = if run.random.usize(..kills + cuts) < cuts {
+        let blow = if cuts > 0 && run.random.usize(..kills + cuts) < cuts {
             Blow::Power
         } else if host.can_fill() && run.random.u8(..6) == 0 {
             Blow::Fill
@@ -178,11 +195,9 @@ async fn run(host: &Host, plan: &Plan) -> Result<()> {
             [Blow::Runtime, Blow::Vmm][run.random.usize(..2)]
         };
         let outcome = timeout(PATIENCE, run.round(blow)).await.context("it hangs").flatten();
-        outcome.with_context(|| format!("round {round}, with {:#?}", run.ledger))?;
+        outcome.with_context(|| format!("round {round}, with {:?}", run.ledger))?;
     }
     run.finish().await?;
-    let counts = [run.ledger.verified, run.ledger.recoveries, run.project.applied];
-    ensure!(plan.kills < 30 || !counts.contains(&0), "a kind of check has never run: {counts:?}");
     for ((blow, during), count) in &run.tally {
         println!("{:8} {during:11} {count}", format!("{blow:?}").to_lowercase());
     }
@@ -200,6 +215,10 @@ async fn run(host: &Host, plan: &Plan) -> Result<()> {
 const JUST_AFTER: &str = "just after";
 
 impl Run<'_> {
+    fn has_made_every_check(&self) -> bool {
+        ![self.ledger.verified, self.ledger.recoveries, self.project.applied].contains(&0)
+    }
+
     async fn round(&mut self, blow: Blow) -> Result<()> {
         let operation = self.ledger.prepare(&self.runtime, &mut self.random).await?;
         // This one must go with the runtime.

@@ -11,6 +11,8 @@ mod suite;
 mod system;
 mod upgrade;
 
+use std::process::ExitCode;
+
 use anyhow::{Result, bail};
 use xshell::{Shell, cmd};
 
@@ -31,7 +33,14 @@ const USAGE: &str = "usage: cargo xtask TASK
   upgrade                 build the first release, and take over a home that it has left
   package                 check each feature alone, and build and run from the packages and from Git";
 
-fn main() -> Result<()> {
+/// The cause of a failure is the last line.
+fn main() -> ExitCode {
+    run()
+        .inspect_err(|error| eprintln!("{error:#}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn run() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let arguments: Vec<_> = arguments.iter().map(String::as_str).collect();
     let sh = Shell::new()?;

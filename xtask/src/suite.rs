@@ -1,6 +1,6 @@
 //! The stages of `cargo xtask test`. A failure stops none of the others, and the end lists them all.
 
-use std::{process::Command, time::Instant};
+use std::{fs::File, process::Command, time::Instant};
 
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
@@ -43,10 +43,12 @@ pub(crate) fn run(sh: &Shell, programs: &Programs, stages: &[Stage]) -> Result<(
                 report.push(format!("not run  {task}: {why}"));
                 continue;
             }
-            let log = tempfile::NamedTempFile::new()?;
+            let name = task.replace(" --", "-").replace(' ', "-");
+            let log = sh.create_dir("target/logs")?.join(name).with_extension("log");
+            let file = File::create(&log)?;
             let mut command = Command::from(sh.cmd(programs.path("xtask")?).args(task.split(' ')));
-            command.stdout(log.as_file().try_clone()?).stderr(log.as_file().try_clone()?);
-            println!("`{task}` writes to {}", log.path().display());
+            command.stdout(file.try_clone()?).stderr(file);
+            println!("`{task}` writes to {}", log.display());
             running.push((task, command.spawn()?, log));
         }
         let mut note = |name: &str, outcome: Result<(), String>| {
@@ -59,7 +61,9 @@ pub(crate) fn run(sh: &Shell, programs: &Programs, stages: &[Stage]) -> Result<(
         note(stage.name, (stage.run)(sh, programs).map_err(|error| format!("{error:#}")));
         for (task, mut child, log) in running {
             let status = child.wait()?;
-            std::io::copy(&mut log.reopen()?, &mut std::io::stdout())?;
+            // What has passed must not push a failure off the screen.
+            let shown = if status.success() { "2" } else { "+1" };
+            cmd!(sh, "tail --lines={shown} {log}").quiet().run()?;
             note(task, status.success().then_some(()).ok_or(status.to_string()));
         }
         report.push(format!("         that stage took {} s", began.elapsed().as_secs()));
