@@ -19,7 +19,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use fastrand::Rng;
 use space_sandbox::{Backend, Runtime};
 use space_testbed::SmallDisk;
@@ -57,6 +57,9 @@ struct Plan {
     /// How many times the lab's power is cut, during an operation or just after it
     #[arg(long, default_value_t = 0, requires = "lab")]
     power_cuts: usize,
+    /// Deal only this kind of blow, apart from power cuts
+    #[arg(long)]
+    only: Option<Blow>,
     /// The image of a machine to run in, on Firecracker
     #[arg(long)]
     lab: Option<String>,
@@ -88,12 +91,13 @@ enum Role {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 enum Blow {
     Runtime,
     Vmm,
     /// The disk is full for up to two seconds.
     Fill,
+    #[value(skip)]
     Power,
 }
 
@@ -156,6 +160,7 @@ async fn run(host: &Host, plan: &Plan) -> Result<()> {
     let (began, runtime) = (Instant::now(), host.start().await?);
     println!("seed {}, on {} and {}", plan.seed, runtime.isolation(), runtime.storage().name);
     if !host.can_fill() {
+        ensure!(plan.only != Some(Blow::Fill), "a filesystem of its own needs root");
         println!("The disk will not be filled: a filesystem of its own needs root.");
     }
     ledger::build_template(&runtime, &plan.root).await?;
@@ -179,7 +184,7 @@ async fn run(host: &Host, plan: &Plan) -> Result<()> {
             (plan.kills.saturating_sub(count(false)), plan.power_cuts.saturating_sub(count(true)));
         if kills + cuts == 0 {
             // By chance, a short run may have had no apply that came through, or no recovery.
-            if plan.kills < FULL_RUN || run.has_made_every_check() {
+            if plan.kills < FULL_RUN || plan.only.is_some() || run.has_made_every_check() {
                 break;
             }
             extra_rounds += 1;
@@ -189,6 +194,8 @@ async fn run(host: &Host, plan: &Plan) -> Result<()> {
         }
         let blow = if cuts > 0 && run.random.usize(..kills + cuts) < cuts {
             Blow::Power
+        } else if let Some(only) = plan.only {
+            only
         } else if host.can_fill() && run.random.u8(..6) == 0 {
             Blow::Fill
         } else {
@@ -306,7 +313,14 @@ impl Run<'_> {
             .await?;
             let is_apply = matches!(operation, Operation::Apply);
             let attempt = is_apply.then_some((self.ledger.last, reply.is_some()));
-            self.project.check(self.host.perform(Errand::Project).await?, attempt)?;
+            let listing = eventually(async || {
+                let listing = self.host.perform(Errand::Project).await?;
+                // A disk that was too full for an apply may have been too full for undoing it.
+                let may_be_undone_late = blow == Blow::Fill && reply.is_none();
+                ensure!(!may_be_undone_late || !project::has_stage(&listing), "it is not undone");
+                Ok(listing)
+            });
+            self.project.check(listing.await?, attempt)?;
             self.ledger.note(operation.clone(), reply, blow == Blow::Vmm && was_under_way)?;
             self.ledger.check(&self.runtime).await
         };

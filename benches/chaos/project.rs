@@ -35,6 +35,11 @@ pub(crate) fn list(directory: &Path) -> Result<Listing> {
     fs::read_dir(directory)?.map(read).collect()
 }
 
+/// Whether an apply is still to be undone or tidied up.
+pub(crate) fn has_stage(listing: &Listing) -> bool {
+    listing.keys().any(|name| name.starts_with(".space-apply-"))
+}
+
 /// `root` must have Git.
 pub(crate) async fn start(runtime: &Runtime, directory: &Path, root: &str) -> Result<()> {
     runtime.workspaces().create(WORKER).directory(directory).await?;

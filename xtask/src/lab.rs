@@ -18,7 +18,7 @@ const BENCH_FIXTURES: [&str; 2] = ["SPACE_BENCH_PEER", "SPACE_TEST_OCI"];
 const SKIPPED: &str = "connected:: cluster:: browser:: formats:: images:: remote:: roles:: served:: services:: templates:: a_home_ a_hook_ \
                        a_name_ a_namespace_ an_archive_ an_idle_ checkpoints_are_read_ the_budget_ \
                        vms_outlive_ ::qemu_ secrets:: a_build_ a_request_ programs_reach_ slow_ streams_flow_ \
-                       an_agent_ an_upstream_ no_sequence_ stale_work_ work_in_progress_";
+                       an_agent_ an_apply_ an_upstream_ no_sequence_ stale_work_ work_in_progress_";
 
 /// What the short form leaves out as well: all but checkpoints, memory and confinement.
 const LONG: &str = "agents:: ::commands:: ::files:: ::processes:: ::stress:: disk:: durable:: faults:: history:: \

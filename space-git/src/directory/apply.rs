@@ -45,7 +45,7 @@ impl Directory {
         let outcome = self.merge_and_move(repository, journal, base, &proposed).await;
         match (outcome, repository.finish_apply().await) {
             (Ok(Ok(changes)), Err(error)) => {
-                tracing::warn!(%error, "the next call tidies up after an apply");
+                tracing::warn!(%error, "an apply has committed, and is still to be finished");
                 Ok(Ok(changes))
             }
             (Err(cause), Err(error)) => Err(error.during(cause.message())),
@@ -129,13 +129,15 @@ impl Repository {
         let Some((journal, is_committed)) = blocking(move || Journal::find(&home)).await? else {
             return Ok(false);
         };
+        // The user's directory comes first: tidying it needs no room on the disk, and frees some.
+        let tidy = move || {
+            if is_committed { journal.prune() } else { journal.undo() }?;
+            journal.remove_stage().map(|()| journal)
+        };
+        let journal = blocking(tidy).await?;
         if is_committed {
             self.set_marked(&journal.mark, &journal.work).await?;
         }
-        let finish = move || {
-            if is_committed { journal.prune() } else { journal.undo() }?;
-            journal.close(is_committed)
-        };
-        blocking(finish).await.map(|()| is_committed)
+        blocking(move || journal.remove(is_committed)).await.map(|()| is_committed)
     }
 }

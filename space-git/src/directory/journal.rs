@@ -191,7 +191,7 @@ impl Journal {
     }
 
     /// A locked file with this content. A Git that has it as its input may outlive a process that
-    /// is killed, and [`close`](Self::close) then waits for that.
+    /// is killed, and [`remove_stage`](Self::remove_stage) then waits for that.
     pub(super) fn locked_list(&self, content: &[u8]) -> Result<File> {
         injected_fault(&self.root)?;
         let path = self.stage().join("list");
@@ -316,8 +316,7 @@ impl Journal {
         Ok(())
     }
 
-    /// Removes the staging directory and the journal.
-    pub(super) fn close(&self, is_committed: bool) -> Result<()> {
+    pub(super) fn remove_stage(&self) -> Result<()> {
         let stage = self.stage();
         if let Ok(list) = File::open(stage.join("list")) {
             list.lock()?;
@@ -326,6 +325,10 @@ impl Journal {
         if exists(&stage) {
             fs::remove_dir_all(&stage).context(|| format!("cannot remove {}", stage.display()))?;
         }
+        Ok(())
+    }
+
+    pub(super) fn remove(&self, is_committed: bool) -> Result<()> {
         injected_fault(&self.root)?;
         Ok(fs::remove_file(self.home.join(if is_committed { COMMITTED } else { BEGUN }))?)
     }

@@ -212,3 +212,17 @@ async fn a_stored_journal_of_format_1_is_undone() {
     assert!(!case.repository.finish_apply().await.unwrap());
     assert_eq!(sh(&case.root, "cat a; ls -Ap"), "old\n.git/\n.gitignore\na\ne/");
 }
+
+#[tokio::test]
+async fn the_directory_is_tidied_though_the_repository_cannot_be_written() {
+    let case = Case::new(|_| (), |_, guest| _ = sh(guest, "echo new > a")).await;
+    let mark = Mark::random();
+    let held = case.repository.path().join(format!("{}.lock", mark.reference()));
+    fs::create_dir_all(&held).unwrap();
+    assert!(case.apply(&mark).await);
+    assert_eq!(sh(&case.root, "ls -A"), ".git\n.gitignore\na");
+    assert!(case.repository.marked(&mark).await.unwrap().is_none());
+    fs::remove_dir(held).unwrap();
+    assert!(case.repository.finish_apply().await.unwrap());
+    assert_eq!(case.repository.marked(&mark).await.unwrap(), Some(case.work));
+}

@@ -184,6 +184,31 @@ pub(crate) async fn blocks_that_a_guest_frees_go_back_to_the_host(_: Fixture) ->
     Ok(())
 }
 
+pub(crate) async fn blocks_that_a_guest_frees_go_back_though_it_never_stops_writing(
+    fixture: Fixture,
+) -> Result<()> {
+    // With a second processor, it writes while the daemon answers.
+    let create = fixture.runtime.sandboxes().create(small_root()).cpus(2).memory(Size::mib(128));
+    let sandbox = create.disk(Size::gib(1)).timeline(Timeline::off()).await?;
+    let (taken, mib) = (async || sandbox.usage().await.map(|it| it.disk), Size::mib);
+    sh(&sandbox, &write("/large", 128)).await?;
+    // While one of them starts anew, the others write.
+    let hammer = "for n in 1 2 3; do until [ -e /dev/shm/stop ]; do
+            dd if=/dev/shm/mib of=/hot$n bs=512 oflag=direct conv=notrunc 2> /dev/null || exit
+        done & done; wait";
+    let mut hammer = sandbox.shell(hammer).spawn().await?;
+    sh(&sandbox, "until [ -s /hot3 ]; do sleep 0.1; done").await?;
+    assert!(taken().await? > mib(128));
+    sh(&sandbox, "rm /large").await?;
+    until!(taken().await? < mib(64));
+    sh(&sandbox, "touch /dev/shm/stop").await?;
+    hammer.wait().await?;
+    let check = "echo 3 > /proc/sys/vm/drop_caches
+        for n in 1 2 3; do cmp /hot$n /dev/shm/mib || exit; done";
+    sh(&sandbox, check).await?;
+    sandbox.remove().await
+}
+
 pub(crate) async fn slow_the_budget_takes_the_cache_first_while_a_build_runs(
     _: Fixture,
 ) -> Result<()> {

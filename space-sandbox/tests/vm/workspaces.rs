@@ -1,11 +1,11 @@
 //! Sandboxes that work on one repository.
 
-use std::{path::Path, process::Command, time::Duration};
+use std::{fs, path::Path, process::Command, time::Duration};
 
 use space_sandbox::{ErrorKind::*, EventKind, Idle, Result, State, Submission};
 
 use crate::{
-    Fixture, assert_fails, event, sh,
+    Fixture, assert_fails, builder, event, sh, until,
     web::{TOKEN, Web},
 };
 
@@ -159,4 +159,28 @@ pub(crate) async fn an_upstream_is_reached_with_a_token_that_is_not_kept(
     let stored = format!("{} {}/state.sqlite*", workspace.path.display(), fixture.home.display());
     web.prepare(&format!("grep -rqa trunk {stored}; grep -ra {TOKEN} {stored} || test $? = 1"));
     Ok(())
+}
+
+pub(crate) async fn an_apply_that_cannot_be_undone_at_once_is_undone_with_no_call(
+    _: Fixture,
+) -> Result<()> {
+    let (home, project) = (tempfile::tempdir()?, tempfile::tempdir()?);
+    let project = project.path().canonicalize()?;
+    fs::write(project.join("a"), "old")?;
+    let runtime = builder(home.path()).open().await?;
+    let workspace = runtime.workspaces().create("shop").directory(&project).await?;
+    runtime.close().await?;
+    // A runtime has died after it set a file aside, and the next cannot read the journal at first.
+    let (stage, journal) =
+        (project.join(".space-apply-0123456789ab"), workspace.path.join("space-apply.json"));
+    fs::create_dir(&stage)?;
+    fs::rename(project.join("a"), stage.join("old-0"))?;
+    fs::write(&journal, "")?;
+    let runtime = builder(home.path()).open().await?;
+    assert!(stage.exists());
+    let sample = include_str!("../../../space-git/tests/git/apply-journal-1.json");
+    fs::write(&journal, sample.replace("/project", project.to_str().unwrap()))?;
+    until(|| !journal.exists()).await;
+    assert_eq!((fs::read_to_string(project.join("a"))?, stage.exists()), ("old".into(), false));
+    runtime.close().await
 }

@@ -159,11 +159,14 @@ impl Caller {
             instance.sync(true).await.map(|()| (from, work))
         };
         let (base, work) = self.while_open(prepare).await?;
-        let changes =
-            match Directory::open(&path).await?.apply(&repository, &base, &work, &mark).await? {
-                Ok(changes) => changes,
-                Err(conflicts) => return Ok(Applied { conflicts, ..Applied::default() }),
-            };
+        let outcome = Directory::open(&path).await?.apply(&repository, &base, &work, &mark).await;
+        if Repository::has_unfinished_apply(repository.path()) {
+            self.finish_apply_later(cell.namespace.clone(), cell.checkout()?.workspace.clone());
+        }
+        let changes = match outcome? {
+            Ok(changes) => changes,
+            Err(conflicts) => return Ok(Applied { conflicts, ..Applied::default() }),
+        };
         if let Err(error) = repository.set_applied(cell.id, &work).await {
             tracing::warn!(%error, "the next save notes what was applied");
         }

@@ -7,9 +7,11 @@ pub(super) mod visit;
 use std::{
     collections::BTreeMap,
     fs::DirBuilder,
+    ops::Range,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
@@ -25,6 +27,8 @@ use crate::{
 };
 
 pub(super) const KIND: &str = "workspace";
+/// The first and the longest wait between two attempts to finish an apply.
+const FINISH_RETRY: Range<Duration> = Duration::from_millis(250)..Duration::from_secs(30);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Entry {
@@ -108,13 +112,31 @@ impl Engine {
     }
 
     /// The same for each that the runtime before died in.
-    pub(super) async fn finish_applies(&self) {
+    pub(super) async fn finish_applies(self: &Arc<Self>) {
         let all = Vec::from_iter(lock(&self.workspaces.0).keys().cloned());
         for (namespace, name) in all {
             if let Err(error) = self.finish_apply(&namespace, &name).await {
                 tracing::warn!(%error, %name, "an apply that was cut short is not finished");
+                self.finish_apply_later(namespace, name);
             }
         }
+    }
+
+    /// Tries until it works, because what stopped an apply, such as a full disk, can stop its undoing too.
+    fn finish_apply_later(self: &Arc<Self>, namespace: Name, name: Name) {
+        let (engine, closing) = (Arc::downgrade(self), self.closing.clone());
+        self.tasks.spawn(async move {
+            let mut rest = FINISH_RETRY.start;
+            loop {
+                closing.run_until_cancelled(tokio::time::sleep(rest)).await?;
+                let engine = engine.upgrade()?;
+                engine.entry(&namespace, &name).ok()?;
+                if engine.finish_apply(&namespace, &name).await.is_ok() {
+                    return Some(());
+                }
+                rest = FINISH_RETRY.end.min(rest * 2);
+            }
+        });
     }
 }
 
