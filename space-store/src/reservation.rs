@@ -28,9 +28,10 @@ const CHUNK: u64 = 256 << 20;
 const SUPERBLOCKS: [u64; 3] = [0, 64 << 20, 256 << 30];
 /// How much is allocated between two looks at the host's free space.
 const PIECE: u64 = 16 << 20;
-/// How long emptying a chunk may take, and how long after a failure that is tried again.
-const MOVE_PATIENCE: Duration = Duration::from_secs(3);
-const MOVE_RETRY: Duration = Duration::from_secs(60);
+/// How long emptying a chunk may take at first, and at most. A slow host gets longer each time.
+const MOVE_PATIENCE: Range<Duration> = Duration::from_secs(3)..Duration::from_secs(48);
+/// After an attempt that has failed, the next waits so many times as long as that could take.
+const MOVE_REST: u32 = 10;
 /// How much of the metadata stays allocated, so that the next runtime can empty a full home.
 const METADATA_AT_REST: u64 = 32 << 20;
 
@@ -39,6 +40,7 @@ pub(crate) struct Reservation {
     root: File,
     image: File,
     state: Mutex<State>,
+    moves: Mutex<Moves>,
 }
 
 #[derive(Debug, Default)]
@@ -48,8 +50,24 @@ struct State {
     /// The ranges of the image that are allocated.
     backed: Vec<Range<u64>>,
     is_shrunk: bool,
-    /// When the data of a chunk last could not be moved.
-    failed: Option<Instant>,
+}
+
+/// How moving the data out of chunks has gone.
+#[derive(Debug)]
+struct Moves {
+    patience: Duration,
+    not_before: Instant,
+}
+
+impl Moves {
+    fn are_resting(&self) -> bool {
+        Instant::now() < self.not_before
+    }
+
+    fn note_failure(&mut self) {
+        self.not_before = Instant::now() + self.patience * MOVE_REST;
+        self.patience = MOVE_PATIENCE.end.min(self.patience * 2);
+    }
 }
 
 /// What is left of a device beside these ranges.
@@ -87,7 +105,8 @@ impl Reservation {
             (Ok(room), Ok(image)) => room.capacity.as_bytes() + PIECE < image.len(),
             _ => true,
         };
-        Self { root, image, state: State { is_shrunk, ..State::default() }.into() }
+        let moves = Moves { patience: MOVE_PATIENCE.start, not_before: Instant::now() }.into();
+        Self { root, image, state: State { is_shrunk, ..State::default() }.into(), moves }
     }
 
     /// The lesser of the room within the filesystem and beneath it.
@@ -97,8 +116,11 @@ impl Reservation {
         let used = inner.capacity.as_bytes() - inner.free.as_bytes();
         let mut room =
             Room::new(inner.free.min(host.free), host.capacity.min(Size::bytes(image.len())));
-        // It needs a chunk of data, one of metadata and the next, however little is in them.
-        room.unreleased = Size::bytes((image.blocks() * 512).saturating_sub(used + 3 * CHUNK));
+        // This is withheld between two attempts, so that its return asks for the next.
+        if !lock(&self.moves).are_resting() {
+            // It needs a chunk of data, one of metadata and the next, however little is in them.
+            room.unreleased = Size::bytes((image.blocks() * 512).saturating_sub(used + 3 * CHUNK));
+        }
         Ok(room)
     }
 
@@ -125,7 +147,7 @@ impl Reservation {
             btrfs_space::resize(&self.root, None)?;
         }
         let backed = if is_whole { ranges } else { std::mem::take(&mut state.backed) };
-        *state = State { free, backed, is_shrunk: !is_whole, failed: state.failed };
+        *state = State { free, backed, is_shrunk: !is_whole };
         Ok(())
     }
 
@@ -157,16 +179,13 @@ impl Reservation {
     }
 
     fn compact(&self) {
-        let may_move = || {
-            let state = lock(&self.state);
-            // Moving data may make a chunk, and a host that is full has nothing to put under it.
-            !state.is_shrunk && state.failed.is_none_or(|time| time.elapsed() > MOVE_RETRY)
-        };
+        // Moving data may make a chunk, and a host that is full has nothing to put under it.
+        let may_move = || !lock(&self.state).is_shrunk && !lock(&self.moves).are_resting();
         let mut misses = 0;
         while misses < 2 && btrfs_space::slack(&self.root) > CHUNK && may_move() {
-            let before = btrfs_space::slack(&self.root);
-            if btrfs_space::compact(&self.root, MOVE_PATIENCE).is_err() {
-                lock(&self.state).failed = Some(Instant::now());
+            let (before, patience) = (btrfs_space::slack(&self.root), lock(&self.moves).patience);
+            if btrfs_space::compact(&self.root, patience).is_err() {
+                lock(&self.moves).note_failure();
             }
             misses += u8::from(btrfs_space::slack(&self.root) >= before);
         }

@@ -153,19 +153,21 @@ pub(crate) async fn slow_history_gives_way_before_a_full_disk_and_room_goes_back
 pub(crate) async fn blocks_that_a_guest_frees_go_back_to_the_host(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let runtime = builder(home.path()).open().await?;
-    let sandbox = small(&runtime, Timeline::off()).await?;
+    let create = runtime.sandboxes().create(small_root()).memory(Size::mib(128));
+    let sandbox = create.disk(Size::gib(2)).timeline(Timeline::off()).await?;
     let (image, mib) = (home.path().join("storage.btrfs"), |count| Size::mib(count).as_bytes());
     let taken = async || Result::<_>::Ok(sandbox.usage().await?.disk.as_bytes());
-    // Small files lie between the large ones, and one is written all the while. It grows by so little
-    // that a slow host has the same room to give back as a fast one.
-    for n in 0..3 {
+    // The large files are well over the 1 GiB that a loop image holds however little is in it. Small
+    // files lie between them, and one is written all the while. It grows by so little that a slow host
+    // has the same room to give back as a fast one.
+    for n in 0..5 {
         sh(&sandbox, &write(&format!("/large{n}"), 256)).await?;
         sh(&sandbox, &format!("cp /dev/shm/mib /small{n}; sync")).await?;
     }
     let busy =
         "n=0; until [ -e /dev/shm/stop ]; do n=$((n + 1)); seq $n $n >> /log; sync; sleep 1; done";
     let mut busy = sandbox.shell(busy).spawn().await?;
-    assert!(taken().await? > mib(768));
+    assert!(taken().await? > mib(1280));
     let full = image.metadata().map(|it| it.blocks() * 512);
     sh(&sandbox, "rm /large*").await?;
     until!(taken().await? < mib(256));
@@ -174,7 +176,7 @@ pub(crate) async fn blocks_that_a_guest_frees_go_back_to_the_host(_: Fixture) ->
     }
     sh(&sandbox, "touch /dev/shm/stop").await?;
     busy.wait().await?;
-    let check = "echo 3 > /proc/sys/vm/drop_caches; for n in 0 1 2; do cmp /small$n /dev/shm/mib || exit; done
+    let check = "echo 3 > /proc/sys/vm/drop_caches; for n in 0 1 2 3 4; do cmp /small$n /dev/shm/mib || exit; done
         [ -s /log ] && seq $(wc -l < /log) | cmp - /log";
     sh(&sandbox, check).await?;
     sandbox.remove().await?;

@@ -34,7 +34,10 @@ pub(crate) async fn a_checkpoint_on_a_full_disk_fails_and_the_next_is_right(
     )
     .unwrap();
     assert_fails(sandbox.checkpoint().await, StorageFull, "memory: No space left on device");
-    assert_eq!(sandbox.state().await?, State::Running);
+    // On Firecracker it is paused while the disk is full, until what was written of its memory is gone.
+    while sandbox.state().await? == State::Paused {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
     assert_eq!(sh(&sandbox, "echo late | tee /dev/shm/late").await?, "late");
     assert_eq!(runtime.checkpoints().list().await?, []);
 
