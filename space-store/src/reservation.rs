@@ -113,7 +113,8 @@ impl Reservation {
     pub(crate) fn room(&self) -> io::Result<Room> {
         let (inner, host, image) =
             (btrfs_space::room(&self.root)?, crate::room_of(&self.image)?, self.image.metadata()?);
-        let used = inner.capacity.as_bytes() - inner.free.as_bytes();
+        // What Btrfs calls free is an estimate, and can be more than all that it has.
+        let used = inner.capacity.as_bytes().saturating_sub(inner.free.as_bytes());
         let mut room =
             Room::new(inner.free.min(host.free), host.capacity.min(Size::bytes(image.len())));
         // This is withheld between two attempts, so that its return asks for the next.
