@@ -4,7 +4,9 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand};
 use humantime::parse_duration as duration;
-use space_sandbox::{Backend, CheckpointId, ProcessId, RecoverFrom, Runtime, RuntimeBuilder, Size};
+use space_sandbox::{
+    Backend, CheckpointId, ProcessId, PullPolicy, RecoverFrom, Runtime, RuntimeBuilder, Size,
+};
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::{
@@ -332,6 +334,9 @@ pub(crate) struct Build {
     /// A single-stage Dockerfile
     #[arg(long, value_name = "FILE")]
     pub(crate) dockerfile: Option<PathBuf>,
+    /// When to ask the image's registry [default: as config.toml says, or always]
+    #[arg(long, value_name = "always|missing|never")]
+    pub(crate) pull: Option<PullPolicy>,
     /// The directory that the Dockerfile copies from [default: the one that holds it]
     #[arg(long, value_name = "DIR", requires = "dockerfile")]
     pub(crate) context: Option<PathBuf>,
@@ -381,6 +386,9 @@ pub(crate) struct Create {
     pub(crate) permissions: Option<PathBuf>,
     #[command(flatten)]
     pub(crate) checkout: Checkout,
+    /// When to ask the image's registry [default: as config.toml says, or always]
+    #[arg(long, value_name = "always|missing|never")]
+    pub(crate) pull: Option<PullPolicy>,
     /// Boot the saved disk, without memory and processes
     #[arg(long)]
     pub(crate) cold_boot: bool,

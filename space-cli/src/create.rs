@@ -83,6 +83,7 @@ impl Create {
         );
         create = self.name.into_iter().fold(create, CreateSandbox::name);
         create = self.idempotency_key.into_iter().fold(create, CreateSandbox::idempotency_key);
+        create = self.pull.into_iter().fold(create, CreateSandbox::pull);
         create = self.wait.into_iter().fold(create, CreateSandbox::wait);
         create = self.settings.user.into_iter().fold(create, CreateSandbox::user);
         create = self.settings.cwd.into_iter().fold(create, CreateSandbox::workdir);

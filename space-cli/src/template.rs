@@ -49,6 +49,7 @@ fn build(templates: &Templates, options: Build, reporter: Reporter) -> Result<Bu
         let _ = std::io::stderr().write_all(output);
     });
     build = options.from.into_iter().fold(build, BuildTemplate::image);
+    build = options.pull.into_iter().fold(build, BuildTemplate::pull);
     build = options.dockerfile.into_iter().fold(build, BuildTemplate::dockerfile);
     build = options.context.into_iter().fold(build, BuildTemplate::context);
     build = options

@@ -12,6 +12,7 @@ mod oversight;
 mod policy;
 mod pool;
 mod progress;
+mod registries;
 mod role;
 #[doc(hidden)]
 pub mod schema;
@@ -36,6 +37,9 @@ pub use policy::judge;
 pub use policy::{Aspect, Dropped, Permissions, Policy, Rule};
 pub use pool::{Pool, Stock, Survey};
 pub use progress::{Progress, Step};
+pub use registries::PullPolicy;
+#[doc(hidden)]
+pub use registries::{Mirror, Registries, RegistryHost};
 pub use role::Role;
 pub use secret::{Credentials, Secret, SecretRequest};
 pub use size::{Resources, Size};

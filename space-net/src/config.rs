@@ -12,12 +12,12 @@ use hyper::Uri;
 use hyper_util::client::proxy::matcher::Matcher;
 use ipnet::IpNet;
 use serde::Deserialize;
-use space_core::{Error, ErrorKind, Policy, Result, Secret, judge};
+use space_core::{Error, ErrorKind, Policy, PullPolicy, Registries, Result, Secret, judge};
 
 use crate::source::{SecretSource, Sources};
 
-/// What the operator sets for all sandboxes: where secrets come from, how servers are reached, and
-/// the ceiling on policies. It is `config.toml` in the home, or is made in Rust.
+/// What the operator sets for all sandboxes: where secrets and images come from, how servers are
+/// reached, and the ceiling on policies. It is `config.toml` in the home, or is made in Rust.
 ///
 /// A mistake in it is reported by the call that is given it.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -28,6 +28,7 @@ pub struct Network {
     pub(crate) upstream: Upstream,
     pub(crate) ceiling: Option<Policy>,
     pub(crate) approvals: Approvals,
+    pub(crate) images: Registries,
     #[serde(skip)]
     fault: Option<String>,
 }
@@ -133,9 +134,9 @@ impl Network {
         network.check().map(|()| network)
     }
 
-    fn set<T>(mut self, value: Result<T, String>, field: impl FnOnce(&mut Upstream, T)) -> Self {
+    fn set<T>(mut self, value: Result<T, String>, field: impl FnOnce(&mut Self, T)) -> Self {
         match value {
-            Ok(value) => field(&mut self.upstream, value),
+            Ok(value) => field(&mut self, value),
             Err(fault) => _ = self.fault.get_or_insert(fault),
         }
         self
@@ -157,12 +158,12 @@ impl Network {
     pub fn route(self, from: impl Into<String>, to: impl ToString) -> Self {
         let ends =
             Endpoint::try_from(from.into()).and_then(|from| Ok((from, to.to_string().try_into()?)));
-        self.set(ends, |upstream, (from, to)| _ = upstream.hosts.insert(from, to))
+        self.set(ends, |it, (from, to)| _ = it.upstream.hosts.insert(from, to))
     }
 
     /// Lets policies reach a range that is not public, such as `10.1.0.0/16`.
     pub fn private(self, range: impl Into<String>) -> Self {
-        self.set(range.into().try_into(), |upstream, range| upstream.private.push(range))
+        self.set(range.into().try_into(), |it, range| it.upstream.private.push(range))
     }
 
     /// A file of further authorities, in PEM, that the gateway and guests trust.
@@ -173,7 +174,7 @@ impl Network {
 
     /// An HTTP proxy. By default the runtime's `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` apply.
     pub fn proxy(self, url: impl Into<String>) -> Self {
-        self.set(url.into().try_into(), |upstream, proxy| upstream.proxy = Some(proxy))
+        self.set(url.into().try_into(), |it, proxy| it.upstream.proxy = Some(proxy))
     }
 
     /// A domain or a range that is reached without the [`proxy`](Self::proxy).
@@ -192,6 +193,21 @@ impl Network {
     /// How long a request waits for approval before it is refused. By default 2 minutes.
     pub fn approval_timeout(self, timeout: Duration) -> Self {
         Self { approvals: Approvals { timeout }, ..self }
+    }
+
+    /// When registries are asked for images, unless a request has a policy of its own.
+    pub fn pull(mut self, policy: PullPolicy) -> Self {
+        self.images.pull = policy;
+        self
+    }
+
+    /// Asks `mirror` for the images of `registry`, such as `docker.io`. Mirrors are tried in the order
+    /// in which they were added, and then the registry. One is written `[https://]HOST[:PORT][/PREFIX]`.
+    pub fn mirror(self, registry: impl Into<String>, mirror: impl Into<String>) -> Self {
+        let pair = registry.into().try_into().and_then(|it| Ok((it, mirror.into().try_into()?)));
+        self.set(pair, |it, (registry, mirror)| {
+            it.images.mirrors.entry(registry).or_default().push(mirror);
+        })
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -228,7 +244,8 @@ mod tests {
         let file = "\u{feff}[secrets.A]\r\nfile = \"a.txt\"\r\nttl = \"5m\"\r\n[secrets.B]\nenv = \"C\"\n\
             [upstream]\nextra_ca = \"ca.pem\"\nhosts = { \"API.test:443\" = \"127.0.0.1:8443\" }\n\
             private = [\"10.1.0.0/16\"]\nproxy = \"http://me:hunter2@proxy.test:3128\"\nno_proxy = [\"x.test\"]\n\
-            [approvals]\ntimeout = \"1m\"\n[[ceiling.allow]]\nhost = \"*.test\"\n";
+            [approvals]\ntimeout = \"1m\"\n[[ceiling.allow]]\nhost = \"*.test\"\n\
+            [images]\npull = \"Missing\"\nmirrors = { \"docker.io\" = [\"a.test\", \"b.test/hub\"] }\n";
         let network = Network::new()
             .secret("A", SecretSource::file("/home/a.txt").ttl(Duration::from_secs(300)))
             .secret("B", SecretSource::env("C"))
@@ -238,6 +255,9 @@ mod tests {
             .proxy("http://me:hunter2@proxy.test:3128")
             .no_proxy("x.test")
             .approval_timeout(Duration::from_secs(60))
+            .pull(PullPolicy::Missing)
+            .mirror("docker.io", "a.test")
+            .mirror("docker.io", "b.test/hub")
             .ceiling(Policy::new().allow("*.test"));
         assert_eq!(Network::from_toml(file, "/home").unwrap(), network);
         let shown = format!("{network:?}");
@@ -251,6 +271,8 @@ mod tests {
             ("[secrets.A]\nvalue = \"hunter2\"", "line 2: unknown field `value`"),
             ("[upstream.hosts]\n\"a.test:1\" = \"b.test\"", "line 2: \"b.test\" is not HOST:PORT"),
             ("[upstream]\nproxy = \"socks5://me:hunter2@a:1\"", "line 2: a proxy is http://"),
+            ("[images]\npull = \"daily\"", "line 2: \"daily\" is not a pull policy"),
+            ("[images.mirrors]\n\"a.test\" = [\"me:hunter2@b\"]", "line 2: a mirror is"),
             ("[[ceiling.allow]]\nhost = \"\"", "line 2: \"\" is not a host"),
             ("[secrets.\"a-b\"]\nenv = \"A\"", "\"a-b\" is not the name of a secret"),
         ] {

@@ -5,7 +5,8 @@ use std::{io, path::PathBuf, sync::Arc};
 use base64::prelude::*;
 use hyper_util::client::proxy::matcher::Matcher;
 use space_core::{
-    Context, Credentials, Error, ErrorKind, Inspector, Name, Policy, Result, Rule, blocking,
+    Context, Credentials, Error, ErrorKind, Inspector, Name, Policy, Registries, Result, Rule,
+    blocking,
 };
 use tokio::sync::{OnceCell, watch};
 use tokio_rustls::rustls::{
@@ -113,6 +114,11 @@ impl Gateway {
 
     pub(crate) fn check_lease(&self) -> io::Result<()> {
         self.lease.iter().try_for_each(|lease| lease.check())
+    }
+
+    /// The operator's settings for pulling images.
+    pub fn registries(&self) -> Registries {
+        self.settings.borrow().network.images.clone()
     }
 
     /// The operator's own authorities, in PEM.

@@ -117,8 +117,8 @@ pub use sandboxes::{CreateSandbox, Sandboxes, Source};
 pub use space_core::{
     Answer, Approval, ApprovalId, Approver, Aspect, Attempt, CheckpointId, Credentials, Digest,
     Dropped, Error, ErrorKind, GrantId, Inspection, Inspector, IsolationInfo, IsolationLevel,
-    KeyId, Note, Permissions, Policy, Resources, Result, Role, Rule, Ruling, SandboxId, Secret,
-    SecretRequest, Size, Step, StorageInfo, Wall,
+    KeyId, Note, Permissions, Policy, PullPolicy, Resources, Result, Role, Rule, Ruling, SandboxId,
+    Secret, SecretRequest, Size, Step, StorageInfo, Wall,
 };
 pub use space_git::{Commit, Conflict, Hunk, Submission};
 pub use space_net::{Decision, Network, Outcome, SecretSource};

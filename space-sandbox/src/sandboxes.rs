@@ -1,6 +1,6 @@
 use std::{fmt::Display, time::Duration};
 
-use space_core::{CheckpointId, Permissions, Result};
+use space_core::{CheckpointId, Permissions, PullPolicy, Result};
 
 use crate::{
     Checkpoint, Pending, Runtime, Sandbox, SandboxInfo, Template,
@@ -28,6 +28,7 @@ impl Sandboxes {
             runtime: self.0.clone(),
             request: Create {
                 source,
+                pull: None,
                 name,
                 key,
                 durable,
@@ -125,6 +126,12 @@ impl CreateSandbox {
     /// to 63 letters, digits, `-`, `_` and `.`, and begins with a letter or a digit.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.request.name = Some(name.into());
+        self
+    }
+
+    /// When the registry is asked for its image. By default as [`Network::pull`](crate::Network::pull) says.
+    pub fn pull(mut self, policy: PullPolicy) -> Self {
+        self.request.pull = Some(policy);
         self
     }
 

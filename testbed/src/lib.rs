@@ -7,6 +7,7 @@ mod cluster;
 mod disk;
 mod kubernetes;
 mod postgres;
+mod registry;
 mod s3;
 mod service;
 
@@ -14,5 +15,6 @@ pub use cluster::{Cluster, Member};
 pub use disk::SmallDisk;
 pub use kubernetes::Kubernetes;
 pub use postgres::Postgres;
+pub use registry::{Fault, Registry};
 pub use s3::S3;
 pub use service::Service;

@@ -13,7 +13,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use space_core::{
     Answer, Approval, ApprovalId, CheckpointId, Error, ErrorKind, GrantId, IsolationInfo, KeyId,
-    Name, Permissions, Policy, Result, Role, Secret, SecretRequest, StorageInfo,
+    Name, Permissions, Policy, PullPolicy, Result, Role, Secret, SecretRequest, StorageInfo,
     schema::{Span, Time},
 };
 use space_git::Branch;
@@ -70,6 +70,9 @@ requests! {
     pub(crate) struct Build {
         pub(crate) name: String,
         pub(crate) image: Option<String>,
+        /// When the image's registry is asked. By default as the host's settings say.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub(crate) pull: Option<PullPolicy>,
         pub(crate) dockerfile: Option<PathBuf>,
         pub(crate) context: Option<PathBuf>,
         #[serde(rename = "build_args")]
@@ -132,6 +135,9 @@ requests! {
 
     pub(crate) struct Create {
         pub(crate) source: Source,
+        /// When the image's registry is asked. By default as the host's settings say.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub(crate) pull: Option<PullPolicy>,
         pub(crate) name: Option<String>,
         #[serde(rename = "idempotency_key")]
         pub(crate) key: Option<String>,

@@ -151,6 +151,10 @@ async fn evict(engine: &Arc<Engine>, limit: Size, left: &mut usize) -> Result<us
             (held, removed) = (held - size, removed + 1);
         }
     }
+    if removed > 0 {
+        let images = engine.images.clone();
+        blocking(move || images.forget_evicted()).await;
+    }
     // What was spared is looked at again after the next operation.
     *left = if held <= limit.as_bytes() { count - removed } else { usize::MAX };
     Ok(removed)

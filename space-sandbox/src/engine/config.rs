@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use space_core::{Context, Error, ErrorKind, Result, blocking};
+use space_core::{Context, Error, ErrorKind, Registries, Result, blocking};
 use space_net::Network;
 
 use super::Engine;
@@ -88,6 +88,12 @@ impl Engine {
                 return outcome;
             }
         }
+    }
+
+    /// The settings for pulling images, from the last version of the file that had no mistake.
+    pub(crate) async fn registries(&self) -> Registries {
+        let _ = self.reload().await;
+        self.gateway.registries()
     }
 
     pub(crate) async fn configure(&self, network: Network) -> Result<()> {

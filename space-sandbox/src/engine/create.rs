@@ -256,7 +256,7 @@ impl Caller {
         // One that waits holds no cached volume and no member meanwhile.
         let room = match &request.source {
             Source::Text(text) if wait.is_some() => {
-                Some(self.room(self.size_of(text, request.sizes).await?, deadline).await?)
+                Some(self.room(self.size_of(text, &request).await?, deadline).await?)
             }
             _ => None,
         };
@@ -339,12 +339,14 @@ impl Caller {
         Ok(endowment.with(&request.access))
     }
 
-    async fn size_of(&self, source: &str, sizes: Sizes) -> Result<Resources> {
+    async fn size_of(&self, source: &str, request: &Create) -> Result<Resources> {
+        let sizes = request.sizes;
         match source.parse() {
             Ok(id) => sizes.over(self.visible(id).await?.1.spec.resources),
             Err(_) => {
                 let leased = self.with_cache_lease();
-                self.while_open(template::Record::find(&leased, source)).await?.resources(sizes)
+                let find = template::Record::find(&leased, source, request.pull);
+                self.while_open(find).await?.resources(sizes)
             }
         }
     }
@@ -371,13 +373,13 @@ impl Caller {
             let seed = self.seed_of(pin, sizes, memory).await?;
             return Ok(Resolved { seed, name: None, claim: None, notices: Vec::new() });
         }
-        let template = self.while_open(template::Record::find(self, text)).await?;
+        let template = self.while_open(template::Record::find(self, text, request.pull)).await?;
         let claim = if memory { self.claim(&template, sizes)? } else { None };
         let seed = match claim.as_ref().and_then(Claim::member) {
             Some(member) => member.seed.clone(),
             None => self.seed_of_template(&template, sizes, memory).await?,
         };
-        Ok(Resolved { seed, name: None, claim, notices: Vec::new() })
+        Ok(Resolved { seed, name: None, claim, notices: Vec::from_iter(template.notice) })
     }
 
     /// The caller has a lease on the cache.

@@ -82,7 +82,11 @@ impl Caller {
             }
         };
 
-        let mut record = Record { name: request.name, ..Record::find(self, &source).await? };
+        let mut record =
+            Record { name: request.name, ..Record::find(self, &source, request.pull).await? };
+        if let Some((notice, listener)) = record.notice.take().zip(self.output.as_ref()) {
+            listener(format!("space: {notice}\n").as_bytes());
+        }
         let reach = (self.namespace.clone(), Endowment::default().with(&request.access).rights);
         record.reach = request.access.policy.is_some().then(|| reach.clone());
         let gate = &record.gate(self, &request.access)?;

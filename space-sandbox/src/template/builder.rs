@@ -1,6 +1,6 @@
 use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
-use space_core::Result;
+use space_core::{PullPolicy, Result};
 
 use super::Template;
 use crate::{
@@ -38,6 +38,12 @@ impl BuildTemplate {
     /// the place of a Dockerfile's `FROM`.
     pub fn image(mut self, source: impl Into<String>) -> Self {
         self.request.image = Some(self.runtime.locate(source.into()));
+        self
+    }
+
+    /// When the registry is asked for its image. By default as [`Network::pull`](crate::Network::pull) says.
+    pub fn pull(mut self, policy: PullPolicy) -> Self {
+        self.request.pull = Some(policy);
         self
     }
 

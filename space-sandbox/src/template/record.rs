@@ -7,8 +7,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use space_core::{
-    Digest, Document, Error, ErrorKind, Name, Resources, Result, SandboxId, Shelf, Size, Volume,
-    lock, random,
+    Digest, Document, Error, ErrorKind, Name, PullPolicy, Resources, Result, SandboxId, Shelf,
+    Size, Volume, lock, random,
 };
 use space_net::{Authority, Gate, Rights, Subject};
 use space_store::Images;
@@ -37,6 +37,9 @@ pub(crate) struct Record {
     pub(super) reach: Option<(Name, Rights)>,
     /// The key of the VM that its build booted, by which a cluster knows to keep that.
     pub(super) booted: Option<Digest>,
+    /// What to tell the caller about the image that was just looked up.
+    #[serde(skip)]
+    pub(crate) notice: Option<String>,
 }
 
 pub(crate) const KIND: &str = "template";
@@ -54,7 +57,11 @@ pub(crate) fn volume(key: Digest) -> Result<Volume> {
 
 impl Record {
     /// The template of that name, or else one that is only an image and has no name of its own.
-    pub(crate) async fn find(caller: &Caller, source: &str) -> Result<Self> {
+    pub(crate) async fn find(
+        caller: &Caller,
+        source: &str,
+        pull: Option<PullPolicy>,
+    ) -> Result<Self> {
         if let Some(name) = source.parse().ok().filter(|_| source != "scratch") {
             // It may be removed or built again meanwhile.
             let record = caller.template_record(&name)?;
@@ -63,7 +70,9 @@ impl Record {
             }
             return Ok(record);
         }
-        let image = caller.leased_images().import(source).await?;
+        let mut registries = caller.registries().await;
+        registries.pull = pull.unwrap_or(registries.pull);
+        let image = caller.leased_images().import_with(source, &registries).await?;
         let (settings, resources) = (Settings::of_image(image.config)?, Resources::default());
         let spec = Spec {
             image: image.digest,
@@ -73,7 +82,8 @@ impl Record {
             authority: None,
             lineage: None,
         };
-        Ok(Self { name: source.to_owned(), spec, disk: None, reach: None, booted: None })
+        let (name, notice) = (source.to_owned(), image.notice);
+        Ok(Self { name, spec, disk: None, reach: None, booted: None, notice })
     }
 
     /// The templates of every namespace.

@@ -20,12 +20,14 @@ use std::{
 };
 
 pub use oci::Config;
-use space_core::{Context, Digest, ErrorKind, Progress, Result, Shelf, Storage, Volume, blocking};
+use space_core::{
+    Context, Digest, ErrorKind, Progress, Registries, Result, Shelf, Storage, Volume, blocking,
+};
 
 use self::{
     blob::{Blob, Hashed, Metered},
     layers::{IMAGE, Stack},
-    oci::{Layout, Repository},
+    oci::{Layout, Repository, Resolved},
     source::Source,
 };
 use crate::Draft;
@@ -40,6 +42,8 @@ pub struct Image {
     pub digest: Digest,
     /// How to run it.
     pub config: Config,
+    /// Why it may be out of date, if its registry could not be asked.
+    pub notice: Option<String>,
 }
 
 /// The images in a storage.
@@ -49,8 +53,21 @@ pub struct Images {
     cache: PathBuf,
     progress: Progress,
     /// Whoever makes an image holds the lock that its digest picks, so that a layer is pulled once.
-    making: Arc<[tokio::sync::Mutex<()>; 32]>,
+    making: Arc<Locks>,
     user: Option<Arc<dyn CacheUser>>,
+    #[cfg(feature = "registry")]
+    registries: Arc<registry::Shared>,
+}
+
+/// A lock for each digest. Some digests share one, so hold no two of a set.
+#[derive(Debug, Default)]
+struct Locks([tokio::sync::Mutex<()>; 32]);
+
+impl Locks {
+    async fn lock(&self, digest: Digest) -> tokio::sync::MutexGuard<'_, ()> {
+        let index = usize::from_str_radix(&digest.hex()[..2], 16).unwrap_or(0);
+        self.0[index % self.0.len()].lock().await
+    }
 }
 
 /// Whoever imports an image, and so must keep what that builds on from being evicted.
@@ -61,9 +78,18 @@ pub trait CacheUser: std::fmt::Debug + Send + Sync {
 }
 
 impl Images {
-    /// `cache` is a directory for the digests of files already read. It may be deleted at any time.
+    /// `cache` is a directory for the digests of files already read, and for what registries have
+    /// said. It may be deleted at any time.
     pub fn new(storage: Arc<dyn Storage>, cache: PathBuf, progress: Progress) -> Self {
-        Self { storage, cache, progress, making: Arc::default(), user: None }
+        Self {
+            #[cfg(feature = "registry")]
+            registries: Arc::new(registry::Shared::new(&cache)),
+            storage,
+            cache,
+            progress,
+            making: Arc::default(),
+            user: None,
+        }
     }
 
     /// The same images, for work that reports to `progress`, and that `user` keeps the volumes of.
@@ -103,23 +129,42 @@ impl Images {
     /// Imports what `source` names now, reusing what is stored. That is a registry reference,
     /// `oci:DIR[:TAG]`, `docker-archive:FILE[:TAG]`, `tar:FILE` or `scratch`.
     pub async fn import(&self, source: &str) -> Result<Image> {
+        self.import_with(source, &Registries::default()).await
+    }
+
+    /// As [`import`](Self::import), with a pull policy and mirrors.
+    pub async fn import_with(&self, source: &str, registries: &Registries) -> Result<Image> {
         let scratch = Draft::create(&self.storage).await?;
-        let imported = self.import_in(source, scratch.path()).await;
+        let imported = self.import_in(source, registries, scratch.path()).await;
         scratch.discard().await;
         imported.map_err(|error| error.during(format!("cannot import {source:?}")))
     }
 
-    async fn import_in(&self, source: &str, scratch: PathBuf) -> Result<Image> {
+    /// Drops what registries have said of images that are no longer stored. This blocks.
+    pub fn forget_evicted(&self) {
+        #[cfg(feature = "registry")]
+        self.registries.manifests.retain(|contents| self.path(top_of(contents)).is_some());
+    }
+
+    #[cfg_attr(not(feature = "registry"), expect(unused_variables))]
+    async fn import_in(
+        &self,
+        source: &str,
+        registries: &Registries,
+        scratch: PathBuf,
+    ) -> Result<Image> {
         match Source::parse(source)? {
             Source::Tar(path) => {
-                Ok(Image { digest: self.import_tar(path).await?, config: Config::default() })
+                let digest = self.import_tar(path).await?;
+                Ok(Image { digest, config: Config::default(), notice: None })
             }
             Source::Empty => {
                 self.stack(&[], None, |_| async { unreachable!("it has no layer") }).await
             }
             Source::Layout(path, tag) => {
                 let layout = Layout(path);
-                self.pull(&layout, &layout.find(tag.as_deref()).await?).await
+                let top = layout.find(tag.as_deref()).await?;
+                self.pull(&layout, &oci::resolve(&layout, &top).await?).await
             }
             Source::DockerArchive(path, tag) => {
                 let (image, layers) =
@@ -130,11 +175,7 @@ impl Images {
                 .await
             }
             #[cfg(feature = "registry")]
-            Source::Registry(name) => {
-                let (registry, top) =
-                    registry::Registry::find(&name, scratch, self.progress.clone()).await?;
-                self.pull(&registry, &top).await
-            }
+            Source::Registry(name) => registry::import(self, &name, registries, &scratch).await,
             #[cfg(not(feature = "registry"))]
             Source::Registry(_) => Err(space_core::Error::new(
                 ErrorKind::Unsupported,
@@ -143,8 +184,8 @@ impl Images {
         }
     }
 
-    async fn pull(&self, repository: &dyn Repository, top: &[u8]) -> Result<Image> {
-        let (image, layers) = oci::resolve(repository, top).await?;
+    async fn pull(&self, repository: &dyn Repository, resolved: &Resolved) -> Result<Image> {
+        let (image, layers) = (resolved.description()?, &resolved.layers);
         self.stack(image.contents(), image.config.clone(), |n| repository.blob(&layers[n])).await
     }
 
@@ -162,8 +203,7 @@ impl Images {
             let from = stored.unwrap_or(0);
             // Without reflinks, keeping each step would copy all the layers before it.
             let to = if self.storage.info().reflinks { count.min(from + 1) } else { count };
-            let lock = u8::from_str_radix(&chain[to].hex()[..2], 16).unwrap_or(0);
-            let _turn = self.making[usize::from(lock) % self.making.len()].lock().await;
+            let _making = self.making.lock(chain[to]).await;
             if self.path(chain[to]).is_some() {
                 stored = Some(to);
                 continue;
@@ -185,7 +225,7 @@ impl Images {
             Self::publish(draft, filled).await?;
             stored = Some(to);
         }
-        Ok(Image { digest: chain[count], config: config.unwrap_or_default() })
+        Ok(Image { digest: chain[count], config: config.unwrap_or_default(), notice: None })
     }
 
     async fn begin(&self, directory: PathBuf, parent: Option<PathBuf>) -> Result<Stack> {
@@ -243,6 +283,12 @@ impl Images {
     fn metered<R>(&self, task: String, total: Option<u64>, input: R) -> Metered<R> {
         Metered { input, task, done: 0, total, progress: self.progress.clone() }
     }
+}
+
+/// The digest of the image that has these layers.
+#[cfg(feature = "registry")]
+fn top_of(contents: &[Digest]) -> Digest {
+    layers::chain(contents)[contents.len()]
 }
 
 /// A name that changes whenever the file does.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use space_core::{Digest, Error, ErrorKind, Result, blocking};
 
 use super::{
@@ -35,11 +35,13 @@ pub struct Config {
     pub entrypoint: Option<Vec<String>>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Descriptor {
     pub(super) digest: Digest,
     pub(super) size: u64,
+    #[serde(skip_serializing)]
     platform: Option<Platform>,
+    #[serde(skip_serializing)]
     annotations: Option<HashMap<String, String>>,
 }
 
@@ -115,11 +117,22 @@ pub(super) trait Repository: Send + Sync {
     }
 }
 
+/// One platform's image.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Resolved {
+    /// The whole configuration file.
+    config: serde_json::Value,
+    pub(super) layers: Vec<Descriptor>,
+}
+
+impl Resolved {
+    pub(super) fn description(&self) -> Result<Description> {
+        Description::parse(self.config.to_string().as_bytes(), self.layers.len())
+    }
+}
+
 /// Follows an index or a manifest to this platform's image.
-pub(super) async fn resolve(
-    repository: &dyn Repository,
-    top: &[u8],
-) -> Result<(Description, Vec<Descriptor>)> {
+pub(super) async fn resolve(repository: &dyn Repository, top: &[u8]) -> Result<Resolved> {
     let mut listing: Listing = blob::parse("manifest", top)?;
     for _ in 0..MAX_INDEXES {
         let Some(entries) = &listing.manifests else { break };
@@ -135,7 +148,8 @@ pub(super) async fn resolve(
     if layers.iter().map(|layer| layer.size).fold(0, u64::saturating_add) > MAX_SIZE.as_bytes() {
         return Err(invalid(format!("the image is over the limit of {MAX_SIZE}")));
     }
-    Ok((Description::parse(&repository.blob(&config).await?.document()?, layers.len())?, layers))
+    let config = blob::parse("configuration", &repository.blob(&config).await?.document()?)?;
+    Ok(Resolved { config, layers })
 }
 
 /// A directory in the OCI image layout.

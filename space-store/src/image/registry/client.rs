@@ -1,0 +1,232 @@
+//! The requests of the OCI distribution protocol, to one registry or mirror.
+
+use std::{collections::HashMap, fmt, io::Write, net::IpAddr, sync::Mutex, time::Duration};
+
+use async_trait::async_trait;
+use backon::{ExponentialBuilder, Retryable};
+use reqwest::{Method, RequestBuilder, Response, Url, header::ACCEPT};
+use space_core::{Digest, Error, ErrorKind, Mirror, Result, blocking, lock, root_cause};
+use tokio::sync::OnceCell;
+
+use super::{
+    Pull,
+    login::{self, Authorization},
+};
+use crate::image::{
+    blob::{self, Blob, MAX_DOCUMENT},
+    oci::{Descriptor, Repository},
+    tree::invalid,
+};
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// A blob this small gets no progress.
+const QUIET: u64 = 64 << 10;
+const MAX_AUTHORIZATIONS: usize = 256;
+const MANIFESTS: &str = "application/vnd.oci.image.index.v1+json, \
+    application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, \
+    application/vnd.docker.distribution.manifest.v2+json";
+
+/// What makes the check of a tag one request on an open connection.
+#[derive(Default)]
+pub(super) struct Connections {
+    http: OnceCell<reqwest::Client>,
+    /// What was last accepted, by the URL of a repository.
+    authorizations: Mutex<HashMap<String, Authorization>>,
+}
+
+impl Connections {
+    async fn http(&self) -> Result<&reqwest::Client> {
+        let build = || {
+            let builder = reqwest::Client::builder().connect_timeout(TIMEOUT).read_timeout(TIMEOUT);
+            builder.user_agent(concat!("space/", env!("CARGO_PKG_VERSION"))).build()
+        };
+        self.http.get_or_try_init(|| blocking(build)).await.map_err(|error| {
+            Error::new(ErrorKind::HostSetup, format!("cannot set up TLS: {}", root_cause(&error)))
+        })
+    }
+}
+
+impl fmt::Debug for Connections {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connections").finish_non_exhaustive()
+    }
+}
+
+/// One repository on one server.
+pub(super) struct Client<'a> {
+    pull: &'a Pull<'a>,
+    /// The name under which Docker has its login.
+    host: &'a str,
+    repository: String,
+    url: String,
+    is_mirror: bool,
+}
+
+impl<'a> Client<'a> {
+    pub(super) fn new(pull: &'a Pull<'a>, mirror: Option<&'a Mirror>) -> Self {
+        let host = mirror.map_or(pull.name.registry.as_str(), |it| &it.host);
+        let repository = format!("{}{}", mirror.map_or("", |it| &it.prefix), pull.name.repository);
+        let scheme = mirror.and_then(|it| it.scheme.as_deref());
+        let scheme = scheme.unwrap_or(if is_loopback(host) { "http" } else { "https" });
+        let server = if host == "docker.io" { "registry-1.docker.io" } else { host };
+        let url = format!("{scheme}://{server}/v2/{repository}");
+        Self { pull, host, repository, url, is_mirror: mirror.is_some() }
+    }
+
+    /// Sends a request, and logs in if the server asks for that.
+    async fn request(&self, method: Method, kind: &str, reference: &str) -> Result<Response> {
+        let connections = &self.pull.images.registries.connections;
+        let http = connections.http().await?;
+        let mut url = Url::parse(&format!("{}/{kind}/{reference}", self.url))
+            .map_err(|error| invalid("that is not an image's name").caused_by(error))?;
+        if self.is_mirror {
+            // A mirror of several registries learns from this which one is meant.
+            url.query_pairs_mut().append_pair("ns", self.pull.name.registry.as_str());
+        }
+        let accepted = if kind == "manifests" { MANIFESTS } else { "*/*" };
+        let request = || http.request(method.clone(), url.clone()).header(ACCEPT, accepted);
+
+        let known = lock(&connections.authorizations).get(&self.url).cloned();
+        if let Some(known) = known {
+            let response = send(known.add_to(request())).await?;
+            // It may have expired, or be from before a `docker login`. Servers say so in each of these ways.
+            if !matches!(response.status().as_u16(), 401 | 403 | 404) {
+                return Ok(response);
+            }
+            lock(&connections.authorizations).remove(&self.url);
+        }
+        let response = send(request()).await?;
+        // A server that this one redirects to has no claim on the login.
+        if response.status() != 401 || response.url().origin() != url.origin() {
+            return Ok(response);
+        }
+        let answer = login::answer(http, self.host, &self.repository, &response).await?;
+        let Some(authorization) = answer else { return Ok(response) };
+        let response = send(authorization.add_to(request())).await?;
+        if response.status().is_success() {
+            let mut authorizations = lock(&connections.authorizations);
+            if authorizations.len() >= MAX_AUTHORIZATIONS {
+                authorizations.clear();
+            }
+            authorizations.insert(self.url.clone(), authorization);
+        }
+        Ok(response)
+    }
+
+    /// Asks with a `HEAD`, which Docker Hub does not count as a pull. Not every server will say.
+    pub(super) async fn digest_of_tag(&self, tag: &str) -> Result<Option<Digest>> {
+        let response = self.request(Method::HEAD, "manifests", tag).await?;
+        if matches!(response.status().as_u16(), 405 | 501) {
+            return Ok(None);
+        }
+        let response = checked(response).await?;
+        let digest = response.headers().get("docker-content-digest");
+        Ok(digest.and_then(|digest| digest.to_str().ok()?.parse().ok()))
+    }
+
+    pub(super) async fn get_manifest(&self, reference: &str) -> Result<Vec<u8>> {
+        body(checked(self.request(Method::GET, "manifests", reference).await?).await?).await
+    }
+
+    pub(super) async fn manifest_by_digest(&self, digest: Digest) -> Result<Vec<u8>> {
+        let reference = digest.to_string();
+        let text = retry(|| self.get_manifest(&reference)).await?;
+        blob::check(blob::digest_of(&text), digest).map(|()| text)
+    }
+
+    async fn download(&self, descriptor: &Descriptor) -> Result<Blob> {
+        let task = format!("pulling {:.12}", descriptor.digest.hex());
+        let response = self.request(Method::GET, "blobs", &descriptor.digest.to_string()).await?;
+        let mut response = checked(response).await?;
+        let (mut file, mut done) = (tempfile::tempfile_in(self.pull.scratch)?, 0);
+        // The digest is checked afterwards, so that a wrong one is not taken for a broken connection.
+        while done < descriptor.size {
+            let Some(chunk) = response.chunk().await.map_err(broken)? else { break };
+            done += chunk.len() as u64;
+            file = blocking(move || file.write_all(&chunk).map(|()| file)).await?;
+            if descriptor.size > QUIET {
+                self.pull.images.progress.report(&task, done, Some(descriptor.size));
+            }
+        }
+        Ok(Blob::whole(file)?)
+    }
+}
+
+#[async_trait]
+impl Repository for Client<'_> {
+    async fn blob(&self, descriptor: &Descriptor) -> Result<Blob> {
+        let (blob, digest) = (retry(|| self.download(descriptor)).await?, descriptor.digest);
+        blocking(move || blob.verified(digest)).await
+    }
+
+    async fn manifest(&self, descriptor: &Descriptor) -> Result<Vec<u8>> {
+        self.manifest_by_digest(descriptor.digest).await
+    }
+}
+
+/// Tries five times in about four seconds.
+pub(super) async fn retry<T, F: Future<Output = Result<T>>>(
+    attempt: impl FnMut() -> F,
+) -> Result<T> {
+    let waits =
+        ExponentialBuilder::default().with_min_delay(Duration::from_millis(250)).with_max_times(4);
+    attempt.retry(waits).when(|error| error.kind() == ErrorKind::Unavailable).await
+}
+
+/// As with Docker, a registry on this machine needs no TLS.
+fn is_loopback(registry: &str) -> bool {
+    let host = registry.rsplit_once(':').map_or(registry, |(host, _)| host);
+    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+}
+
+pub(super) async fn send(request: RequestBuilder) -> Result<Response> {
+    request.send().await.map_err(broken)
+}
+
+pub(super) async fn body(mut response: Response) -> Result<Vec<u8>> {
+    let mut text = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(broken)? {
+        text.extend_from_slice(&chunk);
+        if text.len() as u64 > MAX_DOCUMENT {
+            return Err(Error::new(ErrorKind::Corrupt, "the registry's answer is over 8 MiB long"));
+        }
+    }
+    Ok(text)
+}
+
+/// Turns any status but success into an error, with the server's own words if it has any.
+pub(super) async fn checked(response: Response) -> Result<Response> {
+    let status = response.status();
+    if status.is_success() {
+        return Ok(response);
+    }
+    let reply = body(response).await.unwrap_or_default();
+    let reply: serde_json::Value = serde_json::from_slice(&reply).unwrap_or_default();
+    let words = reply["errors"][0]["message"].as_str().or(reply["details"].as_str());
+    let words =
+        words.map(|it| it.chars().filter(|c| !c.is_control()).take(300).collect::<String>());
+    let said = words.map_or(status.to_string(), |words| format!("{status}, {words}"));
+    Err(match status.as_u16() {
+        401 | 403 => refused(&said),
+        404 => Error::new(ErrorKind::NotFound, format!("the registry does not have it: {said}")),
+        429 => Error::new(ErrorKind::Unavailable, format!("the registry limits the rate: {said}"))
+            .with_remedy("try later, log in with `docker login`, or name a mirror"),
+        408 | 500.. => unavailable(said),
+        _ => Error::new(ErrorKind::Corrupt, format!("the registry's answer is wrong: {said}")),
+    })
+}
+
+pub(super) fn refused(said: &str) -> Error {
+    Error::new(ErrorKind::PermissionDenied, format!("the registry refuses access: {said}"))
+        .with_remedy("check the name, and log in with `docker login`")
+}
+
+pub(super) fn unavailable(why: String) -> Error {
+    Error::new(ErrorKind::Unavailable, format!("the registry is not available: {why}"))
+}
+
+/// The URL is left out, as that of a blob may be signed.
+fn broken(error: reqwest::Error) -> Error {
+    unavailable(root_cause(&error.without_url()))
+}
