@@ -96,7 +96,7 @@ impl TryFrom<String> for Mirror {
 
     fn try_from(text: String) -> Result<Self, String> {
         // The text is not quoted, as it may have a password in it.
-        let invalid = || "a mirror is [https://]HOST[:PORT][/PREFIX], with no login".to_owned();
+        let invalid = || "a mirror is [http[s]://]HOST[:PORT][/PREFIX], with no login".to_owned();
         let text = text.trim().to_lowercase();
         let (scheme, rest) = match text.split_once("://") {
             Some((scheme @ ("http" | "https"), rest)) => (Some(scheme.to_owned()), rest),

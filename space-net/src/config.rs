@@ -105,7 +105,8 @@ impl TryFrom<String> for Proxy {
     type Error = String;
 
     fn try_from(url: String) -> Result<Self, String> {
-        let found = Matcher::builder().all(&url).build().intercept(&Uri::from_static("http://a"));
+        let matcher = Matcher::builder().all(&url).build_strict().ok();
+        let found = matcher.and_then(|matcher| matcher.intercept(&Uri::from_static("http://a")));
         match found.is_some_and(|proxy| proxy.uri().scheme_str() == Some("http")) {
             true => Ok(Self(url)),
             false => Err("a proxy is http://[USER:PASSWORD@]HOST:PORT".into()),
@@ -228,7 +229,7 @@ impl Network {
     pub(crate) fn proxies(&self) -> Matcher {
         match &self.upstream.proxy {
             Some(Proxy(url)) => {
-                Matcher::builder().all(url).no(self.upstream.no_proxy.join(",")).build()
+                Matcher::builder().all(url).no(self.upstream.no_proxy.join(",")).build_lossy()
             }
             None => Matcher::from_env(),
         }

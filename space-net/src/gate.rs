@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc, Mutex,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::{Duration, Instant},
@@ -62,6 +62,7 @@ pub struct Gate {
     pub(crate) tunnels: AtomicUsize,
     connections: Semaphore,
     last_traffic: Mutex<Option<Instant>>,
+    lacked_secret: OnceLock<String>,
     cache: Cache,
     log: Log,
 }
@@ -83,6 +84,7 @@ impl Gate {
             tunnels: AtomicUsize::new(0),
             connections: Semaphore::new(MAX_CONNECTIONS),
             last_traffic: Mutex::default(),
+            lacked_secret: OnceLock::new(),
             cache: Cache::default(),
         })
     }
@@ -118,6 +120,11 @@ impl Gate {
 
     pub(crate) fn change(&self, change: impl FnOnce(&mut Held)) {
         self.held.send_modify(|held| change(Arc::make_mut(held)));
+    }
+
+    /// The first secret for want of whose value it has refused a request.
+    pub fn lacked_secret(&self) -> Option<&str> {
+        self.lacked_secret.get().map(String::as_str)
     }
 
     /// Whose gate it is.
@@ -267,6 +274,9 @@ impl Gate {
         let failed = |error| {
             Refusal::failed(format!("the secret {name} could not be fetched")).because(error)
         };
+        if !matches!(fetched, Ok(Some(_))) {
+            self.lacked_secret.get_or_init(|| name.into());
+        }
         let secret = fetched.map_err(failed)?.ok_or_else(|| {
             Refusal::forbidden(format!(
                 "the secret {name} has no value: the sandbox's owner must set one"

@@ -6,6 +6,7 @@
 mod cluster;
 mod disk;
 mod kubernetes;
+mod pgbouncer;
 mod postgres;
 mod registry;
 mod s3;
@@ -14,6 +15,7 @@ mod service;
 pub use cluster::{Cluster, Member};
 pub use disk::SmallDisk;
 pub use kubernetes::Kubernetes;
+pub use pgbouncer::PgBouncer;
 pub use postgres::Postgres;
 pub use registry::{Fault, Registry};
 pub use s3::S3;

@@ -29,6 +29,8 @@ pub enum Fault {
     Status(u16),
     /// Hangs up after this many bytes of the answer.
     CutAfter(u64),
+    /// Sends the client on, with a 307, to the path `/moved` on this port of loopback.
+    Redirect(u16),
 }
 
 type Faults = Box<dyn FnMut(&str) -> Option<Fault> + Send>;
@@ -137,6 +139,13 @@ fn serve(
         drop(script);
         match fault {
             Some(Fault::Status(status)) => reply(&client, status, ""),
+            Some(Fault::Redirect(port)) => {
+                let to = format!("location: http://127.0.0.1:{port}/moved");
+                write!(
+                    &client,
+                    "HTTP/1.1 307 \r\n{to}\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
+                )
+            }
             Some(Fault::CutAfter(limit)) => answer(&request, &client, limit),
             None => answer(&request, &client, u64::MAX),
         }

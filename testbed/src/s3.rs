@@ -22,14 +22,19 @@ pub struct S3 {
 }
 
 impl S3 {
+    /// An access key that has the same secret as the usual one, and cannot write.
+    pub const READ_ONLY_KEY: &str = "reader";
+
     /// Starts it with an empty bucket.
     pub fn start() -> Result<Self> {
         let (directory, ports) = (tempfile::tempdir()?, ports::<8>());
-        let credentials = json!([{ "accessKey": "key", "secretKey": "secret" }]);
-        let identity = json!({ "name": "a", "credentials": credentials, "actions": ["Admin"] });
+        let identities = [("key", "Admin"), (Self::READ_ONLY_KEY, "Read")].map(|(key, action)| {
+            let credentials = json!([{ "accessKey": key, "secretKey": "secret" }]);
+            json!({ "name": key, "credentials": credentials, "actions": [action] })
+        });
         fs::write(
             directory.path().join("s3.json"),
-            json!({ "identities": [identity] }).to_string(),
+            json!({ "identities": identities }).to_string(),
         )?;
         let mut weed = Command::new(
             std::env::var_os("SPACE_TEST_WEED").context("SPACE_TEST_WEED is not set")?,

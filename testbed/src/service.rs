@@ -82,6 +82,11 @@ impl Service {
         self.child.take().is_some_and(|mut child| child.wait().is_ok_and(|status| status.success()))
     }
 
+    /// As [`stop`](Self::stop), with SIGTERM.
+    pub fn terminate(&mut self) -> bool {
+        self.stop(Signal::TERM)
+    }
+
     /// Ends it with no warning.
     pub fn kill(&mut self) {
         self.stop(self.end);
@@ -93,7 +98,7 @@ impl Service {
     }
 
     /// Waits until `probe` succeeds, unless the program ends first.
-    pub(crate) fn until<T>(&mut self, mut probe: impl FnMut() -> Result<T>) -> Result<T> {
+    pub fn until<T>(&mut self, mut probe: impl FnMut() -> Result<T>) -> Result<T> {
         let began = Instant::now();
         loop {
             let error = match probe() {

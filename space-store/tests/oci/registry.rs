@@ -1,6 +1,13 @@
 //! Pulls from a real registry, which is sometimes away.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{
+    fs,
+    io::{BufRead, BufReader, Write},
+    net::TcpListener,
+    path::PathBuf,
+    process::Command,
+    sync::mpsc,
+};
 
 use serde_json::{Value, json};
 use space_core::{ErrorKind::*, PullPolicy};
@@ -102,12 +109,18 @@ async fn the_stored_image_is_used_while_the_registry_is_away_and_not_once_it_ref
         ("GET /token", 503, "token server"),
     ] {
         home.reopen();
-        fail(&registry, start, Fault::Status(status), 1);
+        fail(&registry, start, Fault::Status(status), 2);
         falls_back(&home, why).await;
     }
-    for (status, kind) in [(401, PermissionDenied), (403, PermissionDenied), (404, NotFound)] {
+    let refusals = [(401, PermissionDenied), (403, PermissionDenied), (404, NotFound)];
+    // A tag that was withdrawn is not used during an outage.
+    for (status, kind) in refusals.into_iter().chain([(503, Unavailable)]) {
         fail(&registry, "HEAD", Fault::Status(status), usize::MAX);
         home.refuses(&name, kind, &status.to_string()).await;
+    }
+    for _ in ["to store the tag again", "to check it"] {
+        fail(&registry, "HEAD", Fault::Status(503), 1);
+        assert_eq!(home.import(&name).await.unwrap(), app);
     }
 
     // Docker Hub goes on answering a HEAD for a client that is over its limit.
@@ -180,12 +193,14 @@ async fn a_private_image_is_pulled_with_a_password_or_an_identity_token() {
         let docker = tempfile::tempdir().unwrap();
         let mut again = Command::new(std::env::current_exe().unwrap());
         again.arg("a_private_image_is_pulled");
+        // Nothing listens there, and what is for this machine must not go there.
+        again.env("HTTP_PROXY", "http://127.0.0.1:1").env_remove("NO_PROXY").env_remove("no_proxy");
         again.envs(["SPACE_TEST_DOCKER", "DOCKER_CONFIG"].map(|name| (name, docker.path())));
         let printed = String::from_utf8(again.output().unwrap().stdout).unwrap();
         return assert!(printed.contains("ok. 1 passed"), "{printed}");
     };
     let (mut home, registry, name) = publish(false);
-    home.refuses(&name, PermissionDenied, "docker login").await;
+    home.refuses(&name, PermissionDenied, "config.json is missing").await;
     for (login, is_right) in [
         (json!({ "auth": Registry::LOGIN }), true),
         (json!({ "identitytoken": Registry::IDENTITY_TOKEN }), true),
@@ -196,9 +211,13 @@ async fn a_private_image_is_pulled_with_a_password_or_an_identity_token() {
         home.reopen();
         match is_right {
             true => home.assert_is_app(&home.import(&name).await.unwrap()),
-            false => home.refuses(&name, PermissionDenied, "docker login").await,
+            false => home.refuses(&name, PermissionDenied, "with Docker's login").await,
         }
     }
+    let (port, requests) = redirecting_server();
+    fail(&registry, "POST /token", Fault::Redirect(port), 1);
+    home.refuses(&name, Corrupt, "it redirects to a server").await;
+    assert_eq!(requests.try_iter().count(), 0);
 }
 
 #[tokio::test]
@@ -224,4 +243,32 @@ async fn this_platform_is_picked_from_an_index() {
     assert_eq!(count(&registry.take_requests(), "GET /v2/app/manifests/"), 2);
     home.assert_is_app(&home.import(&name).await.unwrap());
     assert_eq!(registry.take_requests(), ["HEAD /v2/app/manifests/both"]);
+}
+
+/// Redirects `/moved` to another path of its own, which it does not have. It reports each request.
+fn redirecting_server() -> (u16, mpsc::Receiver<String>) {
+    let (listener, (report, requests)) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
+    let port = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let lines = BufReader::new(&client).lines().map_while(Result::ok);
+            let request: String = lines.take_while(|line| !line.is_empty()).collect();
+            let status =
+                if request.contains(" /moved") { "307 \r\nlocation: /again" } else { "404 " };
+            report.send(request).unwrap();
+            write!(client, "HTTP/1.1 {status}\r\nconnection: close\r\n\r\n").unwrap();
+        }
+    });
+    (port, requests)
+}
+
+#[tokio::test]
+async fn a_token_follows_no_redirect_to_another_server() {
+    let ((home, registry, name), (port, requests)) = (publish(true), redirecting_server());
+    fail(&registry, "GET /v2/app/blobs", Fault::Redirect(port), 1);
+    let _ = home.import(&name).await;
+    let requests = Vec::from_iter(requests.try_iter());
+    assert!(requests[1].starts_with("GET /again"), "{requests:?}");
+    assert!(!requests.concat().contains("Bearer"), "{requests:?}");
 }

@@ -1,15 +1,21 @@
 //! The requests of the OCI distribution protocol, to one registry or mirror.
 
-use std::{collections::HashMap, fmt, io::Write, net::IpAddr, sync::Mutex, time::Duration};
+use std::{
+    collections::HashMap,
+    fmt,
+    io::Write,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
 
 use async_trait::async_trait;
 use backon::{ExponentialBuilder, Retryable};
-use reqwest::{Method, RequestBuilder, Response, Url, header::ACCEPT};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url, header::ACCEPT};
 use space_core::{Digest, Error, ErrorKind, Mirror, Result, blocking, lock, root_cause};
-use tokio::sync::OnceCell;
 
 use super::{
     Pull,
+    http::{Http, is_loopback},
     login::{self, Authorization},
 };
 use crate::image::{
@@ -18,10 +24,10 @@ use crate::image::{
     tree::invalid,
 };
 
-const TIMEOUT: Duration = Duration::from_secs(30);
 /// A blob this small gets no progress.
 const QUIET: u64 = 64 << 10;
-const MAX_AUTHORIZATIONS: usize = 256;
+/// How long a login is used without a look at Docker's file, so how long it outlasts a logout.
+const LOGIN_LIFE: Duration = Duration::from_secs(300);
 const MANIFESTS: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
@@ -30,21 +36,9 @@ const MANIFESTS: &str = "application/vnd.oci.image.index.v1+json, \
 /// What makes the check of a tag one request on an open connection.
 #[derive(Default)]
 pub(super) struct Connections {
-    http: OnceCell<reqwest::Client>,
-    /// What was last accepted, by the URL of a repository.
-    authorizations: Mutex<HashMap<String, Authorization>>,
-}
-
-impl Connections {
-    async fn http(&self) -> Result<&reqwest::Client> {
-        let build = || {
-            let builder = reqwest::Client::builder().connect_timeout(TIMEOUT).read_timeout(TIMEOUT);
-            builder.user_agent(concat!("space/", env!("CARGO_PKG_VERSION"))).build()
-        };
-        self.http.get_or_try_init(|| blocking(build)).await.map_err(|error| {
-            Error::new(ErrorKind::HostSetup, format!("cannot set up TLS: {}", root_cause(&error)))
-        })
-    }
+    http: Http,
+    /// What was last accepted and when, by the URL of a repository.
+    authorizations: Mutex<HashMap<String, (Authorization, Instant)>>,
 }
 
 impl fmt::Debug for Connections {
@@ -68,7 +62,8 @@ impl<'a> Client<'a> {
         let host = mirror.map_or(pull.name.registry.as_str(), |it| &it.host);
         let repository = format!("{}{}", mirror.map_or("", |it| &it.prefix), pull.name.repository);
         let scheme = mirror.and_then(|it| it.scheme.as_deref());
-        let scheme = scheme.unwrap_or(if is_loopback(host) { "http" } else { "https" });
+        let name = host.rsplit_once(':').map_or(host, |(name, _)| name);
+        let scheme = scheme.unwrap_or(if is_loopback(name) { "http" } else { "https" });
         let server = if host == "docker.io" { "registry-1.docker.io" } else { host };
         let url = format!("{scheme}://{server}/v2/{repository}");
         Self { pull, host, repository, url, is_mirror: mirror.is_some() }
@@ -77,7 +72,6 @@ impl<'a> Client<'a> {
     /// Sends a request, and logs in if the server asks for that.
     async fn request(&self, method: Method, kind: &str, reference: &str) -> Result<Response> {
         let connections = &self.pull.images.registries.connections;
-        let http = connections.http().await?;
         let mut url = Url::parse(&format!("{}/{kind}/{reference}", self.url))
             .map_err(|error| invalid("that is not an image's name").caused_by(error))?;
         if self.is_mirror {
@@ -85,33 +79,49 @@ impl<'a> Client<'a> {
             url.query_pairs_mut().append_pair("ns", self.pull.name.registry.as_str());
         }
         let accepted = if kind == "manifests" { MANIFESTS } else { "*/*" };
-        let request = || http.request(method.clone(), url.clone()).header(ACCEPT, accepted);
+        let send = |authorization: Option<Authorization>| {
+            connections.http.send(method.clone(), &url, move |request: RequestBuilder| {
+                let request = request.header(ACCEPT, accepted);
+                authorization.iter().fold(request, |request, it| it.add_to(request))
+            })
+        };
 
-        let known = lock(&connections.authorizations).get(&self.url).cloned();
-        if let Some(known) = known {
-            let response = send(known.add_to(request())).await?;
+        let known = {
+            let mut all = lock(&connections.authorizations);
+            all.retain(|_, (_, accepted)| accepted.elapsed() < LOGIN_LIFE);
+            all.get(&self.url).map(|(known, _)| known.clone())
+        };
+        if known.is_some() {
+            let response = send(known).await?;
             // It may have expired, or be from before a `docker login`. Servers say so in each of these ways.
             if !matches!(response.status().as_u16(), 401 | 403 | 404) {
                 return Ok(response);
             }
             lock(&connections.authorizations).remove(&self.url);
         }
-        let response = send(request()).await?;
+        let response = send(None).await?;
         // A server that this one redirects to has no claim on the login.
         if response.status() != 401 || response.url().origin() != url.origin() {
             return Ok(response);
         }
-        let answer = login::answer(http, self.host, &self.repository, &response).await?;
-        let Some(authorization) = answer else { return Ok(response) };
-        let response = send(authorization.add_to(request())).await?;
-        if response.status().is_success() {
-            let mut authorizations = lock(&connections.authorizations);
-            if authorizations.len() >= MAX_AUTHORIZATIONS {
-                authorizations.clear();
+        let host = self.host.to_owned();
+        let (credential, which) = blocking(move || login::stored(&host)).await;
+        let log_in = async {
+            let answer = login::answer(&connections.http, credential, &self.repository, &response);
+            let Some(authorization) = answer.await? else { return checked(response).await };
+            let response = send(Some(authorization.clone())).await?;
+            if matches!(response.status().as_u16(), 401 | 403) {
+                return checked(response).await;
+            } else if response.status().is_success() {
+                let accepted = (authorization, Instant::now());
+                lock(&connections.authorizations).insert(self.url.clone(), accepted);
             }
-            authorizations.insert(self.url.clone(), authorization);
-        }
-        Ok(response)
+            Ok(response)
+        };
+        log_in.await.map_err(|error| match error.kind() {
+            ErrorKind::PermissionDenied => error.during(which),
+            _ => error,
+        })
     }
 
     /// Asks with a `HEAD`, which Docker Hub does not count as a pull. Not every server will say.
@@ -131,7 +141,7 @@ impl<'a> Client<'a> {
 
     pub(super) async fn manifest_by_digest(&self, digest: Digest) -> Result<Vec<u8>> {
         let reference = digest.to_string();
-        let text = retry(|| self.get_manifest(&reference)).await?;
+        let text = retry(TRIES, || self.get_manifest(&reference)).await?;
         blob::check(blob::digest_of(&text), digest).map(|()| text)
     }
 
@@ -156,7 +166,7 @@ impl<'a> Client<'a> {
 #[async_trait]
 impl Repository for Client<'_> {
     async fn blob(&self, descriptor: &Descriptor) -> Result<Blob> {
-        let (blob, digest) = (retry(|| self.download(descriptor)).await?, descriptor.digest);
+        let (blob, digest) = (retry(TRIES, || self.download(descriptor)).await?, descriptor.digest);
         blocking(move || blob.verified(digest)).await
     }
 
@@ -165,23 +175,17 @@ impl Repository for Client<'_> {
     }
 }
 
-/// Tries five times in about four seconds.
+/// How many times a request is made, in about four seconds.
+pub(super) const TRIES: usize = 5;
+
 pub(super) async fn retry<T, F: Future<Output = Result<T>>>(
+    tries: usize,
     attempt: impl FnMut() -> F,
 ) -> Result<T> {
-    let waits =
-        ExponentialBuilder::default().with_min_delay(Duration::from_millis(250)).with_max_times(4);
+    let waits = ExponentialBuilder::default()
+        .with_min_delay(Duration::from_millis(250))
+        .with_max_times(tries - 1);
     attempt.retry(waits).when(|error| error.kind() == ErrorKind::Unavailable).await
-}
-
-/// As with Docker, a registry on this machine needs no TLS.
-fn is_loopback(registry: &str) -> bool {
-    let host = registry.rsplit_once(':').map_or(registry, |(host, _)| host);
-    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
-}
-
-pub(super) async fn send(request: RequestBuilder) -> Result<Response> {
-    request.send().await.map_err(broken)
 }
 
 pub(super) async fn body(mut response: Response) -> Result<Vec<u8>> {
@@ -207,14 +211,23 @@ pub(super) async fn checked(response: Response) -> Result<Response> {
     let words =
         words.map(|it| it.chars().filter(|c| !c.is_control()).take(300).collect::<String>());
     let said = words.map_or(status.to_string(), |words| format!("{status}, {words}"));
-    Err(match status.as_u16() {
+    Err(failure(status, said))
+}
+
+/// What it means that a server has `said` this, with that status.
+pub(super) fn failure(status: StatusCode, said: String) -> Error {
+    match status.as_u16() {
         401 | 403 => refused(&said),
         404 => Error::new(ErrorKind::NotFound, format!("the registry does not have it: {said}")),
         429 => Error::new(ErrorKind::Unavailable, format!("the registry limits the rate: {said}"))
             .with_remedy("try later, log in with `docker login`, or name a mirror"),
         408 | 500.. => unavailable(said),
-        _ => Error::new(ErrorKind::Corrupt, format!("the registry's answer is wrong: {said}")),
-    })
+        _ => wrong(&said),
+    }
+}
+
+pub(super) fn wrong(why: &str) -> Error {
+    Error::new(ErrorKind::Corrupt, format!("the registry's answer is wrong: {why}"))
 }
 
 pub(super) fn refused(said: &str) -> Error {
@@ -227,6 +240,6 @@ pub(super) fn unavailable(why: String) -> Error {
 }
 
 /// The URL is left out, as that of a blob may be signed.
-fn broken(error: reqwest::Error) -> Error {
+pub(super) fn broken(error: reqwest::Error) -> Error {
     unavailable(root_cause(&error.without_url()))
 }

@@ -2,11 +2,14 @@
 
 use docker_credential::{CredentialRetrievalError, DockerCredential};
 use http_auth::{ChallengeParser, ChallengeRef};
-use reqwest::{RequestBuilder, Response, Url, header::WWW_AUTHENTICATE};
+use reqwest::{Method, RequestBuilder, Response, Url, header::WWW_AUTHENTICATE};
 use serde::Deserialize;
-use space_core::{Error, ErrorKind, Result, blocking};
+use space_core::Result;
 
-use super::client::{body, checked, refused, send};
+use super::{
+    client::{body, failure, refused, wrong},
+    http::Http,
+};
 
 /// What a request carries to prove its right.
 #[derive(Clone)]
@@ -31,10 +34,10 @@ struct Granted {
     access_token: Option<String>,
 }
 
-/// What the server `host` asks for in its `refusal`, or `None` if there is nothing to offer it.
+/// What a server asks for in its `refusal`, or `None` if there is nothing to offer it.
 pub(super) async fn answer(
-    http: &reqwest::Client,
-    host: &str,
+    http: &Http,
+    credential: Option<DockerCredential>,
     repository: &str,
     refusal: &Response,
 ) -> Result<Option<Authorization>> {
@@ -42,8 +45,6 @@ pub(super) async fn answer(
     let bearer = headers
         .flat_map(|header| ChallengeParser::new(header.to_str().unwrap_or_default()).flatten())
         .find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"));
-    let host = host.to_owned();
-    let credential = blocking(move || stored_credential(&host)).await;
     let Some(challenge) = bearer else {
         return Ok(match credential {
             Some(DockerCredential::UsernamePassword(user, password)) => {
@@ -61,30 +62,34 @@ pub(super) async fn answer(
     let scope = parameter(&challenge, "scope").unwrap_or(format!("repository:{repository}:pull"));
     let mut fields = vec![("scope", scope)];
     fields.extend(parameter(&challenge, "service").map(|service| ("service", service)));
-    let request = match credential {
-        None => http.get(realm).query(&fields),
+    let response = match credential {
+        None => http.send(Method::GET, &realm, |it| it.query(&fields)).await,
         Some(DockerCredential::UsernamePassword(user, password)) => {
-            http.get(realm).query(&fields).basic_auth(user, Some(password))
+            let complete =
+                |it: RequestBuilder| it.query(&fields).basic_auth(&user, Some(&password));
+            http.send(Method::GET, &realm, complete).await
         }
         // An identity token is a refresh token of OAuth 2.
         Some(DockerCredential::IdentityToken(token)) => {
             fields.push(("grant_type", "refresh_token".into()));
             fields.push(("client_id", "space".into()));
             fields.push(("refresh_token", token));
-            http.post(realm).form(&fields)
+            http.send(Method::POST, &realm, |it| it.form(&fields)).await
         }
     };
-    let token = fetch_token(request).await.map_err(|error| error.during("at its token server"))?;
-    Ok(Some(Authorization::Bearer(token)))
+    let token = async { read_token(response?).await }.await;
+    Ok(Some(Authorization::Bearer(token.map_err(|error| error.during("at its token server"))?)))
 }
 
-async fn fetch_token(request: RequestBuilder) -> Result<String> {
-    let response = send(request).await?;
-    // That is how OAuth 2 refuses a token that has expired.
-    if response.status() == 400 {
-        return Err(refused("400 Bad Request"));
+/// The words of a refusal are left out, as they may quote the login.
+async fn read_token(response: Response) -> Result<String> {
+    match response.status() {
+        // That is how OAuth 2 refuses a token that has expired.
+        status if status == 400 => return Err(refused(&status.to_string())),
+        status if !status.is_success() => return Err(failure(status, status.to_string())),
+        _ => {}
     }
-    let granted = serde_json::from_slice::<Granted>(&body(checked(response).await?).await?).ok();
+    let granted = serde_json::from_slice::<Granted>(&body(response).await?).ok();
     let tokens = granted.into_iter().flat_map(|it| [it.access_token, it.token]);
     tokens.flatten().find(|token| !token.is_empty()).ok_or_else(|| wrong("it has no token"))
 }
@@ -94,24 +99,24 @@ fn parameter(challenge: &ChallengeRef<'_>, name: &str) -> Option<String> {
     found.map(|(_, value)| value.to_unescaped())
 }
 
-fn wrong(why: &str) -> Error {
-    Error::new(ErrorKind::Corrupt, format!("the registry's answer is wrong: {why}"))
-}
-
-fn stored_credential(host: &str) -> Option<DockerCredential> {
+/// Docker's login for `host`, and the words for a refusal that say whether there was one. This blocks.
+pub(super) fn stored(host: &str) -> (Option<DockerCredential>, String) {
     use CredentialRetrievalError::{
-        ConfigNotFound, ConfigReadError, HelperFailure, NoCredentialConfigured,
+        ConfigNotFound, ConfigReadError, HelperCommunicationError, HelperFailure,
+        MalformedHelperResponse, NoCredentialConfigured,
     };
     let key = if host == "docker.io" { "https://index.docker.io/v1/" } else { host };
-    match docker_credential::get_credential(key) {
-        Ok(credential) => Some(credential),
-        // Public images need none.
-        Err(ConfigNotFound | ConfigReadError | NoCredentialConfigured) => None,
+    // Public images need none, so none of these is a failure yet.
+    let why = match docker_credential::get_credential(key) {
+        Ok(credential) => return (Some(credential), format!("with Docker's login for {host}")),
+        Err(ConfigNotFound | ConfigReadError) => "config.json is missing, or is not plain JSON",
+        Err(NoCredentialConfigured) => "config.json has none",
         // A helper says on its standard output that it has no credential.
-        Err(HelperFailure { stdout, .. }) if stdout.contains("not found") => None,
-        Err(error) => {
-            tracing::warn!(%error, "going on without Docker's credential for {host}");
-            None
+        Err(HelperFailure { stdout, .. }) if stdout.contains("not found") => "helper has none",
+        Err(HelperCommunicationError | HelperFailure { .. } | MalformedHelperResponse) => {
+            "credential helper is not on PATH, or has failed"
         }
-    }
+        Err(_) => "config.json has one that cannot be decoded",
+    };
+    (None, format!("with no login for {host}, as Docker's {why}"))
 }

@@ -39,6 +39,10 @@ impl Manifests {
         write(&self.tags, blob::digest_of(name), digest.to_string().as_bytes());
     }
 
+    pub(super) fn forget_tag(&self, name: &str) {
+        let _ = fs::remove_file(self.tags.join(blob::digest_of(name).hex()));
+    }
+
     /// Keeps only the images whose layers `is_stored` accepts, and their tags.
     pub(in crate::image) fn retain(&self, is_stored: impl Fn(&[Digest]) -> bool) {
         retain_files(&self.images, |path| {

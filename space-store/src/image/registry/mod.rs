@@ -1,6 +1,7 @@
 //! Decides whether a registry must be asked for an image, which server to ask, and what to do if none answers.
 
 mod client;
+mod http;
 mod login;
 mod manifests;
 
@@ -10,7 +11,7 @@ use oci_spec::distribution::Reference;
 use space_core::{Digest, Error, ErrorKind, PullPolicy, Registries, RegistryHost, Result};
 
 use self::{
-    client::{Client, Connections, retry},
+    client::{Client, Connections, TRIES, retry},
     manifests::Manifests,
 };
 use super::{Image, Images, Locks, blob, oci, top_of, tree::invalid};
@@ -45,7 +46,11 @@ struct ImageName {
 
 impl ImageName {
     fn parse(text: &str) -> Result<Self> {
-        let wrong = || invalid("that is not an image's name");
+        let wrong = || {
+            invalid("that is not an image's name").with_remedy(
+                "write [HOST/]NAME[:TAG][@sha256:64 DIGITS], with no scheme, and NAME in lower case",
+            )
+        };
         let reference: Reference = text.parse().map_err(|error| wrong().caused_by(error))?;
         let registry = RegistryHost::try_from(reference.registry().to_owned());
         Ok(Self {
@@ -87,6 +92,11 @@ pub(super) async fn import(
             tracing::warn!("{notice}");
             Ok(Image { notice: Some(notice), ..image })
         }
+        (Err(error), _) if error.kind() == ErrorKind::NotFound && name.digest.is_none() => {
+            // A tag that was withdrawn must not come back during an outage.
+            images.registries.manifests.forget_tag(&name.tagged());
+            Err(error)
+        }
         (pulled, _) => pulled,
     }
 }
@@ -123,7 +133,7 @@ impl Pull<'_> {
                         Corrupt | NotFound | PermissionDenied | Unavailable
                     ) =>
                 {
-                    tracing::info!(%error, "the mirror {} did not give the image", mirror.host);
+                    tracing::warn!(%error, "the mirror {} did not give the image", mirror.host);
                     failures.push(format!("{} ({})", mirror.host, error.message()));
                 }
                 outcome => return outcome,
@@ -176,9 +186,9 @@ impl Pull<'_> {
             }
         };
         if !self.has_fallback {
-            return retry(look_up).await;
+            return retry(TRIES, look_up).await;
         }
         let late = |_| client::unavailable(format!("no answer in {CHECK_TIMEOUT:?}"));
-        tokio::time::timeout(CHECK_TIMEOUT, look_up()).await.map_err(late)?
+        tokio::time::timeout(CHECK_TIMEOUT, retry(2, look_up)).await.map_err(late)?
     }
 }
