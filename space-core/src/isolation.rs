@@ -168,6 +168,13 @@ pub struct IsolationInfo {
     pub level: IsolationLevel,
     /// The processor that guests see.
     pub cpu: String,
+    /// The extensions of that processor which guests may use, as `/proc/cpuinfo` names them, with
+    /// spaces between. Firmware, microcode and an outer hypervisor can each take some away.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub cpu_flags: String,
+    /// The series of the host's kernel, such as `6.1`, if saved state has parts of its making, as with KVM.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub host_kernel: String,
     /// Identifies what a cold boot runs. Templates are booted again when it changes.
     pub boot: String,
     /// Whether [`Machine::capture`] works. Without it a checkpoint holds the disk alone, and
@@ -184,14 +191,30 @@ impl IsolationInfo {
             program: None,
             level,
             cpu: String::new(),
+            cpu_flags: String::new(),
+            host_kernel: String::new(),
             boot: String::new(),
             memory_checkpoints: false,
         }
     }
 
-    /// Whether `other` is the same backend on the same processor, in any version.
+    /// Whether `other` is the same backend, in any version, on the same processor, and has no
+    /// [flag](Self::cpu_flags) that this one lacks.
     pub fn is_like(&self, other: &Self) -> bool {
         (&self.name, self.level, &self.cpu) == (&other.name, other.level, &other.cpu)
+            && self.missing_flags(other).is_empty()
+    }
+
+    /// The processor flags that `other` has and this one lacks.
+    pub fn missing_flags<'a>(&self, other: &'a Self) -> Vec<&'a str> {
+        let has = |flag: &str| self.cpu_flags.split_whitespace().any(|own| own == flag);
+        other.cpu_flags.split_whitespace().filter(|flag| !has(flag)).collect()
+    }
+
+    /// The numbers of the [host's kernel](Self::host_kernel), if that is known.
+    pub fn kernel_series(&self) -> Option<(u32, u32)> {
+        let mut numbers = self.host_kernel.split(|c: char| !c.is_ascii_digit()).map(str::parse);
+        numbers.next()?.ok().zip(numbers.next()?.ok())
     }
 }
 

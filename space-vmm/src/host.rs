@@ -13,7 +13,7 @@ use crate::{
     kernel::Kernel,
     kvm,
     qemu::{self, Qemu},
-    setup,
+    setup, tuning,
     walls::Walls,
 };
 
@@ -109,6 +109,8 @@ impl Host {
         let usable =
             firecracker.as_ref().ok().filter(|_| kvm.is_ok() && self.backend != Backend::Qemu);
         let walls = usable.or(qemu.as_ref().ok()).map(|(program, _)| Walls::probe(program));
+        let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
+        let tuning = kvm.is_ok().then(|| tuning::inspect(usable.is_some(), read));
         let mut findings = vec![
             ("kvm", kvm.map(|()| "runs a guest".into())),
             ("firecracker", firecracker.map(found)),
@@ -122,6 +124,7 @@ impl Host {
             Some(Err(error)) => findings.push((Wall::Landlock.name(), Err(error))),
             None => {}
         }
+        findings.extend(tuning.into_iter().flatten());
         findings
     }
 

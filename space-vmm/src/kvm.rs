@@ -2,7 +2,7 @@
 
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Kvm, VcpuExit};
-use space_core::{Error, ErrorKind, Result};
+use space_core::{Error, ErrorKind, IsolationInfo, Result};
 use vmm_sys_util::errno;
 
 /// `fninit; fldpi; hlt`. A KVM that emulates a guest kernel's instructions in software, as PVM
@@ -68,11 +68,62 @@ fn run_guest(kvm: &Kvm) -> Result<bool, errno::Error> {
     }
 }
 
-/// The processor that a KVM guest sees.
-pub(crate) fn processor() -> String {
-    let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let fields = info.lines().take_while(|line| !line.is_empty()).filter_map(|l| l.split_once(':'));
-    let wanted = ["vendor_id", "cpu family", "model", "model name"];
-    let values = fields.filter(|(name, _)| wanted.contains(&name.trim())).map(|(_, v)| v.trim());
-    values.collect::<Vec<_>>().join(" ")
+/// The flags in `/proc/cpuinfo` that a guest's kernel or programs look for once, and then rely on.
+/// A `*` stands for any ending. The other flags describe the host's kernel and its mitigations.
+const RELIED_ON: &str = "abm adx aes amx_* avx* bmi* clflushopt clwb clzero f16c fma* fsgsbase gfni \
+    hle invpcid la57 movbe movdir* pcid pclmulqdq pdpe1gb pku popcnt rdpid rdrand rdseed rdtscp rtm \
+    serialize sha_ni smap smep sse* ssse3 umip vaes vpclmulqdq waitpkg xsave*";
+
+/// Notes what the state of a KVM guest depends on: the host's processor, its flags and its kernel.
+pub(crate) fn describe_host(info: &mut IsolationInfo) {
+    describe_processor(info, &std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default());
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let series: Vec<_> = release.split(|c: char| !c.is_ascii_digit()).take(2).collect();
+    info.host_kernel = series.join(".");
+}
+
+fn describe_processor(info: &mut IsolationInfo, cpuinfo: &str) {
+    let first = cpuinfo.lines().take_while(|line| !line.is_empty());
+    let fields: Vec<_> = first.filter_map(|line| line.split_once(':')).collect();
+    let values = |names: &[&str]| {
+        let named = fields.iter().filter(|(name, _)| names.contains(&name.trim()));
+        named.map(|(_, value)| value.trim()).collect::<Vec<_>>().join(" ")
+    };
+    let is_relied_on = |flag: &&str| {
+        RELIED_ON.split(' ').any(|name| match name.strip_suffix('*') {
+            Some(start) => flag.starts_with(start),
+            None => name == *flag,
+        })
+    };
+    info.cpu = values(&["vendor_id", "cpu family", "model", "model name"]);
+    let flags = values(&["flags"]);
+    let mut flags: Vec<_> = flags.split_whitespace().filter(is_relied_on).collect();
+    flags.sort_unstable();
+    info.cpu_flags = flags.join(" ");
+}
+
+#[cfg(test)]
+mod tests {
+    use space_core::IsolationLevel;
+
+    use super::*;
+
+    #[test]
+    fn memory_needs_the_extensions_that_it_was_saved_with_and_no_other_flag() {
+        let host = |flags: &str| {
+            let mut info = IsolationInfo::new("firecracker", "1", IsolationLevel::Hardware);
+            let first = format!("vendor_id\t: Intel\nmodel\t\t: 106\nflags\t\t: {flags}\n");
+            describe_processor(&mut info, &format!("{first}\nmodel\t\t: 1\n"));
+            info
+        };
+        let (whole, masked) = (host("sse2 avx512f md_clear aes"), host("aes ibpb sse2"));
+        assert_eq!((&*whole.cpu, &*whole.cpu_flags), ("Intel 106", "aes avx512f sse2"));
+        assert_eq!(masked.missing_flags(&whole), ["avx512f"]);
+        assert!(whole.is_like(&masked) && !masked.is_like(&whole));
+        assert!(masked.is_like(&host("")), "the first release noted no flags");
+
+        let mut here = host("");
+        describe_host(&mut here);
+        assert!(here.kernel_series() >= Some((5, 0)), "{here:?}");
+    }
 }

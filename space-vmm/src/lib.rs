@@ -17,6 +17,7 @@ mod prefetch;
 mod process;
 mod qemu;
 mod setup;
+mod tuning;
 mod vm;
 mod walls;
 

@@ -43,6 +43,17 @@ pub struct Pass {
     pub waiting: usize,
 }
 
+/// How far a node is from the one that saved some memory. Only the node can tell whether another
+/// version of the VMM restores that. A newer host kernel often does, and an older one seldom.
+fn distance(node: &IsolationInfo, saved: &IsolationInfo) -> (bool, u8) {
+    let kernel = match node.kernel_series().zip(saved.kernel_series()) {
+        Some((now, then)) if now > then => 1,
+        Some((now, then)) if now < then => 2,
+        _ => 0,
+    };
+    (node.version != saved.version, kernel)
+}
+
 /// The nodes that can take it, the best first. Each comes with the number of its likes that it has.
 fn rank(
     wish: &Wish,
@@ -59,15 +70,15 @@ fn rank(
     }
     if let Some(needs) = &wish.needs {
         nodes.retain(|(node, _)| node.isolation.is_like(needs));
-        // Another version may be able to restore it, which only its node can tell.
-        if nodes.iter().any(|(node, _)| node.isolation.version == needs.version) {
-            nodes.retain(|(node, _)| node.isolation.version == needs.version);
-        } else if nodes.is_empty() {
+        if nodes.is_empty() {
+            let flags = if needs.cpu_flags.is_empty() { "" } else { " with all its flags" };
             let message =
-                format!("no node runs {needs} on {:?}, which saved its memory", needs.cpu);
+                format!("no node runs {needs} on {:?}{flags}, which saved its memory", needs.cpu);
             return Err(Error::new(ErrorKind::Incompatible, message)
                 .with_remedy("add one, or start from its disk with `cold_boot` or `stop`"));
         }
+        let closest = nodes.iter().map(|(node, _)| distance(&node.isolation, needs)).min();
+        nodes.retain(|(node, _)| Some(distance(&node.isolation, needs)) == closest);
     }
     let score = |(node, likes): (NodeRow, i64)| {
         let free = node.memory.as_bytes().saturating_sub(node.used.as_bytes());
@@ -223,5 +234,27 @@ mod tests {
             rank(&Wish::default(), Vec::new(), || 0.0).unwrap_err().kind(),
             ErrorKind::Unavailable
         );
+    }
+
+    #[test]
+    fn memory_goes_to_a_node_with_its_flags_and_the_closest_kernel() {
+        let on = |kernel: &str, flags: &str| {
+            let mut info = backend("intel", "1");
+            (info.host_kernel, info.cpu_flags) = (kernel.into(), flags.into());
+            info
+        };
+        let mut nodes = vec![
+            (host("masked", 0, on("6.1.0-9-amd64", "aes")), 0),
+            (host("older", 10, on("5.15.0", "aes avx2")), 0),
+            (host("newer", 20, on("6.12.3", "aes avx2")), 0),
+            (host("patched", 30, on("6.1.7-amd64", "aes avx2 pku")), 0),
+        ];
+        let wish = Wish { needs: Some(on("6.1.0-9-amd64", "aes avx2")), ..Wish::default() };
+        for best in ["patched", "newer", "older"] {
+            let ranked = rank(&wish, nodes.clone(), || 0.0).unwrap();
+            assert_eq!(Vec::from_iter(ranked.iter().map(|it| &*it.id)), [best]);
+            nodes.pop();
+        }
+        assert_eq!(rank(&wish, nodes, || 0.0).unwrap_err().kind(), ErrorKind::Incompatible);
     }
 }

@@ -12,7 +12,12 @@ use tokio::net::UnixStream;
 
 const MAX_REPLY: usize = 64 << 10;
 
-pub(super) async fn call(socket: &Path, method: Method, route: &str, body: Value) -> Result<()> {
+pub(super) async fn call(
+    socket: &Path,
+    method: Method,
+    route: &str,
+    body: Option<Value>,
+) -> Result<Value> {
     let stream = loop {
         match UnixStream::connect(socket).await {
             Ok(stream) => break stream,
@@ -28,17 +33,17 @@ pub(super) async fn call(socket: &Path, method: Method, route: &str, body: Value
     let exchange = async {
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
-        let body = Full::new(Bytes::from(body.to_string()));
+        let body = Full::new(body.map_or_else(Bytes::new, |body| body.to_string().into()));
         let request = Request::builder().method(method).uri(route).body(body)?;
         let (head, body) = sender.send_request(request).await?.into_parts();
         Ok((head.status, Limited::new(body, MAX_REPLY).collect().await?.to_bytes()))
     };
     let reply: Result<_, Box<dyn std::error::Error + Send + Sync>> = exchange.await;
     let (status, body) = reply.map_err(io::Error::other)?;
-    if status.is_success() {
-        return Ok(());
-    }
     let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
+    if status.is_success() {
+        return Ok(reply);
+    }
     let fault = reply["fault_message"].as_str().unwrap_or(status.as_str());
     Err(Error::new(ErrorKind::VmFailed, format!("Firecracker refused {route}: {fault}")))
 }

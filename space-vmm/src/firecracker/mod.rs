@@ -1,6 +1,8 @@
 //! Firecracker: a vsock for the channel, and diff snapshots for the changed pages.
 
 mod api;
+#[cfg(test)]
+mod tests;
 
 use std::{
     fs::{self, File, Permissions},
@@ -39,8 +41,13 @@ use crate::{
 
 const API: &str = "api.sock";
 const VSOCK: &str = "vsock.sock";
-/// Firecracker ends when the guest resets the keyboard controller.
-const ARGUMENTS: &str = "reboot=k i8042.noaux i8042.nomux i8042.dumbkbd";
+/// Firecracker ends when the guest resets the keyboard controller. No device needs the bounce
+/// buffers for which a guest with memory above 4 GiB would set 64 MiB aside.
+const ARGUMENTS: &str = "reboot=k i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce";
+/// Each earlier series loses registers or memory in a snapshot, or its vsock after one.
+const OLDEST: (u64, u64) = (1, 17);
+/// A guest with more memory than this has a second slot of it, above the devices' addresses.
+const ONE_SLOT: u64 = 3 << 30;
 /// `CONNECT` gets no answer at all while the guest's driver is not up.
 const CONNECT_LIMIT: Duration = Duration::from_secs(2);
 const CONNECT_RETRY: Duration = Duration::from_millis(5);
@@ -64,7 +71,8 @@ impl Firecracker {
     ) -> Result<Self> {
         let mut info =
             IsolationInfo::new("firecracker", version.to_string(), IsolationLevel::Hardware);
-        (info.cpu, info.boot, info.memory_checkpoints) = (kvm::processor(), kernel.boot_id(), true);
+        kvm::describe_host(&mut info);
+        (info.boot, info.memory_checkpoints) = (kernel.boot_id(), true);
         let digest = keep(program, kept)
             .context(|| format!("cannot keep a copy of {}", program.display()))?;
         info.program = Some(digest);
@@ -97,13 +105,33 @@ fn keep(program: &Path, kept: &Path) -> io::Result<Digest> {
 
 pub(crate) fn version(program: &Path) -> Result<Version> {
     let version = version_of(program, "Firecracker v")?;
-    let fault = match (version.major, version.minor, version.patch) {
-        (1, 16, 0 | 1) => "its vsock hangs after a pause",
-        (0, ..) | (1, ..14, _) => "it is older than 1.14",
-        _ => return Ok(version),
-    };
-    let message = format!("{} is Firecracker {version}, and {fault}", program.display());
+    if (version.major, version.minor) >= OLDEST {
+        return Ok(version);
+    }
+    let (program, (major, minor)) = (program.display(), OLDEST);
+    let message = format!(
+        "{program} is Firecracker {version}, and snapshots are unsafe before {major}.{minor}"
+    );
     Err(Error::new(ErrorKind::HostSetup, message).with_remedy("`space setup` gets one that works"))
+}
+
+/// The build that saved memory restores it if it is `kept`, even one too old to start a new VM.
+fn restorer(own: &IsolationInfo, kept: &Path, saved: &IsolationInfo) -> Option<IsolationInfo> {
+    match saved.program {
+        _ if !own.is_like(saved) => None,
+        Some(digest) if copy_of(kept, digest).exists() => {
+            // The guest keeps the processor that it booted on. Its next snapshot is this kernel's.
+            let mut restorer = saved.clone();
+            restorer.host_kernel.clone_from(&own.host_kernel);
+            Some(restorer)
+        }
+        _ => (saved.version == own.version).then(|| own.clone()),
+    }
+}
+
+/// Firecracker 1.14.0 and 1.14.1 write the changes of a second slot of memory at the wrong offsets.
+fn misplaces_changes(version: &str) -> bool {
+    Version::parse(version).map_or(true, |version| version < Version::new(1, 14, 2))
 }
 
 #[async_trait]
@@ -132,11 +160,7 @@ impl Isolation for Firecracker {
     }
 
     fn restorer(&self, saved: &IsolationInfo) -> Option<IsolationInfo> {
-        match saved.program {
-            _ if !self.info.is_like(saved) => None,
-            Some(digest) if copy_of(&self.kept, digest).exists() => Some(saved.clone()),
-            _ => (saved.version == self.info.version).then(|| self.info.clone()),
-        }
+        restorer(&self.info, &self.kept, saved)
     }
 
     async fn adopt(&self, request: Adopt) -> Result<Option<Box<dyn Machine>>> {
@@ -147,6 +171,7 @@ impl Isolation for Firecracker {
 #[derive(Debug)]
 struct Control {
     sockets: Sockets,
+    memory: u64,
     paused: watch::Sender<bool>,
     /// The latest vsock connection.
     channel: Mutex<Option<std::os::unix::net::UnixStream>>,
@@ -154,7 +179,16 @@ struct Control {
 
 impl Control {
     async fn call(&self, method: Method, route: &str, body: Value) -> Result<()> {
-        api::call(&self.sockets.path(API), method, route, body).await
+        api::call(&self.sockets.path(API), method, route, Some(body)).await.map(drop)
+    }
+
+    /// Whether a diff snapshot would be right. An adopted process may be of any version.
+    async fn can_diff(&self) -> Result<bool> {
+        if self.memory <= ONE_SLOT {
+            return Ok(true);
+        }
+        let reply = api::call(&self.sockets.path(API), Method::GET, "/version", None).await?;
+        Ok(!misplaces_changes(reply["firecracker_version"].as_str().unwrap_or_default()))
     }
 
     async fn put(&self, route: &str, body: Value) -> Result<()> {
@@ -179,9 +213,9 @@ impl Driver for Control {
     const NAME: &str = "Firecracker";
     const COMPARES_WITH_FILE: bool = false;
 
-    fn new(_: Sockets, process: &Process, _: u64) -> io::Result<Self> {
+    fn new(_: Sockets, process: &Process, memory: u64) -> io::Result<Self> {
         let sockets = Sockets(process.working_directory()?);
-        Ok(Self { sockets, paused: watch::Sender::new(false), channel: Mutex::default() })
+        Ok(Self { sockets, memory, paused: watch::Sender::new(false), channel: Mutex::default() })
     }
 
     async fn start(&self, launch: &Launch) -> Result<()> {
@@ -252,6 +286,7 @@ impl Driver for Control {
     }
 
     async fn capture(&self, _: Arc<File>, whole: bool) -> Result<()> {
+        let whole = whole || !self.can_diff().await?;
         // A snapshot makes the guest drop its connections, and tells the host nothing.
         if let Some(channel) = lock(&self.channel).take() {
             let _ = channel.shutdown(Shutdown::Both);

@@ -64,8 +64,10 @@ impl Qemu {
         level: IsolationLevel,
     ) -> Result<Self> {
         let mut info = IsolationInfo::new("qemu", version.to_string(), level);
-        info.cpu =
-            if level == IsolationLevel::Emulated { EMULATED_CPU.into() } else { kvm::processor() };
+        match level {
+            IsolationLevel::Emulated => info.cpu = EMULATED_CPU.into(),
+            _ => kvm::describe_host(&mut info),
+        }
         (info.boot, info.memory_checkpoints) = (kernel.boot_id(), true);
         Ok(Self { walls: Arc::new(Walls::probe(&program)?), program, kernel, info })
     }

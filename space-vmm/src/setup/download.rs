@@ -42,11 +42,15 @@ impl Pin<'_> {
         .await
     }
 
+    /// Tries five times in about eight seconds, unless the server says that trying is of no use.
     #[cfg(feature = "download")]
     async fn fetch(&self, progress: &Progress) -> Result<Vec<u8>, String> {
+        use std::time::Duration;
+
+        use backon::{ExponentialBuilder, Retryable};
         const MAX_SIZE: usize = 256 << 20;
-        let fetch = async {
-            let patience = std::time::Duration::from_secs(30);
+        let fetch = || async {
+            let patience = Duration::from_secs(30);
             let client =
                 reqwest::Client::builder().connect_timeout(patience).read_timeout(patience);
             let mut response = client.build()?.get(self.url).send().await?.error_for_status()?;
@@ -58,7 +62,12 @@ impl Pin<'_> {
             }
             Ok(data)
         };
-        fetch.await.map_err(|error: reqwest::Error| space_core::root_cause(&error.without_url()))
+        let may_pass = |error: &reqwest::Error| {
+            error.status().is_none_or(|status| matches!(status.as_u16(), 408 | 429 | 500..))
+        };
+        let waits = ExponentialBuilder::new().with_min_delay(Duration::from_millis(500));
+        let fetched = fetch.retry(waits.with_max_times(4)).when(may_pass).await;
+        fetched.map_err(|error| space_core::root_cause(&error.without_url()))
     }
 
     #[cfg(not(feature = "download"))]
@@ -69,7 +78,7 @@ impl Pin<'_> {
 
 #[cfg(test)]
 #[cfg(feature = "download")]
-mod tests {
+pub(super) mod tests {
     use std::sync::{Arc, Mutex};
 
     use tokio::{
@@ -81,28 +90,46 @@ mod tests {
 
     const ABC: &str = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
 
-    async fn download(status: &str, body: &str) -> Result<(String, Vec<u64>)> {
-        let listener = TcpListener::bind("127.0.0.1:0").await?;
-        let url = format!("http://{}/file", listener.local_addr()?);
-        let reply = format!("HTTP/1.1 {status}\r\ncontent-length: 3\r\n\r\n{body}");
+    /// Gives each status and body to one request, and says that no body is shorter than 3 bytes.
+    pub(in crate::setup) async fn serve(replies: &[(&str, &[u8])]) -> String {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}/file", listener.local_addr().unwrap());
+        let replies = Vec::from_iter(replies.iter().map(|(status, body)| {
+            let head =
+                format!("HTTP/1.1 {status}\r\ncontent-length: {}\r\n\r\n", body.len().max(3));
+            [head.as_bytes(), body].concat()
+        }));
         tokio::spawn(async move {
-            let mut stream = listener.accept().await?.0;
-            let _ = stream.read(&mut [0; 4096]).await?;
-            stream.write_all(reply.as_bytes()).await
+            for reply in replies {
+                let mut stream = listener.accept().await.unwrap().0;
+                let _ = stream.read(&mut [0; 4096]).await.unwrap();
+                stream.write_all(&reply).await.unwrap();
+            }
         });
-        let (directory, steps) = (tempfile::tempdir()?, Arc::new(Mutex::new(Vec::new())));
-        let (path, seen) = (directory.path().join("file"), steps.clone());
-        let progress = Progress::new(move |step| seen.lock().unwrap().push(step.done));
+        url
+    }
+
+    async fn download(replies: &[(&str, &[u8])]) -> Result<(String, Option<u64>)> {
+        let url = serve(replies).await;
+        let (directory, done) = (tempfile::tempdir()?, Arc::new(Mutex::new(None)));
+        let (path, seen) = (directory.path().join("file"), done.clone());
+        let progress = Progress::new(move |step| *seen.lock().unwrap() = Some(step.done));
         let result = Pin { name: "it", url: &url, sha256: ABC }.download(&path, &progress).await;
         assert_eq!(result.is_ok(), path.exists());
-        result.map(|()| (std::fs::read_to_string(path).unwrap(), steps.lock().unwrap().clone()))
+        result.map(|()| (std::fs::read_to_string(path).unwrap(), *done.lock().unwrap()))
     }
 
     #[tokio::test]
     async fn only_the_pinned_content_is_kept() {
-        assert_eq!(download("200 OK", "abc").await.unwrap(), ("abc".into(), vec![3]));
-        assert_eq!(download("200 OK", "abd").await.unwrap_err().kind(), ErrorKind::Corrupt);
-        assert_eq!(download("200 OK", "a").await.unwrap_err().kind(), ErrorKind::HostSetup);
-        assert!(download("404 Not Found", "abc").await.unwrap_err().message().contains("404"));
+        assert_eq!(download(&[("200 OK", b"abc")]).await.unwrap(), ("abc".into(), Some(3)));
+        assert_eq!(download(&[("200 OK", b"abd")]).await.unwrap_err().kind(), ErrorKind::Corrupt);
+    }
+
+    #[tokio::test]
+    async fn only_a_failure_that_may_pass_is_tried_again() {
+        let passing: [(_, &[u8]); 3] = [("503 Busy", b""), ("200 OK", b"a"), ("200 OK", b"abc")];
+        assert_eq!(download(&passing).await.unwrap().0, "abc");
+        let lasting = download(&[("404 Not Found", b"abc"), ("200 OK", b"abc")]).await;
+        assert!(lasting.unwrap_err().message().contains("404"));
     }
 }

@@ -7,7 +7,7 @@ use std::{
     fs::{self, File},
     io,
     os::unix::fs::PermissionsExt,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use space_core::{Context, Error, ErrorKind, Progress, Result, blocking};
@@ -18,27 +18,37 @@ pub(crate) async fn kernel(
     directory: &Path,
     progress: &Progress,
 ) -> Result<()> {
-    let (scratch, draft) = (scratch_beside(directory)?, scratch_beside(directory)?);
-    let source = match source {
-        Some(source) => source.to_owned(),
-        None => {
-            progress.report("getting a kernel from the package manager", 0, None);
-            let path = scratch.path().to_owned();
-            match blocking(move || kernel::from_apt(&path)).await {
-                Ok(package) => package,
-                Err(error) => {
-                    tracing::info!(%error, "the package manager has no guest kernel");
-                    let package = scratch.path().join("kernel.deb");
-                    let downloaded = download::KERNEL.download(&package, progress).await;
-                    downloaded
-                        .map_err(|e| e.with_remedy("name a kernel with `space setup --kernel`"))?;
-                    package
-                }
-            }
-        }
+    match source {
+        Some(source) => install_kernel(source, directory, progress).await,
+        None => any_kernel(kernel::from_apt, &download::KERNEL, directory, progress).await,
+    }
+}
+
+async fn any_kernel(
+    from_packages: fn(&Path) -> Result<PathBuf>,
+    pinned: &download::Pin<'_>,
+    directory: &Path,
+    progress: &Progress,
+) -> Result<()> {
+    let scratch = scratch_beside(directory)?;
+    progress.report("getting a kernel from the package manager", 0, None);
+    let packaged = async {
+        let path = scratch.path().to_owned();
+        install_kernel(&blocking(move || from_packages(&path)).await?, directory, progress).await
     };
+    // The package may be there and hold no kernel, as in Debian 14.
+    let Err(error) = packaged.await else { return Ok(()) };
+    tracing::info!(%error, "the package manager has no guest kernel");
+    let package = scratch.path().join("kernel.deb");
+    let downloaded = pinned.download(&package, progress).await;
+    downloaded.map_err(|error| error.with_remedy("name a kernel with `space setup --kernel`"))?;
+    install_kernel(&package, directory, progress).await
+}
+
+async fn install_kernel(source: &Path, directory: &Path, progress: &Progress) -> Result<()> {
     progress.report("unpacking the kernel", 0, None);
-    let directory = directory.to_owned();
+    let draft = scratch_beside(directory)?;
+    let (source, directory) = (source.to_owned(), directory.to_owned());
     blocking(move || {
         kernel::install(&source, draft.path(), &directory).map_err(|error| {
             error.during(format!("cannot install the kernel {}", source.display()))
@@ -97,5 +107,35 @@ mod tests {
         unpack_firecracker(&release, &program).unwrap();
         assert_eq!(fs::read_to_string(&program).unwrap(), "firecracker-v1.17.0-x86_64");
         assert_eq!(fs::metadata(program).unwrap().permissions().mode() & 0o777, 0o755);
+    }
+
+    #[cfg(feature = "download")]
+    fn package(file: &str, content: &[u8]) -> Vec<u8> {
+        let (mut data, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+        header.set_size(content.len() as u64);
+        data.append_data(&mut header, file, content).unwrap();
+        let (data, mut package) = (data.into_inner().unwrap(), ar::Builder::new(Vec::new()));
+        package.append(&ar::Header::new(b"data.tar".into(), data.len() as u64), &*data).unwrap();
+        package.into_inner().unwrap()
+    }
+
+    #[cfg(feature = "download")]
+    #[tokio::test]
+    async fn the_pinned_kernel_stands_in_for_an_empty_metapackage() {
+        use sha2::{Digest, Sha256};
+        let empty = |scratch: &Path| {
+            let path = scratch.join("linux-image.deb");
+            fs::write(&path, package("usr/share/doc/copyright", b"GPL"))?;
+            Ok(path)
+        };
+        let image = b"\x7fELF Linux version 6";
+        let whole = package("boot/vmlinuz-6", image);
+        let url = download::tests::serve(&[("200 OK", &whole)]).await;
+        let sha256 = &hex::encode(Sha256::digest(&whole));
+        let (tools, pin) =
+            (tempfile::tempdir().unwrap(), download::Pin { name: "it", url: &url, sha256 });
+        any_kernel(empty, &pin, &tools.path().join("kernel"), &Progress::default()).await.unwrap();
+        assert_eq!(fs::read(tools.path().join("kernel/vmlinux")).unwrap(), image);
+        assert_eq!(fs::read_dir(tools.path()).unwrap().count(), 1);
     }
 }

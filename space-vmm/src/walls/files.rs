@@ -57,7 +57,10 @@ impl Rules {
     pub(super) fn seal(self) -> Result<Sealed> {
         Option::from(self.0).map(Sealed).ok_or_else(|| {
             Error::new(ErrorKind::HostSetup, "this kernel has no Landlock to confine a VMM with")
-                .with_remedy("boot Linux 5.15 or later, with landlock in its lsm= list")
+                .with_remedy(
+                    "boot Linux 5.15 or later, with landlock in its lsm= list; RHEL and its rebuilds \
+                     have it from 9.6, Amazon Linux from 2023.8, Debian from 12 and Ubuntu from 22.04",
+                )
         })
     }
 }

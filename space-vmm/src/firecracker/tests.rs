@@ -1,0 +1,56 @@
+use super::*;
+
+/// A program that does nothing but give that version.
+fn program(directory: &Path, version: &str) -> PathBuf {
+    let path = directory.join(version);
+    // No descriptor for writing it may be open in this process, where another test may fork.
+    let script = format!("printf '#!/bin/sh\\necho Firecracker v{version}' > $0; chmod +x $0");
+    assert!(
+        std::process::Command::new("sh")
+            .args(["-c", &script])
+            .arg(&path)
+            .status()
+            .unwrap()
+            .success()
+    );
+    path
+}
+
+#[test]
+fn new_vms_need_version_1_17() {
+    let directory = tempfile::tempdir().unwrap();
+    let check = |number| version(&program(directory.path(), number));
+    for old in ["0.25.2", "1.14.0", "1.14.4", "1.15.1", "1.16.2"] {
+        let error = check(old).unwrap_err();
+        assert!(error.message().contains(old) && error.remedy().unwrap().contains("space setup"));
+    }
+    for new in ["1.17.0-dev", "1.17.0", "2.0.0"] {
+        assert_eq!(check(new).unwrap().to_string(), new);
+    }
+}
+
+#[test]
+fn a_kept_older_build_restores_what_it_saved() {
+    let directory = tempfile::tempdir().unwrap();
+    let kept = directory.path().join("kept");
+    let on = |version, kernel: &str| {
+        let mut info = IsolationInfo::new("firecracker", version, IsolationLevel::Hardware);
+        (info.cpu_flags, info.host_kernel) = ("aes avx2".into(), kernel.into());
+        info
+    };
+    let (own, mut saved) = (on("1.17.0", "6.12.1"), on("1.15.1", "6.1.0"));
+    saved.program = Some(keep(&program(directory.path(), "1.15.1"), &kept).unwrap());
+    let chosen = restorer(&own, &kept, &saved).unwrap();
+    assert_eq!((chosen.program, &*chosen.version), (saved.program, "1.15.1"));
+    assert_eq!(chosen.host_kernel, "6.12.1");
+
+    assert_eq!(restorer(&own, directory.path(), &saved), None);
+    saved.cpu_flags += " avx512f";
+    assert_eq!(restorer(&own, &kept, &saved), None);
+}
+
+#[test]
+fn the_builds_that_misplace_changes_are_known() {
+    let versions = ["1.14.0", "1.14.1", "1.14.2", "1.15.0", "1.17.0-dev", "unknown"];
+    assert_eq!(versions.map(misplaces_changes), [true, true, false, false, false, true]);
+}
