@@ -44,8 +44,8 @@ use space_core::{Context, Error, ErrorKind, Result, Room, Size, Storage};
 pub use sparse::{checksum, data_within, same_content};
 pub use sqlite::Sqlite;
 
-/// Opens the storage that `home` has. A new home gets Btrfs if it lies on Btrfs or if a loop image
-/// can be mounted, and a plain directory if not. This blocks.
+/// Opens the storage that `home` has. A new home gets Btrfs if it lies on Btrfs or if the host has
+/// what a loop image needs, and a plain directory if not. This blocks.
 pub fn open(home: &Path) -> Result<Arc<dyn Storage>> {
     std::fs::create_dir_all(home).context(|| format!("cannot create {}", home.display()))?;
     let (directory, image) = (home.join("storage"), home.join("storage.btrfs"));
@@ -55,10 +55,12 @@ pub fn open(home: &Path) -> Result<Arc<dyn Storage>> {
     } else if btrfs::holds(home) {
         return Ok(Arc::new(Btrfs::open(&directory)?));
     } else if !directory.exists() {
-        match Btrfs::create(&image, None) {
-            Ok(storage) => return Ok(Arc::new(storage)),
-            Err(error) => tracing::info!(%error, "using a plain directory, not Btrfs"),
-        }
+        let Err(lack) = loop_image::check_host() else {
+            // The choice is for good, so a failure that may pass must not make it.
+            let remedy = format!("for a plain directory instead, make {}", directory.display());
+            return Ok(Arc::new(Btrfs::create(&image, None).map_err(|it| it.with_remedy(remedy))?));
+        };
+        tracing::info!(%lack, "using a plain directory, not Btrfs");
     }
     if image.exists() {
         let message = format!("{} needs the feature `btrfs`", image.display());
@@ -90,9 +92,7 @@ fn foresee(home: &Path) -> Result<String> {
         Ok("Btrfs".into())
     } else if home.join("storage").exists() {
         plain(format!("{} has one already", home.display()), "use a new home, on Btrfs or as root")
-    } else if let Err(error) = loop_image::can_mount() {
-        plain(format!("cannot mount Btrfs: {error}"), "put the home on Btrfs, or run as root")
-    } else if let Err(error) = mkfs::version("mkfs.btrfs") {
+    } else if let Err(error) = loop_image::check_host() {
         plain(error.message().into(), error.remedy().unwrap_or_default())
     } else {
         Ok("Btrfs, in a loop image".into())

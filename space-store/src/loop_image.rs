@@ -12,7 +12,11 @@ use std::{
 };
 
 use loopdev::{LoopControl, LoopDevice};
-use rustix::mount::{self, FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags};
+use rustix::{
+    fs::{CWD, FileType, Mode},
+    io::Errno,
+    mount::{self, FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags},
+};
 use space_core::{Context, Error, ErrorKind, Result, Size};
 
 use crate::mkfs;
@@ -46,8 +50,13 @@ pub(crate) fn mount(image: &Path) -> Result<OwnedFd> {
     })
 }
 
-pub(crate) fn can_mount() -> io::Result<()> {
-    open_filesystem().and_then(|_| LoopControl::open()).map(drop)
+/// Says what this process or host lacks to make an image, if anything.
+pub(crate) fn check_host() -> Result<()> {
+    open_filesystem().and_then(|_| LoopControl::open()).map_err(|error| {
+        Error::new(ErrorKind::HostSetup, format!("cannot mount Btrfs: {error}"))
+            .with_remedy("put the home on Btrfs, or run as root")
+    })?;
+    mkfs::version("mkfs.btrfs").map(drop)
 }
 
 /// Changes the filesystem whose root this is, and so all of its mounts.
@@ -117,8 +126,7 @@ fn existing_device(image: &File) -> io::Result<Option<LoopDevice>> {
         let backing = fs::read(device.path().join("loop/backing_file"));
         backing.is_ok_and(|path| String::from_utf8_lossy(&path).contains(&*name))
     });
-    let mut devices = devices
-        .filter_map(|device| LoopDevice::open(Path::new("/dev").join(device.file_name())).ok());
+    let mut devices = devices.filter_map(|device| open_device(device.file_name().as_ref()).ok());
     Ok(devices.find(|device| {
         let mut status = [0u64; 29];
         // SAFETY: the call writes one `loop_info64`, which has this size.
@@ -128,11 +136,32 @@ fn existing_device(image: &File) -> io::Result<Option<LoopDevice>> {
     }))
 }
 
+/// A container's `/dev` is a copy from the time of its start, and no new device appears in it.
+fn open_device(name: &Path) -> io::Result<LoopDevice> {
+    let path = Path::new("/dev").join(name);
+    if !path.exists() {
+        let numbers = fs::read_to_string(Path::new("/sys/block").join(name).join("dev"))?;
+        let mut numbers = numbers.trim().split(':').flat_map(str::parse);
+        let (major, minor) =
+            numbers.next().zip(numbers.next()).ok_or(io::ErrorKind::InvalidData)?;
+        let (device, mode) = (rustix::fs::makedev(major, minor), Mode::RUSR | Mode::WUSR);
+        match rustix::fs::mknodat(CWD, &path, FileType::BlockDevice, mode, device) {
+            Err(Errno::EXIST) => {}
+            made => made?,
+        }
+    }
+    LoopDevice::open(path)
+}
+
 fn loop_device(image: &File) -> io::Result<LoopDevice> {
+    const LOOP_CTL_GET_FREE: libc::Ioctl = 0x4c82;
     let control = LoopControl::open()?;
     let mut attempts = 0;
     loop {
-        let device = control.next_free()?;
+        // SAFETY: the call takes no argument.
+        let number = unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE) };
+        let number = u32::try_from(number).map_err(|_| io::Error::last_os_error())?;
+        let device = open_device(format!("loop{number}").as_ref())?;
         match device.with().autoclear(true).attach_fd(image.as_raw_fd()) {
             // Another process took the free device first.
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy && attempts < 100 => {

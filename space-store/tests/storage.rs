@@ -59,6 +59,7 @@ fn main() {
     let mut trials = vec![
         trial("an_ordinary_user_gets_a_directory_and_keeps_it".into(), false, keeps_a_directory),
         trial("root_gets_btrfs_and_leaves_no_mount".into(), true, leaves_no_mount),
+        trial("a_container_gets_btrfs_or_an_error".into(), true, in_a_container),
         trial("scattered_writes_leave_a_bounded_number_of_extents".into(), true, stays_compact),
     ];
     for case in STATE {
@@ -119,6 +120,29 @@ fn leaves_no_mount(home: &Path) {
         image.lock().unwrap();
     }
     assert!(!fs::read_to_string("/proc/mounts").unwrap().contains(home.to_str().unwrap()));
+}
+
+/// On a thread whose `/dev` has only what a privileged container is given at its start.
+fn in_a_container(home: &Path) {
+    let test = || {
+        space_testbed::SmallDisk::prepare_process().unwrap();
+        let sh =
+            |script| assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success());
+        sh("mount -t tmpfs none /dev; mknod /dev/null c 1 3; mknod /dev/loop-control c 10 237");
+        sh("mount -o remount,ro /dev");
+        let error = space_store::open(home).unwrap_err();
+        assert!(error.message().contains("Read-only") && error.remedy().is_some(), "{error}");
+        assert_eq!(fs::read_dir(home).unwrap().count(), 0);
+
+        sh("mount -o remount,rw /dev");
+        let first = space_store::open(home).unwrap();
+        sh("rm /dev/loop[0-9]*");
+        assert_eq!(
+            [&first, &space_store::open(home).unwrap()].map(|it| &*it.info().name),
+            ["btrfs"; 2]
+        );
+    };
+    std::thread::scope(|scope| _ = scope.spawn(test));
 }
 
 fn stays_compact(home: &Path) {
