@@ -6,6 +6,7 @@
 
 mod audit;
 mod checkpoints;
+mod mark;
 mod nodes;
 mod placement;
 mod refs;

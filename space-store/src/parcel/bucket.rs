@@ -13,7 +13,7 @@ use object_store::{
     local::LocalFileSystem,
     prefix::PrefixStore,
 };
-use space_core::{Error, ErrorKind, Result, root_cause};
+use space_core::{Error, ErrorKind, Result, random, root_cause};
 
 use super::{Depot, too_large};
 
@@ -34,11 +34,13 @@ impl Bucket {
                     retry_timeout: Duration::from_secs(60),
                     ..Default::default()
                 };
-                let mut builder = AmazonS3Builder::new().with_bucket_name(bucket).with_retry(retry);
+                let mut builder = AmazonS3Builder::new().with_retry(retry);
                 for (name, value) in options {
                     builder = builder
                         .with_config(name.to_ascii_lowercase().parse().map_err(invalid)?, value);
                 }
+                // The option `AWS_BUCKET` may be in the environment for another program's sake.
+                let builder = builder.with_bucket_name(bucket);
                 // Otherwise a host outside AWS would wait long for a metadata service.
                 let ways = [
                     AccessKeyId,
@@ -89,6 +91,22 @@ impl Bucket {
         Ok(())
     }
 
+    /// Writes, reads, lists and deletes an object, and says which of those fails.
+    pub async fn check(&self) -> Result<()> {
+        let content = hex::encode(random::<16>());
+        let key = format!("checks/{content}");
+        let during = |what| move |error: Error| error.during(format!("cannot {what} an object"));
+        self.put(&key, content.clone().into()).await.map_err(during("write"))?;
+        let read = self.get(&key, 1 << 10).await.map_err(during("read"));
+        let listed = self.list("checks").await.map_err(during("list"));
+        let deleted = self.delete(vec![key.clone()]).await.map_err(during("delete"));
+        if read? != Some(content.into()) || !listed?.contains(&key) {
+            return Err(Error::new(ErrorKind::Corrupt, "it does not show what was just written")
+                .with_remedy("use a store in which a read after a write is consistent"));
+        }
+        deleted
+    }
+
     /// Whether `name` is an option of [`open`](Self::open).
     pub fn is_option(name: &str) -> bool {
         name.to_ascii_lowercase().parse::<AmazonS3ConfigKey>().is_ok()
@@ -99,7 +117,7 @@ impl Bucket {
 impl Depot for Bucket {
     async fn get(&self, key: &str, limit: u64) -> Result<Option<Vec<u8>>> {
         match self.0.get(&key.into()).await {
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) if is_absent(&error) => Ok(None),
             Ok(object) if object.meta.size > limit => Err(too_large(key, limit)),
             object => Ok(Some(object.map_err(failed)?.bytes().await.map_err(failed)?.into())),
         }
@@ -117,6 +135,12 @@ impl Depot for Bucket {
     }
 }
 
+/// Whether it is the object that is missing, and not the bucket.
+fn is_absent(error: &object_store::Error) -> bool {
+    matches!(error, object_store::Error::NotFound { .. })
+        && !error.to_string().contains("NoSuchBucket")
+}
+
 fn failed(error: object_store::Error) -> Error {
     use object_store::Error::{Generic, NotFound, PermissionDenied, Unauthenticated};
     let causes =
@@ -129,5 +153,51 @@ fn failed(error: object_store::Error) -> Error {
         _ => local.map_or(ErrorKind::Io, |cause| cause.kind().into()),
     };
     let (message, cause) = (error.to_string(), root_cause(&error));
-    Error::new(kind, if message.contains(&cause) { message } else { format!("{message}: {cause}") })
+    let message = if message.contains(&cause) { message } else { format!("{message}: {cause}") };
+    let message = without_echo(&message);
+    match MISTAKES.iter().find(|(words, ..)| message.contains(words)) {
+        Some(&(_, kind, what, remedy)) => {
+            Error::new(kind, format!("{what}: {message}")).with_remedy(remedy)
+        }
+        None => Error::new(kind, message),
+    }
 }
+
+/// S3 follows the code and message of an error with parts of the request, such as its session token.
+fn without_echo(message: &str) -> String {
+    let Some((before, answer)) = message.split_once('<') else { return message.into() };
+    let field = |name: &str| Some(answer.split_once(name)?.1.split('<').next()?.trim());
+    let said: Vec<_> = ["Code>", "Message>"].into_iter().filter_map(field).collect();
+    format!("{before}{}", said.join(": "))
+}
+
+const REGION: &str = "set AWS_REGION to the bucket's region";
+
+/// The failures that no later try would mend, by words of S3's answer or of the client's error.
+const MISTAKES: &[(&str, ErrorKind, &str, &str)] = {
+    use ErrorKind::{InvalidInput, NotFound, PermissionDenied};
+    &[
+        ("redirect without LOCATION", InvalidInput, "the region is wrong", REGION),
+        ("AuthorizationHeaderMalformed", InvalidInput, "the region is wrong", REGION),
+        ("IllegalLocationConstraint", InvalidInput, "the region is wrong", REGION),
+        ("NoSuchBucket", NotFound, "there is no such bucket", "make it, or correct its name"),
+        (
+            "ExpiredToken",
+            PermissionDenied,
+            "the credentials have expired",
+            "renew AWS_SESSION_TOKEN",
+        ),
+        (
+            "URL scheme is not allowed",
+            InvalidInput,
+            "the endpoint has no TLS",
+            "set AWS_ALLOW_HTTP=true",
+        ),
+        (
+            "invalid peer certificate",
+            PermissionDenied,
+            "the endpoint is not trusted",
+            "add its authority to the host's",
+        ),
+    ]
+};

@@ -50,17 +50,33 @@ pub struct Postgres {
 impl Postgres {
     /// Connects to `postgres://USER:PASSWORD@HOST/DATABASE`, and makes or migrates the schema.
     ///
-    /// The URL takes libpq's `sslmode` and `sslrootcert`. What it leaves out comes from the `PG` variables.
+    /// The URL takes libpq's `sslmode` and `sslrootcert`, whose authorities are trusted beside the
+    /// host's. What it leaves out comes from the `PG` variables.
     pub async fn connect(url: &str) -> Result<Self> {
         // The cause is left out, as it may quote the password.
         let invalid = || {
-            Error::new(ErrorKind::InvalidInput, "that is not the URL of a database")
-                .with_remedy("write postgres://USER:PASSWORD@HOST/DATABASE")
+            Error::new(ErrorKind::InvalidInput, "that is not the URL of a database").with_remedy(
+                "write postgres://USER:PASSWORD@HOST/DATABASE, with the password percent-encoded",
+            )
         };
         let url = Some(url.trim()).filter(|url| url.starts_with("postgres")).ok_or_else(invalid)?;
+        // With a bare `/`, `?` or `#` in it, a part of the password would be looked up as the host.
+        let after_host =
+            url.split_once("://").and_then(|(_, rest)| rest.split_once(['/', '?', '#']));
+        if after_host
+            .is_some_and(|(_, rest)| rest.split('=').next().is_some_and(|it| it.contains('@')))
+        {
+            return Err(invalid());
+        }
         let options: PgConnectOptions = url.parse().map_err(|_| invalid())?;
-        let options = options.disable_statement_logging();
-        migrate(&options, &MIGRATIONS).await?;
+        // PgBouncer refuses `extra_float_digits`, and binary results do not depend on it.
+        let options = options.disable_statement_logging().extra_float_digits(None);
+        let prepare = async {
+            migrate(&options, &MIGRATIONS).await?;
+            check_pooler(&options).await
+        };
+        let (role, host, port) = (options.get_username(), options.get_host(), options.get_port());
+        prepare.await.map_err(|error| error.during(format!("as {role} at {host}:{port}")))?;
         Ok(Self { pool: pool(options, CONNECTIONS), writer: None, required: Default::default() })
     }
 
@@ -88,6 +104,16 @@ fn pool(options: PgConnectOptions, connections: u32) -> PgPool {
         .connect_lazy_with(options)
 }
 
+/// Each connection gives its first statement the same name, which clashes if a pooler has mixed
+/// them up. Through such a pooler one statement could run with the values of another.
+async fn check_pooler(options: &PgConnectOptions) -> Result<()> {
+    let mut connections = [answer(options.connect()).await?, answer(options.connect()).await?];
+    for connection in &mut connections {
+        answer(sqlx::query("SELECT 1").execute(connection)).await?;
+    }
+    futures::future::try_join_all(connections.map(|it| answer(it.close()))).await.map(drop)
+}
+
 /// All that are missing are applied in one transaction, by one process at a time.
 async fn migrate(options: &PgConnectOptions, migrations: &[&'static str]) -> Result<()> {
     let mut connection = answer(options.connect()).await?;
@@ -96,8 +122,15 @@ async fn migrate(options: &PgConnectOptions, migrations: &[&'static str]) -> Res
         let begin = "SET LOCAL idle_in_transaction_session_timeout = '10s';
             SET LOCAL client_min_messages = warning;
             SELECT pg_advisory_xact_lock(hashtextextended('space', 0));
-            CREATE SCHEMA IF NOT EXISTS space;
-            CREATE TABLE IF NOT EXISTS space.migrations (format bigint PRIMARY KEY)";
+            DO $$ BEGIN
+                -- IF NOT EXISTS would need the right to create even what exists.
+                IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'space') THEN
+                    CREATE SCHEMA space;
+                END IF;
+                IF NOT EXISTS (SELECT FROM pg_tables WHERE (schemaname, tablename) = ('space', 'migrations')) THEN
+                    CREATE TABLE space.migrations (format bigint PRIMARY KEY);
+                END IF;
+            END $$";
         sqlx::raw_sql(begin).execute(&mut *db).await?;
         let count = sqlx::query_scalar("SELECT count(*) FROM space.migrations");
         let found: i64 = count.fetch_one(&mut *db).await?;
@@ -160,6 +193,11 @@ fn failed(error: sqlx::Error) -> Error {
     let away = |why: &dyn fmt::Display| {
         Error::new(ErrorKind::Unavailable, format!("the database cannot be reached: {why}"))
     };
+    if error.to_string().contains("invalid peer certificate") {
+        let message = format!("the database's certificate is not trusted: {error}");
+        return Error::new(ErrorKind::PermissionDenied, message)
+            .with_remedy("check the host's name, and give its authority's file as sslrootcert");
+    }
     let error = match error {
         sqlx::Error::Database(error) => error,
         sqlx::Error::PoolTimedOut => return away(&format!("no connection in {:?}", PATIENCE[0])),
@@ -174,10 +212,26 @@ fn failed(error: sqlx::Error) -> Error {
         "SPCON" => return Error::new(ErrorKind::Conflict, message),
         "SPLEA" => return Error::new(ErrorKind::Unavailable, message),
         "SPQUO" => return Error::new(ErrorKind::QuotaExceeded, message),
+        "42P05" | "26000" => {
+            let message =
+                format!("a pooler mixes up the database's prepared statements: {message}");
+            return Error::new(ErrorKind::Incompatible, message).with_remedy(
+                "use PgBouncer's session mode, or version 1.21 or later with max_prepared_statements",
+            );
+        }
         "23505" => ErrorKind::AlreadyExists,
         "53100" => ErrorKind::StorageFull,
         "3D000" => ErrorKind::NotFound,
-        "42501" | "28000" | "28P01" => ErrorKind::PermissionDenied,
+        "42501" => {
+            return Error::new(
+                ErrorKind::PermissionDenied,
+                format!("the database refused: {message}"),
+            )
+            .with_remedy("let the role own the schema `space`, or create it");
+        }
+        "28000" | "28P01" => ErrorKind::PermissionDenied,
+        // PgBouncer has one code for all its errors.
+        "08P01" if message.contains("authentication failed") => ErrorKind::PermissionDenied,
         // A deadlock, a node that was lost meanwhile, and a primary that has become a standby.
         "40P01" | "23503" | "25006" => ErrorKind::Unavailable,
         code if ["08", "53", "57"].iter().any(|class| code.starts_with(class)) => {

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod fleet;
+mod managed;
 mod vault;
 
 use std::sync::{Arc, OnceLock};
@@ -24,6 +25,9 @@ const OWN: &[Case<String>] = cases![
     fleet::masks_stay_while_their_line_has_anything,
     fleet::names_and_quotas_hold_across_nodes,
     fleet::every_member_sees_the_same_changes_in_order,
+    managed::a_role_needs_only_its_schema,
+    managed::the_hosts_authorities_are_trusted_and_no_other,
+    managed::pooling_by_transaction_works_or_is_refused_at_once,
     vault::files_travel_encrypted_and_only_what_changed,
     vault::a_bucket_of_format_1_is_read,
     vault::only_what_nothing_needs_is_collected,
@@ -58,8 +62,12 @@ async fn an_earlier_format_is_migrated_and_a_later_one_refused(url: String) -> R
         ErrorKind::NotFound,
         "does not exist",
     );
-    let wrong = Postgres::connect("mysql://user:hunter2@127.0.0.1").await.unwrap_err();
-    assert!(wrong.kind() == ErrorKind::InvalidInput && !wrong.to_string().contains("hunter2"));
+    for url in
+        ["mysql://user:hunter2@127.0.0.1", "postgres://user:p@127.0.0.1:1/hunter2@127.0.0.1/db"]
+    {
+        let wrong = Postgres::connect(url).await.unwrap_err();
+        assert!(wrong.kind() == ErrorKind::InvalidInput && !wrong.to_string().contains("hunter2"));
+    }
     Ok(())
 }
 
