@@ -36,15 +36,17 @@ pub(crate) fn examine(
     home: &Path,
     backend: Backend,
     required: &[Wall],
+    config: Option<Result<()>>,
 ) -> Vec<Finding> {
     let open = |kept: tempfile::TempDir| Ok(host.open(kept.path())?.info().to_string());
     let chosen = tempfile::tempdir().map_err(Into::into).and_then(open);
-    let checks = host.inspect().into_iter().chain(space_store::inspect(home));
+    let config = config.map(|read| ("config.toml", read.map(|()| "has no mistake".to_owned())));
+    let checks = host.inspect().into_iter().chain(space_store::inspect(home)).chain(config);
     let finding = |(subject, outcome): (&str, Result<String>)| {
         let optional = match subject {
             "kvm" | "firecracker" => backend != Backend::Firecracker,
             "qemu" => backend != Backend::Qemu,
-            "storage" => true,
+            "storage" | "favordynmods" | "nx_huge_pages" | "aslr" => true,
             _ => subject.parse().is_ok_and(|it| it != Wall::Landlock && !required.contains(&it)),
         };
         let (severity, detail, remedy) = match outcome {

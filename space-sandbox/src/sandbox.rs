@@ -126,7 +126,8 @@ impl Sandbox {
     }
 
     /// What has happened to it that no caller has been told of, as sentences for a person or a model:
-    /// a restart after a crash, or what an import could not carry. Each is given once.
+    /// a restart after a crash, a stored image that stood in for a registry, or what an import could
+    /// not carry. Each is given once.
     pub async fn take_notices(&self) -> Result<Vec<String>> {
         self.call::<op::TakeNotices>().await
     }

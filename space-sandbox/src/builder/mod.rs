@@ -249,7 +249,11 @@ impl RuntimeBuilder {
     pub async fn doctor(&self) -> Result<Vec<Finding>> {
         let (host, home, backend) = (self.host()?, self.home_path()?, self.backend);
         let required = self.least_walls.clone();
-        Ok(blocking(move || doctor::examine(&host, &home, backend, &required)).await)
+        let config = match self.network {
+            Some(_) => None,
+            None => Some(crate::engine::ConfigFile::open(&home).await.map(drop)),
+        };
+        Ok(blocking(move || doctor::examine(&host, &home, backend, &required, config)).await)
     }
 
     /// Connects to the runtime that serves the home, as [`Runtime::connect`] does. Of the other

@@ -330,7 +330,7 @@ impl Engine {
             used: record.used,
             expires: record.expires,
             suspends: record.suspends,
-            timeline: record.timeline(self.storage.info().reflinks),
+            timeline: record.timeline(self.default_timeline()),
             idle: record.habits.idle,
             recover_from: record.habits.recover_from,
             origin: record.origin,

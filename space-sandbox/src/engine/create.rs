@@ -45,6 +45,8 @@ pub(super) struct Seed {
     pub(super) ancestor: Option<Ancestor>,
     pub(super) habits: Habits,
     pub(super) endowment: Endowment,
+    /// If its origin is a template's memory.
+    pub(super) booted: Option<Arc<template::Booted>>,
     pub(super) _pin: Option<Pin>,
 }
 
@@ -189,7 +191,13 @@ impl Caller {
             }
             self.enforce(&cell, &cell.live());
             seed.endowment.give(&cell.gate)?;
-            self.start(&cell, seed.origin.clone(), waiting, |_| ()).await
+            let instance = match (waiting, &seed.booted) {
+                (None, Some(booted)) => {
+                    Some(Box::pin(booted.restore(self, &cell.gate, &seed.origin)).await?)
+                }
+                (waiting, _) => waiting,
+            };
+            self.start(&cell, seed.origin.clone(), instance, |_| ()).await
         };
         let span = tracing::info_span!("create", sandbox = %cell.id);
         if let Err(error) = start.instrument(span).await {
@@ -279,7 +287,7 @@ impl Caller {
                 None => self.room(seed.spec.resources, deadline).await?,
             };
             let record = Record { key, make_workdir, make_checkout, notices, ..record };
-            self.found(record, &seed, claim, room).await
+            leased.found(record, &seed, claim, room).await
         };
         let created = created.await;
         drop(leased);
@@ -389,21 +397,23 @@ impl Caller {
         sizes: Sizes,
         memory: bool,
     ) -> Result<Seed> {
-        let gate = template.gate(self, &Default::default())?;
-        let (spec, key) = self.while_open(template.prepare(self, &gate, sizes)).await?;
+        let (spec, key, manifest) = self.while_open(template.prepare(self, None, sizes)).await?;
         let directory = self.storage.path(&template::volume(key)?);
-        let manifest = Manifest::read(&directory).await?;
-        let origin = manifest.origin(self, directory, memory).await?;
+        let origin = manifest.unchecked_origin(self, directory, memory)?;
         let authority = Some(
             manifest
                 .authority_for(&self.namespace)
                 .map_or_else(space_net::Authority::generate, Ok)?,
         );
         let (spec, endowment) = (Spec { authority, ..spec }, Endowment::default());
-        let head =
-            Some(Head { saved: Saved::Template(key), memory: matches!(origin, Origin::Whole(..)) });
+        let memory = matches!(origin, Origin::Whole(..));
+        let head = Some(Head { saved: Saved::Template(key), memory });
+        let booted = memory.then(|| {
+            let (template, spec) = (template.clone(), spec.clone());
+            Arc::new(template::Booted { template, spec, key, id: manifest.id() })
+        });
         let habits = Habits::default();
-        Ok(Seed { spec, origin, head, ancestor: None, habits, endowment, _pin: None })
+        Ok(Seed { spec, origin, head, ancestor: None, habits, endowment, booted, _pin: None })
     }
 
     pub(super) async fn seed_of(&self, pin: Pin, sizes: Sizes, memory: bool) -> Result<Seed> {
@@ -427,6 +437,7 @@ impl Caller {
             ancestor: Some(pin.ancestor()),
             habits: Habits::default(),
             endowment: Endowment::default(),
+            booted: None,
             _pin: Some(pin),
         })
     }

@@ -270,6 +270,7 @@ impl Caller {
                             ancestor: latest,
                             habits,
                             endowment: Endowment::default(),
+                            booted: None,
                             _pin: None,
                         });
                     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use space_core::{Error, ErrorKind, IsolationInfo, Name, Result, Volume, blocking};
+use space_core::{CheckpointId, Error, ErrorKind, IsolationInfo, Name, Result, Volume, blocking};
 use space_net::SentSecrets;
 use space_store::Draft;
 
@@ -49,7 +49,11 @@ impl Content {
 }
 
 impl Manifest {
-    pub(super) async fn read(directory: &Path) -> Result<Self> {
+    pub(crate) fn id(&self) -> CheckpointId {
+        self.checkpoint.id
+    }
+
+    pub(crate) async fn read(directory: &Path) -> Result<Self> {
         let path = directory.join(MANIFEST);
         blocking(move || stored::read(&path)).await.map_err(lacking(MANIFEST))
     }
@@ -90,7 +94,7 @@ impl Manifest {
         self.files.keys().filter(move |name| memory || name.as_str() == DISK)
     }
 
-    pub(super) async fn verify(&self, directory: &Path, memory: bool) -> Result<()> {
+    pub(crate) async fn verify(&self, directory: &Path, memory: bool) -> Result<()> {
         let files: Vec<_> =
             self.names(memory).map(|name| (name.to_string(), self.files[name].clone())).collect();
         let directory = directory.to_owned();
@@ -123,6 +127,16 @@ impl Manifest {
         memory: bool,
     ) -> Result<Origin> {
         self.verify(&directory, memory).await?;
+        self.unchecked_origin(backends, directory, memory)
+    }
+
+    /// As [`origin`](Self::origin), for files that have just been checked.
+    pub(super) fn unchecked_origin(
+        &self,
+        backends: &Backends,
+        directory: PathBuf,
+        memory: bool,
+    ) -> Result<Origin> {
         match memory && self.checkpoint.has_memory {
             true => Ok(Origin::Whole(directory, restorer(backends, &self.checkpoint)?)),
             false => Ok(Origin::Disk(directory)),
@@ -133,10 +147,16 @@ impl Manifest {
 pub(super) fn restorer(backends: &Backends, checkpoint: &Checkpoint) -> Result<IsolationInfo> {
     let (Checkpoint { id, isolation: then, .. }, now) = (checkpoint, backends.isolation.info());
     backends.isolation.restorer(then).ok_or_else(|| {
-        let message = format!(
-            "the memory of {id} was saved by {then} on {:?}, and this is {now} on {:?}",
-            then.cpu, now.cpu
-        );
+        let missing = now.missing_flags(then).join(" ");
+        let message = match now.cpu == then.cpu && !missing.is_empty() {
+            true => {
+                format!("the memory of {id} needs processor flags that this host lacks: {missing}")
+            }
+            false => format!(
+                "the memory of {id} was saved by {then} on {:?}, and this is {now} on {:?}",
+                then.cpu, now.cpu
+            ),
+        };
         Error::new(ErrorKind::Incompatible, message).with_remedy(BOOT_COLD)
     })
 }

@@ -204,9 +204,9 @@ impl Record {
         self.recovery = Some(recovery);
     }
 
-    /// Its timeline, on a storage that has `reflinks` or not.
-    pub(super) fn timeline(&self, reflinks: bool) -> Timeline {
-        let default = if self.durable && reflinks { Timeline::default() } else { Timeline::off() };
+    /// Its timeline, on a host that gives durable sandboxes this `default`.
+    pub(super) fn timeline(&self, default: Timeline) -> Timeline {
+        let default = if self.durable { default } else { Timeline::off() };
         self.habits.timeline.unwrap_or(default)
     }
 }

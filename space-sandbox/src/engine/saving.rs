@@ -265,7 +265,7 @@ impl Engine {
         let (timeline, is_chosen) = {
             let mut live = cell.live();
             live.pulse.thinned = now;
-            (live.record.timeline(reflinks), live.record.habits.timeline.is_some())
+            (live.record.timeline(self.default_timeline()), live.record.habits.timeline.is_some())
         };
         // On a full disk a storage may seem to have no reflinks, which must not cost a week of history.
         let has_history = || history.iter().any(|entry| entry.reason == Reason::Timeline);

@@ -14,7 +14,7 @@ use super::{
     instance::Instance,
     plan::Observed,
 };
-use crate::{EventKind, Idle, Reason};
+use crate::{EventKind, Idle, Reason, Timeline};
 
 const TICK: Duration = Duration::from_secs(1);
 /// How often the timeline of a sandbox that takes no checkpoints is thinned.
@@ -101,8 +101,8 @@ impl Live {
             && record.habits.idle.due(since(self.pulse.used) + ahead) <= record.desired
     }
 
-    fn needs_a_look(&self, reflinks: bool) -> bool {
-        let (timeline, looked) = (self.record.timeline(reflinks), since(self.pulse.looked));
+    fn needs_a_look(&self, default: Timeline) -> bool {
+        let (timeline, looked) = (self.record.timeline(default), since(self.pulse.looked));
         let intervals = [
             timeline.every,
             timeline.disk_every,
@@ -123,6 +123,16 @@ impl Live {
 }
 
 impl Engine {
+    /// Without reflinks each checkpoint is a whole copy. On a node a few are worth that, as they
+    /// are all that is left of a sandbox when the node is lost.
+    pub(super) fn default_timeline(&self) -> Timeline {
+        match (self.storage.info().reflinks, self.is_in_cluster()) {
+            (true, _) => Timeline::default(),
+            (false, true) => Timeline::off().every(Duration::from_secs(600)),
+            (false, false) => Timeline::off(),
+        }
+    }
+
     fn tick(self: &Arc<Self>, cell: Arc<Cell>) {
         let mut live = cell.live();
         // A removal that has failed, as on a full disk, is tried again.
@@ -150,9 +160,8 @@ impl Engine {
             live.touch();
         }
         let has_expired = live.has_expired();
-        let turn = turn.filter(|_| {
-            !has_expired && !is_held && live.needs_a_look(self.storage.info().reflinks)
-        });
+        let turn =
+            turn.filter(|_| !has_expired && !is_held && live.needs_a_look(self.default_timeline()));
         drop(live);
         if !has_expired && turn.is_none() {
             return;
@@ -240,7 +249,7 @@ impl Engine {
     async fn extend_timeline(self: &Arc<Self>, cell: &Cell, instance: &Instance) -> Result<()> {
         let (timeline, pulse) = {
             let live = cell.live();
-            (live.record.timeline(self.storage.info().reflinks), live.pulse)
+            (live.record.timeline(self.default_timeline()), live.pulse)
         };
         // A call may have gone on for a tick after it was last seen.
         let is_due = |every: Option<Duration>, saved| {

@@ -84,7 +84,7 @@ impl Caller {
 
         let mut record =
             Record { name: request.name, ..Record::find(self, &source, request.pull).await? };
-        if let Some((notice, listener)) = record.notice.take().zip(self.output.as_ref()) {
+        if let Some((notice, listener)) = record.notice.as_ref().zip(self.output.as_ref()) {
             listener(format!("space: {notice}\n").as_bytes());
         }
         let reach = (self.namespace.clone(), Endowment::default().with(&request.access).rights);
@@ -114,7 +114,7 @@ impl Caller {
         if service.start.is_some() || service.ready.is_some() {
             record.reach = Some(reach);
         }
-        record.booted = Some(record.prepare(self, gate, Sizes::default()).await?.1);
+        record.booted = Some(record.prepare(self, Some(gate), Sizes::default()).await?.1);
         #[cfg(feature = "cluster")]
         if let Some(fleet) = &self.fleet {
             self.upload_template(fleet, &self.namespace, &record.volumes(self)?).await?;

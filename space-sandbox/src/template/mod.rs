@@ -1,5 +1,6 @@
 //! Templates: their handles, and how they are built and kept.
 
+mod booted;
 mod build;
 mod builder;
 mod context;
@@ -8,6 +9,7 @@ mod record;
 mod steps;
 mod words;
 
+pub(crate) use booted::Booted;
 pub use builder::BuildTemplate;
 pub(crate) use record::{KIND, Library, Record, volume};
 use schemars::JsonSchema;
@@ -30,6 +32,9 @@ pub struct Template {
     name: String,
     image: Digest,
     resources: Resources,
+    /// Why the build that returned this may have used an image that is out of date.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    notice: Option<String>,
 }
 
 impl Template {
@@ -46,6 +51,11 @@ impl Template {
     /// The size that its sandboxes have by default.
     pub fn resources(&self) -> Resources {
         self.resources
+    }
+
+    /// Why its image may be out of date, if this is from a build that could not ask the registry.
+    pub fn notice(&self) -> Option<&str> {
+        self.notice.as_deref()
     }
 }
 

@@ -1,4 +1,4 @@
-//! What is stored of a template, and the booted VM that is made from that.
+//! What is stored of a template.
 
 use std::{
     collections::BTreeMap,
@@ -10,7 +10,7 @@ use space_core::{
     Digest, Document, Error, ErrorKind, Name, PullPolicy, Resources, Result, SandboxId, Shelf,
     Size, Volume, lock, random,
 };
-use space_net::{Authority, Gate, Rights, Subject};
+use space_net::{Gate, Rights, Subject};
 use space_store::Images;
 
 use super::Template;
@@ -132,52 +132,6 @@ impl Record {
         Ok((spec, key))
     }
 
-    /// As [`at`](Self::at), and boots that VM if there is none.
-    pub(crate) async fn prepare(
-        &self,
-        caller: &Caller,
-        gate: &Arc<Gate>,
-        sizes: Sizes,
-    ) -> Result<(Spec, Digest)> {
-        let (spec, key) = self.at(caller, sizes)?;
-        let (volume, _turn) = (volume(key)?, caller.turn_to_make(key).await);
-        cache::mark_used(caller, &volume).await;
-        cache::mark_used(caller, &Images::volume(spec.image)?).await;
-        caller.fetch(&caller.namespace, &volume).await?;
-        if !caller.storage.path(&volume).exists() {
-            let _admitted = caller.admit_template_vm("boot", spec.resources).await?;
-            caller.progress.report(&format!("booting {}", self.name), 0, None);
-            let booted = self.boot(caller, gate, &spec, &volume).await;
-            booted.map_err(|error| error.during(format!("cannot boot {}", self.name)))?;
-        }
-        Ok((spec, key))
-    }
-
-    async fn boot(
-        &self,
-        engine: &Arc<Engine>,
-        gate: &Arc<Gate>,
-        spec: &Spec,
-        volume: &Volume,
-    ) -> Result<()> {
-        let spec = &Spec { authority: Some(Authority::generate()?), ..spec.clone() };
-        let instance = self.start(engine, gate, spec).await?;
-        let save = async {
-            let guest = instance.with(&spec.settings);
-            guest.make_workdir(&spec.settings).await?;
-            // Without memory in its checkpoints, each sandbox starts the service as it boots.
-            if instance.backend.memory_checkpoints {
-                // What a first command reads is then in the saved memory. An image may lack a shell.
-                let _ = guest.shell("exec true").timeout(engine.guest_timeout).status().await;
-                spec.service.start(&guest).await?;
-            }
-            instance.save_as(engine, gate.subject().clone(), spec, volume).await
-        };
-        let saved = save.await;
-        instance.stop(Error::new(ErrorKind::Interrupted, "the template is saved")).await;
-        saved
-    }
-
     /// Boots its disk.
     pub(super) async fn start(
         &self,
@@ -200,7 +154,8 @@ impl Record {
     }
 
     pub(super) fn describe(self) -> Template {
-        Template { name: self.name, image: self.spec.image, resources: self.spec.resources }
+        let Self { name, spec, notice, .. } = self;
+        Template { name, image: spec.image, resources: spec.resources, notice }
     }
 }
 

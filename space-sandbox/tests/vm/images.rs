@@ -1,6 +1,7 @@
 //! What an image's own settings and contents mean at run time.
 
-use space_sandbox::{ErrorKind, Result, Size};
+use space_sandbox::{ErrorKind, PullPolicy, Result, Size};
+use space_testbed::Registry;
 
 use crate::{Fixture, assert_fails, sh};
 
@@ -36,4 +37,42 @@ pub(crate) async fn an_image_needs_no_shell(fixture: Fixture) -> Result<()> {
     );
     assert_fails(sandbox.shell("true").status().await, ErrorKind::NotFound, "/bin/sh");
     Ok(())
+}
+
+/// Each create is from a new lookup of the tag.
+async fn create_from_a_registry(fixture: Fixture, count: usize) -> Result<()> {
+    let mut registry = Registry::start(true).unwrap();
+    let layout = std::env::var("SPACE_TEST_OCI").unwrap();
+    registry.push(&format!("oci:{layout}:python"), "app:1").unwrap();
+    let name = format!("{}/app:1", registry.address);
+    let create = || fixture.runtime.sandboxes().create(&name).memory(Size::mib(128));
+    assert_fails(create().pull(PullPolicy::Never).await, ErrorKind::NotFound, "`never`");
+    for _ in 0..count {
+        let sandbox = create().await?;
+        assert_eq!(sandbox.take_notices().await?, [""; 0]);
+        sandbox.remove().await?;
+    }
+    let requests = registry.take_requests();
+    let made = |start| requests.iter().filter(|request| request.starts_with(start)).count();
+    assert_eq!(made("GET /v2/app/manifests/"), 1);
+    assert!(made("HEAD /v2/app/manifests/") >= count);
+
+    registry.service.kill();
+    let sandbox = create().await?;
+    assert!(sandbox.take_notices().await?[0].contains("may be out of date"));
+    let build = fixture.empty_tenant()?.templates().build("stale").image(&name);
+    assert!(build.memory(Size::mib(128)).await?.notice().unwrap().contains("may be out of date"));
+    assert_eq!(sh(&sandbox, "echo stored").await?, "stored");
+    assert_eq!(create().pull(PullPolicy::Missing).await?.take_notices().await?, [""; 0]);
+    Ok(())
+}
+
+pub(crate) async fn a_tag_is_fetched_once_and_outlasts_its_registry(
+    fixture: Fixture,
+) -> Result<()> {
+    create_from_a_registry(fixture, 2).await
+}
+
+pub(crate) async fn slow_a_hundred_creates_get_one_manifest(fixture: Fixture) -> Result<()> {
+    create_from_a_registry(fixture, 100).await
 }

@@ -79,3 +79,17 @@ pub(crate) async fn firecracker_returns_freed_memory_to_the_host(fixture: Fixtur
     assert_eq!((sh(&fork, "cksum < /dev/shm/data").await?, adder.add(&fork, 3).await?), (sum, 5));
     Ok(())
 }
+
+pub(crate) async fn firecracker_saves_the_changes_to_memory_above_3_gib(
+    fixture: Fixture,
+) -> Result<()> {
+    let sandboxes = fixture.runtime.sandboxes();
+    let sandbox =
+        sandboxes.create(crate::small_root()).memory(space_sandbox::Size::mib(3328)).await?;
+    // The kernel sets no bounce buffers aside, and hands out its highest pages first.
+    assert_eq!(sh(&sandbox, "dmesg | grep -c 'software IO TLB: mapped' || true").await?, "0");
+    let sum = sh(&sandbox, "head -c 3000000 /dev/urandom | tee /dev/shm/high | md5sum").await?;
+    let checkpoint = sandbox.checkpoint().await?;
+    assert_eq!(sh(&sandboxes.create(&checkpoint).await?, "md5sum < /dev/shm/high").await?, sum);
+    fixture.runtime.checkpoints().remove(checkpoint.id()).await
+}

@@ -238,6 +238,12 @@ pub(crate) async fn a_build_has_a_policy_of_its_own(fixture: Fixture) -> Result<
     assert_ne!(trusted[0], trusted[1], "tenants share an authority");
     // What was fetched with one tenant's secret is not in the cache for another.
     assert_fails(build(&other).await, CommandFailed, "403");
+
+    // A boot at another size has no value for the secret, and must not pass for the same template.
+    let starting = build(&runtime).start(format!("{fetch}; touch /tried")).ready("ls /tried");
+    let template = starting.secret("TOKEN", TOKEN).await?;
+    let larger = runtime.sandboxes().create(&template).memory(Size::mib(192)).await;
+    assert_fails(larger, PermissionDenied, "its start command needs the secret TOKEN");
     Ok(())
 }
 

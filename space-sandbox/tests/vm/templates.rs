@@ -2,14 +2,18 @@
 
 use std::{
     fs,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
 use space_sandbox::{
+    Error,
     ErrorKind::*,
-    IsolationInfo, Result, Size,
-    backend::{Isolation, Launch, Machine},
+    IsolationInfo, Result, Runtime, Size,
+    backend::{Directory, Isolation, Launch, Machine, Shelf, Storage},
     conformance::{ISOLATION, Subject},
 };
 
@@ -201,4 +205,76 @@ pub(crate) async fn a_backend_with_no_memory_checkpoints_conforms(_: Fixture) ->
         .await?;
     assert_eq!(sh(&runtime.sandboxes().create(&serving).await?, "ls /dev/shm").await?, "up");
     runtime.close().await
+}
+
+/// A real backend that fails as many restores as it is told to, and counts its boots.
+#[derive(Debug)]
+struct Unsteady {
+    real: Arc<dyn Isolation>,
+    info: IsolationInfo,
+    failures: AtomicU32,
+    boots: AtomicU32,
+}
+
+#[async_trait::async_trait]
+impl Isolation for Unsteady {
+    fn info(&self) -> &IsolationInfo {
+        &self.info
+    }
+
+    async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
+        let fails = || self.failures.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+        match launch.restore {
+            None => _ = self.boots.fetch_add(1, Relaxed),
+            Some(_) if fails().is_ok() => return Err(Error::new(VmFailed, "an MSR was refused")),
+            Some(_) => {}
+        }
+        self.real.start(launch).await
+    }
+}
+
+pub(crate) async fn a_template_that_cannot_be_restored_is_booted_again(_: Fixture) -> Result<()> {
+    let home = tempfile::tempdir()?;
+    let storage = Arc::new(Directory::open(&home.path().join("storage"))?);
+    let open = async |host_kernel: &str| {
+        let host =
+            space_vmm::Host::new(std::env::var("SPACE_TOOLS").unwrap().into(), Default::default());
+        let real = host.open(home.path())?;
+        let mut info = real.info().clone();
+        info.host_kernel = host_kernel.into();
+        let backend = Arc::new(Unsteady { real, info, failures: 0.into(), boots: 0.into() });
+        let builder = builder(home.path()).storage(storage.clone()).isolation(backend.clone());
+        Ok::<_, Error>((builder.open().await?, backend))
+    };
+    let works = async |runtime: &Runtime| {
+        assert_eq!(sh(&runtime.sandboxes().create("small").await?, "ls /dev/shm").await?, "up");
+        Ok::<_, Error>(())
+    };
+    let (runtime, backend) = open("6.1.0").await?;
+    let build = runtime.templates().build("small").image(small_root()).memory(Size::mib(128));
+    build.start("touch /dev/shm/up").ready("ls /dev/shm/up").await?;
+    backend.boots.store(0, Relaxed);
+    for (failures, boots) in [(1, 0), (2, 1)] {
+        backend.failures.store(failures, Relaxed);
+        works(&runtime).await?;
+        assert_eq!(backend.boots.swap(0, Relaxed), boots);
+    }
+    backend.failures.store(3, Relaxed);
+    assert_fails(runtime.sandboxes().create("small").await, VmFailed, "an MSR was refused");
+    assert_eq!(backend.boots.swap(0, Relaxed), 1);
+
+    for volume in storage.list(Shelf::Templates).await? {
+        let _ = fs::remove_file(storage.path(&volume).join("state"));
+    }
+    works(&runtime).await?;
+    assert_eq!(backend.boots.load(Relaxed), 1);
+    runtime.close().await?;
+
+    for (host_kernel, boots) in [("6.1.0", 0), ("6.12.0", 1)] {
+        let (runtime, backend) = open(host_kernel).await?;
+        works(&runtime).await?;
+        assert_eq!(backend.boots.load(Relaxed), boots);
+        runtime.close().await?;
+    }
+    Ok(())
 }

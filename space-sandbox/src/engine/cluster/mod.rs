@@ -85,10 +85,22 @@ impl Fleet {
         }
         let (key, shown) = (Key::new(key.expose())?, bucket.location.clone());
         let bucket = blocking(move || Bucket::open(&bucket.location, &bucket.options)).await;
-        let bucket =
-            bucket.map_err(|error| error.during(format!("cannot open the bucket {shown}")))?;
+        let unusable = |error: Error| error.during(format!("cannot use the bucket {shown}"));
+        let bucket = bucket.map_err(unusable)?;
         let db = Postgres::connect(&database).await?;
         let id = db.found(&key).await?;
+        let check = async {
+            bucket.check().await?;
+            db.check_mark(&bucket).await
+        };
+        if let Err(error) = check.await.map_err(unusable) {
+            // A node must get back to its VMs before its lease runs out, even while the bucket is away.
+            let returning = node.as_ref().filter(|_| error.kind() == ErrorKind::Unavailable);
+            match returning {
+                Some(node) if db.load_of(&node.id).await? != (0, 0) => tracing::warn!(%error),
+                _ => return Err(error),
+            }
+        }
         let (db, duty) = match node {
             Some(node) => (db.as_node(&node.id).apart(NODE_CONNECTIONS), Duty::Node(node)),
             None => {

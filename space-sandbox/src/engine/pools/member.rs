@@ -50,8 +50,14 @@ impl Member {
         let (began, sandbox) = (Instant::now(), SandboxId::from_bytes(random()));
         let subject =
             Subject { namespace: order.namespace.clone(), sandbox, log: sandbox.to_string() };
-        let (gate, origin) = (caller.gate(subject, &Default::default())?, seed.origin.clone());
-        let instance = Instance::start(&caller.backends, &gate, &seed.spec, origin, false).await?;
+        let gate = caller.gate(subject, &Default::default())?;
+        let instance = match &seed.booted {
+            Some(booted) => booted.restore(caller, &gate, &seed.origin).await?,
+            None => {
+                let origin = seed.origin.clone();
+                Instance::start(&caller.backends, &gate, &seed.spec, origin, false).await?
+            }
+        };
         let warm = async {
             caller.while_open(warm(caller, &instance, &seed, order.warm.as_deref())).await?;
             instance.set_paused(true).await
