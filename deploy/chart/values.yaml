@@ -1,11 +1,19 @@
 # Built from deploy/Containerfile, and pushed where the cluster can pull it.
 image: ""
+# What Kubernetes pulls that image with, as in [{name: SECRET}].
+imagePullSecrets: []
 # s3://BUCKET/PREFIX
 bucket: ""
 # A Secret of variables: SPACE_DATABASE, and the bucket's, such as AWS_ACCESS_KEY_ID.
 credentialsSecret: space-credentials
 # A Secret whose entry `key` has the cluster's key.
 keySecret: space-key
+# A ConfigMap whose entry `ca.crt` has the database's authority, such as the bundle of Amazon RDS.
+# With it, the database's certificate is verified unless SPACE_DATABASE has another `sslmode`.
+databaseAuthority: ""
+# For the service accounts RELEASE-control, RELEASE-controller and RELEASE-node, which all use the
+# bucket. On EKS that is {eks.amazonaws.com/role-arn: ARN}.
+serviceAccountAnnotations: {}
 lease: 30s
 
 control:
@@ -18,13 +26,14 @@ control:
     requests: {cpu: 100m, memory: 256Mi}
 
 controller:
+  # Without it there are no resources, and nothing holds a machine that Kubernetes drains.
   enabled: true
   resources:
     requests: {cpu: 50m, memory: 128Mi}
 
 node:
   port: 7701
-  # Best on Btrfs that is mounted with user_subvol_rm_allowed. Without reflinks there is no default timeline.
+  # Best on Btrfs that is mounted with user_subvol_rm_allowed. Without reflinks the timeline is coarse.
   hostPath: /var/lib/space
   # The device plugin's resource that gives a pod /dev/kvm.
   kvmResource: devices.kubevirt.io/kvm
@@ -39,6 +48,8 @@ node:
   # The text of config.toml, and a Secret of the variables that it names.
   config: ""
   configSecret: ""
+  # A Secret of type kubernetes.io/dockerconfigjson, with the logins for the images of sandboxes.
+  registrySecret: ""
   nodeSelector: {}
   tolerations: []
   resources: {}

@@ -65,6 +65,9 @@ pub(crate) enum Action {
         /// Install this kernel: a Debian package, or a vmlinuz with its modules in ../lib/modules
         #[arg(long, value_name = "FILE")]
         kernel: Option<PathBuf>,
+        /// Do not go on to `doctor`, as when this builds an image for other hosts
+        #[arg(long)]
+        no_check: bool,
     },
     /// Serve the home on its socket, and with --listen on TCP, in the foreground
     ///

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    os::unix::fs::OpenOptionsExt,
+    os::unix::{fs::OpenOptionsExt, net::UnixStream},
     process::Stdio,
     time::{Duration, Instant},
 };
@@ -45,6 +45,10 @@ pub(crate) async fn connect(
                     Ok(()) if has_waited(6 * PATIENCE) => return Err(error),
                     Ok(()) => continue,
                     Err(error) if error.kind() == ErrorKind::Busy && !has_waited(PATIENCE) => {}
+                    // A runtime that listens has said why it is unavailable, as when its database is.
+                    Err(_) if UnixStream::connect(builder.home_path()?.join("socket")).is_ok() => {
+                        return Err(error);
+                    }
                     Err(error) => return Err(error),
                 }
             }

@@ -1,11 +1,9 @@
-//! `space doctor` and `space setup`.
-
-use std::path::PathBuf;
+//! `space doctor`.
 
 use serde_json::json;
 use space_sandbox::{Result, RuntimeBuilder, Severity};
 
-use crate::{output::print, progress::Reporter};
+use crate::output::print;
 
 /// Exits with 1 if sandboxes cannot run.
 pub(crate) async fn doctor(builder: &RuntimeBuilder, json: bool) -> Result<u8> {
@@ -21,15 +19,4 @@ pub(crate) async fn doctor(builder: &RuntimeBuilder, json: bool) -> Result<u8> {
         }
     }
     Ok(findings.iter().any(|finding| finding.severity == Severity::Error).into())
-}
-
-pub(crate) async fn setup(
-    builder: RuntimeBuilder,
-    kernel: Option<PathBuf>,
-    reporter: &Reporter,
-    json: bool,
-) -> Result<u8> {
-    let builder = kernel.into_iter().fold(builder, RuntimeBuilder::kernel).setup().await?;
-    reporter.clear();
-    doctor(&builder, json).await
 }

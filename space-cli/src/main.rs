@@ -28,7 +28,7 @@ mod workspace;
 use std::{process::ExitCode, time::Duration};
 
 use clap::{CommandFactory, Parser};
-use space_sandbox::{Error, Result, Runtime};
+use space_sandbox::{Error, Result, Runtime, RuntimeBuilder};
 
 use crate::{
     access::PolicyAction,
@@ -73,8 +73,12 @@ async fn perform(arguments: Arguments, output: &Output) -> Result<u8> {
     let builder = arguments.builder().progress(output.reporter.listener());
     match arguments.action {
         Action::Doctor => return host::doctor(&builder, output.json).await,
-        Action::Setup { kernel } => {
-            return host::setup(builder, kernel, &output.reporter, output.json).await;
+        Action::Setup { kernel, no_check } => {
+            let builder = kernel.into_iter().fold(builder, RuntimeBuilder::kernel).setup().await?;
+            output.reporter.clear();
+            if !no_check {
+                return host::doctor(&builder, output.json).await;
+            }
         }
         Action::Serve(options) => serve::serve(builder, *options, output).await?,
         Action::Shutdown { detach } => match &arguments.url {

@@ -35,6 +35,7 @@ pub(crate) async fn run(
         // The sandbox has the workspace already, so it is about to start.
         Err(code) => (creating.await?, Some(code)),
     };
+    output.notices(&sandbox).await;
     let execute = process::execute(&sandbox, Default::default(), exec, output, true);
     let code = match interruption {
         Some(code) => Ok(code),

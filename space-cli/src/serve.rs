@@ -65,11 +65,21 @@ pub(crate) struct Serve {
     #[cfg(feature = "kubernetes")]
     #[arg(long)]
     kubernetes: bool,
+    /// Drain cordoned nodes, and hold their eviction with pods from this PodTemplate
+    #[cfg(feature = "kubernetes")]
+    #[arg(long, value_name = "NAMESPACE/NAME", requires_all = ["kubernetes", "role"], value_parser = namespaced)]
+    guard_nodes: Option<(String, String)>,
     /// Leave the terminal, and end when idle
     #[arg(long, hide = true)]
     background: bool,
     #[command(flatten)]
     membership: Membership,
+}
+
+#[cfg(feature = "kubernetes")]
+fn namespaced(text: &str) -> Result<(String, String), &'static str> {
+    let (namespace, name) = text.split_once('/').ok_or("write NAMESPACE/NAME")?;
+    Ok((namespace.into(), name.into()))
 }
 
 impl Serve {
@@ -126,7 +136,11 @@ pub(crate) async fn serve(builder: RuntimeBuilder, options: Serve, output: &Outp
     let control = async {
         #[cfg(feature = "kubernetes")]
         if options.kubernetes {
-            return space_server::Controller::new(&runtime)?.run().await;
+            let mut controller = space_server::Controller::new(&runtime)?;
+            if let Some((namespace, name)) = &options.guard_nodes {
+                controller = controller.guard_nodes(namespace, name);
+            }
+            return controller.run().await;
         }
         Ok(())
     };

@@ -16,7 +16,7 @@ spec:
       labels: {{- include "space.labels" $it | nindent 8 }}
     spec:
       automountServiceAccountToken: false
-      enableServiceLinks: false
+      {{- include "space.pod" $it | nindent 6 }}
       terminationGracePeriodSeconds: 45
       securityContext: {runAsNonRoot: true, runAsUser: 65532}
       containers:
@@ -72,3 +72,5 @@ spec:
   maxUnavailable: 1
   selector:
     matchLabels: {{- include "space.labels" $it | nindent 6 }}
+---
+{{ include "space.account" $it }}

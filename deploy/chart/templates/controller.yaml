@@ -14,13 +14,17 @@ spec:
     metadata:
       labels: {{- include "space.labels" $it | nindent 8 }}
     spec:
-      serviceAccountName: {{ $name }}
-      enableServiceLinks: false
+      {{- include "space.pod" $it | nindent 6 }}
       securityContext: {runAsNonRoot: true, runAsUser: 65532}
       containers:
         - name: space
           image: {{ include "space.image" . }}
-          args: [serve, --role=control, --lease={{ .Values.lease }}, --kubernetes]
+          args:
+            - serve
+            - --role=control
+            - --lease={{ .Values.lease }}
+            - --kubernetes
+            - --guard-nodes={{ .Release.Namespace }}/{{ .Release.Name }}-guard
           env: {{- include "space.env" . | nindent 12 }}
           envFrom:
             - secretRef: {name: {{ .Values.credentialsSecret | quote }}}
@@ -30,9 +34,7 @@ spec:
       volumes: {{- include "space.volumes" . | nindent 8 }}
         - {name: home, emptyDir: {}}
 ---
-apiVersion: v1
-kind: ServiceAccount
-metadata: {{- include "space.metadata" $it | nindent 2 }}
+{{ include "space.account" $it }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -44,6 +46,9 @@ rules:
   - apiGroups: [space.internal]
     resources: [sandboxes/status, sandboxpools/status, sandboxtemplates/status]
     verbs: [patch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

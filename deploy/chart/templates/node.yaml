@@ -18,7 +18,7 @@ spec:
         space.internal/config: {{ sha256sum $node.config | quote }}
     spec:
       automountServiceAccountToken: false
-      enableServiceLinks: false
+      {{- include "space.pod" $it | nindent 6 }}
       # SIGTERM drains the node.
       terminationGracePeriodSeconds: {{ int $node.drainSeconds }}
       nodeSelector: {{- toYaml $node.nodeSelector | nindent 8 }}
@@ -40,6 +40,9 @@ spec:
           env: {{- include "space.env" . | nindent 12 }}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: SPACE_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            {{- if $node.registrySecret }}
+            - {name: DOCKER_CONFIG, value: /run/docker}
+            {{- end }}
           envFrom:
             - secretRef: {name: {{ .Values.credentialsSecret | quote }}}
             {{- if $node.configSecret }}
@@ -47,7 +50,7 @@ spec:
             {{- end }}
           ports:
             - {name: node, containerPort: {{ $node.port }}}
-          # Its first start downloads a kernel and Firecracker.
+          # It may have to mount its storage and adopt many VMs.
           startupProbe:
             httpGet: {path: /healthz, port: node, scheme: HTTPS}
             failureThreshold: 60
@@ -68,9 +71,16 @@ spec:
             {{- end }}
           volumeMounts: {{- include "space.mounts" . | nindent 12 }}
             - {name: config, mountPath: /var/lib/space/config.toml, subPath: config.toml, readOnly: true}
+            {{- if $node.registrySecret }}
+            - {name: docker, mountPath: /run/docker, readOnly: true}
+            {{- end }}
       volumes: {{- include "space.volumes" . | nindent 8 }}
         - {name: home, hostPath: {path: {{ $node.hostPath | quote }}, type: DirectoryOrCreate}}
         - {name: config, configMap: {name: {{ .Release.Name }}-node}}
+        {{- with $node.registrySecret }}
+        - name: docker
+          secret: {secretName: {{ quote . }}, items: [{key: .dockerconfigjson, path: config.json}]}
+        {{- end }}
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -93,3 +103,5 @@ spec:
         - podSelector:
             matchLabels: {{- include "space.labels" (list $ .) | nindent 14 }}
         {{- end }}
+---
+{{ include "space.account" $it }}

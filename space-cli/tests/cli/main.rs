@@ -114,7 +114,7 @@ fn doctor_gives_each_fault_a_remedy(home: &Path) {
     let findings = findings.as_array().unwrap();
     assert!(findings.iter().all(|it| (it["severity"] == "ok") == it["remedy"].is_null()));
     let about = |subject| findings.iter().find(|it| it["subject"] == subject).unwrap().to_string();
-    assert!(about("firecracker").contains("1.16.1, and its vsock hangs"));
+    assert!(about("firecracker").contains("1.16.1, and snapshots are unsafe"));
     assert!(about("qemu").contains("7.2.0, which is too old"));
     assert!(about("kernel").contains("space setup"));
     if Path::new("/sys/module/kvm_pvm").exists() {
@@ -124,6 +124,9 @@ fn doctor_gives_each_fault_a_remedy(home: &Path) {
         );
     }
     assert!(expect(&mut space(home, "doctor"), 0).0.contains("ok      backend          qemu"));
+    fs::write(home.join("config.toml"), "[images]\npull = 'nevr'").unwrap();
+    assert!(expect(&mut space(home, "doctor"), 1).0.contains("\"nevr\" is not a pull policy"));
+    fs::remove_file(home.join("config.toml")).unwrap();
 }
 
 fn setup_installs_a_kernel_from_a_path(home: &Path) {
@@ -161,6 +164,18 @@ fn an_ordinary_user_imports_layers_as_a_container_runtime_would(home: &Path) {
                     opaque/new 644 0:0 1\ntool 4755 1001:1002 2\nb'kept'\n";
     assert_eq!(expect(&mut command, 0).0, expected);
     assert_eq!(fs::read_dir(home.join("storage/scratch")).unwrap().count(), 0);
+}
+
+fn run_says_when_its_image_may_be_stale(home: &Path) {
+    let mut registry = space_testbed::Registry::start(true).unwrap();
+    let layout = std::env::var("SPACE_TEST_OCI").unwrap();
+    registry.push(&format!("oci:{layout}:python"), "app:1").unwrap();
+    let run = |pull| format!("run --memory 128M --pull {pull} {}/app:1 -- true", registry.address);
+    let [never, always] = ["never", "always"].map(run);
+    assert!(expect(&mut space(home, &never), 125).1.contains("it is not stored"));
+    assert!(!expect(&mut space(home, &always), 0).1.contains("out of date"));
+    registry.service.kill();
+    assert!(expect(&mut space(home, &always), 0).1.contains("may be out of date"));
 }
 
 fn templates_are_built_listed_and_removed(home: &Path) {
@@ -267,6 +282,7 @@ fn main() -> std::process::ExitCode {
         setup_installs_a_kernel_from_a_path,
         an_ordinary_user_imports_layers_as_a_container_runtime_would,
         templates_are_built_listed_and_removed,
+        run_says_when_its_image_may_be_stale,
         run_drives_a_real_terminal,
         an_interrupted_run_leaves_no_file,
         a_killed_run_leaves_no_vm_and_a_sound_home,

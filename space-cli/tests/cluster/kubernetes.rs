@@ -52,6 +52,8 @@ metadata: {name: endless}
 spec: {image: debian, run: [sleep 9999]}
 ";
 
+const VALUES: &str = "image=space,bucket=s3://space/cluster,node.memoryBudget=1Gi";
+
 /// Starts what the first container of a workload would run, on loopback.
 fn run(rig: &Rig, server: &Kubernetes, workload: &str, listen: &str) -> Service {
     let described =
@@ -83,13 +85,30 @@ pub(crate) async fn slow_the_chart_installs_and_a_resource_becomes_a_vm(
     let attempt =
         |tool, line: &str| block_in_place(|| server.run(tool, &Vec::from_iter(line.split(' '))));
     let kubectl = |line: &str| attempt("kubectl", line).unwrap();
-    let install = format!(
-        "upgrade --install it {CHART} -n space --create-namespace --set image=space,bucket=s3://space/cluster,node.memoryBudget=1Gi"
-    );
+    let install =
+        format!("upgrade --install it {CHART} -n space --create-namespace --set {VALUES}");
     let refusal = attempt("helm", &install).unwrap_err().to_string();
     assert!(refusal.contains("in the clear"), "{refusal}");
-    let all = "control.tlsSecret=tls,node.privileged=true,node.configSecret=more,node.config=#";
+    for (name, mistake) in [("drainSeconds", "15m"), ("registrysecret", "logins")] {
+        let refusal =
+            attempt("helm", &format!("{install},control.tlsSecret=tls,node.{name}={mistake}"));
+        assert!(refusal.unwrap_err().to_string().contains("schema"), "{name}");
+    }
+    let all = "control.tlsSecret=tls,node.privileged=true,node.configSecret=more,node.config=#,\
+        node.registrySecret=logins,databaseAuthority=rds,imagePullSecrets[0].name=puller,\
+        serviceAccountAnnotations.role=bucket";
     attempt("helm", &format!("{install},{all}")).unwrap();
+    for workload in ["daemonset/it-node", "deployment/it-control", "deployment/it-controller"] {
+        let pod = kubectl(&format!("get {workload} -n space -o jsonpath={{.spec.template.spec}}"));
+        let account = workload.split_once('/').unwrap().1;
+        for part in ["PGSSLROOTCERT", "\"rds\"", "puller", &format!("AccountName\":\"{account}\"")]
+        {
+            assert!(pod.contains(part), "{part}: {pod}");
+        }
+        assert_eq!(pod.contains("DOCKER_CONFIG") && pod.contains("logins"), account == "it-node");
+        let role = format!("get sa/{account} -n space -o jsonpath={{.metadata.annotations.role}}");
+        assert_eq!(kubectl(&role), "bucket");
+    }
     attempt("helm", &format!("{install},control.allowPlainHttp=true")).unwrap();
     assert!(kubectl("get daemonset/it-node -n space -o yaml").contains("devices.kubevirt.io/kvm"));
     for verb in ["get secrets", "create pods", "delete sandboxes"] {
@@ -156,4 +175,65 @@ pub(crate) async fn slow_the_chart_installs_and_a_resource_becomes_a_vm(
     assert_fails(client.templates().get("tools").await, NotFound, "no template");
     assert!(client.pools().list().await?.is_empty());
     Ok(())
+}
+
+pub(crate) async fn slow_a_machine_is_held_until_its_sandboxes_have_moved(
+    rig: Arc<Rig>,
+) -> Result<()> {
+    let (server, client) = (block_in_place(Kubernetes::start).unwrap(), &rig.clients[1]);
+    let attempt =
+        |tool, line: &str| block_in_place(|| server.run(tool, &Vec::from_iter(line.split(' '))));
+    let kubectl = |line: &str| attempt("kubectl", &format!("-n space {line}")).unwrap();
+    let install = format!("install it {CHART} -n space --create-namespace --set {VALUES}");
+    attempt("helm", &format!("{install},control.allowPlainHttp=true")).unwrap();
+    // What a kubelet and the controller manager would have done.
+    kubectl("create serviceaccount default");
+    kubectl(
+        r#"patch pdb/it-guard --subresource=status --type=merge -p {"status":{"observedGeneration":1,"desiredHealthy":1000000}}"#,
+    );
+    for number in 1..=3 {
+        let machine = format!("{{apiVersion: v1, kind: Node, metadata: {{name: node-{number}}}}}");
+        block_in_place(|| server.apply(&format!("---\n{machine}"))).unwrap();
+    }
+
+    let mut controller = run(&rig, &server, "deployment/it-controller", "");
+    let sandbox = rig.create("tenant").await?;
+    sh(&sandbox, "echo in memory > /dev/shm/note").await?;
+    let machine = sandbox.inspect().await?.node.unwrap();
+    let guard = format!("it-guard-{machine}");
+    let guards = |state| kubectl(&format!("get pods -l space.internal/state={state} -o name"));
+    until(async || guards("occupied") == format!("pod/{guard}")).await;
+    until(async || guards("empty").lines().count() == 2).await;
+    kubectl(&format!(
+        r#"patch pod/{guard} --subresource=status -p {{"status":{{"phase":"Running"}}}}"#
+    ));
+
+    let as_controller = "-n space --as=system:serviceaccount:space:it-controller";
+    let refusal =
+        |line| attempt("kubectl", &format!("{as_controller} {line}")).unwrap_err().to_string();
+    kubectl("run other --image=space");
+    assert!(refusal("run evil --image=space --command -- sh").contains("and nothing else"));
+    assert!(refusal("delete pod/other --wait=false").contains("only guards"));
+
+    // With no controller to move the sandbox, the machine stays.
+    controller.kill();
+    let drain = |timeout| attempt("kubectl", &format!("drain {machine} --timeout={timeout}"));
+    let refused = drain("3s").unwrap_err().to_string();
+    assert!(refused.contains("disruption budget"), "{refused}");
+    assert_eq!(sandbox.inspect().await?.node.unwrap(), machine);
+    controller.restart().unwrap();
+    drain("600s").unwrap();
+    let node =
+        async || client.nodes().list().await.unwrap().into_iter().find(|it| it.name == machine);
+    let drained = node().await.unwrap();
+    assert_eq!((drained.draining, drained.sandboxes, drained.local_checkpoints), (true, 0, 0));
+    assert_eq!(sh(&sandbox, "cat /dev/shm/note").await?, "in memory");
+
+    kubectl(&format!("uncordon {machine}"));
+    until(async || guards("empty").contains(&guard)).await;
+    assert!(!node().await.unwrap().draining);
+    kubectl(&format!("taint node {machine} ToBeDeletedByClusterAutoscaler=1:NoSchedule"));
+    until(async || node().await.unwrap().draining).await;
+    controller.kill();
+    client.nodes().admit(&machine).await
 }

@@ -41,7 +41,10 @@ const CASES: &[Case<Arc<Rig>>] = cases![
     losses::slow_a_node_that_restarts_adopts_its_vms_and_one_that_ends_drains,
     losses::slow_a_killed_nodes_sandboxes_come_back,
     losses::slow_a_frozen_node_has_no_outside_effect,
+    outages::a_member_does_not_start_with_a_bucket_that_is_wrong,
+    outages::slow_a_node_gets_back_to_its_vms_while_the_bucket_is_away,
     outages::slow_the_database_and_the_bucket_are_restarted_under_load,
+    kubernetes::slow_a_machine_is_held_until_its_sandboxes_have_moved,
     kubernetes::slow_the_chart_installs_and_a_resource_becomes_a_vm,
 ];
 

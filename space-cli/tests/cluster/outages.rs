@@ -126,3 +126,39 @@ pub(crate) async fn slow_the_database_and_the_bucket_are_restarted_under_load(
     }
     Ok(())
 }
+
+pub(crate) async fn a_member_does_not_start_with_a_bucket_that_is_wrong(
+    rig: Arc<Rig>,
+) -> Result<()> {
+    for role in ["control", "node"] {
+        let cluster = rig.cluster();
+        let mut serve = cluster.serve(role, &format!("reading-{role}"), &cluster.postgres.url());
+        serve
+            .arg("--listen=127.0.0.1:0")
+            .env("AWS_ACCESS_KEY_ID", space_testbed::S3::READ_ONLY_KEY);
+        let said = String::from_utf8(block_in_place(|| serve.output())?.stderr).unwrap();
+        assert!(said.contains("the bucket s3://space/cluster: cannot write an object"), "{said}");
+    }
+    let (elsewhere, database) = (tempfile::tempdir()?, rig.cluster().postgres.url());
+    let bucket = space_sandbox::Bucket::new(elsewhere.path().to_string_lossy());
+    let key = std::fs::read_to_string(rig.cluster().home("key"))?;
+    let stray = Runtime::builder().home(elsewhere.path().join("home"));
+    let stray = stray.control(space_sandbox::Cluster::new(database, bucket, key)).open().await;
+    assert_fails(stray, ErrorKind::InvalidInput, "not the one that the other members use");
+    Ok(())
+}
+
+pub(crate) async fn slow_a_node_gets_back_to_its_vms_while_the_bucket_is_away(
+    rig: Arc<Rig>,
+) -> Result<()> {
+    let sandbox = rig.create("held").await?;
+    let before = sandbox.inspect().await?;
+    rig.cluster().s3.service.kill();
+    let name = before.node.unwrap();
+    rig.with(&name, Member::crash);
+    rig.restart(&name);
+    block_in_place(|| rig.cluster().s3.restart()).unwrap();
+    until(async || sandbox.command("true").status().await.is_ok()).await;
+    assert_eq!(sandbox.inspect().await?.vmm_pid, before.vmm_pid);
+    Ok(())
+}

@@ -1,5 +1,6 @@
 //! Makes the templates, pools and sandboxes that Kubernetes resources describe.
 
+mod guards;
 mod resources;
 
 use std::{fmt::Debug, sync::Arc, time::Duration};
@@ -34,7 +35,11 @@ const AT_ONCE: u16 = 256;
 ///
 /// A resource acts as the operator of the namespace that has the name of its own.
 #[derive(Debug)]
-pub struct Controller(Served);
+pub struct Controller {
+    served: Served,
+    /// The namespace and name of the guards' PodTemplate.
+    guards: Option<(String, String)>,
+}
 
 struct Context {
     served: Served,
@@ -52,6 +57,7 @@ struct Status {
     state: Option<String>,
     node: Option<String>,
     ready: Option<u32>,
+    notice: Option<String>,
 }
 
 trait Described:
@@ -83,18 +89,31 @@ fn failed(error: impl std::error::Error + 'static) -> Error {
 impl Controller {
     /// For an embedded runtime, which may be a control plane.
     pub fn new(runtime: &Runtime) -> Result<Self> {
-        Served::new(runtime).map(Self)
+        Ok(Self { served: Served::new(runtime)?, guards: None })
+    }
+
+    /// Also drains the node of a machine that is cordoned, and holds the machine's eviction until
+    /// that is done. Each node gets a pod for that, from the PodTemplate `name` in `namespace`.
+    #[must_use]
+    pub fn guard_nodes(self, namespace: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { guards: Some((namespace.into(), name.into())), ..self }
     }
 
     /// Runs until the runtime is closed. It finds the API server as `kubectl` does, or as a pod does.
     pub async fn run(self) -> Result<()> {
         let client = Client::try_default().await.map_err(failed)?;
-        let context = Arc::new(Context { served: self.0.clone(), client });
+        let context = Arc::new(Context { served: self.served.clone(), client: client.clone() });
+        let guard = async {
+            let (namespace, name) = self.guards.as_ref()?;
+            guards::run(client, self.served.runtime().nodes(), namespace, name).await;
+            Some(())
+        };
         tokio::select! {
+            Some(()) = guard => {}
             () = watch::<resources::SandboxTemplate>(context.clone()) => {}
             () = watch::<resources::SandboxPool>(context.clone()) => {}
             () = watch::<resources::Sandbox>(context) => {}
-            () = self.0.left() => {}
+            () = self.served.left() => {}
         }
         Ok(())
     }

@@ -66,7 +66,7 @@ impl Described for SandboxTemplate {
     async fn make(&self, runtime: &Runtime, has_changed: bool) -> Result<Status> {
         let (spec, templates) = (&self.spec, runtime.templates());
         match templates.get(&self.name_any()).await {
-            Ok(_) if !has_changed => return Ok(Status::default()),
+            Ok(_) if !has_changed => return Ok(self.status.clone().unwrap_or_default()),
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
             _ => {}
         }
@@ -74,7 +74,8 @@ impl Described for SandboxTemplate {
         let build = policy(&spec.policy)?.into_iter().fold(build, BuildTemplate::policy);
         let build = spec.run.iter().fold(build, BuildTemplate::run);
         let build = spec.start.iter().fold(build, BuildTemplate::start);
-        spec.ready.iter().fold(build, BuildTemplate::ready).await.map(|_| Status::default())
+        let built = spec.ready.iter().fold(build, BuildTemplate::ready).await?;
+        Ok(Status { notice: built.notice().map(String::from), ..Status::default() })
     }
 
     async fn remove(&self, runtime: &Runtime) -> Result<()> {
