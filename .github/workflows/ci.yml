@@ -41,8 +41,11 @@ jobs:
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
       - run: sudo apt-get update && sudo apt-get install --yes libbtrfsutil-dev libclang-dev
       - name: Allow KVM and user namespaces
+        # Installing QEMU has udev apply its rules again, which would undo a chmod.
         run: |
-          sudo chmod 666 /dev/kvm
+          echo 'KERNEL=="kvm", MODE="0666"' | sudo tee /etc/udev/rules.d/99-kvm.rules
+          sudo udevadm control --reload-rules
+          sudo udevadm trigger --settle --name-match=kvm
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: ${{ matrix.run }}
 

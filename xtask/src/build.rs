@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use serde_json::Value;
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 /// All but the fuzz targets, which `cargo fuzz` builds in its own way.
 pub(crate) const WORKSPACE: [&str; 3] = ["--workspace", "--exclude=space-fuzz", "--all-features"];
@@ -15,10 +15,21 @@ pub(crate) const WORKSPACE: [&str; 3] = ["--workspace", "--exclude=space-fuzz", 
 pub(crate) struct Programs(HashMap<String, PathBuf>);
 
 impl Programs {
-    /// Every task asks for the same packages and features, so that nothing is compiled twice.
+    /// Every task but the demo asks for the same packages and features, so that nothing is compiled twice.
     pub(crate) fn build(sh: &Shell, profile: &str) -> Result<Self> {
         let targets = if profile == "dev" { "--all-targets" } else { "--bins" };
-        let build = cmd!(sh, "cargo build {WORKSPACE...} {targets} --profile {profile}");
+        Self::of(cmd!(sh, "cargo build {WORKSPACE...} {targets} --profile {profile}"))
+    }
+
+    /// Builds `quickstart` alone.
+    pub(crate) fn build_demo(sh: &Shell) -> Result<Self> {
+        Self::of(cmd!(
+            sh,
+            "cargo build -p space-examples --no-default-features --example quickstart"
+        ))
+    }
+
+    fn of(build: Cmd<'_>) -> Result<Self> {
         let mut build =
             std::process::Command::from(build.arg("--message-format=json-render-diagnostics"));
         let output = build.stderr(std::process::Stdio::inherit()).output()?;

@@ -10,12 +10,18 @@ use xshell::Shell;
 
 use crate::build::Programs;
 
-/// Runs until it is interrupted, and leaves nothing.
-pub(crate) fn run(sh: &Shell, programs: &Programs) -> Result<()> {
+/// Passes the fixtures on to the testbed, which reads this process's own environment.
+pub(crate) fn name_servers(sh: &Shell) -> Result<()> {
     for name in ["SPACE_TOOLS", "SPACE_TEST_POSTGRES", "SPACE_TEST_WEED"] {
         // SAFETY: this program has no other thread.
         unsafe { std::env::set_var(name, sh.var(name)?) };
     }
+    Ok(())
+}
+
+/// Runs until it is interrupted, and leaves nothing.
+pub(crate) fn run(sh: &Shell, programs: &Programs) -> Result<()> {
+    name_servers(sh)?;
     let (mut signals, space) = (Signals::new([SIGHUP, SIGINT, SIGTERM])?, programs.path("space")?);
     let mut cluster = Cluster::start(space, "30s")?;
     cluster.grow(2, 3, &[])?;

@@ -18,10 +18,18 @@ const PLAYWRIGHT: &str = "playwright==1.55.0";
 const BROWSER_PACKAGES: &str = "chromium,libnss3-tools,curl,fonts-liberation";
 const TOOLING_PACKAGES: &str = "ca-certificates,python3-pip,nodejs,npm";
 
-pub(crate) fn make(sh: &Shell, programs: &Programs) -> Result<()> {
+/// Makes the Debian root, and says where the kernel is kept. Gives the fixtures' directory and that root.
+pub(crate) fn make_for_demo(sh: &Shell) -> Result<(PathBuf, PathBuf)> {
     let directory = sh.create_dir("target/fixtures")?.canonicalize()?;
-    let (tools, space) = (directory.join("tools"), programs.path("space")?);
-    sh.set_var("SPACE_TOOLS", &tools);
+    sh.set_var("SPACE_TOOLS", directory.join("tools"));
+    let debian = directory.join("debian.tar");
+    once(sh, "SPACE_TEST_ROOT", &debian, |path| bootstrap(sh, DEBIAN_PACKAGES, path))?;
+    Ok((directory, debian))
+}
+
+pub(crate) fn make(sh: &Shell, programs: &Programs) -> Result<()> {
+    let (directory, debian) = make_for_demo(sh)?;
+    let space = programs.path("space")?;
     let home = tempfile::tempdir()?;
     let setup =
         cmd!(sh, "{space} setup").env("SPACE_HOME", home.path()).ignore_status().output()?;
@@ -32,8 +40,6 @@ pub(crate) fn make(sh: &Shell, programs: &Programs) -> Result<()> {
         String::from_utf8_lossy(&said)
     );
 
-    let debian = directory.join("debian.tar");
-    once(sh, "SPACE_TEST_ROOT", &debian, |path| bootstrap(sh, DEBIAN_PACKAGES, path))?;
     once(sh, "SPACE_TEST_OCI", &directory.join("oci"), |path| images(sh, &debian, path))?;
     once(sh, "SPACE_TEST_SMALL_ROOT", &directory.join("busybox.tar"), |path| {
         let root = tempfile::tempdir()?;
@@ -115,7 +121,16 @@ pub(crate) fn make_large(sh: &Shell) -> Result<()> {
 }
 
 fn bootstrap(sh: &Shell, packages: &str, path: &Path) -> Result<()> {
-    let options = ["--variant=essential", "--include", packages, "--quiet", "bookworm"];
+    bootstrap_release(sh, "bookworm", packages, path)
+}
+
+pub(crate) fn bootstrap_release(
+    sh: &Shell,
+    release: &str,
+    packages: &str,
+    path: &Path,
+) -> Result<()> {
+    let options = ["--variant=essential", "--include", packages, "--quiet", release];
     Ok(as_root(sh).arg("mmdebstrap").args(options).arg(path).run()?)
 }
 

@@ -23,7 +23,7 @@ const SKIPPED: &str = "connected:: cluster:: browser:: formats:: images:: remote
 /// What the short form leaves out as well: all but checkpoints, memory and confinement.
 const LONG: &str = "agents:: ::commands:: ::files:: ::processes:: ::stress:: disk:: durable:: faults:: history:: \
                     moving:: network:: pools:: recovery:: a_sandbox_goes_ dropped_ _ten_checkpoints \
-                    a_large_write_ a_template_holds_ _boots_cold_";
+                    a_large_write_ a_template_holds_ _above_3_gib _boots_cold_";
 
 /// The S3 client does not start without these, even for plain HTTP.
 const AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";

@@ -3,6 +3,7 @@
 mod build;
 mod clients;
 mod cluster;
+mod deploy;
 mod fixtures;
 mod fuzz;
 mod lab;
@@ -31,6 +32,7 @@ const USAGE: &str = "usage: cargo xtask TASK
   chaos hostile | soak    run guests that misbehave, or 2000 lives in one runtime
   fuzz [TARGET] [ARGS]    run each fuzz target for ten minutes, or one with libFuzzer's ARGS
   upgrade                 build the first release, and take over a home that it has left
+  deploy [systemd | image]  run the unit under systemd in a VM, and a node from the Containerfile
   package                 check each feature alone, and build and run from the packages and from Git";
 
 /// The cause of a failure is the last line.
@@ -46,7 +48,8 @@ fn run() -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
     match arguments[..] {
-        ["demo"] => example(&sh, &prepare(&sh, "dev")?, "quickstart"),
+        ["demo"] => demo(&sh),
+        ["deploy", ref parts @ ..] => deploy::test(&sh, &prepare(&sh, "dev")?, parts),
         ["test"] => suite::run(&sh, &prepare(&sh, "dev")?, suite::QUICK),
         ["test", "--slow"] => {
             sh.set_var("SPACE_TEST_SLOW", "1");
@@ -57,7 +60,7 @@ fn run() -> Result<()> {
         ["clients", ref rest @ ..] => clients::test(&sh, &prepare(&sh, "dev")?, rest),
         ["examples"] => examples(&sh, &prepare(&sh, "dev")?),
         ["cluster"] => cluster::run(&sh, &prepare(&sh, "dev")?),
-        ["fuzz", ref rest @ ..] => system::install(&sh).and_then(|()| fuzz::run(&sh, rest)),
+        ["fuzz", ref rest @ ..] => install_all(&sh).and_then(|()| fuzz::run(&sh, rest)),
         ["lint"] => clients::lint(&sh).and_then(|()| lint(&sh)),
         ["lab", "--short"] => Lab::new(&sh, &prepare(&sh, "dev")?)?.short_test(),
         ["lab", ref filter @ ..] => {
@@ -73,9 +76,23 @@ fn run() -> Result<()> {
     }
 }
 
-/// Installs and builds what the tasks need, and names the fixtures in the environment.
+/// Installs and builds no more than the quickstart needs, and makes its root meanwhile.
+fn demo(sh: &Shell) -> Result<()> {
+    system::install(sh, system::FOR_THE_DEMO)?;
+    let builder = sh.clone();
+    let build = std::thread::spawn(move || Programs::build_demo(&builder));
+    let made = fixtures::make_for_demo(sh);
+    let programs = build.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+    made.and_then(|_| example(sh, &programs, "quickstart"))
+}
+
+fn install_all(sh: &Shell) -> Result<()> {
+    system::install(sh, &[system::FOR_THE_DEMO, system::FOR_TESTS].concat())
+}
+
+/// Installs and builds what the other tasks need, and names the fixtures in the environment.
 fn prepare(sh: &Shell, profile: &str) -> Result<Programs> {
-    system::install(sh)?;
+    install_all(sh)?;
     let programs = Programs::build(sh, profile)?;
     fixtures::make(sh, &programs)?;
     fixtures::find_servers(sh)?;

@@ -5,46 +5,58 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use xshell::{Cmd, Shell, cmd};
 
-const PACKAGES: &[&str] = &[
-    // To build.
+/// What it takes to build SPACE, and to run it on a Debian root.
+pub(crate) const FOR_THE_DEMO: &[&str] = &[
+    "btrfs-progs",
     "build-essential",
+    "ca-certificates",
+    "debian-archive-keyring",
+    "e2fsprogs",
     "libbtrfsutil-dev",
     "libclang-dev",
+    "mmdebstrap",
     "pkg-config",
-    // To run.
-    "btrfs-progs",
-    "ca-certificates",
-    "e2fsprogs",
-    // To test.
+];
+
+/// What the tests need as well.
+pub(crate) const FOR_TESTS: &[&str] = &[
     "busybox-static",
     "curl",
-    "debian-archive-keyring",
     "docker-registry",
     "erofs-utils",
     "git",
     "git-lfs",
-    "mmdebstrap",
     "openssl",
+    "pgbouncer",
     "postgresql",
     "python3-venv",
     "skopeo",
     "umoci",
 ];
 
+/// The packages whose servers Debian starts, now and at each boot. The tests start their own.
+/// With each is the package that has its unit, which is the user's own if it is there already.
+const SERVERS: [(&str, &str); 3] = [
+    ("docker-registry", "docker-registry"),
+    ("pgbouncer", "pgbouncer"),
+    ("postgresql", "postgresql-common"),
+];
+
 const BACKPORTS: &str = "bookworm-backports";
 
-pub(crate) fn install(sh: &Shell) -> Result<()> {
+/// Installs QEMU, and those `packages` that are missing.
+pub(crate) fn install(sh: &Shell, packages: &[&str]) -> Result<()> {
     let installed =
         cmd!(sh, "dpkg-query --show --showformat").arg("${db:Status-Status} ${Package}\n").read();
     let Ok(installed) = installed else {
-        println!("Without apt, install QEMU 8.2 or later and the likes of: {}", PACKAGES.join(" "));
+        println!("Without apt, install QEMU 8.2 or later and the likes of: {}", packages.join(" "));
         return Ok(());
     };
     let has = |package: &str| {
         installed.lines().any(|line| line.strip_prefix("installed ") == Some(package))
     };
     let mut missing: Vec<_> =
-        PACKAGES.iter().filter(|package| !has(package)).map(|p| p.to_string()).collect();
+        packages.iter().filter(|package| !has(package)).map(|p| p.to_string()).collect();
     let needs_qemu = qemu_version(sh) < Some((8, 2));
     if missing.is_empty() && !needs_qemu {
         return Ok(());
@@ -67,7 +79,16 @@ pub(crate) fn install(sh: &Shell) -> Result<()> {
     } else {
         missing.extend(qemu.map(String::from));
     }
-    Ok(install().args(missing).run()?)
+    let is_new = |(name, owner): &(&str, &str)| missing.iter().any(|it| it == name) && !has(owner);
+    let units: Vec<_> = SERVERS.into_iter().filter(is_new).map(|(name, _)| name).collect();
+    if units.is_empty() || find(sh, "systemctl").is_none() {
+        return Ok(install().args(missing).run()?);
+    }
+    // A masked unit does not start, even if this task is interrupted.
+    let systemctl = |verb| as_root(sh).args(["systemctl", "--quiet", verb]).args(&units).run();
+    systemctl("mask")?;
+    install().args(missing).run()?;
+    Ok(systemctl("unmask").and_then(|()| systemctl("disable"))?)
 }
 
 /// Debian 12 has QEMU 7.2. Its backports, on the mirror that apt already uses, have a newer one.
