@@ -68,10 +68,13 @@ fn systemd(sh: &Shell, programs: &Programs) -> Result<()> {
 /// Builds the image with the program that is built already, on a base that no registry is asked for.
 fn image(sh: &Shell, programs: &Programs) -> Result<()> {
     ensure!(system::is_root(sh), "the test of the image needs root");
-    system::install(sh, &["crun", "podman"])?;
+    // crun refuses a host that has both versions of cgroups.
+    system::install(sh, &["podman", "runc"])?;
     let (scratch, space) = (tempfile::tempdir()?, programs.path("space")?);
     let (base, store) = (debian(sh, "base", "apt")?, scratch.path().join("store"));
-    let podman = || cmd!(sh, "podman --root {store} --runroot {store}.run --storage-driver vfs");
+    let podman = || {
+        cmd!(sh, "podman --root {store} --runroot {store}.run --storage-driver vfs --runtime runc")
+    };
     let context = scratch.path().join("context");
     sh.copy_file(space, sh.create_dir(context.join("built/bin"))?)?;
     podman().args(["import", "--quiet"]).arg(base).arg("localhost/base").run()?;
@@ -84,7 +87,9 @@ fn image(sh: &Shell, programs: &Programs) -> Result<()> {
     let root = format!("--volume={}:/root.tar:ro", sh.var("SPACE_TEST_SMALL_ROOT")?);
     let container = |name: &str| {
         let home = sh.create_dir(scratch.path().join(name))?;
-        let run = podman().args(["run", "--rm", "--user=0", "--read-only", "--tmpfs=/tmp", &root]);
+        let run = podman().args("run --rm --user=0 --read-only --tmpfs=/tmp".split(' '));
+        // Podman would ask for higher limits than some hosts allow.
+        let run = run.args(["--ulimit=nofile=4096:4096", "--ulimit=nproc=4096:4096", &root]);
         anyhow::Ok(run.arg(format!("--volume={}:/var/lib/space", home.display())))
     };
     // With no network it can download nothing. Its /dev gets no new loop device from the host.

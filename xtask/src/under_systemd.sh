@@ -23,10 +23,11 @@ UNIT
     # The guest's daemon is process 1, so systemd gets a namespace in which it is that.
     for module in kvm_amd loop btrfs; do /proc/1/exe $module; done
     mkdir /sys/fs/cgroup/systemd
-    echo $$ > /sys/fs/cgroup/systemd/cgroup.procs
     rm -f /check.log
     start='umount /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; exec /lib/systemd/systemd'
-    env -i container=space unshare --pid --fork --mount-proc --cgroup /bin/sh -c "$start" || true
+    # It can hand controllers on only from a cgroup that has no other process.
+    enter='echo 0 > /sys/fs/cgroup/systemd/cgroup.procs; exec unshare --cgroup /bin/sh -c "$0"'
+    env -i container=space unshare --pid --fork --mount-proc /bin/sh -c "$enter" "$start" || true
     cat /check.log
     exec test "$(tail -n 1 /check.log)" = passed
 fi
