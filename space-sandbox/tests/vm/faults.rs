@@ -33,7 +33,8 @@ pub(crate) async fn a_checkpoint_on_a_full_disk_fails_and_the_next_is_right(
         free.f_bavail * free.f_frsize - (80 << 20),
     )
     .unwrap();
-    assert_fails(sandbox.checkpoint().await, StorageFull, "memory: No space left on device");
+    // Now and then even the clone of its disk finds no room.
+    assert_fails(sandbox.checkpoint().await, StorageFull, "No space left on device");
     // On Firecracker it is paused while the disk is full, until what was written of its memory is gone.
     while sandbox.state().await? == State::Paused {
         tokio::time::sleep(Duration::from_millis(10)).await;
