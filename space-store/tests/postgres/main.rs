@@ -30,6 +30,7 @@ const OWN: &[Case<String>] = cases![
     managed::pooling_by_transaction_works_or_is_refused_at_once,
     vault::files_travel_encrypted_and_only_what_changed,
     vault::a_bucket_of_format_1_is_read,
+    vault::a_mark_of_format_1_tells_its_bucket_from_another,
     vault::only_what_nothing_needs_is_collected,
     vault::one_of_two_moves_of_a_ref_wins,
 ];

@@ -210,3 +210,14 @@ pub(crate) async fn a_bucket_of_format_1_is_read(url: String) -> Result<()> {
     assert!(fs::read(received.path().join("memory"))? == [&vec![0; 1 << 20], MARKER].concat());
     Ok(())
 }
+
+pub(crate) async fn a_mark_of_format_1_tells_its_bucket_from_another(url: String) -> Result<()> {
+    let db = Postgres::connect(&url).await?;
+    db.write(Document::new("bucket-mark", "", 1, format!("marks/{}", "4".repeat(32)))).await?;
+    let open = |name| {
+        Bucket::open(&format!("{}/tests/postgres/{name}", env!("CARGO_MANIFEST_DIR")), &[].into())
+    };
+    db.check_mark(&open("mark-1")?).await?;
+    assert_fails(db.check_mark(&open("vault-1")?).await, InvalidInput, "it lacks marks/44");
+    Ok(())
+}

@@ -86,3 +86,17 @@ fn retain_files(directory: &Path, is_wanted: impl Fn(&Path) -> bool) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cache_of_format_1_is_read() {
+        let sample =
+            Manifests::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/oci/cache-1").as_ref());
+        let image = sample.get(sample.tag("registry.example.test/app:1").unwrap()).unwrap();
+        assert_eq!((image.layers[0].digest.hex(), image.layers[0].size), ("2".repeat(64), 42));
+        assert_eq!(image.description().unwrap().contents()[0].hex(), "3".repeat(64));
+    }
+}
