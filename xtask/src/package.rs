@@ -51,7 +51,8 @@ pub(crate) fn check(sh: &Shell) -> Result<()> {
     let (repository, outside) = (sh.current_dir().canonicalize()?, tempfile::tempdir()?);
     let target = outside.path().join("target");
     let _target = sh.push_env("CARGO_TARGET_DIR", &target);
-    cmd!(sh, "cargo package --workspace --allow-dirty").run()?;
+    let packages = crates.iter().map(|it| format!("--package={}", it.name));
+    cmd!(sh, "cargo package --allow-dirty {packages...}").run()?;
     let root = outside.path().join("root.tar");
     sh.copy_file(sh.var("SPACE_TEST_ROOT")?, &root)?;
     let _directory = sh.push_dir(outside.path());
