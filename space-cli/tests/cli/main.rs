@@ -291,6 +291,8 @@ fn main() -> std::process::ExitCode {
         work::an_apply_keeps_what_only_the_directory_has,
         work::an_apply_goes_through_git_lfs,
         work::only_a_real_deletion_deletes_on_the_host,
+        work::a_crash_leaves_the_repository_of_a_checkout_whole,
+        work::objects_that_a_crash_has_damaged_stop_no_save,
         work::work_that_git_overlooks_is_kept,
         work::the_files_of_a_nested_repository_come_back,
         work::the_history_of_a_nested_repository_is_saved,

@@ -137,6 +137,34 @@ pub(crate) fn only_a_real_deletion_deletes_on_the_host(home: &Path) {
     assert_eq!(project.sh("ls | xargs; cat e"), "a e first\n1\n");
 }
 
+pub(crate) fn a_crash_leaves_the_repository_of_a_checkout_whole(home: &Path) {
+    let project = Project::new(home, &format!("echo > first; {COMMIT}"));
+    project.expect("create git --name d --dir .", 0);
+    project.exec("d", "echo saved > a");
+    assert_has(&project.expect("diff d", 0).0, "+saved");
+    // To sync one file commits the journal, and so the names of all others, without their content.
+    project.exec("d", "echo committed > b; git add b; git commit -qm b; echo > /c; sync /c");
+    kill_vmm(|words| project.space(words), "d");
+    assert_eq!(project.exec("d", "git fsck --no-dangling; git show HEAD:b"), "committed\n");
+}
+
+pub(crate) fn objects_that_a_crash_has_damaged_stop_no_save(home: &Path) {
+    let project = Project::new(home, &format!("echo > first; {COMMIT}"));
+    project.expect("create git --name d --dir .", 0);
+    // This is what a crash makes of the commits of a program that does not sync them.
+    let damage = r#"cut() { truncate -s $1 .git/objects/$(git rev-parse $2 | sed 's|..|&/|'); }
+        echo 1 > a; seq 9999 > b; git add -A; git commit -qm kept
+        echo lost > c; git add c; git commit -qm broken; echo 3 > c; git commit -qam above
+        echo 4 > d; git add d; cut 0 :a; cut 999 :b; cut 0 HEAD~:c; cut 0 :d; sync"#;
+    project.exec("d", damage);
+    kill_vmm(|words| project.space(words), "d");
+    project.expect("apply d", 0);
+    assert_eq!(project.sh("cat a c d; wc -l < b"), "1\n3\n4\n9999\n");
+    assert_eq!(project.exec("d", "git log -1 --format=%s"), "kept\n");
+    project.expect("submit d --message mended", 0);
+    project.expect("rm d", 0);
+}
+
 pub(crate) fn work_that_git_overlooks_is_kept(home: &Path) {
     let project = Project::new(home, &format!("echo '*.log' > .gitignore; touch a b; {COMMIT}"));
     let hide = "git checkout -qb side; echo side > a; git commit -qam side; git push -q origin side

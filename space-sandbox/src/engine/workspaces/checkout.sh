@@ -6,11 +6,10 @@ url=git://space.internal/workspace theirs=refs/remotes/origin/$branch
 command -v git > /dev/null || { echo 'the image has no git' >&2; exit 1; }
 cd /workspace
 export GIT_DIR=/workspace/.git GIT_WORK_TREE=/workspace LC_ALL=C
-# Git LFS would keep the content of a file in the guest, and send a pointer to it. An object that a
-# crash has left empty would break every later save.
+# Git LFS would keep the content of a file in the guest, and send a pointer to it.
 export GIT_CONFIG_PARAMETERS="'core.hooksPath=/dev/null' 'filter.lfs.required=false' \
-'filter.lfs.process=' 'filter.lfs.clean=' 'filter.lfs.smudge=' \
-'core.fsync=added,reference' 'core.fsyncMethod=batch'"
+'filter.lfs.process=' 'filter.lfs.clean=' 'filter.lfs.smudge='"
+read -r boot < /proc/sys/kernel/random/boot_id
 unset GIT_INDEX_FILE
 
 sign() {
@@ -22,12 +21,60 @@ refuse() {
     [ -z "$2" ] || { printf '%s:\n%s\n' "$1" "$2" >&2; exit 3; }
 }
 
+# Has Git sync each object that it writes, as a crash would leave it empty. `core.fsyncMethod=batch`
+# would not do: it relies on `sync_file_range`, which has no effect on overlayfs.
+sync_objects() {
+    ! grep -qi fsync .git/config || return 0
+    case $(git version) in
+    'git version 2.'[0-9].* | 'git version 2.'[12][0-9].* | 'git version 2.3'[0-5].*)
+        git config core.fsyncObjectFiles true ;;
+    *) git config core.fsync added,reference ;;
+    esac
+}
+
+# Once after each boot, deletes the objects that a crash has damaged, which Git would never write
+# again. Most come back from the files or the workspace. A branch that still lacks one goes back to
+# its last whole commit, and the files stay as they are.
+mend() {
+    read -r checked 2> /dev/null < .git/space-boot || checked=
+    [ "$checked" != "$boot" ] && [ -e .git/config ] || return 0
+    sync_objects
+    # From the empty tree, it reads each loose object and walks no history.
+    git fsck --no-full --no-dangling --no-reflogs "$(git hash-object -t tree /dev/null)" 2>&1 |
+        sed -n 's/.*object corrupt or missing: //p' >> .git/space-damaged
+    if [ -s .git/space-damaged ]; then
+        xargs rm -f < .git/space-damaged
+        (
+            export GIT_INDEX_FILE=/workspace/.git/space-mending.$$
+            cp -p .git/index "$GIT_INDEX_FILE" && git add --update && git add --renormalize . &&
+                git write-tree || :
+            rm -f "$GIT_INDEX_FILE"
+        ) > /dev/null 2>&1
+        is_whole() { git rev-list --quiet --objects "$@" -- 2> /dev/null; }
+        for ref in $(cd .git; find refs/remotes -type f 2> /dev/null); do
+            is_whole "$ref" || git update-ref --no-deref -d "$ref" || :
+        done
+        for ref in $(cd .git; find refs/heads -type f) HEAD; do
+            ! is_whole "$ref" || continue
+            for id in $(cut -d ' ' -f 1 ".git/logs/$ref" 2> /dev/null | tac); do
+                is_whole "$id" || continue
+                git update-ref -m 'a crash damaged later commits' "$ref" "$id" || :
+                break
+            done
+        done
+        git fetch --quiet origin 2> /dev/null || :
+    fi
+    rm -f .git/space-damaged
+    echo "$boot" > .git/space-boot
+}
+
 # The host makes one such call at a time, so a mark that is left is of one that was killed.
 begin() {
     sign
     [ ! -e .git/space-busy ] || rm -f .git/index.lock .git/HEAD.lock ".git/refs/heads/$branch.lock"
     : > .git/space-busy
     trap 'rm .git/space-busy' EXIT
+    mend
     [ ! -e .git/rebase-merge ] && [ ! -e .git/rebase-apply ] ||
         refuse 'a rebase is under way' 'continue it, or abort it'
 }
@@ -81,7 +128,7 @@ add_all() {
 # Adds all files to the index. Git takes a repository within the checkout for a link to a commit,
 # unless a file in it is tracked. So each gets a placeholder, which adding all drops again, and is
 # listed in `nested`.
-stage() {
+add_files() {
     # What was asked for is carried, though it is ignored.
     [ ! -s .git/space-included ] || xargs -0 sh -c 'for it; do
         [ ! -e "$it" ] || git --literal-pathspecs add --all --force --ignore-errors -- "$it" || :
@@ -102,6 +149,17 @@ stage() {
             "$([ "$verb" != submit ] || sort -u .git/space-submodules 2> /dev/null)"
     fi
     [ -z "$(ls .git/lfs/objects 2> /dev/null)" ] || [ -n "$unread" ] || git add --renormalize .
+}
+
+stage() {
+    # The new objects may be thousands, so they are synced together.
+    loose=$(ls .git/objects/?? 2> /dev/null | wc -l) parameters=$GIT_CONFIG_PARAMETERS
+    GIT_CONFIG_PARAMETERS="$parameters 'core.fsync=-loose-object'"
+    ! grep -qi fsyncObjectFiles .git/config ||
+        GIT_CONFIG_PARAMETERS="$parameters 'core.fsyncObjectFiles=false'"
+    add_files
+    GIT_CONFIG_PARAMETERS=$parameters
+    [ "$(ls .git/objects/?? 2> /dev/null | wc -l)" = "$loose" ] || sync -f .git
 }
 
 # Has Git look at the files that it was told to take for unchanged.
@@ -198,6 +256,7 @@ make)
         exit
     fi
     (unset GIT_DIR GIT_WORK_TREE; git init --quiet)
+    sync_objects
     cat > .git/space-included
     git config --remove-section remote.origin 2> /dev/null || :
     git remote add origin $url
@@ -207,8 +266,7 @@ make)
     git config "branch.$branch.merge" "refs/heads/$branch"
     git config space.checkout "$wanted"
     : > .git/space-applied
-    git config core.fsync added,reference
-    git config core.fsyncMethod batch
+    echo "$boot" > .git/space-boot
     git config pull.rebase false
     git config core.untrackedCache true
     git config user.name > /dev/null || git config user.name "$author"
@@ -268,6 +326,7 @@ save)
     # A checkout of the first release has none. It prints `unmarked` if it has made the commit that
     # standard input names, which is what the host last applied.
     sign
+    mend
     export GIT_INDEX_FILE=/workspace/.git/space-index.$$
     trap 'rm -f "$GIT_INDEX_FILE"' EXIT
     # After a crash, a process of the same id may have left them.
