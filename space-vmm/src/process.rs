@@ -43,6 +43,7 @@ pub(crate) enum Slot {
     Channel,
     Lifeline,
     Output,
+    Filter,
 }
 
 impl Slot {

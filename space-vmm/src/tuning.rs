@@ -36,11 +36,11 @@ pub(crate) fn inspect(
         findings.push(("nx_huge_pages", finding(setting.trim() == "never", texts)));
     }
     // Without it, kernels from before May 2025 put the heap of a static program where it may not
-    // grow. musl then turns to `mprotect`, for which Firecracker's own filter ends the process.
+    // grow, which a Firecracker with only its built-in filter does not survive.
     if has_firecracker {
         let texts = [
             "is on",
-            "addresses are not randomized, so Firecracker is easier to attack, and may end at a snapshot",
+            "addresses are not randomized, so Firecracker is easier to attack, and one that `space setup` did not get may hang",
             "run `sysctl kernel.randomize_va_space=2`",
         ];
         let level = read("/proc/sys/kernel/randomize_va_space");

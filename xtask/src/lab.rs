@@ -137,6 +137,10 @@ impl<'a> Lab<'a> {
             self.sh.copy_file(self.programs.path(name)?, bin.join(name))?;
         }
         self.sh.copy_file(&self.firecracker, bin.join("firecracker"))?;
+        let filter = self.firecracker.with_added_extension("seccomp");
+        if filter.exists() {
+            self.sh.copy_file(filter, bin.join("firecracker.seccomp"))?;
+        }
         Ok(bin)
     }
 

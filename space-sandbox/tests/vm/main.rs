@@ -140,6 +140,7 @@ const OWN: &[Case<Fixture>] = cases![
     lifecycle::a_home_keeps_templates_and_checkpoints_for_one_runtime_at_a_time,
     memory::a_checkpoint_stores_no_untouched_memory,
     memory::forks_share_the_pages_of_one_capture,
+    walls::firecracker_runs_with_the_filter_that_is_beside_it,
     memory::firecracker_saves_the_changes_to_memory_above_3_gib,
     memory::firecracker_returns_freed_memory_to_the_host,
 ];

@@ -148,3 +148,19 @@ pub(crate) async fn a_guest_keeps_to_the_disk_rate(_: Fixture) -> Result<()> {
     assert!(start.elapsed().as_secs_f64() > 4.5, "{:?}", start.elapsed());
     runtime.close().await
 }
+
+pub(crate) async fn firecracker_runs_with_the_filter_that_is_beside_it(
+    fixture: Fixture,
+) -> Result<()> {
+    let (home, sandbox) = (tempfile::tempdir()?, fixture.sandbox().await?);
+    let (tools, vmm) = (home.path().join("tools"), process_of(&sandbox).await?);
+    fs::create_dir(&tools)?;
+    fs::write(tools.join("firecracker.seccomp"), "not a filter")?;
+    fs::copy(Path::new(&vmm).join("exe"), tools.join("firecracker"))?;
+    let kernel = Path::new(&std::env::var("SPACE_TOOLS").unwrap()).join("kernel");
+    std::os::unix::fs::symlink(kernel, tools.join("kernel"))?;
+    let runtime = builder(home.path()).tools(tools).open().await?;
+    let error = runtime.sandboxes().create(small_root()).await.unwrap_err();
+    assert!(error.console().unwrap().contains("Deserialization"), "{error:?}");
+    runtime.close().await
+}

@@ -1,6 +1,7 @@
 //! Firecracker: a vsock for the channel, and diff snapshots for the changed pages.
 
 mod api;
+pub(crate) mod seccomp;
 #[cfg(test)]
 mod tests;
 
@@ -36,7 +37,7 @@ use crate::{
     kvm,
     process::{Process, Slot, version_of},
     vm::{Driver, Files, Sockets, Vm},
-    walls::Walls,
+    walls::{READ, Walls},
 };
 
 const API: &str = "api.sock";
@@ -88,19 +89,28 @@ fn copy_of(kept: &Path, digest: Digest) -> PathBuf {
 fn keep(program: &Path, kept: &Path) -> io::Result<Digest> {
     let content = fs::read(program)?;
     let digest = Digest::from_bytes(Sha256::digest(&content).into());
-    let (copy, directory) = (copy_of(kept, digest), kept.join(digest.hex()));
+    let copy = copy_of(kept, digest);
     if !copy.exists() {
-        fs::create_dir_all(&directory)?;
-        let mut draft = tempfile::NamedTempFile::new_in(&directory)?;
-        draft.as_file().set_permissions(Permissions::from_mode(0o755))?;
-        draft.write_all(&content).and_then(|()| draft.as_file().sync_all())?;
-        draft.into_temp_path().persist(copy)?;
-        directory
-            .ancestors()
-            .take(3)
-            .try_for_each(|directory| File::open(directory)?.sync_all())?;
+        write_durably(&copy, &content)?;
+    }
+    let (filter, copy_of_filter) = (seccomp::filter_of(program), seccomp::filter_of(&copy));
+    if filter.exists() {
+        let content = fs::read(filter)?;
+        if fs::read(&copy_of_filter).ok().as_ref() != Some(&content) {
+            write_durably(&copy_of_filter, &content)?;
+        }
     }
     Ok(digest)
+}
+
+fn write_durably(path: &Path, content: &[u8]) -> io::Result<()> {
+    let directory = path.parent().expect("it is in the directory of a digest");
+    fs::create_dir_all(directory)?;
+    let mut draft = tempfile::NamedTempFile::new_in(directory)?;
+    draft.as_file().set_permissions(Permissions::from_mode(0o755))?;
+    draft.write_all(content).and_then(|()| draft.as_file().sync_all())?;
+    draft.into_temp_path().persist(path)?;
+    directory.ancestors().take(3).try_for_each(|directory| File::open(directory)?.sync_all())
 }
 
 pub(crate) fn version(program: &Path) -> Result<Version> {
@@ -142,15 +152,16 @@ impl Isolation for Firecracker {
 
     async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
         let digest = launch.program.or(self.info.program).expect("this backend has a program");
-        let Files { launcher, sockets, saved } = Files::open(
-            Control::NAME,
-            &copy_of(&self.kept, digest),
-            &self.kernel,
-            &self.walls,
-            &launch,
-        )
-        .await?;
-        let process = launcher.spawn(&["--api-sock", API, "--level", "Error"]).await?;
+        let program = copy_of(&self.kept, digest);
+        let Files { mut launcher, sockets, saved } =
+            Files::open(Control::NAME, &program, &self.kernel, &self.walls, &launch).await?;
+        let mut arguments = Vec::from(["--api-sock", API, "--level", "Error"].map(String::from));
+        let filter = seccomp::filter_of(&program);
+        if filter.exists() {
+            launcher.share(Slot::Filter, File::open(filter)?, READ)?;
+            arguments.extend(["--seccomp-filter".into(), Slot::Filter.path()]);
+        }
+        let process = launcher.spawn(&arguments).await?;
         let driver = Control::new(sockets, &process, launch.resources.memory().as_bytes());
         Vm::start(process, driver, saved, &launch).await
     }

@@ -12,6 +12,8 @@ use std::{
 
 use space_core::{Context, Error, ErrorKind, Progress, Result, blocking};
 
+use crate::firecracker::seccomp;
+
 /// Installs `source`, or else the package manager's kernel, or else the pinned one.
 pub(crate) async fn kernel(
     source: Option<&Path>,
@@ -57,7 +59,7 @@ async fn install_kernel(source: &Path, directory: &Path, progress: &Progress) ->
     .await
 }
 
-/// Installs the pinned Firecracker as `program`.
+/// Installs the pinned Firecracker as `program`, with its seccomp filter beside it.
 pub(crate) async fn firecracker(program: &Path, progress: &Progress) -> Result<()> {
     let (scratch, program) = (scratch_beside(program)?, program.to_owned());
     let release = scratch.path().join("release");
@@ -66,19 +68,32 @@ pub(crate) async fn firecracker(program: &Path, progress: &Progress) -> Result<(
 }
 
 fn unpack_firecracker(release: &Path, program: &Path) -> Result<()> {
-    let draft = release.with_extension("program");
+    const WANTED: [&str; 3] = [
+        "firecracker-v1.17.0-x86_64",
+        "seccompiler-bin-v1.17.0-x86_64",
+        "seccomp-filter-v1.17.0-x86_64.json",
+    ];
     let mut archive = tar::Archive::new(niffler::from_path(release).map_err(io::Error::other)?.0);
     for entry in archive.entries()? {
         let mut entry = entry?;
-        if entry.path()?.ends_with("firecracker-v1.17.0-x86_64") {
-            let mut file = File::create_new(&draft)?;
+        let path = entry.path()?.into_owned();
+        if let Some(name) = WANTED.into_iter().find(|name| path.ends_with(name)) {
+            let mut file = File::create_new(release.with_file_name(name))?;
             io::copy(&mut entry, &mut file)?;
             file.set_permissions(fs::Permissions::from_mode(0o755))?;
             file.sync_all()?;
-            return Ok(fs::rename(draft, program)?);
         }
     }
-    Err(Error::new(ErrorKind::Corrupt, "the Firecracker release holds no program"))
+    let [draft, compiler, rules] = WANTED.map(|name| release.with_file_name(name));
+    if !draft.exists() {
+        return Err(Error::new(ErrorKind::Corrupt, "the Firecracker release holds no program"));
+    }
+    let filter = seccomp::filter_of(&draft);
+    seccomp::compile(&compiler, &rules, &filter)
+        .map_err(|error| error.during("cannot make Firecracker's seccomp filter"))?;
+    File::open(&filter)?.sync_all()?;
+    fs::rename(filter, seccomp::filter_of(program))?;
+    Ok(fs::rename(draft, program)?)
 }
 
 fn scratch_beside(path: &Path) -> Result<tempfile::TempDir> {
@@ -93,20 +108,34 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_program_is_picked_from_a_release() {
+    fn a_release_gives_the_program_and_a_filter_that_lets_its_allocator_work() {
         let directory = tempfile::tempdir().unwrap();
         let (release, program) = (directory.path().join("release"), directory.path().join("fc"));
         let mut archive = tar::Builder::new(File::create(&release).unwrap());
-        for name in ["firecracker-v1.17.0-x86_64.debug", "firecracker-v1.17.0-x86_64"] {
+        let rules = r#"{"api": {"filter": []}, "vcpu": {"filter": [{"syscall": "brk"}]}, "vmm": {"filter": []}}"#;
+        for (name, content) in [
+            ("firecracker-v1.17.0-x86_64.debug", "symbols"),
+            ("firecracker-v1.17.0-x86_64", "program"),
+            ("seccompiler-bin-v1.17.0-x86_64", "#!/bin/sh\ncp $4 $6"),
+            ("seccomp-filter-v1.17.0-x86_64.json", rules),
+        ] {
             let mut header = tar::Header::new_gnu();
-            header.set_size(name.len() as u64);
+            header.set_size(content.len() as u64);
             let path = format!("release-v1.17.0-x86_64/{name}");
-            archive.append_data(&mut header, path, name.as_bytes()).unwrap();
+            archive.append_data(&mut header, path, content.as_bytes()).unwrap();
         }
         archive.finish().unwrap();
         unpack_firecracker(&release, &program).unwrap();
-        assert_eq!(fs::read_to_string(&program).unwrap(), "firecracker-v1.17.0-x86_64");
-        assert_eq!(fs::metadata(program).unwrap().permissions().mode() & 0o777, 0o755);
+        assert_eq!(fs::read_to_string(&program).unwrap(), "program");
+        assert_eq!(fs::metadata(&program).unwrap().permissions().mode() & 0o777, 0o755);
+
+        let filter = fs::read(directory.path().join("fc.seccomp")).unwrap();
+        let filter: serde_json::Value = serde_json::from_slice(&filter).unwrap();
+        let calls = |thread: &str| {
+            let rules = filter[thread]["filter"].as_array().unwrap().iter();
+            Vec::from_iter(rules.map(|rule| rule["syscall"].as_str().unwrap())).join(" ")
+        };
+        assert_eq!(["api", "vcpu", "vmm"].map(calls), ["mmap mprotect", "brk mmap mprotect", ""]);
     }
 
     #[cfg(feature = "download")]
