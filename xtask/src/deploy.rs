@@ -32,14 +32,15 @@ fn debian(sh: &Shell, name: &str, packages: &str) -> Result<PathBuf> {
 /// As in the lab, the host is a sandbox, and Firecracker runs on its emulated processor.
 fn systemd(sh: &Shell, programs: &Programs) -> Result<()> {
     let firecracker = lab::firecracker(sh).context("the test of the unit needs Firecracker")?;
-    let packages = "btrfs-progs,ca-certificates,e2fsprogs,libbtrfsutil1,mount,systemd";
-    let (root, space) = (debian(sh, "systemd", packages)?, programs.path("space")?);
+    let packages = "btrfs-progs,ca-certificates,e2fsprogs,libbtrfsutil1,mount,systemd,udev";
+    let (root, space) = (debian(sh, "systemd-udev", packages)?, programs.path("space")?);
     let scratch = tempfile::tempdir()?;
     let (added, image) = (scratch.path().join("added"), scratch.path().join("host.tar"));
     for (from, to) in [
         (space.to_owned(), "usr/local/bin/space"),
         (firecracker, "usr/local/bin/firecracker"),
         ("deploy/space.service".into(), "etc/systemd/system/space.service"),
+        (".github/workflows/ci.yml".into(), "fixtures/workflow.yml"),
         ("xtask/src/under_systemd.sh".into(), "fixtures/check.sh"),
         (sh.var("SPACE_TEST_SMALL_ROOT")?.into(), "fixtures/root.tar"),
         (sh.var("SPACE_TOOLS")?.into(), "fixtures/tools"),

@@ -127,3 +127,40 @@ pub(crate) fn find(sh: &Shell, program: &str) -> Option<PathBuf> {
         .map(|directory| directory.join(program))
         .find(|path| path.is_file())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What is done to install the tests' servers on a machine that has `installed`.
+    fn calls(installed: &str) -> String {
+        let sh = Shell::new().unwrap();
+        let bin = sh.create_temp_dir().unwrap();
+        let script = r#"cd "$0"
+            make() { printf '#!/bin/sh\n%s\n' "$2" > $1; chmod +x $1; }
+            make dpkg-query "echo installed $1"
+            make qemu-system-x86_64 'echo version 10.0.2'
+            make sudo 'exec "$@"'
+            for tool in apt-get systemctl; do make $tool "echo \"\$@\" >> $0/calls"; done"#;
+        let directory = bin.path();
+        cmd!(sh, "sh -ec {script} {directory} {installed}").quiet().run().unwrap();
+        sh.set_var("PATH", format!("{}:/usr/bin:/bin", directory.display()));
+        install(&sh, &["git", "pgbouncer", "postgresql"]).unwrap();
+        let calls = sh.read_file(directory.join("calls")).unwrap();
+        let words = calls.split_whitespace().filter(|word| !word.starts_with('-'));
+        Vec::from_iter(words).join(" ")
+    }
+
+    #[test]
+    fn a_new_server_never_starts_and_the_users_own_is_left_alone() {
+        assert_eq!(
+            calls("git"),
+            "update mask pgbouncer postgresql install pgbouncer postgresql \
+             unmask pgbouncer postgresql disable pgbouncer postgresql"
+        );
+        assert_eq!(
+            calls("postgresql-common"),
+            "update mask pgbouncer install git pgbouncer postgresql unmask pgbouncer disable pgbouncer"
+        );
+    }
+}

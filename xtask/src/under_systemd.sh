@@ -48,6 +48,13 @@ ready
 if [ -e /before-reboot ]; then
     remembers
     space rm kept
+
+    # A package's install has udev apply its rules again. The workflow's rule outlasts that.
+    mode_after_rules() { udevadm trigger --settle --name-match=kvm; stat -c %a /dev/kvm; }
+    chmod 666 /dev/kvm
+    [ "$(mode_after_rules)" = 660 ]
+    sed -n '/#/d; /udev/s/sudo //p' /fixtures/workflow.yml | sh -e
+    [ "$(mode_after_rules)" = 666 ]
 else
     tr '\0' '\n' < "/proc/$(runtime)/environ" | grep -x HOME=/root
     space create tar:/fixtures/root.tar --name kept --memory 128M

@@ -215,6 +215,15 @@ pub(crate) async fn slow_a_machine_is_held_until_its_sandboxes_have_moved(
     assert!(refusal("run evil --image=space --command -- sh").contains("and nothing else"));
     assert!(refusal("delete pod/other --wait=false").contains("only guards"));
 
+    // The guard of a node that is gone holds its machine for the grace period, unless it was empty.
+    for state in ["occupied", "empty"] {
+        let labels = format!("space.internal/guard=it-guard,space.internal/state={state}");
+        let spec = format!(r#"{{"spec":{{"nodeName":"lost-{state}"}}}}"#);
+        kubectl(&format!("run it-guard-lost-{state} --image=space -l {labels} --overrides={spec}"));
+    }
+    let grace = "get pod/it-guard-lost-occupied -o jsonpath={.metadata.deletionGracePeriodSeconds}";
+    until(async || kubectl(grace) == "30" && !guards("empty").contains("lost")).await;
+
     // With no controller to move the sandbox, the machine stays.
     controller.kill();
     let drain = |timeout| attempt("kubectl", &format!("drain {machine} --timeout={timeout}"));

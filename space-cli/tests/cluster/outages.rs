@@ -80,6 +80,12 @@ pub(crate) async fn slow_the_database_and_the_bucket_are_restarted_under_load(
         rig.cluster().postgres.service.kill();
         told("the database cannot be reached").await;
         until(async || !rig.cluster().nodes.iter().any(Member::is_ready)).await;
+        // The command line gives that cause, and does not take the member for one that has ended.
+        let home = rig.cluster().home("control-1");
+        let mut list = std::process::Command::new(SPACE);
+        let listed = block_in_place(|| list.arg("--home").arg(home).arg("ls").output()).unwrap();
+        let said = String::from_utf8(listed.stderr).unwrap();
+        assert!(said.contains("the database cannot be reached"), "{said}");
         block_in_place(|| rig.cluster().postgres.restart()).unwrap();
         progress().await;
 

@@ -23,6 +23,12 @@ pub(crate) async fn a_checkpoint_on_a_full_disk_fails_and_the_next_is_right(
     let ballast = Volume::new(Shelf::Scratch, "ballast")?;
     storage.create(&ballast).await?;
     let file = fs::File::create(storage.path(&ballast).join("file"))?;
+    // Btrfs must have room for metadata before data takes all of the device, or the disk's clone may
+    // fail first. Small files are stored as metadata, and each that stays keeps its block group.
+    let small = |number: u32| storage.path(&ballast).join(number.to_string());
+    (0..6000).try_for_each(|number| fs::write(small(number), [1; 2000]))?;
+    rustix::fs::syncfs(&file).unwrap();
+    (0..6000).filter(|number| number % 200 != 0).try_for_each(|it| fs::remove_file(small(it)))?;
     // Enough is left to begin a checkpoint, and not enough for its memory.
     rustix::fs::syncfs(&file).unwrap();
     let free = rustix::fs::fstatvfs(&file).unwrap();
@@ -33,8 +39,7 @@ pub(crate) async fn a_checkpoint_on_a_full_disk_fails_and_the_next_is_right(
         free.f_bavail * free.f_frsize - (80 << 20),
     )
     .unwrap();
-    // Now and then even the clone of its disk finds no room.
-    assert_fails(sandbox.checkpoint().await, StorageFull, "No space left on device");
+    assert_fails(sandbox.checkpoint().await, StorageFull, "memory: No space left on device");
     // On Firecracker it is paused while the disk is full, until what was written of its memory is gone.
     while sandbox.state().await? == State::Paused {
         tokio::time::sleep(Duration::from_millis(10)).await;

@@ -16,6 +16,7 @@ use space_sandbox::{
     backend::{Directory, Isolation, Launch, Machine, Shelf, Storage},
     conformance::{ISOLATION, Subject},
 };
+use tokio::sync::Barrier;
 
 use crate::{Fixture, assert_fails, builder, root, sh, small_root};
 
@@ -214,6 +215,8 @@ struct Unsteady {
     info: IsolationInfo,
     failures: AtomicU32,
     boots: AtomicU32,
+    /// The next restore meets this twice: once it has begun, and to go on.
+    stall: Mutex<Option<Arc<Barrier>>>,
 }
 
 #[async_trait::async_trait]
@@ -223,6 +226,11 @@ impl Isolation for Unsteady {
     }
 
     async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
+        let stall = self.stall.lock().unwrap().take();
+        if let Some(barrier) = stall {
+            barrier.wait().await;
+            barrier.wait().await;
+        }
         let fails = || self.failures.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
         match launch.restore {
             None => _ = self.boots.fetch_add(1, Relaxed),
@@ -242,23 +250,43 @@ pub(crate) async fn a_template_that_cannot_be_restored_is_booted_again(_: Fixtur
         let real = host.open(home.path())?;
         let mut info = real.info().clone();
         info.host_kernel = host_kernel.into();
-        let backend = Arc::new(Unsteady { real, info, failures: 0.into(), boots: 0.into() });
+        let backend = Arc::new(Unsteady {
+            real,
+            info,
+            failures: 0.into(),
+            boots: 0.into(),
+            stall: None.into(),
+        });
         let builder = builder(home.path()).storage(storage.clone()).isolation(backend.clone());
         Ok::<_, Error>((builder.open().await?, backend))
     };
     let works = async |runtime: &Runtime| {
-        assert_eq!(sh(&runtime.sandboxes().create("small").await?, "ls /dev/shm").await?, "up");
-        Ok::<_, Error>(())
+        let is_of_one_boot = "echo 3 > /proc/sys/vm/drop_caches; cmp /dev/shm/up /mark";
+        sh(&runtime.sandboxes().create("small").await?, is_of_one_boot).await
     };
     let (runtime, backend) = open("6.1.0").await?;
     let build = runtime.templates().build("small").image(small_root()).memory(Size::mib(128));
-    build.start("touch /dev/shm/up").ready("ls /dev/shm/up").await?;
+    let mark = "head -c 16 /dev/urandom > /mark; sync; cp /mark /dev/shm/up";
+    build.start(mark).ready("test -s /dev/shm/up").await?;
     backend.boots.store(0, Relaxed);
     for (failures, boots) in [(1, 0), (2, 1)] {
         backend.failures.store(failures, Relaxed);
         works(&runtime).await?;
         assert_eq!(backend.boots.swap(0, Relaxed), boots);
     }
+
+    // One create has its copy of the disk when another replaces the template.
+    let barrier = Arc::new(Barrier::new(2));
+    *backend.stall.lock().unwrap() = Some(barrier.clone());
+    let overtake = async {
+        barrier.wait().await;
+        backend.failures.store(2, Relaxed);
+        works(&runtime).await?;
+        Ok(barrier.wait().await)
+    };
+    tokio::try_join!(works(&runtime), overtake)?;
+    assert_eq!(backend.boots.swap(0, Relaxed), 1);
+
     backend.failures.store(3, Relaxed);
     assert_fails(runtime.sandboxes().create("small").await, VmFailed, "an MSR was refused");
     assert_eq!(backend.boots.swap(0, Relaxed), 1);

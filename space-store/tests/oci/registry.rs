@@ -218,6 +218,17 @@ async fn a_private_image_is_pulled_with_a_password_or_an_identity_token() {
     fail(&registry, "POST /token", Fault::Redirect(port), 1);
     home.refuses(&name, Corrupt, "it redirects to a server").await;
     assert_eq!(requests.try_iter().count(), 0);
+
+    let logins = json!({ "auths": { &registry.address: { "auth": Registry::LOGIN } } });
+    fs::write(docker.join("config.json"), logins.to_string()).unwrap();
+    home.import(&name).await.unwrap();
+    // A token that is still good outlasts a logout by five minutes at most.
+    fs::remove_file(docker.join("config.json")).unwrap();
+    home.import(&name).await.unwrap();
+    tokio::time::pause();
+    tokio::time::advance(std::time::Duration::from_secs(301)).await;
+    tokio::time::resume();
+    home.refuses(&name, PermissionDenied, "config.json is missing").await;
 }
 
 #[tokio::test]

@@ -1,17 +1,12 @@
 //! The requests of the OCI distribution protocol, to one registry or mirror.
 
-use std::{
-    collections::HashMap,
-    fmt,
-    io::Write,
-    sync::Mutex,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, fmt, io::Write, sync::Mutex, time::Duration};
 
 use async_trait::async_trait;
 use backon::{ExponentialBuilder, Retryable};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url, header::ACCEPT};
 use space_core::{Digest, Error, ErrorKind, Mirror, Result, blocking, lock, root_cause};
+use tokio::time::Instant;
 
 use super::{
     Pull,
