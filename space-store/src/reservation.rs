@@ -188,7 +188,8 @@ impl Reservation {
             if btrfs_space::compact(&self.root, patience).is_err() {
                 lock(&self.moves).note_failure();
             }
-            misses += u8::from(btrfs_space::slack(&self.root) >= before);
+            // Btrfs may move the data into a new chunk, and a guest's writes lessen the slack anyway.
+            misses += u8::from(btrfs_space::slack(&self.root) + CHUNK / 2 > before);
         }
     }
 

@@ -50,7 +50,7 @@ if [ -e /before-reboot ]; then
     space rm kept
 
     # A package's install has udev apply its rules again. The workflow's rule outlasts that.
-    mode_after_rules() { udevadm trigger --settle --name-match=kvm; stat -c %a /dev/kvm; }
+    mode_after_rules() { udevadm trigger --settle --action=add --name-match=kvm; stat -c %a /dev/kvm; }
     chmod 666 /dev/kvm
     [ "$(mode_after_rules)" = 660 ]
     sed -n '/#/d; /udev/s/sudo //p' /fixtures/workflow.yml | sh -e
