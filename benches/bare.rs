@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use space_guest::{
+use space_protocol::{
     channel::Link,
     message::{Reply, Request, Spawn},
     packet::{self, Packet},

@@ -8,7 +8,7 @@ use space_core::{IsolationInfo, Name, Resources, SandboxId, random};
 use space_sandbox::{Bucket, Cluster, Runtime, Size};
 use space_store::{
     Postgres,
-    fleet::{Beat, SandboxRow, Which, Wish, Writing},
+    fleet::{Heartbeat, PlacementRequest, SandboxFilter, SandboxRow, Writing},
 };
 use tokio::task::{JoinSet, block_in_place};
 
@@ -46,10 +46,10 @@ async fn node(db: Postgres, model: SandboxRow) -> Result<()> {
     let images = (0..50).map(|n| format!("images-v1-{n:064}"));
     let has =
         Vec::from_iter(images.chain(model.mentions.iter().filter(|_| fastrand::bool()).cloned()));
-    db.renew(Beat { lease: LEASE, url: Some("simulated"), has: Some(&has) }).await?;
+    db.renew(Heartbeat { lease: LEASE, url: Some("simulated"), has: Some(&has) }).await?;
     tokio::time::sleep(Duration::from_millis(fastrand::u64(..1000))).await;
     loop {
-        db.renew(Beat { lease: LEASE, url: Some("simulated"), has: None }).await?;
+        db.renew(Heartbeat { lease: LEASE, url: Some("simulated"), has: None }).await?;
         db.peers().await?;
         if db.news().await?.1 {
             for record in db.records(false).await? {
@@ -152,10 +152,10 @@ impl Fleet {
     /// From the request to the row that holds the sandbox's name on a node.
     async fn place_new(&self) -> Result<Duration> {
         let (began, model) = (Instant::now(), &self.model);
-        let wish = Wish {
+        let wish = PlacementRequest {
             memory: model.resources.memory().as_bytes(),
             likes: model.mentions.clone(),
-            ..Wish::default()
+            ..PlacementRequest::default()
         };
         self.control.news().await?;
         let node = self.control.choose(&wish, None).await?;
@@ -170,7 +170,10 @@ impl Fleet {
             (format!("tenant-{}", n % TENANTS).parse()?, format!("agent-{n}").parse()?);
         let (began, db) = (Instant::now(), &self.control);
         let locate = async || {
-            db.locate(&namespace, Which::Named(&name), false).await?.pop().context("no record")
+            db.locate(&namespace, SandboxFilter::Named(&name), false)
+                .await?
+                .pop()
+                .context("no record")
         };
         db.news().await?;
         let before = locate().await?;

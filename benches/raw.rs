@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use space_guest::{
+use space_protocol::{
     channel::Link,
     message::{Reply, Request, Spawn},
     packet,

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use space_core::{SandboxId, lock};
-use space_git::{Branch, Commit, Repository, Submission, Upstream, Visitor};
+use space_git::{Branch, Commit, GitClient, Repository, Submission, Upstream};
 use tokio::{net::TcpListener, process::Command, sync::watch};
 
 use crate::samples;
@@ -31,7 +31,7 @@ pub(crate) async fn git(directory: &Path, words: &str) -> Result<String> {
 #[derive(Default)]
 struct Ledger(Mutex<Vec<(Commit, Submission, Duration)>>);
 
-impl Visitor for Ledger {
+impl GitClient for Ledger {
     fn sandbox(&self) -> SandboxId {
         SandboxId::from_bytes([0; 16])
     }

@@ -28,7 +28,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
 
     let project = out.join("daemon");
-    fs::create_dir_all(&project)?;
+    let protocol = PathBuf::from(env::var("DEP_SPACE_PROTOCOL_ROOT")?);
+    println!("cargo::rerun-if-changed={}", protocol.join("src").display());
+    println!("cargo::rerun-if-changed={}", protocol.join("Cargo.toml").display());
+    fs::create_dir_all(project.join("protocol"))?;
+    fs::write(project.join("protocol/Cargo.toml"), protocol_manifest(&protocol)?)?;
     fs::write(project.join("Cargo.toml"), manifest(Path::new(&env::var("CARGO_MANIFEST_DIR")?))?)?;
     // The daemon gets the versions that the outer project has locked, where it has a lock file.
     let locks = out.ancestors().filter_map(|dir| fs::read_to_string(dir.join("Cargo.lock")).ok());
@@ -68,9 +72,30 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
+/// The manifest of `space-protocol` without what it inherits, and without other systems' dependencies.
+fn protocol_manifest(package: &Path) -> Result<String, Box<dyn Error>> {
+    let own: toml::Table = fs::read_to_string(package.join("Cargo.toml"))?.parse()?;
+    let mut dependencies: toml::Table = own["dependencies"].clone().try_into()?;
+    let on_linux = own["target"][r#"cfg(target_os = "linux")"#]["dependencies"].clone();
+    dependencies.extend(on_linux.try_into::<toml::Table>()?);
+    let version = env::var("CARGO_PKG_VERSION")?;
+    let library = package.join("src/lib.rs").to_string_lossy().into_owned();
+    let manifest = toml::toml! {
+        dependencies = dependencies
+        [package]
+        name = "space-protocol"
+        version = version
+        edition = "2024"
+        [lib]
+        path = library
+    };
+    Ok(manifest.to_string())
+}
+
 fn manifest(package: &Path) -> Result<String, Box<dyn Error>> {
     let own: toml::Table = fs::read_to_string(package.join("Cargo.toml"))?.parse()?;
-    let dependencies = own["dependencies"].clone();
+    let mut dependencies = own["dependencies"].clone();
+    dependencies["space-protocol"] = toml::toml! { path = "protocol" }.into();
     let version = env::var("CARGO_PKG_VERSION")?;
     let source = |path: &str| package.join(path).to_string_lossy().into_owned();
     let (library, daemon) = (source("src/lib.rs"), source("src/daemon/main.rs"));

@@ -15,7 +15,7 @@ use tokio::{
     net::UnixListener,
 };
 
-use crate::victim::{Errand, Victim};
+use crate::victim::{Job, Victim};
 
 pub(crate) struct Host {
     pub(crate) victim: Victim,
@@ -60,34 +60,34 @@ impl Host {
         self.lab.is_some() || self.own_disk.is_some()
     }
 
-    fn arguments(&self, errand: Errand) -> Vec<String> {
-        let errand = match errand {
-            Errand::Serve { backend } => format!("serve {backend}"),
-            Errand::KillRuntime => "kill-runtime".into(),
-            Errand::KillVmm { spared } => {
+    fn arguments(&self, job: Job) -> Vec<String> {
+        let job = match job {
+            Job::Serve { backend } => format!("serve {backend}"),
+            Job::KillRuntime => "kill-runtime".into(),
+            Job::KillVmm { spared } => {
                 spared.iter().fold("kill-vmm".into(), |words, pid| format!("{words} {pid}"))
             }
-            Errand::Census | Errand::Project | Errand::Fill | Errand::Free => {
-                format!("{errand:?}").to_lowercase()
+            Job::SandboxCount | Job::Project | Job::Fill | Job::Free => {
+                format!("{job:?}").to_lowercase()
             }
         };
         let start =
             ["victim".into(), self.victim.home.display().to_string(), self.victim.mark.to_string()];
-        start.into_iter().chain(errand.split(' ').map(String::from)).collect()
+        start.into_iter().chain(job.split(' ').map(String::from)).collect()
     }
 
-    pub(crate) async fn perform<T: DeserializeOwned>(&self, errand: Errand) -> Result<T> {
+    pub(crate) async fn perform<T: DeserializeOwned>(&self, job: Job) -> Result<T> {
         let Some((_, lab)) = &self.lab else {
-            return Ok(serde_json::from_value(self.victim.perform(errand).await?)?);
+            return Ok(serde_json::from_value(self.victim.perform(job).await?)?);
         };
-        let output = lab.command("space-chaos").args(self.arguments(errand)).output().await?;
+        let output = lab.command("space-chaos").args(self.arguments(job)).output().await?;
         serde_json::from_slice(&output.stdout)
             .with_context(|| String::from_utf8_lossy(&output.stderr).into_owned())
     }
 
     /// Starts a runtime, and connects to it.
     pub(crate) async fn start(&self) -> Result<Runtime> {
-        let arguments = self.arguments(Errand::Serve { backend: self.backend });
+        let arguments = self.arguments(Job::Serve { backend: self.backend });
         let Some((_, lab)) = &self.lab else {
             let mut child = tokio::process::Command::new(std::env::current_exe()?)
                 .args(arguments)
@@ -154,8 +154,8 @@ impl Host {
             lab.remove().await?;
             return Ok(runtime.close().await?);
         }
-        while self.perform(Errand::KillRuntime).await?
-            || self.perform::<Option<u32>>(Errand::KillVmm { spared: vec![] }).await?.is_some()
+        while self.perform(Job::KillRuntime).await?
+            || self.perform::<Option<u32>>(Job::KillVmm { spared: vec![] }).await?.is_some()
         {
         }
         Ok(())

@@ -16,7 +16,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use space_core::lock;
-use space_guest::{
+use space_protocol::{
     channel::{Channel, Listener, Stream},
     message::{Entry, Exit, Outbound, Reply, Request},
     packet::{self, Lane, Packet},

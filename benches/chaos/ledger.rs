@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use space_sandbox::{CheckpointId, Recovery, Runtime, Sandbox, Size, State, Timeline};
 
-use crate::{project, victim::Census};
+use crate::{project, victim::SandboxCount};
 
 pub(crate) const TEMPLATE: &str = "chaos";
 const MAX_SANDBOXES: usize = 3;
@@ -275,7 +275,7 @@ fn is_death(error: &space_sandbox::Error) -> bool {
 }
 
 /// Each VMM and each working volume must be those of a sandbox.
-pub(crate) async fn check_leaks(runtime: &Runtime, mut census: Census) -> Result<()> {
+pub(crate) async fn check_leaks(runtime: &Runtime, mut census: SandboxCount) -> Result<()> {
     let listed = runtime.sandboxes().list().await?;
     let mut vmms: Vec<_> = listed.iter().filter_map(|info| info.vmm_pid).collect();
     vmms.sort();

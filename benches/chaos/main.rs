@@ -29,7 +29,7 @@ use crate::{
     host::Host,
     ledger::{Ledger, Operation, TEMPLATE},
     project::Project,
-    victim::{Census, Errand, Victim},
+    victim::{Job, SandboxCount, Victim},
 };
 
 /// Only what hangs takes this long. After a power cut in an emulated lab, four guests may boot at once.
@@ -87,7 +87,7 @@ enum Role {
         #[command(flatten)]
         victim: Victim,
         #[command(subcommand)]
-        errand: Errand,
+        job: Job,
     },
 }
 
@@ -121,9 +121,9 @@ async fn play(plan: Plan, role: Option<Role>, own_disk: Option<SmallDisk>) -> Re
         Some(Role::Soak { lives }) => {
             return soak::run(tempfile::tempdir()?.path(), &plan, lives).await;
         }
-        Some(Role::Victim { victim, errand }) => {
+        Some(Role::Victim { victim, job }) => {
             // Nobody reads what a runtime prints after its port.
-            let _ = writeln!(std::io::stdout(), "{}", victim.perform(errand).await?);
+            let _ = writeln!(std::io::stdout(), "{}", victim.perform(job).await?);
             return Ok(());
         }
         None => {}
@@ -164,7 +164,7 @@ async fn run(host: &Host, plan: &Plan) -> Result<()> {
         println!("The disk will not be filled: a filesystem of its own needs root.");
     }
     ledger::build_template(&runtime, &plan.root).await?;
-    host.perform::<project::Listing>(Errand::Project).await?;
+    host.perform::<project::Listing>(Job::Project).await?;
     project::start(&runtime, &host.victim.project(), &plan.git_root).await?;
     let (ledger, project, durations, tally) = Default::default();
     let random = Rng::with_seed(plan.seed);
@@ -239,7 +239,7 @@ impl Run<'_> {
             None => None,
         };
         if let Some(pid) = doomed {
-            let census: Census = self.host.perform(Errand::Census).await?;
+            let census: SandboxCount = self.host.perform(Job::SandboxCount).await?;
             ensure!(census.vmms.contains(&pid), "the census does not see a VMM");
         }
         let (listed, mut subjects) = (self.runtime.sandboxes().list().await?, operation.subjects());
@@ -265,14 +265,12 @@ impl Run<'_> {
         }
         let has_struck = match blow {
             _ if reply.is_some() && !strikes_after => false,
-            Blow::Runtime => self.host.perform(Errand::KillRuntime).await?,
-            Blow::Vmm => {
-                self.host.perform::<Option<u32>>(Errand::KillVmm { spared }).await?.is_some()
-            }
+            Blow::Runtime => self.host.perform(Job::KillRuntime).await?,
+            Blow::Vmm => self.host.perform::<Option<u32>>(Job::KillVmm { spared }).await?.is_some(),
             Blow::Fill => {
-                self.host.perform::<bool>(Errand::Fill).await?;
+                self.host.perform::<bool>(Job::Fill).await?;
                 sleep(Duration::from_secs(2).mul_f64(self.random.f64())).await;
-                self.host.perform(Errand::Free).await?
+                self.host.perform(Job::Free).await?
             }
             Blow::Power => self.host.cut_power().await.map(|()| true)?,
         };
@@ -296,7 +294,7 @@ impl Run<'_> {
         }
         if let Some(pid) = doomed.filter(|_| has_struck && blow == Blow::Runtime) {
             eventually(async || {
-                let census: Census = self.host.perform(Errand::Census).await?;
+                let census: SandboxCount = self.host.perform(Job::SandboxCount).await?;
                 ensure!(!census.vmms.contains(&pid), "an ephemeral VMM has outlived its runtime");
                 Ok(())
             })
@@ -308,13 +306,14 @@ impl Run<'_> {
         drop(ephemeral);
         let check = async {
             eventually(async || {
-                ledger::check_leaks(&self.runtime, self.host.perform(Errand::Census).await?).await
+                ledger::check_leaks(&self.runtime, self.host.perform(Job::SandboxCount).await?)
+                    .await
             })
             .await?;
             let is_apply = matches!(operation, Operation::Apply);
             let attempt = is_apply.then_some((self.ledger.last, reply.is_some()));
             let listing = eventually(async || {
-                let listing = self.host.perform(Errand::Project).await?;
+                let listing = self.host.perform(Job::Project).await?;
                 // A disk that was too full for an apply may have been too full for undoing it.
                 let may_be_undone_late = blow == Blow::Fill && reply.is_none();
                 ensure!(!may_be_undone_late || !project::has_stage(&listing), "it is not undone");
@@ -330,7 +329,7 @@ impl Run<'_> {
     }
 
     async fn finish(&mut self) -> Result<()> {
-        let census: Census = self.host.perform(Errand::Census).await?;
+        let census: SandboxCount = self.host.perform(Job::SandboxCount).await?;
         ensure!(census.runtimes > 0 && !census.checkpoints.is_empty(), "{census:?} sees nothing");
         ensure!(census.attachments > 0 || !self.host.can_fill(), "{census:?} sees no loop device");
         self.ledger.verify(&self.runtime, 0).await?;
@@ -347,7 +346,7 @@ impl Run<'_> {
         }
         self.runtime.clone().shutdown().await.context("the shutdown")?;
         eventually(async || {
-            let census: Census = self.host.perform(Errand::Census).await?;
+            let census: SandboxCount = self.host.perform(Job::SandboxCount).await?;
             ensure!(
                 census.runtimes
                     + census.vmms.len()

@@ -48,10 +48,11 @@ pub(crate) async fn start(runtime: &Runtime, directory: &Path, root: &str) -> Re
     Ok(())
 }
 
-/// It is not synced, so a crash may take any part of it from the sandbox.
+/// It is not synced, so a crash may take any part of it from the sandbox. An apply refuses a file that
+/// was empty after a crash until that is touched.
 pub(crate) async fn edit(runtime: &Runtime, number: u64) -> Result<()> {
     let edit = format!(
-        "set -e; for n in $(seq {FILES}); do echo {number} > same-$n; done; : > added-{number}"
+        "set -e; for n in $(seq {FILES}); do echo {number} > same-$n; done; : > added-{number}; touch added-*"
     );
     let edited = runtime.sandboxes().get(WORKER).await?.shell(edit).output().await?;
     ensure!(edited.status.success(), "{edited:?}");

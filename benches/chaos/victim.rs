@@ -27,15 +27,15 @@ pub(crate) struct Victim {
 }
 
 #[derive(Clone, Debug, Subcommand)]
-pub(crate) enum Errand {
+pub(crate) enum Job {
     /// Serves the home, and prints the port on loopback that leads to its socket
     Serve { backend: Backend },
     /// Kills the runtime
     KillRuntime,
     /// Kills the youngest VMM that is not spared, and prints its id
     KillVmm { spared: Vec<u32> },
-    /// Prints a [`Census`]
-    Census,
+    /// Prints a [`SandboxCount`]
+    SandboxCount,
     /// Prints the files of the project's directory
     Project,
     /// Takes every free block of the filesystem that has the home
@@ -45,7 +45,7 @@ pub(crate) enum Errand {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Census {
+pub(crate) struct SandboxCount {
     pub(crate) runtimes: usize,
     pub(crate) vmms: Vec<u32>,
     /// Mounts and loop devices.
@@ -55,22 +55,22 @@ pub(crate) struct Census {
 }
 
 impl Victim {
-    pub(crate) async fn perform(&self, errand: Errand) -> Result<Value> {
+    pub(crate) async fn perform(&self, job: Job) -> Result<Value> {
         let kill = |pid: &u32| {
             Pid::from_raw(pid.cast_signed())
                 .is_some_and(|pid| kill_process(pid, Signal::KILL).is_ok())
         };
         let (runtimes, vmms) = self.processes()?;
-        Ok(match errand {
-            Errand::Serve { backend } => self.serve(backend).await.map(|()| Value::Null)?,
-            Errand::KillRuntime => runtimes.first().is_some_and(kill).into(),
-            Errand::KillVmm { spared } => {
+        Ok(match job {
+            Job::Serve { backend } => self.serve(backend).await.map(|()| Value::Null)?,
+            Job::KillRuntime => runtimes.first().is_some_and(kill).into(),
+            Job::KillVmm { spared } => {
                 vmms.into_iter().rfind(|pid| !spared.contains(pid)).filter(kill).into()
             }
-            Errand::Project => json!(crate::project::list(&self.project())?),
-            Errand::Fill => self.fill().map(|()| true)?.into(),
-            Errand::Free => fs::remove_file(self.ballast()).map(|()| true)?.into(),
-            Errand::Census => {
+            Job::Project => json!(crate::project::list(&self.project())?),
+            Job::Fill => self.fill().map(|()| true)?.into(),
+            Job::Free => fs::remove_file(self.ballast()).map(|()| true)?.into(),
+            Job::SandboxCount => {
                 let tables = fs::read_dir("/sys/block")?
                     .flatten()
                     .map(|device| device.path().join("loop/backing_file"));
@@ -86,7 +86,7 @@ impl Victim {
                     .iter()
                     .map(|volume| volume.key().into())
                     .collect();
-                json!(Census {
+                json!(SandboxCount {
                     runtimes: runtimes.len(),
                     vmms,
                     attachments,

@@ -7,8 +7,8 @@ use std::{fs, os::unix::fs::PermissionsExt, path::Path};
 
 use space_core::Progress;
 use space_fuzz::{TOKIO, digest, import, scratch};
-use space_guest::tree::Unpack;
-use space_store::parcel::{ArchiveReader, Parcel};
+use space_protocol::tree::Unpack;
+use space_store::transfer::{ArchiveReader, TransferIndex};
 
 /// Gives each header its checksum, and keeps the zeros of a sparse file few.
 fn mend(archive: &mut [u8]) {
@@ -37,11 +37,11 @@ fn export(index: &[u8]) -> Vec<u8> {
 }
 
 async fn receive(archive: &Path) -> space_core::Result<()> {
-    let depot = ArchiveReader::open(archive)?;
-    let parcel = Parcel::<serde_json::Value>::find(&depot, &"exported".parse()?).await?;
+    let store = ArchiveReader::open(archive)?;
+    let parcel = TransferIndex::<serde_json::Value>::find(&store, &"exported".parse()?).await?;
     for (name, layout) in parcel.into_iter().flat_map(|parcel| parcel.files) {
         let path = archive.with_extension(name.as_str());
-        layout.receive(&depot, &path, &Progress::default()).await?;
+        layout.receive(&store, &path, &Progress::default()).await?;
         assert_eq!(path.metadata()?.len(), layout.length);
     }
     Ok(())

@@ -13,7 +13,7 @@ use std::{
 use arbitrary::Arbitrary;
 use futures::FutureExt;
 use space_fuzz::TOKIO;
-use space_guest::channel::{Channel, Link, LinkError, Listener, Stream};
+use space_protocol::channel::{Channel, Link, LinkError, Listener, Stream};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex},
     sync::mpsc::{UnboundedReceiver, unbounded_channel},

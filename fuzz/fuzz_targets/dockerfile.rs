@@ -6,5 +6,5 @@ libfuzzer_sys::fuzz_target!(|text: &[u8]| {
     let directory = space_fuzz::scratch();
     let path = directory.path().join("Dockerfile");
     std::fs::write(&path, text).unwrap();
-    _ = space_sandbox::conformance::fuzzing::dockerfile(path);
+    _ = space_engine::fuzzing::dockerfile(path);
 });

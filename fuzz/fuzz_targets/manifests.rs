@@ -8,7 +8,7 @@ use std::fs;
 use space_fuzz::{digest, import, scratch, store};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    space_sandbox::conformance::fuzzing::documents(text.as_bytes());
+    space_engine::fuzzing::documents(text.as_bytes());
     if !text.contains('@') {
         return;
     }

@@ -4,7 +4,7 @@
 
 use futures::FutureExt;
 use serde::{Serialize, de::DeserializeOwned};
-use space_guest::{
+use space_protocol::{
     message::{Outbound, Reply, Request},
     packet::{self, Packet},
 };

@@ -11,10 +11,7 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 use space_sandbox::{Error, ErrorKind, Policy, Result, Rule, Runtime, Secret};
 
-use crate::{
-    arguments::{Request, TemplateAction},
-    output::{Output, date, table},
-};
+use crate::output::{Output, date, table};
 
 #[derive(Debug, Default, Args)]
 pub(crate) struct Access {
@@ -85,6 +82,11 @@ pub(crate) fn from_shell(name: &str) -> Result<Secret> {
 }
 
 impl Access {
+    /// The variables that `--secret` names.
+    pub(crate) fn secret_variables(&self) -> Vec<&str> {
+        self.secret.iter().filter_map(|text| text.split('@').next()).collect()
+    }
+
     /// The policy, if any option gives one, and the values of secrets.
     pub(crate) fn read(&self) -> Result<(Option<Policy>, BTreeMap<String, Secret>)> {
         let mut policy = self.policy.as_deref().map(read).transpose()?.unwrap_or_default();
@@ -120,24 +122,6 @@ macro_rules! permit {
     }};
 }
 pub(crate) use permit;
-
-impl Request {
-    /// The variables that hold secrets, which a runtime that is started now must not inherit.
-    pub(crate) fn secret_variables(&self) -> Vec<&str> {
-        let access = match self {
-            Self::Secret(SecretAction::Set { secret, .. }) => return vec![secret],
-            Self::Run { create, .. }
-            | Self::Create { create, .. }
-            | Self::Import { create, .. }
-            | Self::Pull { create, .. } => &create.access,
-            Self::Workspace(action) => return Vec::from_iter(action.token()),
-            Self::Fork(fork) => &fork.access,
-            Self::Template(TemplateAction::Build(build)) => &build.access,
-            _ => return Vec::new(),
-        };
-        access.secret.iter().filter_map(|text| text.split('@').next()).collect()
-    }
-}
 
 /// This needs no runtime.
 pub(crate) fn check(file: &Path, output: &Output) -> Result<()> {

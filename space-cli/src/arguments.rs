@@ -4,9 +4,7 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand};
 use humantime::parse_duration as duration;
-use space_sandbox::{
-    Backend, CheckpointId, ProcessId, PullPolicy, RecoverFrom, Runtime, RuntimeBuilder, Size,
-};
+use space_sandbox::{CheckpointId, ProcessId, PullPolicy, RecoverFrom};
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::{
@@ -15,22 +13,19 @@ use crate::{
     approvals::ApprovalAction,
     cluster::NodeAction,
     key::{KeyAction, Token},
+    local,
     note::NoteAction,
     pool::PoolAction,
-    serve::Serve,
+    sizes::Sizes,
     workspace::{Checkout, WorkAction, WorkspaceAction},
 };
 
 /// MicroVM sandboxes that can be checkpointed, forked and rewound
 #[derive(Debug, Parser)]
-#[command(name = "space", version)]
+#[command(name = "space", version, next_help_heading = "Global options")]
 pub(crate) struct Arguments {
-    /// Where everything is kept [default: $SPACE_HOME, or `space` in the user's data directory]
-    #[arg(long, global = true, value_name = "DIR")]
-    home: Option<PathBuf>,
-    /// auto, firecracker or qemu
-    #[arg(long, global = true, default_value_t)]
-    pub(crate) backend: Backend,
+    #[command(flatten)]
+    pub(crate) home: local::Home,
     /// The tenant whose templates, sandboxes and checkpoints are meant [default: `default`, or the key's]
     #[arg(long, global = true, env = "SPACE_NAMESPACE", value_name = "NAME")]
     pub(crate) namespace: Option<String>,
@@ -50,30 +45,10 @@ pub(crate) struct Arguments {
     pub(crate) action: Action,
 }
 
-impl Arguments {
-    pub(crate) fn builder(&self) -> RuntimeBuilder {
-        self.home.iter().fold(Runtime::builder().backend(self.backend), RuntimeBuilder::home)
-    }
-}
-
 #[derive(Debug, Subcommand)]
 pub(crate) enum Action {
-    /// Say what this host lacks, and what to do about it
-    Doctor,
-    /// Get a guest kernel, and Firecracker where it can run
-    Setup {
-        /// Install this kernel: a Debian package, or a vmlinuz with its modules in ../lib/modules
-        #[arg(long, value_name = "FILE")]
-        kernel: Option<PathBuf>,
-        /// Do not go on to `doctor`, as when this builds an image for other hosts
-        #[arg(long)]
-        no_check: bool,
-    },
-    /// Serve the home on its socket, and with --listen on TCP, in the foreground
-    ///
-    /// SIGTERM and SIGINT suspend the sandboxes. SIGHUP leaves them running for the next runtime.
-    /// A node moves them to other nodes, in place of suspending them.
-    Serve(Box<Serve>),
+    #[command(flatten)]
+    Local(local::Action),
     /// Print the OpenAPI document of the HTTP API
     Openapi,
     /// Suspend every sandbox, and end the runtime that serves the home
@@ -216,7 +191,7 @@ pub(crate) enum Request {
         /// Go to the last checkpoint that is this old, such as 10m
         #[arg(long, value_name = "TIME", value_parser = duration)]
         ago: Option<Duration>,
-        /// Do not save the present
+        /// Do not checkpoint the current state first
         #[arg(long)]
         discard: bool,
     },
@@ -230,7 +205,7 @@ pub(crate) enum Request {
         #[command(flatten)]
         create: Create,
     },
-    /// Send what a bucket lacks of a sandbox
+    /// Upload a sandbox to a bucket, skipping data that is already there
     Push {
         name: String,
         #[arg(help = BUCKET)]
@@ -284,6 +259,22 @@ pub(crate) enum Request {
 }
 
 impl Request {
+    /// The variables that hold secrets, which a runtime that is started now must not inherit.
+    pub(crate) fn secret_variables(&self) -> Vec<&str> {
+        let access = match self {
+            Self::Secret(SecretAction::Set { secret, .. }) => return vec![secret],
+            Self::Run { create, .. }
+            | Self::Create { create, .. }
+            | Self::Import { create, .. }
+            | Self::Pull { create, .. } => &create.access,
+            Self::Workspace(action) => return Vec::from_iter(action.token()),
+            Self::Fork(fork) => &fork.access,
+            Self::Template(TemplateAction::Build(build)) => &build.access,
+            _ => return Vec::new(),
+        };
+        access.secret_variables()
+    }
+
     /// The sandboxes that it works on, whose notices its user is to see.
     pub(crate) fn sandboxes(&self) -> Vec<String> {
         use Request::*;
@@ -517,19 +508,6 @@ pub(crate) struct Exec {
     pub(crate) command: Vec<OsString>,
 }
 
-#[derive(Debug, Args)]
-pub(crate) struct Sizes {
-    /// The number of processors
-    #[arg(long, value_name = "N")]
-    pub(crate) cpus: Option<u32>,
-    /// The memory, such as 512M
-    #[arg(long, value_name = "SIZE")]
-    pub(crate) memory: Option<Size>,
-    /// The writable disk, such as 4G
-    #[arg(long, value_name = "SIZE")]
-    pub(crate) disk: Option<Size>,
-}
-
 fn variable(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once('=').ok_or("write NAME=VALUE")?;
     Ok((name.into(), value.into()))
@@ -543,19 +521,7 @@ fn or_never(text: &str) -> Result<Duration, humantime::DurationError> {
     if text.eq_ignore_ascii_case("never") { Ok(Duration::MAX) } else { duration(text) }
 }
 
-pub(crate) fn or_none(text: &str) -> space_sandbox::Result<Size> {
-    if text.eq_ignore_ascii_case("none") { Ok(Size::bytes(u64::MAX)) } else { text.parse() }
-}
-
 fn ports(text: &str) -> Result<(u16, u16), std::num::ParseIntError> {
     let (host, guest) = text.split_once(':').unwrap_or((text, text));
     Ok((host.parse()?, guest.parse()?))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn every_command_is_well_formed() {
-        <super::Arguments as clap::CommandFactory>::command().debug_assert();
-    }
 }

@@ -9,8 +9,9 @@ use space_sandbox::{
 
 use crate::{
     access::permit,
-    arguments::{Choices, Create, Fork, Sizes},
+    arguments::{Choices, Create, Fork},
     output::{Output, name},
+    sizes::{Sizes, size},
 };
 
 impl Choices {
@@ -51,16 +52,6 @@ macro_rules! choose {
         choices.lifetime.into_iter().fold(builder, |it, lifetime| it.lifetime(lifetime))
     }};
 }
-
-/// Gives a builder what `Sizes` has.
-macro_rules! size {
-    ($builder:expr, $sizes:expr) => {{
-        let builder = $sizes.cpus.into_iter().fold($builder, |it, cpus| it.cpus(cpus));
-        let builder = $sizes.memory.into_iter().fold(builder, |it, memory| it.memory(memory));
-        $sizes.disk.into_iter().fold(builder, |it, disk| it.disk(disk))
-    }};
-}
-pub(crate) use size;
 
 impl Create {
     /// Gives `create` all options but those of the checkout.

@@ -5,21 +5,23 @@ mod agent;
 mod approvals;
 mod arguments;
 mod cluster;
-mod connect;
 mod copy;
 mod create;
-mod host;
+mod help;
 mod key;
+#[cfg_attr(not(target_os = "linux"), path = "local/unsupported.rs")]
+mod local;
 mod mcp;
 mod note;
 mod output;
 mod pool;
 mod process;
 mod progress;
+mod remote;
 mod requests;
 mod run;
-mod serve;
 mod signals;
+mod sizes;
 mod template;
 mod terminal;
 mod tree;
@@ -27,8 +29,8 @@ mod workspace;
 
 use std::{process::ExitCode, time::Duration};
 
-use clap::{CommandFactory, Parser};
-use space_sandbox::{Error, Result, Runtime, RuntimeBuilder};
+use clap::FromArgMatches;
+use space_sandbox::{Error, Result, Runtime};
 
 use crate::{
     access::PolicyAction,
@@ -41,20 +43,21 @@ use crate::{
 const OWN_FAILURE: u8 = 125;
 
 fn main() -> ExitCode {
-    let arguments = match Arguments::try_parse() {
-        Ok(arguments) => arguments,
-        Err(error) => {
-            let _ = error.print();
-            return ExitCode::from(if error.use_stderr() { OWN_FAILURE } else { 0 });
-        }
-    };
+    let arguments =
+        match help::command().try_get_matches().and_then(|it| Arguments::from_arg_matches(&it)) {
+            Ok(arguments) => arguments,
+            Err(error) => {
+                let _ = error.print();
+                return ExitCode::from(if error.use_stderr() { OWN_FAILURE } else { 0 });
+            }
+        };
     // A failure to write the log would otherwise be reported there too, which panics.
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
     log.with_max_level(arguments.log).init();
     let output = Output { json: arguments.json, reporter: Default::default() };
     // A client is over in milliseconds, of which threads and their hand-overs would be a good part.
-    let mut tokio = match arguments.action {
-        Action::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
+    let mut tokio = match &arguments.action {
+        Action::Local(action) if action.is_server() => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let outcome = tokio.enable_all().build().map_err(Error::from).and_then(|tokio| {
@@ -70,25 +73,16 @@ fn main() -> ExitCode {
 }
 
 async fn perform(arguments: Arguments, output: &Output) -> Result<u8> {
-    let builder = arguments.builder().progress(output.reporter.listener());
     match arguments.action {
-        Action::Doctor => return host::doctor(&builder, output.json).await,
-        Action::Setup { kernel, no_check } => {
-            let builder = kernel.into_iter().fold(builder, RuntimeBuilder::kernel).setup().await?;
-            output.reporter.clear();
-            if !no_check {
-                return host::doctor(&builder, output.json).await;
-            }
-        }
-        Action::Serve(options) => serve::serve(builder, *options, output).await?,
+        Action::Local(action) => return arguments.home.perform(action, output).await,
         Action::Shutdown { detach } => match &arguments.url {
-            Some(url) => connect::end(connect::reach(url, output).await?, detach).await?,
-            None => connect::shutdown(builder, arguments.backend, detach).await?,
+            Some(url) => remote::end(remote::connect(url, output).await?, detach).await?,
+            None => arguments.home.shutdown(detach, output).await?,
         },
         Action::Openapi => output::print(space_server::Api::openapi()),
         Action::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Arguments::command(), "space", &mut script);
+            clap_complete::generate(shell, &mut help::command(), "space", &mut script);
             output::print(String::from_utf8_lossy(&script));
         }
         Action::Request(ref request)
@@ -98,11 +92,8 @@ async fn perform(arguments: Arguments, output: &Output) -> Result<u8> {
         }
         Action::Request(request) => {
             let runtime = match &arguments.url {
-                Some(url) => connect::reach(url, output).await?,
-                None => {
-                    connect::connect(builder, arguments.backend, &request.secret_variables())
-                        .await?
-                }
+                Some(url) => remote::connect(url, output).await?,
+                None => arguments.home.connect(&request.secret_variables(), output).await?,
             };
             let runtime =
                 arguments.namespace.iter().try_fold(runtime, |it, name| it.namespace(name))?;
@@ -125,7 +116,7 @@ async fn interruptible(runtime: Runtime, request: Request, output: &Output) -> R
         }
     };
     // The runtime removes what is left when we hang up, so this cannot change the result.
-    let patience = if signals.has_interrupted() { Duration::from_secs(2) } else { Duration::MAX };
-    let _ = signals.interrupt(tokio::time::timeout(patience, runtime.close())).await;
+    let limit = if signals.has_interrupted() { Duration::from_secs(2) } else { Duration::MAX };
+    let _ = signals.interrupt(tokio::time::timeout(limit, runtime.close())).await;
     code
 }

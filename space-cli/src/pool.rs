@@ -5,9 +5,8 @@ use serde_json::json;
 use space_sandbox::{PoolInfo, Pools, Result, SetPool};
 
 use crate::{
-    arguments::Sizes,
-    create::size,
     output::{Output, table},
+    sizes::{Sizes, size},
 };
 
 #[derive(Debug, Subcommand)]

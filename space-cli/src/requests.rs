@@ -10,10 +10,12 @@ use crate::{
     access, agent, approvals,
     arguments::{self, Request},
     copy,
-    create::{self, moment, size},
+    create::{self, moment},
     key, mcp, note,
     output::{self, Output, date, plain, print, table},
-    pool, process, template, tree, workspace,
+    pool, process,
+    sizes::size,
+    template, tree, workspace,
 };
 
 /// Performs a request, and then tells what has happened to its sandbox, such as a restart.

@@ -8,9 +8,9 @@ use space_sandbox::{BuildTemplate, Result, Template, Templates};
 use crate::{
     access::permit,
     arguments::{Build, TemplateAction},
-    create::size,
     output::{Output, table},
     progress::Reporter,
+    sizes::size,
 };
 
 pub(crate) async fn perform(

@@ -181,6 +181,7 @@ impl Checkout {
         if let Some(repository) = &kept {
             remark(format!("the work is on the branch {branch} of {}", repository.display()));
         }
+        output.notices(sandbox).await;
         let removed = sandbox.removal().keep_disk().await?;
         output.about(sandbox, &removed);
         let has_work = kept == Some(runtime.workspaces().get(workspace).await?.path);

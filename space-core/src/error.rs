@@ -86,7 +86,8 @@ impl From<io::ErrorKind> for ErrorKind {
 
 /// A failure: its [kind](Self::kind), what failed on what, and where known what to do about it.
 ///
-/// `Display` gives all of it, the cause included.
+/// `Display` gives all of it, including the [cause](Self::underlying). So that a report which
+/// walks the chain prints that cause once, `source` starts with what caused it in turn.
 #[derive(Clone, thiserror::Error, Serialize, Deserialize, JsonSchema)]
 #[error(transparent)]
 #[schemars(transparent)]
@@ -110,7 +111,7 @@ impl Error {
         Self(Box::new(Details { kind, message, remedy: None, console: None, source: None }))
     }
 
-    /// Adds the underlying error, to the message and as the source.
+    /// Adds the [underlying](Self::underlying) error, and appends it to the message.
     #[must_use]
     pub fn caused_by(mut self, source: impl Into<Source>) -> Self {
         let source = source.into();
@@ -150,6 +151,11 @@ impl Error {
         &self.0.message
     }
 
+    /// The error that caused this one, such as an [`io::Error`]. It does not cross a connection.
+    pub fn underlying(&self) -> Option<&(dyn std::error::Error + Send + Sync + 'static)> {
+        self.0.source.as_deref()
+    }
+
     /// What the user can do about it.
     pub fn remedy(&self) -> Option<&str> {
         self.0.remedy.as_deref()
@@ -177,7 +183,7 @@ impl fmt::Display for Details {
 
 impl std::error::Error for Details {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.source.as_deref().map(|source| source as _)
+        self.source.as_deref()?.source()
     }
 }
 
@@ -245,12 +251,25 @@ mod tests {
         let error = full.context(|| "cannot save").unwrap_err();
         let error = error.with_remedy("free some space").with_console("a\nb");
         assert_eq!(error.kind(), ErrorKind::StorageFull);
-        assert!(std::error::Error::source(&error).unwrap().is::<io::Error>());
+        assert!(error.underlying().unwrap().is::<io::Error>());
         assert_eq!(
             error.to_string(),
             "cannot save: No space left on device (os error 28); free some space\n\
              the console's last lines:\n  | a\n  | b"
         );
+    }
+
+    #[test]
+    fn a_report_of_the_chain_has_each_cause_once() {
+        #[derive(Debug, thiserror::Error)]
+        #[error("the request failed")]
+        struct Request(#[source] io::Error);
+
+        let cause = Request(io::Error::other("no route"));
+        let error = Error::new(ErrorKind::Io, "cannot pull").caused_by(cause);
+        let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
+        let report: Vec<_> = chain.map(ToString::to_string).collect();
+        assert_eq!(report, ["cannot pull: the request failed", "no route"]);
     }
 
     #[test]

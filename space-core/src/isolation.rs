@@ -1,6 +1,8 @@
 use std::{
     fmt,
     path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -8,7 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::{Digest, Error, ErrorKind, Resources, Result, Size, Storage, Wall};
+use crate::{Digest, Disk, Error, ErrorKind, Resources, Result, Salvage, Size, Storage, Wall};
 
 /// A way to run VMs.
 ///
@@ -25,7 +27,7 @@ pub trait Isolation: fmt::Debug + Send + Sync {
     /// directory that it was restored from is removed.
     async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>>;
 
-    /// The walls that will stand round each VMM that it starts.
+    /// The kinds of confinement that each VMM which it starts will be under.
     fn walls(&self) -> Vec<Wall> {
         Vec::new()
     }
@@ -40,6 +42,15 @@ pub trait Isolation: fmt::Debug + Send + Sync {
     /// be paused, or hang: do not wait for it.
     async fn adopt(&self, _request: Adopt) -> Result<Option<Box<dyn Machine>>> {
         Ok(None)
+    }
+
+    /// Saves the disk that a dead VM has left, and says whether it has left one. This is called only
+    /// if the backend has a [disk format](IsolationInfo::disk_format) of its own.
+    ///
+    /// Without it, a sandbox whose VM dies goes back to its last checkpoint, and its next caller is
+    /// told that files were lost.
+    async fn salvage_disk(&self, _request: Salvage<'_>) -> Result<bool> {
+        Ok(false)
     }
 }
 
@@ -77,6 +88,16 @@ pub trait Machine: fmt::Debug + Send + Sync {
         Err(no_memory_checkpoints())
     }
 
+    /// Its writable disk, if the backend has a [format](IsolationInfo::disk_format) of its own.
+    fn disk(&self) -> Option<Arc<dyn Disk>> {
+        None
+    }
+
+    /// What it costs the host. With `None`, the runtime measures the [process](Self::pid).
+    async fn usage(&self) -> Result<Option<MachineUsage>> {
+        Ok(None)
+    }
+
     /// Whether the VM stops at a write for which the host has no room. If its guest would get an
     /// error instead, the runtime pauses it on a full disk even while it is idle.
     fn can_wait_for_room(&self) -> bool {
@@ -111,7 +132,7 @@ pub trait Machine: fmt::Debug + Send + Sync {
         None
     }
 
-    /// The walls that stand round that process.
+    /// The kinds of confinement that this process is under.
     fn walls(&self) -> Vec<Wall> {
         Vec::new()
     }
@@ -119,6 +140,23 @@ pub trait Machine: fmt::Debug + Send + Sync {
 
 fn no_memory_checkpoints() -> Error {
     Error::new(ErrorKind::Unsupported, "this backend cannot save a VM's memory")
+}
+
+/// The result of [`Machine::usage`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MachineUsage {
+    /// Processor time since the VM started.
+    pub cpu: Duration,
+    /// The host's memory that it takes.
+    pub memory: Size,
+}
+
+impl MachineUsage {
+    /// This much processor time and memory.
+    pub fn new(cpu: Duration, memory: Size) -> Self {
+        Self { cpu, memory }
+    }
 }
 
 /// The byte channel between host and guest.
@@ -172,7 +210,7 @@ pub struct IsolationInfo {
     /// spaces between. Firmware, microcode and an outer hypervisor can each take some away.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub cpu_flags: String,
-    /// The series of the host's kernel, such as `6.1`, if saved state has parts of its making, as with KVM.
+    /// The series of the host's kernel, such as `6.1`, if saved state depends on it, as with KVM.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub host_kernel: String,
     /// Identifies what a cold boot runs. Templates are booted again when it changes.
@@ -180,6 +218,10 @@ pub struct IsolationInfo {
     /// Whether [`Machine::capture`] works. Without it a checkpoint holds the disk alone, and
     /// starting from one is a cold boot.
     pub memory_checkpoints: bool,
+    /// The name of the format in which the backend saves a writable disk. `None` is an ext4 image,
+    /// which the runtime makes, saves and measures. A saved disk boots only on a backend of its format.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disk_format: Option<String>,
 }
 
 impl IsolationInfo {
@@ -195,6 +237,7 @@ impl IsolationInfo {
             host_kernel: String::new(),
             boot: String::new(),
             memory_checkpoints: false,
+            disk_format: None,
         }
     }
 
@@ -232,8 +275,12 @@ pub struct Launch {
     pub dir: PathBuf,
     /// The read-only EROFS image, shared with other VMs: the guest's first disk.
     pub base: PathBuf,
-    /// The writable ext4 image, inside `dir`: the guest's second disk.
+    /// The writable ext4 image, inside `dir`: the guest's second disk. For a backend with a
+    /// [disk format](IsolationInfo::disk_format) of its own, there is no such file.
     pub disk: PathBuf,
+    /// For such a backend, the file from [`Disk::save`] to start with, or `None` for an empty disk.
+    /// It must not be changed.
+    pub saved_disk: Option<PathBuf>,
     /// Processors and memory.
     pub resources: Resources,
     /// How much the guest may read and write in a second, on each disk.
@@ -247,7 +294,16 @@ pub struct Launch {
 impl Launch {
     /// A cold boot, with a disk rate of 1 GiB.
     pub fn new(dir: PathBuf, base: PathBuf, disk: PathBuf, resources: Resources) -> Self {
-        Self { dir, base, disk, resources, disk_rate: Size::gib(1), restore: None, program: None }
+        Self {
+            dir,
+            base,
+            disk,
+            saved_disk: None,
+            resources,
+            disk_rate: Size::gib(1),
+            restore: None,
+            program: None,
+        }
     }
 }
 

@@ -3,8 +3,12 @@
 //! Nothing here does I/O. Programs that use sandboxes want `space-sandbox`, which re-exports what
 //! they need.
 
+pub mod audit;
 mod case;
+mod clock;
+mod disk;
 mod error;
+pub mod git;
 mod id;
 mod isolation;
 mod notes;
@@ -14,7 +18,6 @@ mod pool;
 mod progress;
 mod registries;
 mod role;
-#[doc(hidden)]
 pub mod schema;
 mod secret;
 mod size;
@@ -25,10 +28,12 @@ mod text;
 mod wall;
 
 pub use case::Case;
+pub use clock::{now, since};
+pub use disk::{Disk, Salvage};
 pub use error::{Context, Error, ErrorKind, Result};
 pub use id::{ApprovalId, CheckpointId, Digest, GrantId, KeyId, Name, SandboxId};
 pub use isolation::{
-    Adopt, Isolation, IsolationInfo, IsolationLevel, Launch, Machine, Save, Transport,
+    Adopt, Isolation, IsolationInfo, IsolationLevel, Launch, Machine, MachineUsage, Save, Transport,
 };
 pub use notes::{Note, NoteStore, Query};
 pub use oversight::{Answer, Approval, Approver, Attempt, Inspection, Inspector, Ruling};
@@ -45,7 +50,6 @@ pub use secret::{Credentials, Secret, SecretRequest};
 pub use size::{Resources, Size};
 pub use state::{Document, StateStore};
 pub use storage::{Room, Shelf, Storage, StorageInfo, Volume};
-#[doc(hidden)]
 pub use support::{blocking, lock, random, root_cause, uninterrupted};
 #[doc(hidden)]
 pub use text::from_toml;

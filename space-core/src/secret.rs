@@ -1,4 +1,4 @@
-use std::{fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -29,17 +29,31 @@ pub struct SecretRequest {
     pub sandbox: SandboxId,
     /// The host that it is about to be sent to.
     pub host: String,
+    /// The agent that holds the sandbox, if one does. Only a hand-off changes this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agent: Option<String>,
+    /// The sandbox's labels. Whoever holds the sandbox can set them, so they prove nothing about an
+    /// agent that is not trusted.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
 }
 
 impl SecretRequest {
-    /// A request with these parts.
+    /// A request with these parts, for a sandbox with no agent and no labels.
     pub fn new(
         name: impl Into<String>,
         namespace: impl Into<String>,
         sandbox: SandboxId,
         host: impl Into<String>,
     ) -> Self {
-        Self { name: name.into(), namespace: namespace.into(), sandbox, host: host.into() }
+        Self {
+            name: name.into(),
+            namespace: namespace.into(),
+            sandbox,
+            host: host.into(),
+            agent: None,
+            labels: BTreeMap::new(),
+        }
     }
 }
 
@@ -77,7 +91,7 @@ impl Secret {
         format!("space-secret-{name}-placeholder")
     }
 
-    #[doc(hidden)]
+    /// Whether a secret can be called `name`: 1 to 128 letters, digits and `_`, and no digit first.
     pub fn is_name(name: &str) -> bool {
         (1..=128).contains(&name.len())
             && !name.starts_with(|c: char| c.is_ascii_digit())

@@ -1,4 +1,4 @@
-//! What the SPACE crates share among themselves. None of it is a promise to users.
+//! Small helpers that all SPACE crates use. `space-sandbox` does not re-export them.
 
 /// Runs `work` on a thread that may block.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
@@ -24,7 +24,7 @@ async fn joined<T>(task: tokio::task::JoinHandle<T>) -> T {
 /// Bytes from the system's random generator.
 pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).expect("getrandom works on every Linux that can run a VM");
+    getrandom::fill(&mut bytes).expect("the system has a random generator");
     bytes
 }
 

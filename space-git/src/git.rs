@@ -16,7 +16,7 @@ use tokio::{
 
 const MAX_OUTPUT: u64 = 512 << 20;
 const MAX_COMPLAINT: usize = 4096;
-/// For work on a visitor's objects, of which a few can stand for billions of paths.
+/// For work on a client's objects, of which a few can stand for billions of paths.
 const PATIENCE: Duration = Duration::from_secs(120);
 /// For work with a server, or with a user's own files.
 const LONG_PATIENCE: Duration = Duration::from_secs(3600);

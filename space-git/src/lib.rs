@@ -3,16 +3,16 @@
 //! A [`Repository`] is an ordinary bare Git repository. It [serves](Repository::serve) Git's own
 //! protocol on byte streams, and knows nothing of VMs. What is pushed waits in its branch's queue, is
 //! merged onto the head, and lands by compare-and-swap. All merging is done by the `git` program,
-//! which runs no hook and reads no configuration that a visitor could have written.
+//! which runs no hook and reads no configuration that a client could have written.
 //!
 //! The Rust interface serves the other SPACE crates and changes with them. `space-sandbox`
 //! re-exports what programs need.
 
 mod directory;
 mod git;
+mod mark;
 mod merge;
 mod mirror;
-mod names;
 mod packet;
 mod queue;
 mod receive;
@@ -22,13 +22,10 @@ mod tree;
 mod upstream;
 
 pub use directory::{Changes, Directory};
-pub use merge::{Conflict, Hunk};
-pub use mirror::Ledger;
-pub use names::{Branch, Commit, Mark};
-pub use queue::Submission;
+pub use mark::Mark;
 #[doc(hidden)]
 pub use receive::updates;
-pub use repository::Repository;
-pub use serve::Visitor;
-pub use tree::Losses;
+pub use repository::{RefStore, Repository};
+pub use serve::GitClient;
+pub use space_core::git::{Branch, Commit, Conflict, Hunk, Submission};
 pub use upstream::Upstream;

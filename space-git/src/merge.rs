@@ -1,53 +1,16 @@
 //! Has Git merge two commits, and reads its account of the conflicts.
 
-use std::fmt;
+use space_core::{
+    Error, ErrorKind, Result,
+    git::{conflict, hunk},
+};
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use space_core::{Error, ErrorKind, Result};
-
-use crate::{Commit, Repository, git::fields};
+use crate::{Commit, Conflict, Hunk, Repository, git::fields};
 
 /// How many files of a conflict have their hunks read. All are named.
 const MAX_FILES: usize = 64;
 /// How much text the hunks of one file have.
 const MAX_TEXT: usize = 32 << 10;
-
-/// A file that two sides have changed in ways that do not merge.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Conflict {
-    /// From the top of the workspace.
-    pub path: String,
-    /// In Git's words.
-    pub reason: String,
-    /// There are none if the conflict is not one of lines, as when one side has deleted the file.
-    pub hunks: Vec<Hunk>,
-}
-
-/// Lines that two sides have both changed.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Hunk {
-    /// Where it is in the merged file, if the present side is taken throughout. The first line is 1.
-    pub line: usize,
-    /// What is there now.
-    pub present: String,
-    /// What the work has instead.
-    pub proposed: String,
-}
-
-impl fmt::Display for Conflict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}: {}", self.path, self.reason)?;
-        self.hunks.iter().try_for_each(|Hunk { line, present, proposed }| {
-            writeln!(
-                f,
-                "<<<<<<< present, line {line}\n{present}=======\n{proposed}>>>>>>> proposed"
-            )
-        })
-    }
-}
 
 impl Repository {
     /// The tree that has the changes of both.
@@ -65,8 +28,7 @@ impl Repository {
             return Ok(Ok(tree));
         }
         let paths = fields.by_ref().take_while(|path| !path.is_empty());
-        let conflict = |path| Conflict { path, reason: String::new(), hunks: Vec::new() };
-        let mut conflicts: Vec<_> = paths.map(conflict).collect();
+        let mut conflicts: Vec<_> = paths.map(|path| conflict(path, String::new())).collect();
         while let Some(count) = fields.next().and_then(|count| count.parse().ok()) {
             let paths: Vec<_> = fields.by_ref().take(count).collect();
             let (Some(kind), Some(reason)) = (fields.next(), fields.next()) else { break };
@@ -78,12 +40,8 @@ impl Repository {
             // A conflict between directories is on no list of files.
             match conflicts.iter_mut().find(|conflict| paths.contains(&conflict.path)) {
                 Some(conflict) => conflict.reason = reason,
-                None => conflicts.extend(
-                    paths
-                        .into_iter()
-                        .take(1)
-                        .map(|it| Conflict { reason: reason.clone(), ..conflict(it) }),
-                ),
+                None => conflicts
+                    .extend(paths.into_iter().take(1).map(|it| conflict(it, reason.clone()))),
             }
         }
         for conflict in conflicts.iter_mut().take(MAX_FILES) {
@@ -113,7 +71,7 @@ fn hunks(text: &str, present: &Commit, proposed: &Commit) -> Vec<Hunk> {
             room = room.saturating_sub(side.len());
             side
         });
-        hunks.push(Hunk { line, present, proposed });
+        hunks.push(hunk(line, present, proposed));
         line += middle;
     }
     hunks

@@ -1,49 +1,31 @@
 //! A repository that is a cache, of refs and objects that are kept elsewhere.
 
-use std::{fmt, fs, io, os::unix::fs::DirBuilderExt, path::Path, sync::Arc};
+use std::{fs, io, os::unix::fs::DirBuilderExt, path::Path, sync::Arc};
 
-use async_trait::async_trait;
 use space_core::Result;
 
-use crate::{Commit, Repository};
+use crate::{RefStore, Repository};
 
 /// The file that names the commits whose parents a shallow repository lacks.
 const SHALLOW: &str = "shallow";
 
-/// What decides where the refs of a mirror point.
-#[async_trait]
-pub trait Ledger: fmt::Debug + Send + Sync {
-    /// Brings the mirror up to date.
-    async fn catch_up(&self, mirror: &Repository) -> Result<()>;
-
-    /// Stores a move of a ref with its objects, and says whether the ref was at `old`. The mirror is
-    /// up to date afterwards either way.
-    async fn swap(
-        &self,
-        mirror: &Repository,
-        reference: &str,
-        old: Option<&Commit>,
-        new: &Commit,
-    ) -> Result<bool>;
-}
-
 impl Repository {
-    /// Makes an empty repository that follows `ledger`.
-    pub async fn mirror(path: &Path, ledger: Arc<dyn Ledger>) -> Result<Self> {
+    /// Makes an empty repository that follows `ref_store`.
+    pub async fn mirror(path: &Path, ref_store: Arc<dyn RefStore>) -> Result<Self> {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-        let mirror = Self::at(std::path::absolute(path)?, Some(ledger));
+        let mirror = Self::at(std::path::absolute(path)?, Some(ref_store));
         mirror.git().verb("init --quiet --bare --template=").run().await.map(|_| mirror)
     }
 
     /// Brings a mirror up to date. Any other repository is that.
     pub async fn catch_up(&self) -> Result<()> {
-        match &self.0.ledger {
-            Some(ledger) => ledger.catch_up(self).await,
+        match &self.0.ref_store {
+            Some(ref_store) => ref_store.catch_up(self).await,
             None => Ok(()),
         }
     }
 
-    /// Each ref that a ledger keeps, with its target. That of `HEAD` is a name.
+    /// Each ref that a ref_store keeps, with its target. That of `HEAD` is a name.
     pub async fn refs(&self) -> Result<Vec<(String, String)>> {
         let list = self.git().verb("for-each-ref --format=%(objectname):%(refname)");
         let list = list.args(["refs/heads", "refs/tags", "refs/space"]).text().await?;

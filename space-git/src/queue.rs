@@ -1,13 +1,15 @@
 //! Lands work on a branch, one submission at a time.
 
-use std::{fmt, path::Path, sync::Arc};
+use std::{path::Path, sync::Arc};
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use space_core::{Error, ErrorKind, Result, lock};
+use space_core::{
+    Error, ErrorKind, Result,
+    git::{already_there, landed, rejected},
+    lock,
+};
 
 use crate::{
-    Branch, Commit, Conflict, Repository, Visitor,
+    Branch, Commit, Conflict, GitClient, Repository, Submission,
     git::fields,
     repository::unrelated,
     tree::{Difference, Entry},
@@ -15,59 +17,6 @@ use crate::{
 
 /// How many paths a refusal names.
 const NAMED: usize = 20;
-
-/// What became of work that was submitted.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(tag = "outcome", rename_all = "snake_case")]
-#[non_exhaustive]
-#[must_use = "the work may have been rejected"]
-pub enum Submission {
-    /// It is on the branch now.
-    #[non_exhaustive]
-    Landed {
-        /// The branch's new head.
-        head: Commit,
-        /// Whether the branch had moved on, so that the head is a merge.
-        merged: bool,
-    },
-    /// The branch had it already, and has not changed.
-    #[non_exhaustive]
-    AlreadyThere {
-        /// The commit on the branch that has the same files.
-        commit: Commit,
-    },
-    /// It conflicts with the branch, which has not changed.
-    #[non_exhaustive]
-    Rejected {
-        /// The files.
-        conflicts: Vec<Conflict>,
-        /// The ref that keeps the work.
-        kept: String,
-    },
-    /// One that a newer server has.
-    #[doc(hidden)]
-    #[serde(other)]
-    #[schemars(skip)]
-    Unknown,
-}
-
-impl fmt::Display for Submission {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Landed { head, merged: false } => write!(f, "landed as {head:.12}"),
-            Self::Landed { head, .. } => {
-                write!(f, "merged with newer work, and landed as {head:.12}")
-            }
-            Self::AlreadyThere { commit } => write!(f, "already there, as {commit:.12}"),
-            Self::Rejected { conflicts, kept } => {
-                conflicts.iter().try_for_each(|conflict| conflict.fmt(f))?;
-                let first = if kept.starts_with("refs/heads/") { "merge that" } else { "sync" };
-                write!(f, "rejected, and kept on {kept}: {first}, resolve the conflicts and submit")
-            }
-            Self::Unknown => f.write_str("an outcome that only a newer release knows"),
-        }
-    }
-}
 
 /// Where work comes from.
 #[derive(Clone, Copy, PartialEq)]
@@ -78,7 +27,7 @@ pub(crate) enum Source {
 }
 
 /// How work stands to a branch.
-enum Standing {
+enum Relation {
     Within(Commit),
     Ahead,
     Diverged,
@@ -92,23 +41,21 @@ impl Repository {
         &self,
         branch: &Branch,
         work: &Commit,
-        visitor: &dyn Visitor,
+        client: &dyn GitClient,
         source: Source,
     ) -> Result<Submission> {
         let outcome = {
             let queue = self.queue(branch);
             let _turn = queue.lock().await;
-            self.advance(branch, work, visitor, source).await
+            self.advance(branch, work, client, source).await
         };
         let kept = match source {
-            Source::Guest => format!("refs/space/{}/kept/{work}", visitor.sandbox()),
+            Source::Guest => format!("refs/space/{}/kept/{work}", client.sandbox()),
             Source::Upstream => format!("refs/heads/upstream-{work:.12}"),
         };
         match outcome {
-            Ok(Ok(landed)) => Ok(landed),
-            Ok(Err(conflicts)) => {
-                self.set(&kept, work).await.map(|()| Submission::Rejected { conflicts, kept })
-            }
+            Ok(Ok(submission)) => Ok(submission),
+            Ok(Err(conflicts)) => self.set(&kept, work).await.map(|()| rejected(conflicts, kept)),
             Err(error) if self.set(&kept, work).await.is_ok() => {
                 Err(error.with_remedy(format!("the work is kept on {kept}")))
             }
@@ -128,23 +75,23 @@ impl Repository {
         &self,
         branch: &Branch,
         work: &Commit,
-        visitor: &dyn Visitor,
+        client: &dyn GitClient,
         source: Source,
     ) -> Result<Result<Submission, Vec<Conflict>>> {
         let mut old = self.head(branch).await?;
         loop {
-            check_branch(branch, visitor)?;
+            check_branch(branch, client)?;
             let (from, head) = match &old {
                 None => {
                     let trunk = self.resolve("HEAD").await?.ok_or_else(unrelated)?;
                     (self.base(&trunk, work).await?, work.clone())
                 }
                 Some(old) => match self.standing(old, work, source).await? {
-                    Standing::Within(commit) => return Ok(Ok(Submission::AlreadyThere { commit })),
-                    Standing::Ahead => (old.clone(), work.clone()),
-                    Standing::Diverged => match self.merge(old, work).await? {
+                    Relation::Within(commit) => return Ok(Ok(already_there(commit))),
+                    Relation::Ahead => (old.clone(), work.clone()),
+                    Relation::Diverged => match self.merge(old, work).await? {
                         Ok(tree) => {
-                            let author = visitor.name();
+                            let author = client.name();
                             let message = format!("Merge the work of {author} into {branch}");
                             (
                                 old.clone(),
@@ -156,13 +103,14 @@ impl Repository {
                 },
             };
             let differences = self.differences(&from, &head).await?;
-            check_paths(&differences, visitor)?;
+            check_paths(&differences, client)?;
             if source == Source::Guest {
                 self.check_gitlinks(&differences, &head).await?;
             }
-            check_branch(branch, visitor)?;
+            check_branch(branch, client)?;
             let Err(error) = self.swap(&branch.reference(), old.as_ref(), &head).await else {
-                return Ok(Ok(Submission::Landed { merged: head != *work, head }));
+                let merged = head != *work;
+                return Ok(Ok(landed(head, merged)));
             };
             // Another node has a queue of its own, and anyone may push to an ordinary repository.
             let now = self.head(branch).await?;
@@ -174,14 +122,14 @@ impl Repository {
 
     /// A submission that is made again after a rewind has new commits. It is known by its files: the
     /// branch has a commit with the same tree, made from all that the two sides have in common.
-    async fn standing(&self, head: &Commit, work: &Commit, source: Source) -> Result<Standing> {
+    async fn standing(&self, head: &Commit, work: &Commit, source: Source) -> Result<Relation> {
         let list = self.git().verb("rev-list --boundary --no-commit-header --format=%m:%H:%T");
         let list = list.arg("--left-right").arg(format!("{head}...{work}")).text().await?;
         let side = |mark: &'static str| {
             list.lines().filter_map(move |line| line.strip_prefix(mark)?.split_once(':'))
         };
         let Some((_, tree)) = side(">:").find(|(id, _)| *id == work.as_str()) else {
-            return Ok(Standing::Within(work.clone()));
+            return Ok(Relation::Within(work.clone()));
         };
         if side("-:").next().is_none() {
             return Err(unrelated());
@@ -191,10 +139,10 @@ impl Repository {
             let common = self.git().verb("merge-base --all").args([head, work]).text().await?;
             let unknown = self.git().verb("rev-list --max-count=1").args(common.lines());
             if unknown.arg("--not").arg(&twin).run().await?.is_empty() {
-                return Ok(Standing::Within(twin));
+                return Ok(Relation::Within(twin));
             }
         }
-        Ok(if side("<:").next().is_none() { Standing::Ahead } else { Standing::Diverged })
+        Ok(if side("<:").next().is_none() { Relation::Ahead } else { Relation::Diverged })
     }
 
     /// A repository within a checkout that is no submodule is committed as a link to a commit that
@@ -222,22 +170,22 @@ impl Repository {
 }
 
 /// It is the change to the branch that is judged, however the history came to it.
-fn check_paths(differences: &[Difference], visitor: &dyn Visitor) -> Result<()> {
+fn check_paths(differences: &[Difference], client: &dyn GitClient) -> Result<()> {
     let changed = differences.iter().map(|it| it.path.to_string_lossy());
-    let refused: Vec<_> = changed.filter(|path| !visitor.may_change(path)).collect();
+    let refused: Vec<_> = changed.filter(|path| !client.may_change(path)).collect();
     let more = match refused.len() {
         0 => return Ok(()),
         1..=NAMED => String::new(),
         count => format!(" and {} more", count - NAMED),
     };
     let named = &refused[..refused.len().min(NAMED)];
-    let message = format!("{} may not change {named:?}{more}", visitor.name());
+    let message = format!("{} may not change {named:?}{more}", client.name());
     Err(Error::new(ErrorKind::PermissionDenied, message))
 }
 
-fn check_branch(branch: &Branch, visitor: &dyn Visitor) -> Result<()> {
-    let refused = || format!("{} has no grant for the branch {branch}", visitor.name());
-    visitor
+fn check_branch(branch: &Branch, client: &dyn GitClient) -> Result<()> {
+    let refused = || format!("{} has no grant for the branch {branch}", client.name());
+    client
         .may_use(branch)
         .then_some(())
         .ok_or_else(|| Error::new(ErrorKind::PermissionDenied, refused()))

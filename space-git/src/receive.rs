@@ -12,7 +12,7 @@ use space_core::{Error, ErrorKind, Result, blocking, uninterrupted};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::{
-    Branch, Commit, Repository, Submission, Visitor,
+    Branch, Commit, GitClient, Repository, Submission,
     packet::{self, Band, FLUSH},
     queue::Source,
     repository::{branches_reference, saved_reference},
@@ -39,10 +39,10 @@ impl Repository {
     pub(crate) async fn receive(
         &self,
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-        visitor: Arc<dyn Visitor>,
+        client: Arc<dyn GitClient>,
     ) -> Result<()> {
         let began = Instant::now();
-        let (offer, ()) = tokio::try_join!(self.advertisement(&*visitor), self.check_size())?;
+        let (offer, ()) = tokio::try_join!(self.advertisement(&*client), self.check_size())?;
         stream.write_all(&offer).await?;
         stream.flush().await?;
         let (updates, has_bands) = updates(stream).await?;
@@ -54,7 +54,7 @@ impl Repository {
         let outcome = unpacked.as_ref().map_or_else(Error::message, |()| "ok");
         packet::line(&mut status, &format!("unpack {outcome}"));
         for (reference, work) in updates {
-            let update = self.clone().update(reference.clone(), work, visitor.clone(), began);
+            let update = self.clone().update(reference.clone(), work, client.clone(), began);
             let outcome = match unpacked {
                 Ok(()) => uninterrupted(update).await,
                 Err(_) => Err(Error::new(ErrorKind::InvalidInput, "the pack was refused")),
@@ -80,12 +80,12 @@ impl Repository {
 
     /// A client leaves out of its pack what it can reach from the offered commits that it has. Past
     /// the recent ones they are thinned, so a client that far behind sends a few commits in vain.
-    async fn advertisement(&self, visitor: &dyn Visitor) -> Result<Vec<u8>> {
+    async fn advertisement(&self, client: &dyn GitClient) -> Result<Vec<u8>> {
         let branches = self.branches().await?.into_iter();
-        let heads = branches.filter(|(branch, _)| visitor.may_use(branch));
+        let heads = branches.filter(|(branch, _)| client.may_use(branch));
         let heads: String = heads.map(|(_, head)| format!("{head}\n")).collect();
         let list = self.git().verb("rev-list --stdin").arg(DEPTH);
-        let list = list.arg(format!("--glob=refs/space/{}", visitor.sandbox()));
+        let list = list.arg(format!("--glob=refs/space/{}", client.sandbox()));
         let history = list.input(heads.as_str()).text().await?;
         let thinned = history.lines().enumerate().filter(|(age, _)| *age < RECENT || age % 16 == 0);
         let offered = thinned.map(|(_, id)| id).chain(heads.lines()).chain(history.lines().last());
@@ -135,7 +135,7 @@ impl Repository {
         self,
         reference: String,
         work: Commit,
-        visitor: Arc<dyn Visitor>,
+        client: Arc<dyn GitClient>,
         began: Instant,
     ) -> Result<Option<Submission>> {
         let invalid = |message: &str| Err(Error::new(ErrorKind::InvalidInput, message));
@@ -143,14 +143,14 @@ impl Repository {
         if self.resolve(work.as_str()).await?.as_ref() != Some(&work) {
             return invalid("that is not a commit");
         } else if reference == SAVED {
-            return self.set(&saved_reference(visitor.sandbox()), &work).await.map(|()| None);
+            return self.set(&saved_reference(client.sandbox()), &work).await.map(|()| None);
         } else if reference == BRANCHES {
-            return self.set(&branches_reference(visitor.sandbox()), &work).await.map(|()| None);
+            return self.set(&branches_reference(client.sandbox()), &work).await.map(|()| None);
         }
         let Some(branch) = branch else { return invalid("a workspace takes branches alone") };
         let branch: Branch = branch.parse()?;
-        let outcome = self.land(&branch, &work, &*visitor, Source::Guest).await;
-        visitor.submitted(&branch, &work, &outcome, began.elapsed());
+        let outcome = self.land(&branch, &work, &*client, Source::Guest).await;
+        client.submitted(&branch, &work, &outcome, began.elapsed());
         outcome.map(Some)
     }
 

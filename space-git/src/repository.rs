@@ -7,9 +7,10 @@ use std::{
     sync::{Arc, Mutex, Weak, atomic::AtomicU32},
 };
 
+use async_trait::async_trait;
 use space_core::{Context, Error, ErrorKind, Result, SandboxId, blocking};
 
-use crate::{Branch, Commit, Ledger, Mark, git::Git};
+use crate::{Branch, Commit, Mark, git::Git};
 
 /// A workspace's repository. Clones of this share its queues, so a process opens it once.
 #[derive(Clone, Debug)]
@@ -21,7 +22,24 @@ pub(crate) struct Shared {
     /// Tokio's mutex is fair, so that it is a queue.
     pub(crate) queues: Mutex<HashMap<Branch, Weak<tokio::sync::Mutex<()>>>>,
     pub(crate) pushes: AtomicU32,
-    pub(crate) ledger: Option<Arc<dyn Ledger>>,
+    pub(crate) ref_store: Option<Arc<dyn RefStore>>,
+}
+
+/// What decides where the refs of a mirror point.
+#[async_trait]
+pub trait RefStore: std::fmt::Debug + Send + Sync {
+    /// Brings the mirror up to date.
+    async fn catch_up(&self, mirror: &Repository) -> Result<()>;
+
+    /// Stores a move of a ref with its objects, and says whether the ref was at `old`. The mirror is
+    /// up to date afterwards either way.
+    async fn swap(
+        &self,
+        mirror: &Repository,
+        reference: &str,
+        old: Option<&Commit>,
+        new: &Commit,
+    ) -> Result<bool>;
 }
 
 impl Repository {
@@ -79,8 +97,13 @@ impl Repository {
         Ok(Self::at(path, None))
     }
 
-    pub(crate) fn at(path: PathBuf, ledger: Option<Arc<dyn Ledger>>) -> Self {
-        Self(Arc::new(Shared { path, queues: Mutex::default(), pushes: AtomicU32::new(0), ledger }))
+    pub(crate) fn at(path: PathBuf, ref_store: Option<Arc<dyn RefStore>>) -> Self {
+        Self(Arc::new(Shared {
+            path,
+            queues: Mutex::default(),
+            pushes: AtomicU32::new(0),
+            ref_store,
+        }))
     }
 
     /// Where it is. Any Git can clone from there.
@@ -169,12 +192,12 @@ impl Repository {
         old: Option<&Commit>,
         new: &Commit,
     ) -> Result<()> {
-        let Some(ledger) = &self.0.ledger else {
+        let Some(ref_store) = &self.0.ref_store else {
             let swap = self.git().verb("update-ref").arg(reference).arg(new);
             return swap.arg(old.map_or("", Commit::as_str)).run().await.map(drop);
         };
         let moved = || Error::new(ErrorKind::Conflict, format!("{reference} has moved meanwhile"));
-        ledger.swap(self, reference, old, new).await?.then_some(()).ok_or_else(moved)
+        ref_store.swap(self, reference, old, new).await?.then_some(()).ok_or_else(moved)
     }
 
     /// The commit that a ref or an id stands for.
@@ -211,8 +234,8 @@ impl Repository {
 
     /// The ref's log keeps what it had before, such as work that a rewind has undone.
     pub(crate) async fn set(&self, reference: &str, commit: &Commit) -> Result<()> {
-        if let Some(ledger) = &self.0.ledger {
-            while !ledger
+        if let Some(ref_store) = &self.0.ref_store {
+            while !ref_store
                 .swap(self, reference, self.resolve(reference).await?.as_ref(), commit)
                 .await?
             {}

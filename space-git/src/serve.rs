@@ -8,7 +8,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use crate::{Branch, Commit, Repository, Submission, packet};
 
 /// Whoever is at the other end of a connection. Its rights are asked for at the moment they are needed.
-pub trait Visitor: Send + Sync {
+pub trait GitClient: Send + Sync {
     /// Its saved and rejected work is kept below `refs/space/` under this id.
     fn sandbox(&self) -> SandboxId;
 
@@ -36,12 +36,12 @@ impl Repository {
     pub async fn serve(
         &self,
         mut stream: impl AsyncRead + AsyncWrite + Unpin,
-        visitor: Arc<dyn Visitor>,
+        client: Arc<dyn GitClient>,
     ) -> Result<()> {
         let request = packet::read(&mut stream).await?.ok_or_else(packet::malformed)?;
         let served = match request.split(' ').next() {
-            Some("git-upload-pack") => self.upload(&mut stream, &*visitor).await,
-            Some("git-receive-pack") => self.receive(&mut stream, visitor).await,
+            Some("git-upload-pack") => self.upload(&mut stream, &*client).await,
+            Some("git-receive-pack") => self.receive(&mut stream, client).await,
             _ => Err(Error::new(ErrorKind::Unsupported, "a workspace serves fetch and push alone")),
         };
         if let Err(error) = &served {
@@ -65,16 +65,16 @@ impl Repository {
     async fn upload(
         &self,
         stream: impl AsyncRead + AsyncWrite + Unpin,
-        visitor: &dyn Visitor,
+        client: &dyn GitClient,
     ) -> Result<()> {
         let (granted, others): (Vec<_>, Vec<_>) =
-            self.branches().await?.into_keys().partition(|branch| visitor.may_use(branch));
+            self.branches().await?.into_keys().partition(|branch| client.may_use(branch));
         if granted.is_empty() {
-            let message = format!("{} has no grant for any branch", visitor.name());
+            let message = format!("{} has no grant for any branch", client.name());
             return Err(Error::new(ErrorKind::PermissionDenied, message));
         }
         let mut shown: Vec<_> = granted.iter().map(Branch::reference).collect();
-        shown.push(format!("refs/space/{}", visitor.sandbox()));
+        shown.push(format!("refs/space/{}", client.sandbox()));
         // A tag may be on any branch.
         shown.extend(others.is_empty().then(|| "refs/tags".into()));
         if others.is_empty() || granted.contains(&self.default_branch().await?) {

@@ -16,15 +16,6 @@ pub(crate) const EMPTY_BLOB: &str = "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391";
 pub(crate) const UNCOMMITTED: &str = "Work that was not committed";
 const EMPTY_TREE: &str = "4b825dc642cb6eb9a060e54bf8d69288fbee4904";
 
-/// The files whose content one commit has, and a later one lacks.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Losses {
-    /// Those that are gone.
-    pub deleted: Vec<PathBuf>,
-    /// Those that are empty.
-    pub emptied: Vec<PathBuf>,
-}
-
 /// What a tree has at a path.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Entry {
@@ -83,19 +74,10 @@ impl Repository {
         Ok(self.differences(from, to).await?.len())
     }
 
-    /// The files that lose their content from one commit to another.
-    pub async fn losses(&self, from: &Commit, to: &Commit) -> Result<Losses> {
-        let mut losses = Losses::default();
-        for Difference { path, old, new } in self.differences(from, to).await? {
-            match (old, new) {
-                (_, None) => losses.deleted.push(path),
-                (Some(old), Some(new)) if new.id == EMPTY_BLOB && old.id != EMPTY_BLOB => {
-                    losses.emptied.push(path)
-                }
-                _ => {}
-            }
-        }
-        Ok(losses)
+    /// The files that one commit has, and a later one lacks.
+    pub async fn deleted_files(&self, from: &Commit, to: &Commit) -> Result<Vec<PathBuf>> {
+        let differences = self.differences(from, to).await?;
+        Ok(differences.into_iter().filter(|it| it.new.is_none()).map(|it| it.path).collect())
     }
 
     /// Fails if `work` has left the history of `taken`, and has so taken back what the user had not

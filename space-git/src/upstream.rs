@@ -5,7 +5,7 @@ use std::{path::Path, time::Duration};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use space_core::{Error, ErrorKind, Result, SandboxId, Secret, uninterrupted};
 
-use crate::{Branch, Commit, Repository, Submission, Visitor, git::Git, queue::Source};
+use crate::{Branch, Commit, GitClient, Repository, Submission, git::Git, queue::Source};
 
 /// A repository elsewhere, and how to get in.
 #[derive(Clone, Debug)]
@@ -114,7 +114,7 @@ impl Repository {
 /// The host, as it brings in what is upstream.
 struct Host;
 
-impl Visitor for Host {
+impl GitClient for Host {
     fn sandbox(&self) -> SandboxId {
         SandboxId::from_bytes([0; 16])
     }

@@ -1,20 +1,12 @@
-//! The wire protocol between SPACE and its guests, and the daemon that speaks it as PID 1.
+//! The daemon that runs as PID 1 in each SPACE guest, embedded as a static executable.
 //!
-//! A [`channel`] turns one unreliable byte pipe into many reliable streams. Each stream carries
-//! one call: a [`message::Request`] and its replies, framed as [`packet`]s.
-//!
-//! The Rust interface serves the other SPACE crates and changes with them. The bytes on the wire
-//! are what is stable, because old daemons live on inside old checkpoints.
-
-pub mod channel;
-pub mod message;
-pub mod packet;
-pub mod tree;
+//! It serves the calls of `space-protocol`. The Rust interface serves the other SPACE crates and
+//! changes with them.
 
 /// The daemon: a static executable that the guest's kernel starts as `/init`.
 ///
-/// It loads its [`modules`], overlays the writable disk on the read-only one, and
-/// serves the host on the channel that [`CHANNEL_VARIABLE`] names.
+/// It loads the kernel modules of its initramfs, overlays the writable disk on the read-only one, and
+/// serves the host on the device that `SPACE_CHANNEL` on the kernel's command line names.
 #[cfg(not(feature = "inside-daemon"))]
 pub static DAEMON: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/space-guestd"));
 
@@ -28,14 +20,6 @@ pub mod modules {
     pub const BOOT: &str = "boot";
     /// The module that is loaded once the daemon has measured the free memory.
     pub const BALLOON: &str = "virtio_balloon";
-}
-
-/// Where the daemon puts the authorities that it is told to trust.
-pub mod trust {
-    /// Those, and the public ones.
-    pub const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
-    /// Those alone.
-    pub const OWN: &str = "/usr/local/share/ca-certificates/space-gateway.crt";
 }
 
 /// The kernel command line sets this to `vsock` or `serial`.

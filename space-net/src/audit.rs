@@ -2,71 +2,25 @@
 
 use std::{
     collections::VecDeque,
-    fmt,
     fs::{self, DirBuilder, File},
     io::{self, BufRead, BufReader, Write},
     os::unix::fs::{DirBuilderExt, FileExt},
     path::{Path, PathBuf},
     sync::Mutex,
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use space_core::{Attempt, Error, ErrorKind, Result, lock, schema::Time};
+use space_core::{
+    Attempt, Error, ErrorKind, Result,
+    audit::{self, Decision, Outcome},
+    lock,
+};
 
 const FORMAT: u64 = 1;
 /// At this size a log takes the place of the one before it, and a new one is begun.
 const ROTATION: u64 = if cfg!(test) { 4096 } else { 64 << 20 };
 const MAX_TOOLS: usize = 64;
-
-/// One entry of an audit log.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Decision {
-    /// When it was made.
-    #[serde(with = "humantime_serde")]
-    #[schemars(with = "Time")]
-    pub time: SystemTime,
-    /// What the sandbox tried.
-    #[serde(flatten)]
-    pub attempt: Attempt,
-    /// What came of that.
-    pub outcome: Outcome,
-    /// The rule, or whatever else decided it, in words.
-    pub reason: String,
-    /// The names of the secrets that went with it.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub secrets: Vec<String>,
-}
-
-/// What came of an [`Attempt`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Outcome {
-    /// A rule allowed it.
-    Allowed,
-    /// A rule held it, and it was approved.
-    Approved,
-    /// It did not go out.
-    Refused,
-    /// It was under way when its permission was withdrawn.
-    Cut,
-    /// It was permitted, and the server or a secret could not be had.
-    Failed,
-    /// One that a newer server has.
-    #[doc(hidden)]
-    #[serde(other)]
-    #[schemars(skip)]
-    Unknown,
-}
-
-impl fmt::Display for Outcome {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
 
 #[derive(Serialize, Deserialize)]
 struct Line<T> {
@@ -99,18 +53,17 @@ fn shorten(text: &mut String, limit: usize) {
     }
 }
 
-impl Decision {
-    pub(crate) fn new(attempt: &Attempt, outcome: Outcome, mut reason: String) -> Self {
-        let mut attempt = attempt.clone();
-        attempt.query = None;
-        if attempt.tools.len() > MAX_TOOLS {
-            attempt.tools.splice(MAX_TOOLS.., ["…".into()]);
-        }
-        attempt.method.iter_mut().chain(&mut attempt.tools).for_each(|text| shorten(text, 128));
-        attempt.path.iter_mut().chain(&mut attempt.action).for_each(|path| shorten(path, 8192));
-        shorten(&mut reason, 1024);
-        Self { time: SystemTime::now(), attempt, outcome, reason, secrets: Vec::new() }
+/// An entry for the log, without the query, and with its texts cut to length.
+pub(crate) fn decision(attempt: &Attempt, outcome: Outcome, mut reason: String) -> Decision {
+    let mut attempt = attempt.clone();
+    attempt.query = None;
+    if attempt.tools.len() > MAX_TOOLS {
+        attempt.tools.splice(MAX_TOOLS.., ["…".into()]);
     }
+    attempt.method.iter_mut().chain(&mut attempt.tools).for_each(|text| shorten(text, 128));
+    attempt.path.iter_mut().chain(&mut attempt.action).for_each(|path| shorten(path, 8192));
+    shorten(&mut reason, 1024);
+    audit::decision(attempt, outcome, reason)
 }
 
 #[derive(Debug)]
@@ -200,7 +153,7 @@ mod tests {
     fn a_log_is_bounded_outlives_a_torn_line_and_refuses_a_newer_format() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("tenant/log.jsonl");
-        let entry = |n: usize| Decision::new(&Attempt::default(), Outcome::Cut, n.to_string());
+        let entry = |n: usize| decision(&Attempt::default(), Outcome::Cut, n.to_string());
         let reasons = |last| -> Vec<usize> {
             read(&path, last)
                 .unwrap()
@@ -224,7 +177,7 @@ mod tests {
 
         File::open(&path)
             .unwrap()
-            .set_modified(SystemTime::now() - Duration::from_secs(100))
+            .set_modified(std::time::SystemTime::now() - Duration::from_secs(100))
             .unwrap();
         for (age, is_kept, stays) in [(200, false, true), (50, true, true), (50, false, false)] {
             sweep(directory.path(), Duration::from_secs(age), |name| is_kept && name == "log");

@@ -12,7 +12,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_ENTRIES: usize = 4096;
 
 /// With the time at which it was asked for. That is wall time, which goes on while a laptop sleeps.
@@ -55,10 +55,14 @@ impl Cache {
             }
             Ok::<_, Error>(secret.map(|secret| (secret, since)))
         };
-        let late = |_| Error::new(ErrorKind::TimedOut, format!("it took over {PATIENCE:?}"));
-        let fetched = timeout(PATIENCE, slot.get_or_try_init(fetch)).await.map_err(late)??;
+        let late = |_| Error::new(ErrorKind::TimedOut, format!("it took over {TIMEOUT:?}"));
+        let fetched = timeout(TIMEOUT, slot.get_or_try_init(fetch)).await.map_err(late)??;
         lock(&self.0).retain(|_, slot| !is_stale(slot));
         Ok(fetched.as_ref().map(|(secret, _)| secret.clone()))
+    }
+
+    pub(crate) fn clear(&self) {
+        lock(&self.0).clear();
     }
 
     pub(crate) fn forget(&self, name: &str) {

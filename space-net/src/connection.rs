@@ -12,13 +12,13 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::io::{InspectReader, InspectWriter};
 
 use crate::{
-    Authority, Gate,
+    Authority, Gate, MAX_CONNECTIONS,
     config::Endpoint,
     dial::Socket,
     http,
-    permit::{Errand, Permit, Warden},
+    permit::{ConnectionGuard, OutboundRequest, Permit},
     refusal::Refusal,
-    sniff::{Client, Speech},
+    sniff::{Client, Protocol},
 };
 
 const BUFFER: usize = 128 << 10;
@@ -29,25 +29,54 @@ const LONG_SILENCE: Duration = Duration::from_secs(20);
 
 type Tunnel = Result<(Arc<Permit>, Socket), Refusal>;
 
-pub(crate) async fn carry(
+impl Gate {
+    /// Serves one connection of a guest that trusts `authority`. If it ends well, `stream` is shut
+    /// down before it is dropped. Dropping the future ends it.
+    pub async fn carry(
+        self: Arc<Self>,
+        authority: &Authority,
+        host: &str,
+        port: u16,
+        stream: impl Transport + 'static,
+    ) {
+        let mut attempt = Attempt::default();
+        let name = space_core::judge::host(host);
+        attempt.host = name.clone().unwrap_or_else(|| host.escape_default().take(256).collect());
+        attempt.port = port;
+        match (name, self.connections.try_acquire()) {
+            (None, _) => {
+                self.refuse(&attempt, &Refusal::forbidden("that is not the name of a host"))
+            }
+            (_, Err(_)) => {
+                self.refuse(&attempt, &Refusal::over_limit(MAX_CONNECTIONS, "connections"))
+            }
+            (_, Ok(_room)) => match self.masks().catch_up().await {
+                Ok(()) => serve(self.clone(), authority, attempt, Box::new(stream)).await,
+                Err(error) => self.refuse(&attempt, &Refusal::unmaskable(error)),
+            },
+        }
+    }
+}
+
+async fn serve(
     gate: Arc<Gate>,
     authority: &Authority,
     attempt: Attempt,
     stream: Box<dyn Transport>,
 ) {
     let target = Endpoint { host: attempt.host.clone(), port: attempt.port };
-    let warden = Arc::new(Warden::new(gate, target));
+    let guard = Arc::new(ConnectionGuard::new(gate, target));
     let connection =
-        Connection { warden: warden.clone(), attempt, client: Client::new(stream), early: None };
+        Connection { guard: guard.clone(), attempt, client: Client::new(stream), early: None };
     tokio::select! {
         biased;
-        () = warden.withdrawn() => {}
+        () = guard.withdrawn() => {}
         () = Box::pin(connection.run(authority)) => {}
     }
 }
 
 struct Connection {
-    warden: Arc<Warden>,
+    guard: Arc<ConnectionGuard>,
     attempt: Attempt,
     client: Client,
     /// Made before the client spoke, in case the server speaks first.
@@ -60,17 +89,17 @@ impl Connection {
         if !self.listen(is_web).await {
             return;
         }
-        match self.client.speech(is_web).await {
-            Ok(Speech::Other) => self.pass().await,
-            Ok(Speech::Http { is_h2 }) => {
+        match self.client.protocol(is_web).await {
+            Ok(Protocol::Other) => self.pass().await,
+            Ok(Protocol::Http { is_h2 }) => {
                 let socket = self.early.and_then(Result::ok).map(|(_, socket)| socket);
-                http::serve(self.warden, self.attempt, self.client, is_h2, socket, None).await
+                http::serve(self.guard, self.attempt, self.client, is_h2, socket, None).await
             }
-            Ok(Speech::Tls { name, offers_http }) => {
+            Ok(Protocol::Tls { name, offers_http }) => {
                 self.tls(authority, name, offers_http, is_web).await
             }
             Err(error) => {
-                self.refuse(&Refusal::forbidden("its TLS greeting cannot be read").because(error))
+                self.refuse(&Refusal::forbidden("cannot parse the TLS ClientHello").because(error))
             }
         }
     }
@@ -78,13 +107,13 @@ impl Connection {
     /// Waits until it is known who speaks first. Says whether the client is still there.
     async fn listen(&mut self, is_web: bool) -> bool {
         let (passes, minds_http) = {
-            let (rules, question) = (self.warden.gate.rules(), self.warden.question(None));
+            let (rules, question) = (self.guard.gate.rules(), self.guard.question(None));
             (rules.passes(question), rules.minds_http(question))
         };
         if is_web {
             return self.client.listen().await.unwrap_or(false);
         } else if passes {
-            self.early = Some(tunnel(&self.warden, &self.attempt).await);
+            self.early = Some(tunnel(&self.guard, &self.attempt).await);
         }
         let server = async {
             match &self.early {
@@ -113,14 +142,14 @@ impl Connection {
         is_web: bool,
     ) {
         self.attempt.tls = true;
-        self.warden.is_tls.store(true, std::sync::atomic::Ordering::Relaxed);
+        self.guard.is_tls.store(true, std::sync::atomic::Ordering::Relaxed);
         let other_name = name.filter(|name| judge::host(name).as_ref() != Some(&self.attempt.host));
         let mut fault = other_name.as_ref().map(|name| {
             let reason = format!("it connected to {} and its TLS names {name}", self.attempt.host);
             Refusal::new(StatusCode::MISDIRECTED_REQUEST, reason)
         });
         let stays_shut = {
-            let (rules, question) = (self.warden.gate.rules(), self.warden.question(None));
+            let (rules, question) = (self.guard.gate.rules(), self.guard.question(None));
             let is_asked = rules.verdict(question).0 == Effect::Ask;
             // Another port of a host may be the same web server.
             let may_echo = offers_http == Some(true) && rules.has_sent_to(question.host);
@@ -133,7 +162,7 @@ impl Connection {
                 // A range in a rule may have matched, and each request may still be allowed.
                 Err(_)
                     if offers_http != Some(false)
-                        && !self.warden.gate.rules().passes(self.warden.question(None)) => {}
+                        && !self.guard.gate.rules().passes(self.guard.question(None)) => {}
                 Err(refusal) => fault = Some(refusal),
             }
         }
@@ -143,7 +172,7 @@ impl Connection {
         }
 
         // What is refused is opened too, so that the client can be told why.
-        let Self { warden, attempt, client, .. } = self;
+        let Self { guard, attempt, client, .. } = self;
         let accept = async {
             let config =
                 authority.server(vec![other_name.unwrap_or_else(|| attempt.host.clone())])?;
@@ -154,14 +183,14 @@ impl Connection {
         match accept.await {
             Ok(client) => {
                 let is_h2 = client.get_ref().1.alpn_protocol() == Some(b"h2");
-                http::serve(warden, attempt, client, is_h2, None, fault).await
+                http::serve(guard, attempt, client, is_h2, None, fault).await
             }
             Err(error) if fault.is_none() => {
-                let rule = warden.gate.rules().verdict(warden.question(None)).1;
+                let rule = guard.gate.rules().verdict(guard.question(None)).1;
                 let refusal = Refusal::forbidden(format!(
-                    "{rule}, so its TLS had to be opened, which failed"
+                    "{rule}, so TLS interception was required, and it failed"
                 ));
-                warden.gate.refuse(&attempt, &refusal.because(error));
+                guard.gate.refuse(&attempt, &refusal.because(error));
             }
             Err(_) => {}
         }
@@ -170,7 +199,7 @@ impl Connection {
     async fn take_tunnel(&mut self) -> Tunnel {
         match self.early.take() {
             Some(early) => early,
-            None => tunnel(&self.warden, &self.attempt).await,
+            None => tunnel(&self.guard, &self.attempt).await,
         }
     }
 
@@ -182,7 +211,7 @@ impl Connection {
     }
 
     async fn relay(mut self, (_permit, Socket { stream, room: _room }): (Arc<Permit>, Socket)) {
-        let touch = |_: &[u8]| self.warden.gate.touch();
+        let touch = |_: &[u8]| self.guard.gate.touch();
         let mut server = InspectWriter::new(InspectReader::new(stream, touch), touch);
         let _ =
             tokio::io::copy_bidirectional_with_sizes(&mut server, &mut self.client, BUFFER, BUFFER)
@@ -190,19 +219,19 @@ impl Connection {
     }
 
     fn refuse(&self, refusal: &Refusal) {
-        self.warden.gate.refuse(&self.attempt, refusal);
+        self.guard.gate.refuse(&self.attempt, refusal);
     }
 }
 
-async fn tunnel(warden: &Warden, attempt: &Attempt) -> Tunnel {
-    let errand = Errand {
+async fn tunnel(guard: &ConnectionGuard, attempt: &Attempt) -> Tunnel {
+    let outbound = OutboundRequest {
         attempt: attempt.clone(),
         call: None,
         secrets: Vec::new(),
         inspectors: None,
         is_masked: false,
     };
-    let permit = warden.permit(errand, None, true).await?;
-    warden.commit(&permit)?;
-    Ok((permit, warden.way(false).await?.dial(&warden.gate, true).await?))
+    let permit = guard.permit(outbound, None, true).await?;
+    guard.commit(&permit)?;
+    Ok((permit, guard.destination(false).await?.dial(&guard.gate, true).await?))
 }

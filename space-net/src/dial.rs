@@ -1,18 +1,12 @@
 //! How the host reaches a server: by the operator's route, through a proxy, or directly.
 
-use std::{
-    fmt, io,
-    net::{IpAddr, SocketAddr},
-    time::Duration,
-};
+use std::{io, net::IpAddr, time::Duration};
 
-use async_trait::async_trait;
 use futures::future::select_ok;
 use hyper::{Uri, header::HeaderValue};
 use hyper_util::client::proxy::matcher::Intercept;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
     sync::OwnedSemaphorePermit,
     time::{sleep, timeout},
 };
@@ -22,39 +16,15 @@ use crate::{
     refusal::Refusal,
 };
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
 /// The head start that each address has on the next.
 const STAGGER: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: usize = 8;
 const MAX_PROXY_HEAD: usize = 16 << 10;
 
-/// The resolver and the sockets, which a test can replace.
-#[async_trait]
-pub trait Dialer: fmt::Debug + Send + Sync {
-    /// The addresses of a name.
-    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>>;
-
-    /// A connection.
-    async fn connect(&self, address: SocketAddr) -> io::Result<TcpStream>;
-}
-
+/// How one server is reached. The addresses that were checked are the ones that are dialled.
 #[derive(Debug)]
-pub(crate) struct System;
-
-#[async_trait]
-impl Dialer for System {
-    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
-        Ok(tokio::net::lookup_host((name, 0)).await?.map(|address| address.ip()).collect())
-    }
-
-    async fn connect(&self, address: SocketAddr) -> io::Result<TcpStream> {
-        TcpStream::connect(address).await
-    }
-}
-
-/// The way to one server. The addresses that were checked are the ones that are dialled.
-#[derive(Debug)]
-pub(crate) struct Way {
+pub(crate) struct Destination {
     target: Endpoint,
     route: Option<Endpoint>,
     proxy: Option<Intercept>,
@@ -70,7 +40,7 @@ pub(crate) struct Socket {
 }
 
 async fn within<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    timeout(PATIENCE, work).await?
+    timeout(TIMEOUT, work).await?
 }
 
 async fn resolve(gateway: &Gateway, host: &str) -> io::Result<Vec<IpAddr>> {
@@ -81,7 +51,7 @@ async fn resolve(gateway: &Gateway, host: &str) -> io::Result<Vec<IpAddr>> {
     }
 }
 
-impl Way {
+impl Destination {
     /// This looks the name up, so policy must have permitted it.
     pub(crate) async fn find(
         gate: &Gate,

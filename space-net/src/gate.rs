@@ -1,6 +1,7 @@
 //! One sandbox's way out.
 
 use std::{
+    collections::BTreeMap,
     sync::{
         Arc, Mutex, OnceLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -9,18 +10,16 @@ use std::{
 };
 
 use space_core::{
-    Approver, Aspect, Attempt, Error, ErrorKind, Name, Result, SandboxId, Secret, SecretRequest,
-    Transport, lock, random,
+    Approver, Aspect, Attempt, Error, ErrorKind, Result, Secret, SecretRequest, lock, random,
 };
 use tokio::sync::{Semaphore, watch};
 
 use crate::{
-    Authority, Decision, Gateway, Grant, Masks, Outcome, Rights,
+    Decision, Gateway, Grant, Masks, Outcome, Rights, Subject,
     audit::Log,
     cache::Cache,
-    connection,
     refusal::Refusal,
-    rules::{Held, Rules},
+    rules::{GateState, Rules},
 };
 
 /// How many connections a sandbox may have to the gateway, and the gateway to servers on its behalf.
@@ -30,20 +29,9 @@ pub(crate) const MAX_APPROVALS: usize = 32;
 /// How many bodies may be in memory, to be judged.
 const MAX_BODIES: usize = 48;
 const MAX_SECRET: usize = 16 << 10;
-/// What passes unopened does not show whether an answer is awaited. A model may think this long.
-const THINKING: Duration = Duration::from_secs(600);
+/// A TLS passthrough tunnel hides pending requests, so it counts as active this long (an LLM can be slow).
+const TUNNEL_IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 const LINGER: Duration = Duration::from_secs(2);
-
-/// Whose gate it is.
-#[derive(Clone, Debug)]
-pub struct Subject {
-    /// The tenant.
-    pub namespace: Name,
-    /// The sandbox, or the VM of a build.
-    pub sandbox: SandboxId,
-    /// The name of its audit log, which must be safe as a file name.
-    pub log: String,
-}
 
 /// One sandbox's way out. It outlives that sandbox's VMs, so no rewind takes it back in time.
 ///
@@ -53,14 +41,14 @@ pub struct Gate {
     pub(crate) gateway: Arc<Gateway>,
     pub(crate) subject: Subject,
     pub(crate) approver: Arc<dyn Approver>,
-    pub(crate) held: watch::Sender<Arc<Held>>,
+    pub(crate) held: watch::Sender<Arc<GateState>>,
     pub(crate) sockets: Arc<Semaphore>,
     pub(crate) exchanges: Arc<Semaphore>,
     pub(crate) approvals: Semaphore,
     pub(crate) bodies: Arc<Semaphore>,
     pub(crate) requests: AtomicUsize,
     pub(crate) tunnels: AtomicUsize,
-    connections: Semaphore,
+    pub(crate) connections: Semaphore,
     last_traffic: Mutex<Option<Instant>>,
     lacked_secret: OnceLock<String>,
     cache: Cache,
@@ -89,36 +77,7 @@ impl Gate {
         })
     }
 
-    /// Serves one connection of a guest that trusts `authority`. If it ends well, `stream` is shut
-    /// down before it is dropped. Dropping the future ends it.
-    pub async fn carry(
-        self: Arc<Self>,
-        authority: &Authority,
-        host: &str,
-        port: u16,
-        stream: impl Transport + 'static,
-    ) {
-        let mut attempt = Attempt::default();
-        let name = space_core::judge::host(host);
-        attempt.host = name.clone().unwrap_or_else(|| host.escape_default().take(256).collect());
-        attempt.port = port;
-        match (name, self.connections.try_acquire()) {
-            (None, _) => {
-                self.refuse(&attempt, &Refusal::forbidden("that is not the name of a host"))
-            }
-            (_, Err(_)) => {
-                self.refuse(&attempt, &Refusal::over_limit(MAX_CONNECTIONS, "connections"))
-            }
-            (_, Ok(_room)) => match self.masks().catch_up().await {
-                Ok(()) => {
-                    connection::carry(self.clone(), authority, attempt, Box::new(stream)).await
-                }
-                Err(error) => self.refuse(&attempt, &Refusal::unmaskable(error)),
-            },
-        }
-    }
-
-    pub(crate) fn change(&self, change: impl FnOnce(&mut Held)) {
+    pub(crate) fn change(&self, change: impl FnOnce(&mut GateState)) {
         self.held.send_modify(|held| change(Arc::make_mut(held)));
     }
 
@@ -141,6 +100,19 @@ impl Gate {
     pub fn set_rights(&self, rights: &Rights) {
         if self.held.borrow().rights != *rights {
             self.change(|held| held.rights = rights.clone());
+        }
+    }
+
+    /// Sets what a provider of secrets is told about the sandbox. If that changes, what the provider
+    /// has given is fetched again.
+    pub fn set_holder(&self, agent: Option<&str>, labels: &BTreeMap<String, String>) {
+        let held = self.held.borrow().clone();
+        if held.agent.as_deref() != agent || held.labels != *labels {
+            self.change(|held| {
+                held.agent = agent.map(String::from);
+                held.labels.clone_from(labels);
+            });
+            self.cache.clear();
         }
     }
 
@@ -172,7 +144,7 @@ impl Gate {
 
     /// Ends its loans, cuts what was approved, and wipes the values of the secrets that are revoked.
     pub fn change_hands(&self) {
-        self.change(|Held { rights, loans, values, term, .. }| {
+        self.change(|GateState { rights, loans, values, term, .. }| {
             values.retain(|name, _| rights.grants.get(name) != Some(&Grant::Revoked));
             (*loans, *term) = (Default::default(), *term + 1);
         });
@@ -182,7 +154,7 @@ impl Gate {
     pub fn log(&self, action: String, outcome: Outcome, reason: impl ToString) -> Result<()> {
         let mut attempt = Attempt::default();
         attempt.action = Some(action);
-        let logged = self.record(&Decision::new(&attempt, outcome, reason.to_string()));
+        let logged = self.record(&crate::audit::decision(&attempt, outcome, reason.to_string()));
         logged.map_err(|refusal| Error::new(ErrorKind::Io, refusal.reason))
     }
 
@@ -243,7 +215,7 @@ impl Gate {
 
     /// Whether the sandbox is talking to a server, or may be waiting for one.
     pub fn is_busy(&self) -> bool {
-        let quiet = if self.tunnels.load(Relaxed) > 0 { THINKING } else { LINGER };
+        let quiet = if self.tunnels.load(Relaxed) > 0 { TUNNEL_IDLE_TIMEOUT } else { LINGER };
         self.requests.load(Relaxed) > 0
             || lock(&self.last_traffic).is_some_and(|last| last.elapsed() < quiet)
     }
@@ -261,14 +233,20 @@ impl Gate {
     pub(crate) async fn secret(&self, name: &str, host: &str) -> Result<Secret, Refusal> {
         self.gateway.check_lease().map_err(|error| Refusal::failed(error.to_string()))?;
         let Rules { settings, held, .. } = self.rules();
-        let request =
+        let mut request =
             SecretRequest::new(name, self.subject.namespace.as_str(), self.subject.sandbox, host);
+        request.agent.clone_from(&held.agent);
+        request.labels.clone_from(&held.labels);
         let sources = &settings.network.secrets;
         let has_source = sources.0.get(name).is_some_and(|it| it.serves(&request.namespace));
         let fetched = match (held.values.get(name), &self.gateway.credentials) {
             (own, _) if own.is_some() || held.rights.own.contains(name) => Ok(own.cloned()),
             _ if has_source => settings.cache.get(sources, &request, "").await,
-            (_, Some(provider)) => self.cache.get(&**provider, &request, host).await,
+            (_, Some(provider)) => {
+                // A fetch for the last holder may still be under way.
+                let scope = format!("{host} {:?}", (&held.agent, &held.labels));
+                self.cache.get(&**provider, &request, &scope).await
+            }
             (_, None) => Ok(None),
         };
         let failed = |error| {
@@ -310,6 +288,6 @@ impl Gate {
             .detail
             .iter()
             .fold(refusal.reason.clone(), |it, detail| format!("{it}: {detail}"));
-        let _ = self.record(&Decision::new(attempt, refusal.outcome(), reason));
+        let _ = self.record(&crate::audit::decision(attempt, refusal.outcome(), reason));
     }
 }

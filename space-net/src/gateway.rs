@@ -15,7 +15,7 @@ use tokio_rustls::rustls::{
     pki_types::{CertificateDer, pem::PemObject},
 };
 
-use crate::{Decision, Dialer, Lease, Network, audit, cache::Cache, dial::System};
+use crate::{Decision, Dialer, Lease, Network, audit, cache::Cache, dialer::System};
 
 /// The embedder's own code.
 #[derive(Clone, Debug, Default)]

@@ -14,10 +14,10 @@ use tokio::{
 
 use crate::{Decision, Subject};
 
-/// A host's leave to act for its sandboxes.
+/// A host's time-limited right to act for its sandboxes.
 pub trait Lease: fmt::Debug + Send + Sync {
     /// Asked before each lookup, fetch of a secret, connection and write. No timer is involved, so a
-    /// process that was frozen sends nothing between its waking and its learning.
+    /// suspended process cannot send anything after resuming until it has checked its lease.
     fn check(&self) -> io::Result<()>;
 
     /// Told of each decision. If this fails, nothing goes out.

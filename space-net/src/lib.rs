@@ -17,6 +17,7 @@ mod config;
 pub mod conformance;
 mod connection;
 mod dial;
+mod dialer;
 mod fingerprint;
 mod gate;
 mod gateway;
@@ -29,16 +30,19 @@ mod rights;
 mod rules;
 mod sniff;
 mod source;
+mod subject;
 
-pub use audit::{Decision, Outcome, decode as decode_decision, encode as encode_decision};
+pub use audit::{decode as decode_decision, encode as encode_decision};
 pub use authority::Authority;
 pub use config::Network;
-pub use dial::Dialer;
-pub use gate::{Gate, MAX_CONNECTIONS, Subject};
+pub use dialer::Dialer;
+pub use gate::{Gate, MAX_CONNECTIONS};
 pub use gateway::{Gateway, Hooks};
-#[doc(hidden)]
-pub use http::mask::{Mask, Masker};
 pub use lease::Lease;
+#[doc(hidden)]
+pub use masks::{Mask, Masker};
 pub use masks::{MaskStore, Masks, SentSecrets};
 pub use rights::{Bound, Grant, Rights};
 pub use source::SecretSource;
+pub use space_core::audit::{Decision, Outcome};
+pub use subject::Subject;

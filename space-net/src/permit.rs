@@ -1,4 +1,4 @@
-//! Gets leave for what a connection carries, and watches that it still has it.
+//! Authorizes what a connection carries, and checks it again when the policy changes.
 
 use std::{
     net::IpAddr,
@@ -20,26 +20,26 @@ use tokio::{
 };
 
 use crate::{
-    Decision, Gate, Outcome, config::Endpoint, dial::Way, gate::MAX_APPROVALS, refusal::Refusal,
+    Gate, Outcome, config::Endpoint, dial::Destination, gate::MAX_APPROVALS, refusal::Refusal,
     rules::Rules,
 };
 
 const EXCERPT: usize = 4096;
 
-/// The authority over one connection of a guest.
+/// Authorizes the requests on one connection of a guest.
 #[derive(Debug)]
-pub(crate) struct Warden {
+pub(crate) struct ConnectionGuard {
     pub(crate) gate: Arc<Gate>,
     pub(crate) target: Endpoint,
     /// Whether the client has turned out to speak TLS.
     pub(crate) is_tls: AtomicBool,
-    way: OnceCell<Way>,
+    destination: OnceCell<Destination>,
     permits: Mutex<Vec<Weak<Permit>>>,
 }
 
-/// What wants to go out: a request, or a connection that nobody will see into.
+/// An HTTP request, or a whole connection whose content the gateway does not read.
 #[derive(Debug)]
-pub(crate) struct Errand {
+pub(crate) struct OutboundRequest {
     pub(crate) attempt: Attempt,
     pub(crate) call: Option<Call>,
     /// The names of the secrets that go with it.
@@ -50,21 +50,21 @@ pub(crate) struct Errand {
     pub(crate) is_masked: bool,
 }
 
-/// Leave for an errand. It is watched for as long as it is held.
+/// The authorization of a request. It is checked again at each change of the rules, until it is dropped.
 #[derive(Debug)]
 pub(crate) struct Permit {
-    pub(crate) errand: Errand,
+    pub(crate) outbound: OutboundRequest,
     reason: String,
-    /// The term in which it was approved, if it was.
+    /// The ownership epoch at approval, if approved. A hand-off starts a new epoch and voids the approval.
     approved: Option<u64>,
-    _busy: Busy,
+    _busy: ActivityGuard,
 }
 
 /// Keeps the sandbox from being idle.
 #[derive(Debug)]
-struct Busy(Arc<Gate>, fn(&Gate) -> &AtomicUsize);
+struct ActivityGuard(Arc<Gate>, fn(&Gate) -> &AtomicUsize);
 
-impl Busy {
+impl ActivityGuard {
     fn new(gate: &Arc<Gate>, count: fn(&Gate) -> &AtomicUsize) -> Self {
         count(gate).fetch_add(1, Relaxed);
         gate.touch();
@@ -72,32 +72,41 @@ impl Busy {
     }
 }
 
-impl Drop for Busy {
+impl Drop for ActivityGuard {
     fn drop(&mut self) {
         self.1(&self.0).fetch_sub(1, Relaxed);
         self.0.touch();
     }
 }
 
-impl Warden {
+impl ConnectionGuard {
     pub(crate) fn new(gate: Arc<Gate>, target: Endpoint) -> Self {
-        Self { gate, target, is_tls: false.into(), way: OnceCell::new(), permits: Mutex::default() }
+        Self {
+            gate,
+            target,
+            is_tls: false.into(),
+            destination: OnceCell::new(),
+            permits: Mutex::default(),
+        }
     }
 
     pub(crate) fn question<'a>(&'a self, call: Option<&'a Call>) -> Question<'a> {
-        let addresses: &[IpAddr] = self.way.get().map_or(&[], |way| &way.real);
+        let addresses: &[IpAddr] =
+            self.destination.get().map_or(&[], |destination| &destination.real);
         Question { host: &self.target.host, port: self.target.port, addresses, call }
     }
 
     /// This looks the name up, so policy must have permitted it.
-    pub(crate) async fn way(&self, is_plain_http: bool) -> Result<&Way, Refusal> {
-        self.way.get_or_try_init(|| Way::find(&self.gate, self.target.clone(), is_plain_http)).await
+    pub(crate) async fn destination(&self, is_plain_http: bool) -> Result<&Destination, Refusal> {
+        self.destination
+            .get_or_try_init(|| Destination::find(&self.gate, self.target.clone(), is_plain_http))
+            .await
     }
 
-    /// Judges the name, and then what it stands for. `body` is for whoever is asked.
+    /// Judges the host name, and then the addresses that it resolves to. `body` is shown to an approver.
     pub(crate) async fn permit(
         &self,
-        errand: Errand,
+        outbound: OutboundRequest,
         body: Option<&[u8]>,
         is_tunnel: bool,
     ) -> Result<Arc<Permit>, Refusal> {
@@ -106,27 +115,27 @@ impl Warden {
         self.gate.gateway.check_lease().map_err(|error| Refusal::failed(error.to_string()))?;
         for is_looked_up in [false, true] {
             if is_looked_up {
-                self.way(errand.call.is_some() && !errand.attempt.tls).await?;
+                self.destination(outbound.call.is_some() && !outbound.attempt.tls).await?;
             }
             let rules = self.gate.rules();
-            let (effect, rule) = rules.verdict(self.question(errand.call.as_ref()));
+            let (effect, rule) = rules.verdict(self.question(outbound.call.as_ref()));
             if effect == Effect::Deny {
                 return Err(Refusal::forbidden(rule));
             }
             // Nobody is asked about what would be refused anyway.
-            self.check_secrets(&rules, &errand)?;
+            self.check_secrets(&rules, &outbound)?;
             drop(rules);
             if effect == Effect::Ask && approved.is_none() {
-                approved = self.ask(&errand, &rule, body).await?.then(|| rule.clone());
+                approved = self.ask(&outbound, &rule, body).await?.then(|| rule.clone());
             }
             reason = rule;
         }
-        let _busy = Busy::new(
+        let _busy = ActivityGuard::new(
             &self.gate,
             if is_tunnel { |gate| &gate.tunnels } else { |gate| &gate.requests },
         );
         let permit = Arc::new(Permit {
-            errand,
+            outbound,
             approved: approved.as_ref().map(|_| term),
             reason: approved.unwrap_or(reason),
             _busy,
@@ -137,25 +146,27 @@ impl Warden {
         Ok(permit)
     }
 
-    /// The last step before anything is sent: a last look at the rules, and the audit log.
+    /// Checks the rules once more and writes the audit log. Nothing is sent before this.
     pub(crate) fn commit(&self, permit: &Permit) -> Result<(), Refusal> {
         self.check(permit)?;
         let outcome = if permit.approved.is_some() { Outcome::Approved } else { Outcome::Allowed };
-        let decision = Decision::new(&permit.errand.attempt, outcome, permit.reason.clone());
-        self.gate.record(&Decision { secrets: permit.errand.secrets.clone(), ..decision })
+        let mut decision =
+            crate::audit::decision(&permit.outbound.attempt, outcome, permit.reason.clone());
+        decision.secrets.clone_from(&permit.outbound.secrets);
+        self.gate.record(&decision)
     }
 
-    fn check_secrets(&self, rules: &Rules<'_>, errand: &Errand) -> Result<(), Refusal> {
-        let (question, is_tls) = (self.question(errand.call.as_ref()), errand.attempt.tls);
-        errand
+    fn check_secrets(&self, rules: &Rules<'_>, outbound: &OutboundRequest) -> Result<(), Refusal> {
+        let (question, is_tls) = (self.question(outbound.call.as_ref()), outbound.attempt.tls);
+        outbound
             .secrets
             .iter()
             .try_for_each(|name| rules.may_send(name, question, is_tls))
             .map_err(Refusal::forbidden)
     }
 
-    fn check(&self, Permit { errand, approved, .. }: &Permit) -> Result<(), Refusal> {
-        let (rules, question) = (self.gate.rules(), self.question(errand.call.as_ref()));
+    fn check(&self, Permit { outbound, approved, .. }: &Permit) -> Result<(), Refusal> {
+        let (rules, question) = (self.gate.rules(), self.question(outbound.call.as_ref()));
         match rules.verdict(question) {
             (Effect::Deny, rule) => return Err(Refusal::forbidden(rule)),
             (Effect::Ask, rule) if *approved != Some(rules.held.term) => {
@@ -163,7 +174,7 @@ impl Warden {
             }
             // The client connects again, and then its placeholder is swapped.
             (Effect::Allow, _)
-                if errand.call.is_none()
+                if outbound.call.is_none()
                     && self.is_tls.load(Relaxed)
                     && rules.has_secret(question) =>
             {
@@ -171,25 +182,25 @@ impl Warden {
             }
             _ => {}
         }
-        let may_echo = match errand.call {
+        let may_echo = match outbound.call {
             Some(_) => rules.has_sent_to(question.host),
             None => rules.may_echo(question),
         };
-        if may_echo && !errand.is_masked {
+        if may_echo && !outbound.is_masked {
             return Err(Refusal::forbidden(
-                "this host has been sent a secret, and could give it back unmasked",
+                "this host has received a secret, and could echo it in a response that cannot be redacted",
             ));
         }
-        let is_unread = errand.inspectors.is_none() && rules.minds_tools(question);
-        if errand.call.is_some()
-            && (is_unread || rules.inspectors(question).len() > errand.inspectors.unwrap_or(0))
+        let is_unread = outbound.inspectors.is_none() && rules.minds_tools(question);
+        if outbound.call.is_some()
+            && (is_unread || rules.inspectors(question).len() > outbound.inspectors.unwrap_or(0))
         {
             return Err(Refusal::forbidden(
                 "a rule on tools or an inspector applies, and has not seen it",
             ));
         }
-        self.way.get().map_or(Ok(()), |way| way.check(&rules.settings))?;
-        self.check_secrets(&rules, errand)
+        self.destination.get().map_or(Ok(()), |destination| destination.check(&rules.settings))?;
+        self.check_secrets(&rules, outbound)
     }
 
     /// Calls `look` now and after each change of the rules, until it finds something.
@@ -223,16 +234,24 @@ impl Warden {
                     .find_map(|permit| self.check(&permit).err().map(|it| (permit, it)))
             })
             .await;
-        let _ =
-            self.gate.record(&Decision::new(&permit.errand.attempt, Outcome::Cut, refusal.reason));
+        let _ = self.gate.record(&crate::audit::decision(
+            &permit.outbound.attempt,
+            Outcome::Cut,
+            refusal.reason,
+        ));
     }
 
     /// Says whether it was approved, as opposed to allowed by a change of policy.
-    async fn ask(&self, errand: &Errand, rule: &str, body: Option<&[u8]>) -> Result<bool, Refusal> {
-        let (gate, attempt) = (&self.gate, &errand.attempt);
+    async fn ask(
+        &self,
+        outbound: &OutboundRequest,
+        rule: &str,
+        body: Option<&[u8]>,
+    ) -> Result<bool, Refusal> {
+        let (gate, attempt) = (&self.gate, &outbound.attempt);
         let settled = self.watch(|| {
             let rules = gate.rules();
-            match rules.verdict(self.question(errand.call.as_ref())) {
+            match rules.verdict(self.question(outbound.call.as_ref())) {
                 (Effect::Ask, rule) => {
                     rules.held.rights.is_standing(&rule, attempt).then_some(Ok(true))
                 }
@@ -245,7 +264,7 @@ impl Warden {
                 Refusal::over_limit(MAX_APPROVALS, "requests that wait for approval")
             })?;
             let (_busy, patience) = (
-                Busy::new(gate, |gate| &gate.requests),
+                ActivityGuard::new(gate, |gate| &gate.requests),
                 gate.rules().settings.network.approvals.timeout,
             );
             let mut approval = Approval::new(

@@ -23,7 +23,7 @@ pub struct Rights {
     /// Limits that no change of its policy lifts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub bounds: Vec<Bound>,
-    standing: Vec<Standing>,
+    standing: Vec<StandingApproval>,
 }
 
 /// A limit on a sandbox.
@@ -57,12 +57,12 @@ pub enum Grant {
 
 /// What was approved for good.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Standing {
+struct StandingApproval {
     rule: String,
     attempt: Attempt,
 }
 
-impl Standing {
+impl StandingApproval {
     fn new(rule: &str, attempt: &Attempt) -> Self {
         let mut attempt = attempt.clone();
         (attempt.path, attempt.query) = (None, None);
@@ -101,11 +101,11 @@ impl Rights {
     pub fn always(&mut self, approval: &Approval) {
         if !self.is_standing(&approval.rule, &approval.attempt) {
             self.standing.drain(..self.standing.len().saturating_sub(MAX_STANDING - 1));
-            self.standing.push(Standing::new(&approval.rule, &approval.attempt));
+            self.standing.push(StandingApproval::new(&approval.rule, &approval.attempt));
         }
     }
 
     pub(crate) fn is_standing(&self, rule: &str, attempt: &Attempt) -> bool {
-        self.standing.contains(&Standing::new(rule, attempt))
+        self.standing.contains(&StandingApproval::new(rule, attempt))
     }
 }

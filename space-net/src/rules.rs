@@ -14,7 +14,7 @@ pub(crate) const CEILING: &str = "the operator's ceiling";
 
 /// What a gate has been given.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Held {
+pub(crate) struct GateState {
     pub(crate) rights: Rights,
     /// The names of the secrets that are lent, by the id of the loan.
     pub(crate) loans: BTreeMap<u64, String>,
@@ -23,12 +23,15 @@ pub(crate) struct Held {
     /// How often the sandbox has changed hands. An approval counts in its own term alone.
     pub(crate) term: u64,
     pub(crate) masks: Arc<Masks>,
+    /// The agent that holds the sandbox.
+    pub(crate) agent: Option<String>,
+    pub(crate) labels: BTreeMap<String, String>,
 }
 
 pub(crate) struct Rules<'a> {
     pub(crate) gateway: &'a Gateway,
     pub(crate) settings: Arc<Settings>,
-    pub(crate) held: Arc<Held>,
+    pub(crate) held: Arc<GateState>,
 }
 
 impl Rules<'_> {

@@ -16,7 +16,7 @@ const FIRST_READ: usize = 16 << 10;
 const MAX_HELLO: usize = 128 << 10;
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Speech {
+pub(crate) enum Protocol {
     Tls {
         name: Option<String>,
         /// What it offers by ALPN, if it offers anything.
@@ -45,21 +45,21 @@ impl Client {
     }
 
     /// On a port of the web, all but TLS is taken for HTTP, so nothing there escapes the check on names.
-    pub(crate) async fn speech(&mut self, is_web: bool) -> io::Result<Speech> {
+    pub(crate) async fn protocol(&mut self, is_web: bool) -> io::Result<Protocol> {
         let line =
             self.unread.trim_ascii_start().split(|byte| *byte == b'\n').next().unwrap_or_default();
         let is_request = line.windows(7).any(|word| word == b" HTTP/1" || word == b" HTTP/2");
         match self.unread[..] {
-            [] => Ok(Speech::Other),
+            [] => Ok(Protocol::Other),
             [0x16, 3, ..] | [0x16] => self.hello().await,
             _ if is_web || is_request && line[0].is_ascii_alphabetic() => {
-                Ok(Speech::Http { is_h2: self.unread.starts_with(b"PRI ") })
+                Ok(Protocol::Http { is_h2: self.unread.starts_with(b"PRI ") })
             }
-            _ => Ok(Speech::Other),
+            _ => Ok(Protocol::Other),
         }
     }
 
-    async fn hello(&mut self) -> io::Result<Speech> {
+    async fn hello(&mut self) -> io::Result<Protocol> {
         let (mut acceptor, mut fed) = (Acceptor::default(), 0);
         loop {
             if fed == self.unread.len() && (fed > MAX_HELLO || !self.listen().await?) {
@@ -73,7 +73,10 @@ impl Client {
                 let offers_http = hello
                     .alpn()
                     .map(|mut all| all.any(|it| it == b"h2" || it.starts_with(b"http/1")));
-                return Ok(Speech::Tls { name: hello.server_name().map(Into::into), offers_http });
+                return Ok(Protocol::Tls {
+                    name: hello.server_name().map(Into::into),
+                    offers_http,
+                });
             }
         }
     }

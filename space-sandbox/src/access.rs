@@ -2,18 +2,15 @@
 
 use std::{fmt::Display, time::Duration};
 
+use space_api::{
+    Pending, op,
+    requests::{self, Nothing, OnLoan, OnSecret, SecretValue},
+};
 use space_core::{
-    Answer, Approval, ApprovalId, Error, ErrorKind, Policy, Result, Secret, uninterrupted,
+    Answer, Approval, ApprovalId, Policy, Result, Secret, audit::Decision, uninterrupted,
 };
-use space_net::{Decision, Network};
 
-use crate::{
-    Pending, Runtime, Sandbox,
-    api::{
-        op,
-        requests::{self, Nothing, OnLoan, OnSecret, Value},
-    },
-};
+use crate::{Runtime, Sandbox};
 
 impl Sandbox {
     /// What it may reach.
@@ -26,6 +23,21 @@ impl Sandbox {
     ///
     /// A policy is no part of a checkpoint. A rewind leaves it alone and a fork gets a copy, while a
     /// sandbox that is created or imported has only the one that it is given.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// use space_sandbox::Policy;
+    ///
+    /// sandbox.set_policy(Policy::package_managers()).await?;
+    /// sandbox.shell("pip install pandas").status().await?;
+    /// sandbox.set_policy(Policy::new()).await?; // It reaches nothing again.
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if a rule has a mistake. A rule that goes beyond the sandbox's permissions is
+    /// no error, and allows nothing more.
     pub async fn set_policy(&self, policy: Policy) -> Result<()> {
         self.runtime()
             .call::<op::SetPolicy>(requests::SetPolicy { sandbox: self.key(), policy })
@@ -33,6 +45,18 @@ impl Sandbox {
     }
 
     /// Its use of the secret that its policy calls `name`.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// use space_sandbox::{Policy, Rule};
+    ///
+    /// let rule = Rule::new("api.example.test").secret("API_TOKEN");
+    /// sandbox.set_policy(Policy::new().allow(rule)).await?;
+    /// sandbox.secret("API_TOKEN").set("the real value").await?;
+    /// // The variable holds a placeholder, which the gateway replaces on the way to that host.
+    /// sandbox.shell(r#"curl -H "Authorization: Bearer $API_TOKEN" https://api.example.test"#).status().await?;
+    /// # Ok(()) }
+    /// ```
     pub fn secret(&self, name: impl Into<String>) -> SandboxSecret {
         SandboxSecret { sandbox: self.clone(), name: name.into() }
     }
@@ -60,7 +84,7 @@ impl SandboxSecret {
     /// only in the runtime's memory, so the next runtime must be given it again.
     pub async fn set(&self, value: impl Into<Secret>) -> Result<()> {
         let OnSecret { sandbox, secret } = self.request()?;
-        let request = requests::Bind { sandbox, secret, value: Value(value.into()) };
+        let request = requests::BindSecret { sandbox, secret, value: SecretValue(value.into()) };
         self.sandbox.runtime().call::<op::BindSecret>(request).await
     }
 
@@ -81,7 +105,8 @@ impl SandboxSecret {
     /// Lets it be sent while the loan is held, such as round one tool call. That is of use where its
     /// rule [needs a grant](crate::Rule::needs_grant).
     pub async fn lend(&self) -> Result<Loan> {
-        let (sandbox, request) = (self.sandbox.clone(), self.request()?);
+        let sandbox = self.sandbox.clone();
+        let request = self.request()?;
         uninterrupted(async move {
             let id = sandbox.runtime().call::<op::LendSecret>(request).await?;
             let request = Some(OnLoan { sandbox: sandbox.key(), loan: id });
@@ -124,12 +149,14 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        let (Some(request), runtime) = (self.request.take(), self.runtime.clone()) else { return };
-        match runtime.caller() {
-            Some(caller) => caller.end_loan(&request),
-            None => {
-                drop(self.tokio.spawn(async move { runtime.call::<op::EndLoan>(request).await }))
-            }
+        let Some(request) = self.request.take() else { return };
+        if !self
+            .runtime
+            .as_embedded()
+            .is_some_and(|it| it.service.end_loan_now(&it.caller, &request))
+        {
+            let runtime = self.runtime.clone();
+            self.tokio.spawn(async move { runtime.call::<op::EndLoan>(request).await });
         }
     }
 }
@@ -145,18 +172,6 @@ impl Runtime {
     pub fn audit(&self, subject: impl Display) -> Audit {
         Audit { runtime: self.clone(), subject: subject.to_string(), last: None }
     }
-
-    /// Replaces the operator's settings at once, and stops following `config.toml`. If they have a
-    /// mistake, the old ones stay. Only an embedded runtime can do this.
-    pub async fn configure(&self, network: Network) -> Result<()> {
-        let remote = || {
-            Error::new(ErrorKind::Unsupported, "only an embedded runtime can be configured")
-                .with_remedy("edit config.toml in its home")
-        };
-        let caller = self.caller().ok_or_else(remote)?;
-        caller.require(crate::Role::Admin)?;
-        caller.configure(network).await
-    }
 }
 
 /// The requests that `ask` rules hold. Each also comes as an [event](crate::EventKind::Asked), and
@@ -170,9 +185,23 @@ impl Approvals {
         self.0.call::<op::ListApprovals>(Nothing {}).await
     }
 
-    /// Answers one. If it waits no longer, this fails with [`ErrorKind::NotFound`].
+    /// Answers one of them.
+    ///
+    /// ```no_run
+    /// # async fn example(runtime: space_sandbox::Runtime) -> space_sandbox::Result<()> {
+    /// use space_sandbox::Answer;
+    ///
+    /// for approval in runtime.approvals().list().await? {
+    ///     runtime.approvals().answer(approval.id, Answer::Deny).await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `NotFound` if it waits no longer.
     pub async fn answer(&self, approval: ApprovalId, answer: Answer) -> Result<()> {
-        self.0.call::<op::AnswerApproval>(requests::Reply { approval, answer }).await
+        self.0.call::<op::AnswerApproval>(requests::AnswerApproval { approval, answer }).await
     }
 }
 
@@ -203,24 +232,3 @@ impl IntoFuture for Audit {
         })
     }
 }
-
-/// Gives a builder with a field `request.access` its setters.
-macro_rules! access_setters {
-    ($about:literal) => {
-        #[doc = $about]
-        pub fn policy(mut self, policy: crate::Policy) -> Self {
-            self.request.access.policy = Some(policy);
-            self
-        }
-
-        /// The value of a secret that the policy names. It is kept in the runtime's memory alone.
-        pub fn secret(mut self, name: impl Into<String>, value: impl Into<crate::Secret>) -> Self {
-            self.request
-                .access
-                .secrets
-                .insert(name.into(), crate::api::requests::Value(value.into()));
-            self
-        }
-    };
-}
-pub(crate) use access_setters;

@@ -1,18 +1,14 @@
 //! Agents, and how a sandbox passes from one to another.
 
-use std::{collections::BTreeMap, time::SystemTime};
+use std::collections::BTreeMap;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use space_core::{Dropped, GrantId, Permissions, Result, SandboxId, schema::Time};
-
-use crate::{
-    Pending, Runtime, Sandbox,
-    api::{
-        op,
-        requests::{self, Nothing, OnAgent, OnGrant, SetAgent},
-    },
+use space_api::{
+    Pending, op,
+    requests::{self, Nothing, OnAgent, OnGrant, SetAgent},
 };
+use space_core::{GrantId, Permissions, Result};
+
+use crate::{Grant, Runtime, Sandbox};
 
 /// The agents of a namespace. Each has a ceiling on what it and its sandboxes may do, and
 /// [`Runtime::agent`] acts as one.
@@ -29,6 +25,20 @@ impl Runtime {
 impl Agents {
     /// Makes an agent, or replaces its ceiling. That applies at once to all that it holds or has
     /// passed on, though a higher one brings back nothing that a hand-off dropped.
+    ///
+    /// ```no_run
+    /// # async fn example(runtime: space_sandbox::Runtime) -> space_sandbox::Result<()> {
+    /// use space_sandbox::{Permissions, Policy};
+    ///
+    /// runtime.agents().set("coder", Permissions::new().network(Policy::package_managers())).await?;
+    /// let sandbox = runtime.agent("coder")?.sandboxes().create("python").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if the name or a rule has a mistake, and `PermissionDenied` for a caller who is
+    /// an agent.
     pub async fn set(&self, name: &str, ceiling: Permissions) -> Result<()> {
         self.0.call::<op::SetAgent>(SetAgent { agent: name.parse()?, ceiling }).await
     }
@@ -53,32 +63,6 @@ impl Agents {
     }
 }
 
-/// How an agent came to hold a sandbox: it made it, or was handed it, or was delegated a fork.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Grant {
-    /// What it is revoked by.
-    pub id: GrantId,
-    /// The agent.
-    pub agent: String,
-    /// The sandbox that it was made for.
-    pub sandbox: SandboxId,
-    /// The agent that held that before.
-    pub from: Option<String>,
-    /// The original, if it is a delegation.
-    pub forked_from: Option<SandboxId>,
-    /// When it was made.
-    #[serde(with = "humantime_serde")]
-    #[schemars(with = "Time")]
-    pub time: SystemTime,
-    /// What the sender had to say. Only a sandbox's latest grant keeps this.
-    pub note: Option<String>,
-    /// What the sender held and the agent did not get. Only the latest grant keeps this.
-    pub dropped: Vec<Dropped>,
-    /// Whether it has been revoked.
-    pub revoked: bool,
-}
-
 impl Sandbox {
     /// Passes a durable sandbox to an agent in one step, with its processes and its workspace.
     ///
@@ -87,9 +71,28 @@ impl Sandbox {
     /// processes go on. Loans and approvals end, and the guest's connections are judged again.
     ///
     /// Data that is in the sandbox goes with it, whoever was permitted to fetch that.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// let grant = sandbox.hand_off("reviewer").note("The tests pass.").await?;
+    /// for dropped in &grant.dropped {
+    ///     println!("it has lost {dropped}");
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `NotFound` if there is no such agent, and `InvalidInput` if the sandbox is ephemeral. After a
+    /// failure the sender still holds it.
     pub fn hand_off(&self, agent: impl Into<String>) -> HandOff {
-        let (sandbox, to) = (self.key(), agent.into());
-        let request = requests::HandOff { sandbox, to, only: None, note: None, fork: None };
+        let request = requests::HandOff {
+            sandbox: self.key(),
+            to: agent.into(),
+            only: None,
+            note: None,
+            fork: None,
+        };
         HandOff { runtime: self.runtime().clone(), request }
     }
 

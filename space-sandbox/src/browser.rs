@@ -1,7 +1,7 @@
 //! A template in which Chromium is running.
 
 use space_core::{Result, Size};
-use space_guest::trust;
+use space_protocol::trust;
 
 use crate::{BuildTemplate, DevTools, Sandbox};
 

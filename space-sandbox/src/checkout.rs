@@ -3,57 +3,30 @@
 use std::path::PathBuf;
 
 use base64::prelude::*;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use space_api::{errors::unexpected_reply, op, requests};
 use space_core::Result;
-use space_git::{Changes, Commit, Conflict, Submission};
 
-use crate::{
-    Sandbox,
-    api::{op, requests},
-};
-
-/// What came of [`Sandbox::sync`].
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Synced {
-    /// The head of the branch that was brought in.
-    pub head: Commit,
-    /// The files that have conflict markers now. Edit them, and submit.
-    pub conflicts: Vec<String>,
-}
-
-/// What came of [`Sandbox::apply`].
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-#[must_use = "there may be conflicts"]
-pub struct Applied {
-    /// The files that were added, changed or deleted, in order.
-    pub paths: Vec<String>,
-    /// Those that are new.
-    #[serde(default)]
-    pub added: Vec<String>,
-    /// Those that have another content, mode or type.
-    #[serde(default)]
-    pub changed: Vec<String>,
-    /// Those that are gone.
-    #[serde(default)]
-    pub deleted: Vec<String>,
-    /// If there is one, no file was changed.
-    pub conflicts: Vec<Conflict>,
-}
-
-impl From<Changes> for Applied {
-    fn from(Changes { added, changed, deleted }: Changes) -> Self {
-        let mut paths = [&added[..], &changed, &deleted].concat();
-        paths.sort();
-        Self { paths, added, changed, deleted, conflicts: Vec::new() }
-    }
-}
+use crate::{Applied, Commit, Sandbox, Submission, Synced};
 
 impl Sandbox {
     /// Commits all changes in `/workspace`, and lands them on its branch, merged with what others
     /// have landed meanwhile. No hook runs. It is safe to repeat, after a rewind too.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// use space_sandbox::Submission;
+    ///
+    /// if let Submission::Rejected { .. } = sandbox.submit("Fix the parser").await? {
+    ///     let to_resolve = sandbox.sync().await?.conflicts;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if it has no workspace, and `PermissionDenied` for a branch or a path that it may
+    /// not write. `Conflict` names files that cannot be submitted as they are. A merge conflict is no
+    /// error, but a [`Submission`].
     pub async fn submit(&self, message: impl Into<String>) -> Result<Submission> {
         let request = requests::Submit { sandbox: self.key(), message: message.into() };
         self.runtime().call::<op::SubmitWork>(request).await
@@ -77,12 +50,27 @@ impl Sandbox {
     /// came from a directory, and else those that are not yet on its branch.
     pub async fn diff(&self) -> Result<Vec<u8>> {
         let patch = self.call::<op::DiffWork>().await?;
-        BASE64_STANDARD.decode(patch).map_err(|_| crate::call::out_of_place())
+        BASE64_STANDARD.decode(patch).map_err(|_| unexpected_reply())
     }
 
     /// Makes its [changes](Self::diff) in the directory that its workspace came from, merged with what
     /// has been done there since. It makes all of them or none, whatever stops it. The index and the
     /// branches there are not touched.
+    ///
+    /// ```no_run
+    /// # async fn example(runtime: space_sandbox::Runtime) -> space_sandbox::Result<()> {
+    /// runtime.workspaces().create("project").directory(".").await?;
+    /// let sandbox = runtime.sandboxes().create("python").workspace("project").await?;
+    /// sandbox.shell("black .").status().await?;
+    /// println!("{:?}", sandbox.apply().await?.changed);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if its workspace did not come from a directory. `Conflict` names files that are
+    /// in the way or cannot be carried. Lines that both sides have changed are no error, but
+    /// [`Applied::conflicts`].
     pub async fn apply(&self) -> Result<Applied> {
         self.call::<op::ApplyWork>().await
     }

@@ -1,4 +1,4 @@
-//! The way to a runtime in another process, and the hooks that stay in this one.
+//! Connects to a runtime in another process, and runs the hooks that stay in this one.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -8,19 +8,17 @@ use std::{
     time::Duration,
 };
 
+use space_api::{
+    Operation, Pending, Principal,
+    http::{Address, Client, Endpoint, HttpClient},
+    op,
+    replies::Question,
+    requests::{AnswerApproval, AwaitQuestions, Nothing, ProvideSecret, SecretValue},
+};
 use space_core::{ApprovalId, Approver, Credentials, ErrorKind, Progress, Result, Secret, Step};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{
-    Pending, Runtime,
-    api::{
-        Operation,
-        client::{Client, Wire},
-        op,
-        requests::{Attend, Nothing, Provide, Question, Reply, Value},
-    },
-    runtime::Party,
-};
+use crate::Runtime;
 
 /// How soon a server that is away is tried again.
 const RETRY: Duration = Duration::from_millis(250);
@@ -28,17 +26,8 @@ const RETRY: Duration = Duration::from_millis(250);
 /// The request of [`Runtime::connect`]. Await it.
 #[must_use = "nothing happens until this is awaited"]
 pub struct Connect {
-    pub(crate) address: Address,
-    pub(crate) key: Option<Secret>,
-    pub(crate) authority: Option<PathBuf>,
-    pub(crate) progress: Progress,
+    pub(crate) endpoint: Endpoint,
     pub(crate) hooks: Hooks,
-}
-
-#[derive(Debug)]
-pub(crate) enum Address {
-    Socket(PathBuf),
-    Url(String),
 }
 
 #[derive(Clone, Default)]
@@ -54,6 +43,18 @@ impl Runtime {
     /// Its handles work as those of an embedded one, and those of durable sandboxes outlast a restart
     /// of it. Where a call makes the runtime read or write a file, as a build or an export does, the
     /// path is one on the runtime's host.
+    ///
+    /// ```no_run
+    /// # async fn example() -> space_sandbox::Result<()> {
+    /// use space_sandbox::Runtime;
+    ///
+    /// let runtime = Runtime::connect("https://space.example.test:7700").key("the API key").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `Unavailable` if nothing answers there, and `Unauthenticated` if the key is missing or wrong.
     pub fn connect(url: &str) -> Connect {
         let socket = url.strip_prefix("unix:").map(|path| Address::Socket(path.into()));
         Connect::to(socket.unwrap_or_else(|| Address::Url(url.into())))
@@ -62,19 +63,22 @@ impl Runtime {
 
 impl Connect {
     pub(crate) fn to(address: Address) -> Self {
-        let (key, authority, progress, hooks) = Default::default();
-        Self { address, key, authority, progress, hooks }
+        let endpoint =
+            Endpoint { address, key: None, authority: None, progress: Progress::default() };
+        Self { endpoint, hooks: Hooks::default() }
     }
 
     /// The [API key](crate::Keys), which any server but a home's own socket needs. The handles act in
     /// its namespace, and as its agent.
-    pub fn key(self, key: impl Into<Secret>) -> Self {
-        Self { key: Some(key.into()), ..self }
+    pub fn key(mut self, key: impl Into<Secret>) -> Self {
+        self.endpoint.key = Some(key.into());
+        self
     }
 
     /// Trusts the certificates in this PEM file, in place of the system's.
-    pub fn authority(self, path: impl Into<PathBuf>) -> Self {
-        Self { authority: Some(path.into()), ..self }
+    pub fn authority(mut self, path: impl Into<PathBuf>) -> Self {
+        self.endpoint.authority = Some(path.into());
+        self
     }
 
     /// Answers `ask` rules from this process, until the runtime's last handle goes: those of the key's
@@ -93,8 +97,9 @@ impl Connect {
     }
 
     /// Calls `listener` as downloads, imports and builds go on. It must not block.
-    pub fn progress(self, listener: impl Fn(Step<'_>) + Send + Sync + 'static) -> Self {
-        Self { progress: Progress::new(listener), ..self }
+    pub fn progress(mut self, listener: impl Fn(Step<'_>) + Send + Sync + 'static) -> Self {
+        self.endpoint.progress = Progress::new(listener);
+        self
     }
 }
 
@@ -104,13 +109,14 @@ impl IntoFuture for Connect {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
-            let (client, hooks) = (Arc::new(Client::new(&self)?), self.hooks);
+            let client = Arc::new(Client::new(&self.endpoint)?);
+            let hooks = self.hooks;
             let about = client.perform::<op::GetRuntime>(None, Nothing {}, None).await?;
             if hooks.approver.is_some() || hooks.credentials.is_some() {
                 // This reports a role that is too low, and makes the runtime count on the hooks.
                 client.perform::<op::AwaitQuestions>(None, hooks.request(None), None).await?;
-                let attend = hooks.attend(client.wire.clone());
-                tokio::spawn(client.closed().run_until_cancelled_owned(attend));
+                let answer_questions = hooks.answer_questions(client.http.clone());
+                tokio::spawn(client.closed().run_until_cancelled_owned(answer_questions));
             }
             if about.is_cluster {
                 client.keep_session();
@@ -121,25 +127,30 @@ impl IntoFuture for Connect {
 }
 
 impl Hooks {
-    fn request(&self, known: Option<BTreeSet<ApprovalId>>) -> Attend {
-        Attend { approvals: self.approver.is_some(), secrets: self.credentials.is_some(), known }
+    fn request(&self, known: Option<BTreeSet<ApprovalId>>) -> AwaitQuestions {
+        AwaitQuestions {
+            approvals: self.approver.is_some(),
+            secrets: self.credentials.is_some(),
+            known,
+        }
     }
 
     /// Keeps a task for each open question.
-    async fn attend(self, wire: Wire) {
+    async fn answer_questions(self, http: HttpClient) {
         let mut tasks = HashMap::new();
         loop {
             let request = self.request(Some(tasks.keys().copied().collect()));
-            let Ok(open) = wire.perform::<op::AwaitQuestions>(None, None, request, None).await
+            let Ok(open) = http.perform::<op::AwaitQuestions>(None, None, request, None).await
             else {
                 tokio::time::sleep(RETRY).await;
                 continue;
             };
             let mut before = std::mem::take(&mut tasks);
             for question in open {
-                let (id, hooks, wire) = (question.id(), self.clone(), wire.clone());
+                let id = question.id();
+                let (hooks, http) = (self.clone(), http.clone());
                 let answer = async move {
-                    if let Err(error) = hooks.answer(question, &wire).await {
+                    if let Err(error) = hooks.answer(question, &http).await {
                         tracing::debug!(%error, "an answer was not taken");
                     }
                 };
@@ -152,20 +163,23 @@ impl Hooks {
         }
     }
 
-    async fn answer(&self, question: Question, wire: &Wire) -> Result<()> {
+    async fn answer(&self, question: Question, http: &HttpClient) -> Result<()> {
         match (question, &self.approver, &self.credentials) {
             (Question::Approval(approval), Some(approver), _) => {
-                let party = Party { namespace: approval.namespace.parse()?, agent: None };
-                let reply =
-                    Reply { approval: approval.id, answer: approver.decide(&approval).await };
-                deliver::<op::AnswerApproval>(wire, Some(&party), reply).await
+                let principal = Principal { namespace: approval.namespace.parse()?, agent: None };
+                let reply = AnswerApproval {
+                    approval: approval.id,
+                    answer: approver.decide(&approval).await,
+                };
+                deliver::<op::AnswerApproval>(http, Some(&principal), reply).await
             }
             (Question::Secret { id, request }, _, Some(credentials)) => {
                 let fetched = credentials.fetch(&request).await;
-                let (error, secret) = (fetched.as_ref().err().cloned(), fetched.ok().flatten());
-                let (valid_for, value) = secret.map(|it| (it.lifetime(), Value(it))).unzip();
-                let reply = Provide { question: id, value, valid_for, error };
-                deliver::<op::ProvideSecret>(wire, None, reply).await
+                let error = fetched.as_ref().err().cloned();
+                let secret = fetched.ok().flatten();
+                let (valid_for, value) = secret.map(|it| (it.lifetime(), SecretValue(it))).unzip();
+                let reply = ProvideSecret { question: id, value, valid_for, error };
+                deliver::<op::ProvideSecret>(http, None, reply).await
             }
             _ => Ok(()),
         }
@@ -173,13 +187,13 @@ impl Hooks {
 }
 
 /// Tries for as long as the question is open, as its task is then ended.
-async fn deliver<O: Operation<Reply = (), Request: Clone>>(
-    wire: &Wire,
-    party: Option<&Party>,
+async fn deliver<O: Operation<Reply = ()>>(
+    http: &HttpClient,
+    principal: Option<&Principal>,
     answer: O::Request,
 ) -> Result<()> {
     loop {
-        match wire.perform::<O>(party, None, answer.clone(), None).await {
+        match http.perform::<O>(principal, None, answer.clone(), None).await {
             Err(error)
                 if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::RateLimited) =>
             {
@@ -192,6 +206,6 @@ async fn deliver<O: Operation<Reply = (), Request: Clone>>(
 
 impl fmt::Debug for Connect {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Connect").field("address", &self.address).finish_non_exhaustive()
+        f.debug_struct("Connect").field("address", &self.endpoint.address).finish_non_exhaustive()
     }
 }

@@ -1,29 +1,43 @@
 //! A sandbox's checkpoints, rewinds and forks.
 
-use std::{
-    fmt,
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use space_api::{
+    Pending,
+    errors::unexpected_reply,
+    op,
+    requests::{self, When},
+};
 use space_core::{CheckpointId, Result, uninterrupted};
 
 use crate::{
-    Checkpoint, Pending, Sandbox,
-    api::{
-        op,
-        requests::{self, When},
-    },
-    limits::choice_setters,
+    Checkpoint, Rewound, Sandbox,
+    setters::{access_setters, choice_setters},
 };
 
 impl Sandbox {
     /// Saves its disk, memory and processes. It goes on as it was, and so do its open streams.
+    ///
+    /// ```no_run
+    /// # use space_sandbox::{Result, Runtime, Sandbox};
+    /// # async fn example(runtime: Runtime, sandbox: Sandbox) -> Result<()> {
+    /// let checkpoint = sandbox.checkpoint().label("tests pass").await?;
+    /// let copy = runtime.sandboxes().create(&checkpoint).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `StorageFull` if the host's disk or the home's budget has no room. The sandbox goes on, and its
+    /// next checkpoint is whole.
     pub fn checkpoint(&self) -> TakeCheckpoint {
         TakeCheckpoint {
             sandbox: self.clone(),
-            request: requests::Save { sandbox: self.key(), label: None, disk_only: false },
+            request: requests::TakeCheckpoint {
+                sandbox: self.key(),
+                label: None,
+                disk_only: false,
+            },
         }
     }
 
@@ -39,6 +53,19 @@ impl Sandbox {
     /// It keeps its name, labels, user, directory and environment. Calls and streams from before end
     /// with [`Interrupted`](crate::ErrorKind::Interrupted), and [`attach`](Self::attach) finds the
     /// processes of the checkpoint.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// let before = sandbox.checkpoint().await?;
+    /// sandbox.shell("rm -rf /usr").status().await?;
+    /// let undo = sandbox.rewind(&before).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `NotFound` if there is no such checkpoint, or none that old. `Corrupt` if it is damaged, and
+    /// `Incompatible` if this host cannot restore its memory.
     pub fn rewind(&self, to: impl Into<Moment>) -> Rewind {
         Rewind {
             sandbox: self.clone(),
@@ -51,6 +78,19 @@ impl Sandbox {
     ///
     /// The kernel's random generator is reseeded in the fork. One inside a running program, such as
     /// Python's `random`, needs an [after-restore hook](crate::BuildTemplate::after_restore).
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// for (seed, fork) in sandbox.fork().many(8).await?.into_iter().enumerate() {
+    ///     fork?.command("./search").arg(seed.to_string()).status().await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `AlreadyExists` if the name is taken. `QuotaExceeded`, `HostFull` or `StorageFull` if there is
+    /// no room. The original goes on in each case.
     pub fn fork(&self) -> Fork {
         Fork { sandbox: self.clone(), request: requests::Fork::of(self.key()) }
     }
@@ -65,7 +105,7 @@ pub struct Moment(When);
 
 impl From<&Checkpoint> for Moment {
     fn from(checkpoint: &Checkpoint) -> Self {
-        checkpoint.id.into()
+        checkpoint.id().into()
     }
 }
 
@@ -87,7 +127,7 @@ impl From<SystemTime> for Moment {
 #[must_use = "nothing happens until this is awaited"]
 pub struct TakeCheckpoint {
     sandbox: Sandbox,
-    request: requests::Save,
+    request: requests::TakeCheckpoint,
 }
 
 impl TakeCheckpoint {
@@ -136,40 +176,6 @@ impl Rewind {
     }
 }
 
-/// What a rewind has done. As text it says so in a sentence or two.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Rewound {
-    /// Where it has landed.
-    pub to: Checkpoint,
-    /// Whether that has the disk alone, so that the sandbox has booted.
-    pub processes_lost: bool,
-    /// A later checkpoint of the disk alone, which a rewind to a time passed over for one with memory.
-    pub skipped: Option<CheckpointId>,
-    /// The present that it has left, if that was saved.
-    #[schemars(with = "Nullable<Checkpoint>")]
-    pub undo: Option<Checkpoint>,
-}
-
-/// A field that is always there, and may be null.
-#[derive(JsonSchema)]
-#[schemars(inline)]
-struct Nullable<T>(Option<T>);
-
-impl fmt::Display for Rewound {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let time = humantime_serde::re::humantime::format_rfc3339_seconds(self.to.created);
-        write!(f, "rewound to {}, of {time}, ", self.to.id)?;
-        f.write_str(match self.processes_lost {
-            true => "which has the disk alone: its processes are lost, and it has booted",
-            false => "with its processes",
-        })?;
-        self.skipped.iter().try_for_each(|later| {
-            write!(f, "; {later} has later files but no processes, and was passed over")
-        })
-    }
-}
-
 impl IntoFuture for Rewind {
     type Output = Result<Option<Checkpoint>>;
     type IntoFuture = Pending<Option<Checkpoint>>;
@@ -189,7 +195,7 @@ pub struct Fork {
 
 impl Fork {
     choice_setters!();
-    crate::access::access_setters!(
+    access_setters!(
         "What it may reach. By default it has its original's policy, grants and secrets."
     );
 
@@ -207,8 +213,8 @@ impl Fork {
 
     /// How long to wait for room in the host's [memory budget](crate::RuntimeBuilder::memory_budget),
     /// before it fails with [`HostFull`](crate::ErrorKind::HostFull). By default it does not wait.
-    pub fn wait(mut self, patience: Duration) -> Self {
-        self.request.wait = Some(patience);
+    pub fn wait(mut self, timeout: Duration) -> Self {
+        self.request.wait = Some(timeout);
         self
     }
 
@@ -240,6 +246,6 @@ impl IntoFuture for Fork {
     type IntoFuture = Pending<Sandbox>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async { self.make().await?.pop().ok_or_else(crate::call::out_of_place)? })
+        Box::pin(async { self.make().await?.pop().ok_or_else(unexpected_reply)? })
     }
 }

@@ -1,61 +1,14 @@
 //! API keys and port tokens, which let others in through a server.
 
-use std::{
-    fmt,
-    time::{Duration, SystemTime},
+use std::time::Duration;
+
+use space_api::{
+    Pending, op,
+    requests::{self, Nothing, OnKey},
 };
+use space_core::{KeyId, Result, Role};
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use space_core::{KeyId, Result, Role, schema::Time};
-
-use crate::{
-    Pending, Runtime, Sandbox,
-    api::{
-        op,
-        requests::{self, Nothing, OnKey},
-    },
-};
-
-/// What is known of an API key. Of the key itself, only a hash is stored.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Key {
-    /// What it is revoked by.
-    pub id: KeyId,
-    /// The tenant that it acts for. An admin's key can name another.
-    pub namespace: String,
-    /// What it may do.
-    pub role: Role,
-    /// The agent that it acts as, whose ceiling it has.
-    pub agent: Option<String>,
-    /// What it is for, in words.
-    pub label: Option<String>,
-    /// When it was made.
-    #[serde(with = "humantime_serde")]
-    #[schemars(with = "Time")]
-    pub created: SystemTime,
-    /// When it stops working.
-    #[serde(with = "humantime_serde")]
-    #[schemars(with = "Option<Time>")]
-    pub expires: Option<SystemTime>,
-}
-
-/// A key that has just been made. This is the only time that its secret is told.
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct NewKey {
-    /// What is known of it.
-    pub key: Key,
-    /// What a client sends. It has the form that the E2B SDKs expect. `Debug` hides it.
-    pub secret: String,
-}
-
-impl fmt::Debug for NewKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("NewKey").field("key", &self.key).finish_non_exhaustive()
-    }
-}
+use crate::{Key, NewKey, Runtime, Sandbox};
 
 /// The API keys of a namespace. An operator manages those of agents and viewers, and an admin all.
 #[derive(Clone, Debug)]
@@ -70,6 +23,19 @@ impl Runtime {
 
 impl Keys {
     /// Makes one of up to 4096 keys. It expires no later than the key that makes it.
+    ///
+    /// ```no_run
+    /// # async fn example(runtime: space_sandbox::Runtime) -> space_sandbox::Result<()> {
+    /// use space_sandbox::Role;
+    ///
+    /// let key = runtime.keys().create(Role::Agent).agent("coder").label("CI").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `PermissionDenied` for a role that the caller does not manage, and `QuotaExceeded` past the
+    /// limit.
     pub fn create(&self, role: Role) -> CreateKey {
         let request = requests::CreateKey { role, agent: None, label: None, lifetime: None };
         CreateKey { runtime: self.0.clone(), request }

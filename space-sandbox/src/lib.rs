@@ -38,117 +38,122 @@
 //!
 //! Handles are cheap to clone, `Send` and `Sync`, and need a Tokio runtime with I/O and time
 //! enabled. A lifecycle call that has begun runs to its end even if its future is dropped.
+//!
+//! # Errors
+//!
+//! Every call fails with an [`Error`], whose [`ErrorKind`] is what a program matches on. A method lists
+//! the kinds that are particular to it. These can come from any:
+//!
+//! | Kind | When |
+//! |---|---|
+//! | `InvalidInput` | An argument is wrong, or too large. |
+//! | `PermissionDenied` | The caller's role is too low, or another agent holds the sandbox. |
+//! | `NotFound` | The sandbox was removed. |
+//! | `Interrupted` | The runtime has closed, or the sandbox was rewound, suspended or stopped meanwhile. |
+//! | `VmFailed`, `TimedOut` | The VM has died, or its guest does not answer. |
+//! | `Unavailable`, `Unauthenticated`, `RateLimited` | A connected runtime is away, or refuses the key. |
+//!
+//! A call that wakes a sandbox can also fail as [`Sandbox::resume`] does.
+//!
+//! # Features
+//!
+//! | Feature | Default | What it adds |
+//! |---|---|---|
+//! | `engine` | yes | Runs VMs in this process, on Linux. Each feature below but `client` turns it on. |
+//! | `client` | yes | [`Runtime::connect`], on Linux and macOS. Alone, it has no VMM and no storage. |
+//! | `btrfs` | yes | Btrfs storage. It needs libbtrfsutil and libclang to build. |
+//! | `bucket` | yes | Push and pull, to a directory or to S3. |
+//! | `download` | yes | Images from registries, and the pinned Firecracker and kernel. |
+//! | `cluster` | no | Control planes, nodes, and state in PostgreSQL. |
+//! | `conformance` | no | The suites that every backend must pass. |
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+#[cfg(not(any(feature = "engine", feature = "client")))]
+compile_error!(
+    "space-sandbox needs the feature `engine` to run sandboxes, or `client` to connect to a runtime"
+);
 
 mod access;
 mod agents;
-#[doc(hidden)]
-pub mod api;
+#[cfg(feature = "engine")]
+pub mod backend;
 mod browser;
+#[cfg(feature = "engine")]
 mod builder;
-mod call;
 mod checkout;
 mod checkpoint;
-#[cfg(feature = "cluster")]
-mod cluster;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 #[cfg(feature = "client")]
 mod connect;
 mod devtools;
-mod doctor;
-mod engine;
-mod event;
-mod files;
 mod history;
-mod info;
 mod keys;
-mod limits;
-mod moving;
 mod nodes;
 mod notes;
-mod pool;
+mod pools;
 mod port;
-mod process;
 mod removal;
 mod runtime;
 mod sandbox;
 mod sandboxes;
-mod settings;
-mod stored;
-mod template;
-mod usage;
+pub mod serve;
+mod setters;
+mod template_builder;
+mod templates;
+mod transfer;
 mod workspaces;
 
 pub use access::{Approvals, Audit, Loan, SandboxSecret};
-pub use agents::{Agents, Grant, HandOff};
+pub use agents::{Agents, HandOff};
 /// Implement this crate's traits with it.
 pub use async_trait::async_trait;
-pub use builder::RuntimeBuilder;
-pub use checkout::{Applied, Synced};
-pub use checkpoint::{Ancestor, Checkpoint, Checkpoints, Reason};
-#[cfg(feature = "cluster")]
-pub use cluster::Cluster;
+#[cfg(feature = "engine")]
+pub use builder::{Finding, RuntimeBuilder, Severity};
+pub use checkpoint::Checkpoints;
 #[cfg(feature = "client")]
 pub use connect::Connect;
 pub use devtools::DevTools;
-pub use doctor::{Finding, Severity};
-pub use event::{Event, EventKind, Events};
-pub use files::{
-    Change, ChangeKind, CreateFile, Download, FileKind, FileReader, FileWriter, Files, Metadata,
-    OpenFile, Upload, Watch, Watcher,
-};
-pub use history::{Fork, Moment, Rewind, Rewound, TakeCheckpoint};
-pub use info::{Recovery, SandboxInfo, State};
-pub use keys::{CreateKey, Key, Keys, NewKey};
-pub use limits::{Idle, Quota, RecoverFrom, Timeline};
-pub use moving::{Bucket, Sent};
-pub use nodes::{NodeInfo, Nodes};
+pub use history::{Fork, Moment, Rewind, TakeCheckpoint};
+pub use keys::{CreateKey, Keys};
+pub use nodes::Nodes;
 pub use notes::{Notes, PutNote, SearchNotes};
-pub use pool::{PoolInfo, Pools, SetPool};
-pub use port::{Forward, PortStream};
-pub use process::{
-    Child, ChildInput, ChildOutput, Command, ExitStatus, Output, ProcessId, ProcessInfo, Signal,
-    Stdio,
-};
-pub use removal::{PendingWork, Removal, Removed};
+pub use pools::{Pools, SetPool};
+pub use port::Forward;
+pub use removal::Removal;
 pub use runtime::{Runtime, Shutdown};
 pub use sandbox::{Sandbox, Update};
 pub use sandboxes::{CreateSandbox, Sandboxes, Source};
+pub use space_api::{
+    guest::{
+        Change, ChangeKind, Child, ChildInput, ChildOutput, Command, CreateFile, Download,
+        ExitStatus, FileKind, FileReader, FileWriter, Files, Metadata, OpenFile, Output,
+        PortStream, ProcessId, ProcessInfo, Signal, Stdio, Upload, Watch, Watcher,
+    },
+    types::{
+        Ancestor, Applied, Bucket, Checkpoint, Event, EventKind, Events, Grant, Idle, Key, NewKey,
+        NodeInfo, PendingWork, PoolInfo, Quota, Reason, RecoverFrom, Recovery, Removed, Rewound,
+        SandboxInfo, Sent, State, Synced, Template, Timeline, Usage, Workspace,
+    },
+};
+#[cfg(feature = "cluster")]
+pub use space_cluster::Cluster;
 pub use space_core::{
     Answer, Approval, ApprovalId, Approver, Aspect, Attempt, CheckpointId, Credentials, Digest,
     Dropped, Error, ErrorKind, GrantId, Inspection, Inspector, IsolationInfo, IsolationLevel,
     KeyId, Note, Permissions, Policy, PullPolicy, Resources, Result, Role, Rule, Ruling, SandboxId,
     Secret, SecretRequest, Size, Step, StorageInfo, Wall,
+    audit::{Decision, Outcome},
+    git::{Commit, Conflict, Hunk, Submission},
 };
-pub use space_git::{Commit, Conflict, Hunk, Submission};
-pub use space_net::{Decision, Network, Outcome, SecretSource};
+#[cfg(feature = "engine")]
+pub use space_net::{Network, SecretSource};
+#[cfg(feature = "engine")]
 pub use space_vmm::Backend;
-pub use template::{BuildTemplate, Template, Templates};
-pub use usage::Usage;
-pub use workspaces::{CreateWorkspace, PullWorkspace, PushWorkspace, Workspace, Workspaces};
-
-/// The traits to implement for another VMM, storage, state store, note store or pool, and those built in.
-pub mod backend {
-    pub use space_core::{
-        Adopt, Document, Isolation, Launch, Machine, NoteStore, Pool, Query, Room, Save, Shelf,
-        StateStore, Stock, Storage, Survey, Transport, Volume,
-    };
-    #[cfg(feature = "btrfs")]
-    pub use space_store::Btrfs;
-    pub use space_store::{Directory, Sqlite};
-
-    pub use crate::pool::ByDemand;
-
-    /// The state and the notes of one runtime, in the PostgreSQL database at `url`.
-    #[cfg(feature = "cluster")]
-    pub async fn postgres(url: &str) -> crate::Result<impl StateStore + NoteStore + use<>> {
-        space_store::Postgres::connect(url).await
-    }
-}
+pub use template_builder::BuildTemplate;
+pub use templates::Templates;
+pub use workspaces::{CreateWorkspace, PullWorkspace, PushWorkspace, Workspaces};
 
 #[cfg(doctest)]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;
-
-/// What a builder becomes when it is awaited.
-type Pending<T> = std::pin::Pin<Box<dyn Future<Output = Result<T>> + Send>>;

@@ -1,14 +1,12 @@
 //! What agents have learned.
 
+use space_api::{
+    Pending, op,
+    requests::{self, Nothing, OnNote},
+};
 use space_core::{Note, Result};
 
-use crate::{
-    Pending, Runtime,
-    api::{
-        op,
-        requests::{self, Nothing, OnNote},
-    },
-};
+use crate::Runtime;
 
 /// The notes of a namespace, in notebooks such as one for each agent and one for the team.
 ///
@@ -28,6 +26,17 @@ impl Runtime {
 impl Notes {
     /// Writes the next version of a note. A key is one line of up to 256 bytes, and a text has up to
     /// 1 MiB. Await it for the version.
+    ///
+    /// ```no_run
+    /// # async fn example(runtime: space_sandbox::Runtime) -> space_sandbox::Result<()> {
+    /// runtime.notes().put("team", "build", "Run make with -j2.").tag("tips").await?;
+    /// let found = runtime.notes().search("make").notebook("team").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `QuotaExceeded` if the notebook is full, and `PermissionDenied` if an agent may not write the notebook.
     pub fn put(&self, notebook: &str, key: &str, text: impl Into<String>) -> PutNote {
         let (notebook, key, text) = (notebook.into(), key.into(), text.into());
         let request = requests::PutNote { notebook, key, text, tags: Vec::new(), if_version: None };

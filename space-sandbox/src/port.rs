@@ -1,32 +1,21 @@
+//! Connections to a sandbox's ports.
+
 use std::{net::SocketAddr, time::Duration};
 
 use space_core::{Context, Error, Result};
-use space_guest::{
-    message::{Reply, Request},
-    packet::CHUNK,
-};
+use space_protocol::packet::CHUNK;
 use tokio::{
     net::{TcpListener, TcpStream},
     task::JoinSet,
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{
-    Sandbox,
-    call::{Call, read_through, write_through},
-};
+use crate::{PortStream, Sandbox};
 
 /// A forward accepts no more until one ends, so that streams are left for commands.
 const MAX_CONNECTIONS: usize = 1024;
 /// A failed `accept` mostly means that descriptors have run out.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
-
-/// A TCP connection to a port of a sandbox.
-#[derive(Debug)]
-pub struct PortStream(Call);
-
-read_through!(PortStream.0);
-write_through!(PortStream.0);
 
 /// A host address that leads to a port of a sandbox, until this is dropped.
 #[derive(Debug)]
@@ -71,16 +60,37 @@ impl Forward {
 impl Sandbox {
     /// Connects to a TCP port on the guest's loopback, IPv4 or IPv6. The connection goes on through
     /// pauses and checkpoints. In a fork, the guest's end of it is closed.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// use tokio::io::AsyncWriteExt;
+    ///
+    /// let mut stream = sandbox.connect(6379).await?;
+    /// stream.write_all(b"PING\r\n").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `Unavailable` if nothing listens there.
     pub async fn connect(&self, port: u16) -> Result<PortStream> {
-        let connect = async {
-            let mut call = self.guest().await?.call(&Request::Connect(port)).await?;
-            call.expect(Reply::Ready).await.map(|()| PortStream(call))
-        };
+        let connect = async { space_api::guest::connect(&self.guest().await?, port).await };
         connect.await.map_err(|error: Error| error.during(format!("cannot connect to port {port}")))
     }
 
     /// Listens on `address`, where port 0 means any, and [connects](Self::connect) each client to
     /// `port`, up to 1024 at once. Whoever can reach the address can reach the port.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// let forward = sandbox.forward(([127, 0, 0, 1], 0), 8000).await?;
+    /// println!("http://{}", forward.local_addr());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `AlreadyExists` if the address is in use.
     pub async fn forward(&self, address: impl Into<SocketAddr>, port: u16) -> Result<Forward> {
         let sandbox = self.clone();
         Forward::open(address.into(), move |client| relay(client, sandbox.clone(), port)).await

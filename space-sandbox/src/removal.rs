@@ -1,76 +1,9 @@
 //! The end of a sandbox, and what became of the work in its checkout.
 
-use std::{fmt, path::PathBuf};
+use space_api::{Pending, op, requests};
+use space_core::{ErrorKind, Result};
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use space_core::{CheckpointId, ErrorKind, Result};
-use space_git::Commit;
-
-use crate::{
-    Pending, Sandbox,
-    api::{op, requests},
-};
-
-/// What a removal has left of a sandbox's work. As text it says where that is, or is empty.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Removed {
-    /// Its saved work, if some of that was never applied or submitted.
-    pub pending: Option<PendingWork>,
-    /// The checkpoint that has its disk, if its work could not be saved.
-    pub disk: Option<CheckpointId>,
-}
-
-/// Work that is saved in a workspace, and is neither in the directory nor on the branch.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct PendingWork {
-    /// The workspace.
-    pub workspace: String,
-    /// Its repository, on the runtime's host.
-    pub repository: PathBuf,
-    /// The directory that the workspace came from, if it came from one.
-    pub directory: Option<PathBuf>,
-    /// What the directory or the branch has of the checkout.
-    pub base: Commit,
-    /// The checkout as it was last saved.
-    pub commit: Commit,
-    /// How many files differ.
-    pub files: usize,
-    /// A commit whose parents are its other branches, tags, stashes and worktrees, if there were any.
-    pub branches: Option<Commit>,
-}
-
-impl fmt::Display for Removed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut lines = Vec::new();
-        if let Some(PendingWork { repository, directory, base, commit, files, branches, .. }) =
-            &self.pending
-        {
-            if *files > 0 {
-                let files = if *files == 1 { "1 file".into() } else { format!("{files} files") };
-                let (never, path) = (
-                    if directory.is_some() { "applied" } else { "submitted" },
-                    repository.display(),
-                );
-                lines.push(format!(
-                    "changes to {files} were never {never}: `git -C {path} diff {base:.12} {commit:.12}` has them"
-                ));
-            }
-            lines.extend(branches.iter().map(|it| {
-                format!(
-                    "other branches and stashes are saved: `git -C {} show -s {it:.12}` lists them",
-                    repository.display()
-                )
-            }));
-        }
-        lines.extend(self.disk.map(|disk| {
-            format!("not all work could be saved, so the disk is kept as the checkpoint {disk}")
-        }));
-        f.write_str(&lines.join("\n"))
-    }
-}
+use crate::{Removed, Sandbox};
 
 impl Sandbox {
     /// Ends it, whatever state it is in, and removes its files and its automatic checkpoints. Its
@@ -78,6 +11,17 @@ impl Sandbox {
     ///
     /// The work in its checkout is saved to its workspace first. If that fails, so does this, and the
     /// sandbox stays. [`removal`](Self::removal) has other choices, and says where the work is.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// sandbox.remove().await?;
+    /// assert_eq!(sandbox.state().await?, space_sandbox::State::Removed);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `Conflict` if its work cannot be saved.
     pub async fn remove(&self) -> Result<()> {
         self.removal().await.map(drop)
     }

@@ -1,25 +1,24 @@
-use std::{path::PathBuf, sync::Arc};
+//! The handle to a runtime, which is in this process or in another.
 
-use space_core::{Error, ErrorKind, IsolationInfo, Name, Result, StorageInfo, uninterrupted};
-use space_guest::channel::Channel;
+use std::sync::Arc;
 
 #[cfg(feature = "client")]
-use crate::api::client::Client;
-use crate::{
-    Checkpoints, Events, Pending, Pools, Quota, RuntimeBuilder, Sandbox, SandboxInfo, Sandboxes,
-    Templates,
-    api::{
-        Listener, Operation, op,
-        requests::{About, Leave, Nothing, OnSandbox},
-    },
-    engine::Caller,
-    settings::Settings,
+use space_api::http::Client;
+use space_api::{
+    Caller, Operation, OutputListener, Pending, Principal, Service,
+    guest::{Connections, Guest},
+    op,
+    replies::{About, Awake},
+    requests::{self, Nothing, OnSandbox, image_file},
+};
+use space_core::{
+    Error, ErrorKind, IsolationInfo, Name, Result, Role, StorageInfo, Transport, uninterrupted,
 };
 
-#[cfg(feature = "client")]
-pub(crate) type Lines = crate::api::client::Lines;
-#[cfg(not(feature = "client"))]
-pub(crate) type Lines = std::marker::PhantomData<()>;
+use crate::{Events, Quota};
+
+/// The buffer between a handle and a control plane that is in the same process.
+const RELAY_BUFFER: usize = 256 << 10;
 
 /// A home directory, and the sandboxes that run from it.
 ///
@@ -30,50 +29,58 @@ pub(crate) type Lines = std::marker::PhantomData<()>;
 pub struct Runtime {
     link: Link,
     about: Arc<About>,
-    party: Party,
-}
-
-/// Whom a handle acts for.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Party {
-    pub(crate) namespace: Name,
-    /// `None` is the operator.
-    pub(crate) agent: Option<Name>,
+    principal: Principal,
 }
 
 #[derive(Clone, Debug)]
 enum Link {
-    Embedded(Caller),
+    Embedded(Embedded),
     #[cfg(feature = "client")]
     Remote(Arc<Client>),
 }
 
+/// A runtime in this process, and who calls it.
+#[derive(Clone, Debug)]
+pub(crate) struct Embedded {
+    pub(crate) service: Arc<dyn Service>,
+    pub(crate) caller: Caller,
+    /// The settings of its gateway. A control plane has none.
+    #[cfg(feature = "engine")]
+    pub(crate) network: Option<Arc<space_engine::network::NetworkConfig>>,
+}
+
 impl Runtime {
-    /// Opens `home` with the default settings.
-    pub async fn open(home: impl Into<PathBuf>) -> Result<Self> {
-        Self::builder().home(home).open().await
-    }
-
-    /// Settings for a runtime, and the calls that prepare a host for one.
-    pub fn builder() -> RuntimeBuilder {
-        RuntimeBuilder::default()
-    }
-
     #[cfg(feature = "client")]
     pub(crate) fn remote(client: Arc<Client>, about: About) -> Self {
-        let party = Party { namespace: about.namespace.clone(), agent: about.agent.clone() };
-        Self { link: Link::Remote(client), about: about.into(), party }
+        let principal =
+            Principal { namespace: about.namespace.clone(), agent: about.agent.clone() };
+        Self { link: Link::Remote(client), about: about.into(), principal }
     }
 
-    pub(crate) fn embedded(caller: Caller) -> Self {
-        let party = Party { namespace: caller.namespace.clone(), agent: caller.agent.clone() };
-        Self { about: caller.description().into(), link: Link::Embedded(caller), party }
+    pub(crate) fn embedded(embedded: Embedded) -> Self {
+        Self {
+            about: embedded.service.about(&embedded.caller).into(),
+            principal: embedded.caller.principal(),
+            link: Link::Embedded(embedded),
+        }
     }
 
     /// The same runtime, for another tenant, who sees only their own templates, sandboxes, checkpoints
     /// and events. A namespace exists once it is used, and the first is `default`.
+    ///
+    /// ```no_run
+    /// # async fn example(runtime: space_sandbox::Runtime) -> space_sandbox::Result<()> {
+    /// let tenant = runtime.namespace("acme")?;
+    /// let sandbox = tenant.sandboxes().create("python:3.12-slim").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if that is no valid name, and `PermissionDenied` for a handle that acts as an
+    /// agent.
     pub fn namespace(&self, name: &str) -> Result<Self> {
-        self.acting_for(Party { namespace: name.parse()?, agent: None })
+        self.acting_for(Principal { namespace: name.parse()?, agent: None })
     }
 
     /// The same runtime, for one of the namespace's [`agents`](Self::agents).
@@ -82,38 +89,18 @@ impl Runtime {
     /// work: to set agents, quotas, templates, pools or workspaces, to grant a secret, to answer an
     /// approval, to reach the host's files, or to act as anyone else.
     pub fn agent(&self, name: &str) -> Result<Self> {
-        self.acting_for(Party { agent: Some(name.parse()?), ..self.party.clone() })
+        self.acting_for(Principal { agent: Some(name.parse()?), ..self.principal.clone() })
     }
 
-    fn acting_for(&self, party: Party) -> Result<Self> {
-        match &self.party.agent {
-            Some(_) if party == self.party => Ok(self.clone()),
+    fn acting_for(&self, principal: Principal) -> Result<Self> {
+        match &self.principal.agent {
+            Some(_) if principal == self.principal => Ok(self.clone()),
             Some(agent) => Err(Error::new(
                 ErrorKind::PermissionDenied,
                 format!("{agent} cannot act as anyone else"),
             )),
-            None => Ok(Self { party, ..self.clone() }),
+            None => Ok(Self { principal, ..self.clone() }),
         }
-    }
-
-    /// The templates of the namespace.
-    pub fn templates(&self) -> Templates {
-        Templates(self.clone())
-    }
-
-    /// The sandboxes of the namespace.
-    pub fn sandboxes(&self) -> Sandboxes {
-        Sandboxes(self.clone())
-    }
-
-    /// The warm pools of the namespace.
-    pub fn pools(&self) -> Pools {
-        Pools(self.clone())
-    }
-
-    /// The checkpoints of the namespace.
-    pub fn checkpoints(&self) -> Checkpoints {
-        Checkpoints(self.clone())
     }
 
     /// The most that the namespace may have.
@@ -127,17 +114,28 @@ impl Runtime {
     }
 
     /// What happens in the namespace from now on.
+    ///
+    /// ```no_run
+    /// # async fn example(runtime: space_sandbox::Runtime) -> space_sandbox::Result<()> {
+    /// use futures::StreamExt;
+    ///
+    /// let mut events = runtime.events().await?;
+    /// while let Some(event) = events.next().await {
+    ///     println!("{:?}", event?.kind);
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn events(&self) -> Result<Events> {
         match &self.link {
-            Link::Embedded(caller) => Events::of(&self.in_namespace(caller)).await,
+            Link::Embedded(it) => it.service.clone().events(&self.caller(it)).await,
             #[cfg(feature = "client")]
-            Link::Remote(client) => client.events(&self.party).await,
+            Link::Remote(client) => client.events(&self.principal).await,
         }
     }
 
     /// The agent that this handle acts as, by its key or by [`agent`](Self::agent).
     pub fn agent_name(&self) -> Option<&str> {
-        self.party.agent.as_ref().map(Name::as_str)
+        self.principal.agent.as_ref().map(Name::as_str)
     }
 
     /// The backend in use, and how strongly it isolates.
@@ -165,38 +163,36 @@ impl Runtime {
 
     /// Closes the runtime that has the home, even from a connected one.
     pub fn shutdown(self) -> Shutdown {
-        Shutdown { runtime: self, request: Leave { detach: false } }
+        Shutdown { runtime: self, request: requests::Shutdown { detach: false } }
     }
 
     async fn leave(self, detach: bool) -> Result<()> {
         match &self.link {
-            Link::Embedded(_) => self.call::<op::Shutdown>(Leave { detach }).await,
+            Link::Embedded(_) => self.call::<op::Shutdown>(requests::Shutdown { detach }).await,
             #[cfg(feature = "client")]
             Link::Remote(client) => client.close().await,
         }
     }
 
-    fn in_namespace(&self, caller: &Caller) -> Caller {
-        let Party { namespace, agent } = self.party.clone();
-        Caller { namespace, agent, ..caller.clone() }
+    fn caller(&self, embedded: &Embedded) -> Caller {
+        let Principal { namespace, agent } = self.principal.clone();
+        Caller { namespace, agent, ..embedded.caller.clone() }
     }
 
-    /// The engine, unless that is in another process.
-    pub(crate) fn caller(&self) -> Option<Caller> {
+    /// The runtime itself, unless that is in another process.
+    pub(crate) fn as_embedded(&self) -> Option<Embedded> {
         match &self.link {
-            Link::Embedded(caller) => Some(self.in_namespace(caller)),
+            Link::Embedded(it) => Some(Embedded { caller: self.caller(it), ..it.clone() }),
             #[cfg(feature = "client")]
             Link::Remote(_) => None,
         }
     }
 
-    /// A source's text, such that any path in it means the same to the engine.
+    /// A source's text, such that any path in it means the same to a runtime in another process.
     pub(crate) fn locate(&self, source: String) -> String {
-        let in_file = source.split_once(':').filter(|_| space_store::Images::is_in_file(&source));
-        match in_file
-            .filter(|(_, path)| self.caller().is_none() && !path.is_empty())
-            .zip(std::env::current_dir().ok())
-        {
+        let is_remote = !matches!(self.link, Link::Embedded(_));
+        let file = image_file(&source).filter(|(_, path)| is_remote && !path.is_empty());
+        match file.zip(std::env::current_dir().ok()) {
             Some(((kind, path), here)) => format!("{kind}:{}", here.join(path).display()),
             None => source,
         }
@@ -209,65 +205,74 @@ impl Runtime {
     pub(crate) async fn call_with<O: Operation>(
         &self,
         request: O::Request,
-        output: Option<Listener>,
+        output: Option<OutputListener>,
     ) -> Result<O::Reply> {
         match &self.link {
-            Link::Embedded(caller) => {
-                O::perform(Caller { output, ..self.in_namespace(caller) }, request).await
+            Link::Embedded(it) => {
+                space_api::perform::<O>(
+                    it.service.clone(),
+                    Caller { output, ..self.caller(it) },
+                    request,
+                )
+                .await
             }
             #[cfg(feature = "client")]
             Link::Remote(client) => {
-                let (client, party) = (client.clone(), self.party.clone());
-                let call = async move { client.perform::<O>(Some(&party), request, output).await };
-                if O::IS_ABORTABLE { call.await } else { uninterrupted(call).await }
+                let (client, principal) = (client.clone(), self.principal.clone());
+                let call =
+                    async move { client.perform::<O>(Some(&principal), request, output).await };
+                match O::ROUTE.completion {
+                    space_api::Completion::Abort => call.await,
+                    _ => uninterrupted(call).await,
+                }
             }
         }
     }
 
-    /// Makes a call that counts a handle. The handle is made, and dropped, even if the caller has gone.
-    pub(crate) async fn hand_out<O: Operation<Reply = SandboxInfo>>(
+    /// Wakes a sandbox, and connects to its VM.
+    pub(crate) async fn guest(
         &self,
-        request: O::Request,
-    ) -> Result<Sandbox> {
-        let runtime = self.clone();
-        uninterrupted(async move { Sandbox::new(&runtime, runtime.call::<O>(request).await?) })
-            .await
-    }
-
-    /// Wakes a sandbox, and gives the channel to its VM.
-    pub(crate) async fn reach(
-        &self,
-        sandbox: Name,
-        _lines: &Lines,
-    ) -> Result<(Channel, Arc<Settings>)> {
+        sandbox: &Name,
+        connections: &Arc<Connections>,
+    ) -> Result<Guest> {
         match &self.link {
-            #[cfg(feature = "cluster")]
-            Link::Embedded(caller) if caller.control().is_some() => {
-                let awake =
-                    self.call::<op::WakeSandbox>(OnSandbox { sandbox: sandbox.clone() }).await?;
+            Link::Embedded(it) => {
+                let caller = self.caller(it);
+                caller.require(Role::Agent)?;
+                if let Some(guest) = it.service.local_guest(&caller, sandbox).await? {
+                    return Ok(guest);
+                }
                 let dial = async {
-                    let (vm, node, lost) = self.in_namespace(caller).dial(&sandbox).await?;
-                    let (near, far) = tokio::io::duplex(256 << 10);
-                    tokio::spawn(crate::api::relay::splice(far, node, lost));
+                    let (vm, relay) = it.service.open_channel(&caller, sandbox).await?;
+                    let (near, far) = tokio::io::duplex(RELAY_BUFFER);
+                    tokio::spawn(relay(Box::new(far)));
                     Ok((vm, near))
                 };
-                Ok((_lines.channel(&awake.vm, dial).await?, awake.settings))
-            }
-            Link::Embedded(caller) => {
-                let (_, guest, awake) =
-                    self.in_namespace(caller).running(OnSandbox { sandbox }).await?;
-                Ok((guest.channel, awake.settings))
+                self.relayed_guest(sandbox, connections, dial).await
             }
             #[cfg(feature = "client")]
             Link::Remote(client) => {
-                let awake =
-                    self.call::<op::WakeSandbox>(OnSandbox { sandbox: sandbox.clone() }).await?;
-                Ok((
-                    _lines.channel(&awake.vm, client.wire.upgrade(&self.party, &sandbox)).await?,
-                    awake.settings,
-                ))
+                self.relayed_guest(
+                    sandbox,
+                    connections,
+                    client.http.upgrade(&self.principal, sandbox),
+                )
+                .await
             }
         }
+    }
+
+    /// `dial` is used unless the handle has a connection to the sandbox's current VM.
+    async fn relayed_guest<T: Transport + 'static>(
+        &self,
+        sandbox: &Name,
+        connections: &Arc<Connections>,
+        dial: impl Future<Output = Result<(String, T)>>,
+    ) -> Result<Guest> {
+        let Awake { vm, settings } =
+            self.call::<op::WakeSandbox>(OnSandbox { sandbox: sandbox.clone() }).await?;
+        let channel = connections.channel(&vm, dial).await?;
+        Ok(Guest { channel, settings, sandbox: None, connections: Some(connections.clone()) })
     }
 }
 
@@ -276,7 +281,7 @@ impl Runtime {
 #[must_use = "nothing happens until this is awaited"]
 pub struct Shutdown {
     runtime: Runtime,
-    request: Leave,
+    request: requests::Shutdown,
 }
 
 impl Shutdown {

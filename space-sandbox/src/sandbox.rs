@@ -1,17 +1,18 @@
+//! The handle to one sandbox.
+
 use std::{ffi::OsStr, fmt, sync::Arc};
 
+use space_api::{
+    Operation, Pending,
+    guest::{self, Connections, Guest, SandboxHandle, Target},
+    op,
+    requests::{self, OnSandbox},
+};
 use space_core::{ErrorKind, Name, Result, SandboxId};
 
 use crate::{
-    Command, Files, Pending, Runtime, SandboxInfo, State, Usage,
-    api::{
-        Operation, op,
-        requests::{self, OnSandbox},
-    },
-    call::{Guest, Target},
-    limits::choice_setters,
-    runtime::Lines,
-    settings::size_setters,
+    Child, Command, Files, ProcessId, ProcessInfo, Runtime, SandboxInfo, State, Usage,
+    setters::{choice_setters, size_setters},
 };
 
 /// One Linux VM.
@@ -21,6 +22,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Sandbox(Arc<Handle>);
 
+#[derive(Debug)]
 struct Handle {
     id: SandboxId,
     name: Option<String>,
@@ -29,7 +31,7 @@ struct Handle {
     runtime: Runtime,
     /// Where to give back the runtime's count of this handle. A durable sandbox has none.
     counted: Option<tokio::runtime::Handle>,
-    lines: Arc<Lines>,
+    connections: Arc<Connections>,
 }
 
 impl Sandbox {
@@ -43,7 +45,7 @@ impl Sandbox {
             key: id.to_string().parse()?,
             runtime: runtime.clone(),
             counted,
-            lines: Arc::default(),
+            connections: Arc::default(),
         })))
     }
 
@@ -58,6 +60,17 @@ impl Sandbox {
     }
 
     /// All that is known of it. This does not wake it, or keep it from being idle.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// let info = sandbox.inspect().await?;
+    /// println!("{:?}, with the labels {:?}", info.state, info.labels);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `NotFound` once it is removed.
     pub async fn inspect(&self) -> Result<SandboxInfo> {
         self.call::<op::GetSandbox>().await
     }
@@ -76,21 +89,78 @@ impl Sandbox {
     }
 
     /// A command that runs `program` directly, found on the guest's `PATH`.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// let output = sandbox.command("python3").args(["-c", "print(6 * 7)"]).output().await?;
+    /// assert_eq!(output.stdout, b"42\n");
+    /// # Ok(()) }
+    /// ```
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        Command::new(Target::Sandbox(self.clone()), program.as_ref())
+        self.target().command(program)
     }
 
     /// A command that gives `line` to the template's shell, by default `/bin/sh -c`.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// let status = sandbox.shell("make && make test").current_dir("/src").status().await?;
+    /// assert!(status.success());
+    /// # Ok(()) }
+    /// ```
     pub fn shell(&self, line: impl AsRef<OsStr>) -> Command {
-        Target::Sandbox(self.clone()).shell(line)
+        self.target().shell(line)
+    }
+
+    /// The processes that can be attached to, the oldest first. A template's start command is one.
+    pub async fn processes(&self) -> Result<Vec<ProcessInfo>> {
+        guest::processes(&self.guest().await?).await
+    }
+
+    /// Finds a process again, as after a fork or a rewind, or gives it a second reader.
+    ///
+    /// Its outputs start at their first byte: [`seek`](crate::ChildOutput::seek) to go on from elsewhere.
+    /// The 256 processes that ended last can be found too, with their exit status.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// let job = sandbox.shell("make").detached(true).spawn().await?;
+    /// let fork = sandbox.fork().await?;
+    /// let output = fork.attach(job.id()).await?.wait_with_output().await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `NotFound` if the guest knows no such process.
+    pub async fn attach(&self, id: ProcessId) -> Result<Child> {
+        guest::attach(self.guest().await?, id).await
     }
 
     /// Its files.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// sandbox.fs().write("/etc/motd", "hello").await?;
+    /// assert_eq!(sandbox.fs().read_to_string("/etc/motd").await?, "hello");
+    /// # Ok(()) }
+    /// ```
     pub fn fs(&self) -> Files {
-        Target::Sandbox(self.clone()).fs()
+        self.target().fs()
     }
 
     /// Stops its processors. Streams wait, and the clock is put right when it resumes.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// sandbox.pause().await?;
+    /// sandbox.shell("date").output().await?; // This resumes it.
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `NotFound` once it is removed.
     pub async fn pause(&self) -> Result<()> {
         self.call::<op::PauseSandbox>().await
     }
@@ -99,21 +169,71 @@ impl Sandbox {
     ///
     /// Calls and streams that are open end with [`ErrorKind::Interrupted`]. The processes go on when
     /// it wakes, and [`attach`](Self::attach) finds them again.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// let job = sandbox.shell("make").detached(true).spawn().await?;
+    /// sandbox.suspend().await?;
+    /// sandbox.attach(job.id()).await?.wait().await?; // This wakes it.
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `StorageFull` if there is no room for its memory.
     pub async fn suspend(&self) -> Result<()> {
         self.call::<op::SuspendSandbox>().await
     }
 
     /// Saves its disk alone, and ends its VM and its processes. When it wakes, it boots.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// sandbox.stop().await?;
+    /// sandbox.update().cpus(4).await?;
+    /// sandbox.resume().await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `StorageFull` if its disk cannot be saved.
     pub async fn stop(&self) -> Result<()> {
         self.call::<op::StopSandbox>().await
     }
 
     /// Makes it run, from whatever state it is in. One whose VM has died goes on from its disk.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// sandbox.resume().await?;
+    /// for notice in sandbox.take_notices().await? {
+    ///     eprintln!("{notice}");
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `HostFull` or `QuotaExceeded` if there is no room for its VM, and `VmFailed` if that does not
+    /// start. `Incompatible` if this host cannot restore its memory.
     pub async fn resume(&self) -> Result<()> {
         self.call::<op::ResumeSandbox>().await
     }
 
     /// Changes its labels, timeline, idle policy or lifetime, or the size of a stopped one.
+    ///
+    /// ```no_run
+    /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
+    /// use std::time::Duration;
+    ///
+    /// sandbox.update().label("task", "triage").lifetime(Duration::from_secs(3600)).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `Conflict` for a new size unless it is stopped, and `InvalidInput` for a smaller disk.
     pub fn update(&self) -> Update {
         Update {
             sandbox: self.clone(),
@@ -144,16 +264,21 @@ impl Sandbox {
         self.0.runtime.call::<O>(OnSandbox { sandbox: self.key() }).await
     }
 
-    /// The way to the guest, which is woken if need be. It is boxed because waking runs commands.
-    pub(crate) fn guest(&self) -> futures::future::BoxFuture<'_, Result<Guest>> {
-        Box::pin(async {
-            let (channel, settings) = self.0.runtime.reach(self.key(), &self.0.lines).await?;
-            Ok(Guest {
-                channel,
-                settings,
-                sandbox: Some(self.clone()),
-                _lines: Some(self.0.lines.clone()),
-            })
+    fn target(&self) -> Target {
+        Target::Sandbox(self.0.clone())
+    }
+
+    /// Connects to its guest, which is woken if need be.
+    pub(crate) fn guest(&self) -> Pending<Guest> {
+        self.0.clone().guest()
+    }
+}
+
+impl SandboxHandle for Handle {
+    fn guest(self: Arc<Self>) -> Pending<Guest> {
+        Box::pin(async move {
+            let guest = self.runtime.guest(&self.key, &self.connections).await?;
+            Ok(Guest { sandbox: Some(self), ..guest })
         })
     }
 }

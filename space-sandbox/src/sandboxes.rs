@@ -1,56 +1,91 @@
+//! Creates, finds and lists sandboxes.
+
 use std::{fmt::Display, time::Duration};
 
-use space_core::{CheckpointId, Permissions, PullPolicy, Result};
+use space_api::{
+    Operation, Pending, op,
+    requests::{self, Create, Nothing, OnSandbox},
+};
+use space_core::{CheckpointId, Permissions, PullPolicy, Result, uninterrupted};
 
 use crate::{
-    Checkpoint, Pending, Runtime, Sandbox, SandboxInfo, Template,
-    api::{
-        op,
-        requests::{self, Create, Nothing, OnSandbox},
-    },
-    limits::choice_setters,
-    settings::size_setters,
+    Checkpoint, Runtime, Sandbox, SandboxInfo, Template,
+    setters::{access_setters, choice_setters, size_setters},
 };
 
 /// The sandboxes of a namespace.
 #[derive(Clone, Debug)]
 pub struct Sandboxes(pub(crate) Runtime);
 
+impl Runtime {
+    /// The sandboxes of the namespace.
+    pub fn sandboxes(&self) -> Sandboxes {
+        Sandboxes(self.clone())
+    }
+
+    /// Makes a call that counts a handle. The handle is made, and dropped, even if the caller has gone.
+    pub(crate) async fn hand_out<O: Operation<Reply = SandboxInfo>>(
+        &self,
+        request: O::Request,
+    ) -> Result<Sandbox> {
+        let runtime = self.clone();
+        uninterrupted(async move { Sandbox::new(&runtime, runtime.call::<O>(request).await?) })
+            .await
+    }
+}
+
 impl Sandboxes {
     /// Starts a sandbox from a [`Template`], a [`Checkpoint`], or text that names a [`Source`].
+    ///
+    /// ```no_run
+    /// # async fn example(runtime: space_sandbox::Runtime) -> space_sandbox::Result<()> {
+    /// use space_sandbox::Size;
+    ///
+    /// let sandbox = runtime.sandboxes().create("python:3.12-slim").name("analyst").memory(Size::gib(1)).await?;
+    /// assert_eq!(sandbox.name(), Some("analyst"));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `NotFound` if there is no such template, checkpoint or image, and `AlreadyExists` if the name is
+    /// taken. `QuotaExceeded`, `HostFull` or `StorageFull` if there is no room. `Incompatible` if this
+    /// host cannot restore a checkpoint's memory. A call that fails leaves no sandbox.
     pub fn create(&self, source: impl Into<Source>) -> CreateSandbox {
         self.create_from(requests::Source::Text(self.0.locate(source.into().0)))
     }
 
     pub(crate) fn create_from(&self, source: requests::Source) -> CreateSandbox {
-        let (name, key, durable, sizes, settings, choices, cold_boot, access) = Default::default();
-        CreateSandbox {
-            runtime: self.0.clone(),
-            request: Create {
-                source,
-                pull: None,
-                name,
-                key,
-                durable,
-                sizes,
-                settings,
-                choices,
-                cold_boot,
-                wait: None,
-                access,
-                permissions: None,
-                checkout: Default::default(),
-            },
-        }
+        CreateSandbox { runtime: self.0.clone(), request: Create::of(source) }
     }
 
     /// A handle to the sandbox with this name or id. This does not wake it.
+    ///
+    /// ```no_run
+    /// # async fn example(runtime: space_sandbox::Runtime) -> space_sandbox::Result<()> {
+    /// let sandbox = runtime.sandboxes().get("analyst").await?;
+    /// println!("{} is {:?}", sandbox.id(), sandbox.state().await?);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `NotFound` if the namespace has no such sandbox, and `PermissionDenied` if another agent holds
+    /// it.
     pub async fn get(&self, sandbox: impl Display) -> Result<Sandbox> {
         let request = OnSandbox { sandbox: sandbox.to_string().parse()? };
         self.0.hand_out::<op::AcquireHandle>(request).await
     }
 
     /// Every sandbox, the oldest first.
+    ///
+    /// ```no_run
+    /// # async fn example(runtime: space_sandbox::Runtime) -> space_sandbox::Result<()> {
+    /// for info in runtime.sandboxes().list().await? {
+    ///     println!("{} {:?}", info.id, info.state);
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn list(&self) -> Result<Vec<SandboxInfo>> {
         self.0.call::<op::ListSandboxes>(Nothing {}).await
     }
@@ -77,7 +112,7 @@ impl From<&Template> for Source {
 
 impl From<&Checkpoint> for Source {
     fn from(checkpoint: &Checkpoint) -> Self {
-        checkpoint.id.into()
+        checkpoint.id().into()
     }
 }
 
@@ -118,7 +153,7 @@ pub struct CreateSandbox {
 impl CreateSandbox {
     size_setters!();
     choice_setters!();
-    crate::access::access_setters!(
+    access_setters!(
         "What it may reach. By default nothing, or all that its permissions or its agent's ceiling name."
     );
 
@@ -201,8 +236,8 @@ impl CreateSandbox {
 
     /// How long to wait for room in the host's [memory budget](crate::RuntimeBuilder::memory_budget),
     /// before it fails with [`HostFull`](crate::ErrorKind::HostFull). By default it does not wait.
-    pub fn wait(mut self, patience: Duration) -> Self {
-        self.request.wait = Some(patience);
+    pub fn wait(mut self, timeout: Duration) -> Self {
+        self.request.wait = Some(timeout);
         self
     }
 }

@@ -1,44 +1,19 @@
 //! The repositories on the host that sandboxes work on together.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::path::PathBuf;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use space_core::{Result, SandboxId, Secret};
-use space_git::{Commit, Submission};
-
-use crate::{
-    Pending, Runtime,
-    api::{
-        op,
-        requests::{self, Exchange, Nothing, OnWork, OnWorkspace, Value, absolute},
-    },
+use space_api::{
+    Pending, op,
+    requests::{self, Nothing, OnWork, OnWorkspace, SecretValue, UpstreamBranch},
+    types::absolute,
 };
+use space_core::{Result, SandboxId, Secret};
+
+use crate::{Commit, Runtime, Submission, Workspace};
 
 /// The workspaces of a namespace. They need Git 2.38 or later on the host.
 #[derive(Clone, Debug)]
 pub struct Workspaces(Runtime);
-
-/// A Git repository on the host, of which sandboxes have [checkouts](crate::CreateSandbox::workspace).
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Workspace {
-    /// Its name.
-    pub name: String,
-    /// The bare repository, on the runtime's host. Any Git can clone it.
-    pub path: PathBuf,
-    /// The branch that a checkout is on by default.
-    pub branch: String,
-    /// The head of each branch.
-    pub heads: BTreeMap<String, Commit>,
-    /// The repository that it was taken from.
-    pub upstream: Option<String>,
-    /// The directory that it was taken from.
-    pub directory: Option<PathBuf>,
-    /// The untracked credentials and the submodules in that directory, whose files it lacks.
-    #[serde(default)]
-    pub left_out: Vec<String>,
-}
 
 impl Runtime {
     /// The workspaces of the namespace.
@@ -49,6 +24,17 @@ impl Runtime {
 
 impl Workspaces {
     /// Makes a workspace, named as a sandbox is. By default it is empty, with the branch `main`.
+    ///
+    /// ```no_run
+    /// # async fn example(runtime: space_sandbox::Runtime) -> space_sandbox::Result<()> {
+    /// runtime.workspaces().create("app").upstream("https://git.example.test/app.git").await?;
+    /// let sandbox = runtime.sandboxes().create("python").workspace("app").branch("fix").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `AlreadyExists` if the name is taken, and `HostSetup` if the host has no Git that is new enough.
     pub fn create(&self, name: impl Into<String>) -> CreateWorkspace {
         let request = requests::CreateWorkspace { workspace: name.into(), ..Default::default() };
         CreateWorkspace { runtime: self.0.clone(), request }
@@ -95,7 +81,7 @@ macro_rules! exchange {
             runtime: Runtime,
             name: String,
             branch: Option<String>,
-            token: Option<Value>,
+            token: Option<SecretValue>,
         }
 
         impl $name {
@@ -107,7 +93,7 @@ macro_rules! exchange {
             /// The upstream's password over HTTP. It is not stored. Without one, Git uses the
             /// credential helpers and keys of the runtime's user.
             pub fn token(self, token: impl Into<Secret>) -> Self {
-                Self { token: Some(Value(token.into())), ..self }
+                Self { token: Some(SecretValue(token.into())), ..self }
             }
         }
 
@@ -122,8 +108,9 @@ macro_rules! exchange {
                         Some(branch) => branch,
                         None => runtime.workspaces().get(&name).await?.branch,
                     };
-                    let (workspace, branch) = (name.parse()?, branch.parse()?);
-                    runtime.call::<op::$name>(Exchange { workspace, branch, token }).await
+                    let request =
+                        UpstreamBranch { workspace: name.parse()?, branch: branch.parse()?, token };
+                    runtime.call::<op::$name>(request).await
                 })
             }
         }
@@ -159,7 +146,7 @@ impl CreateWorkspace {
 
     /// The upstream's password over HTTP. It is not stored.
     pub fn token(mut self, token: impl Into<Secret>) -> Self {
-        self.request.token = Some(Value(token.into()));
+        self.request.token = Some(SecretValue(token.into()));
         self
     }
 

@@ -1,7 +1,7 @@
 //! Limits the connections to one address, so that descriptors are left for the VMs.
 //!
 //! At the limit, a new connection takes the place of one that has shown no key: the oldest of the
-//! client address that has the most of those. So strangers cannot keep anyone out.
+//! client address that has the most of those. So clients with no key cannot keep anyone out.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -15,7 +15,7 @@ use std::{
 use axum::{Extension, middleware::AddExtension};
 use axum_server::accept::Accept;
 use futures::future::BoxFuture;
-use space_sandbox::api::lock;
+use space_core::lock;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
@@ -27,12 +27,12 @@ use tower_layer::Layer;
 #[derive(Clone, Debug)]
 pub(crate) struct Admission {
     places: Arc<Semaphore>,
-    strangers: Arc<Mutex<Strangers>>,
+    unauthenticated: Arc<Mutex<Unauthenticated>>,
 }
 
 /// The connections that have shown no key, each by its number, with what closes it.
 #[derive(Debug, Default)]
-struct Strangers {
+struct Unauthenticated {
     by_address: HashMap<IpAddr, BTreeMap<u64, CancellationToken>>,
     count: u64,
 }
@@ -45,7 +45,7 @@ fn client_of(address: IpAddr) -> IpAddr {
     }
 }
 
-impl Strangers {
+impl Unauthenticated {
     fn remove(&mut self, address: IpAddr, number: u64) -> Option<CancellationToken> {
         let own = self.by_address.get_mut(&address)?;
         let removed = own.remove(&number);
@@ -67,7 +67,7 @@ impl Strangers {
 /// In each request, the connection that it came on.
 #[derive(Clone, Debug)]
 pub(crate) struct Ticket {
-    strangers: Arc<Mutex<Strangers>>,
+    unauthenticated: Arc<Mutex<Unauthenticated>>,
     address: IpAddr,
     number: u64,
 }
@@ -75,39 +75,39 @@ pub(crate) struct Ticket {
 impl Ticket {
     /// From now on no other connection takes its place.
     pub(crate) fn keep(&self) {
-        lock(&self.strangers).remove(self.address, self.number);
+        lock(&self.unauthenticated).remove(self.address, self.number);
     }
 }
 
 impl Admission {
     pub(crate) fn new(limit: usize) -> Self {
-        Self { places: Arc::new(Semaphore::new(limit)), strangers: Arc::default() }
+        Self { places: Arc::new(Semaphore::new(limit)), unauthenticated: Arc::default() }
     }
 
     async fn admit(self, stream: TcpStream) -> io::Result<Admitted> {
-        let Self { places, strangers } = self;
+        let Self { places, unauthenticated } = self;
         let address = client_of(stream.peer_addr()?.ip());
         stream.set_nodelay(true)?;
         let place = match places.clone().try_acquire_owned() {
             Ok(place) => place,
             Err(full) => {
-                lock(&strangers).evict().ok_or_else(|| io::Error::other(full))?;
+                lock(&unauthenticated).evict().ok_or_else(|| io::Error::other(full))?;
                 places.acquire_owned().await.map_err(io::Error::other)?
             }
         };
         let closer = CancellationToken::new();
         let number = {
-            let mut strangers = lock(&strangers);
-            strangers.count += 1;
-            let number = strangers.count;
-            strangers.by_address.entry(address).or_default().insert(number, closer.clone());
+            let mut unauthenticated = lock(&unauthenticated);
+            unauthenticated.count += 1;
+            let number = unauthenticated.count;
+            unauthenticated.by_address.entry(address).or_default().insert(number, closer.clone());
             number
         };
         let evicted = Box::pin(closer.cancelled_owned());
         Ok(Admitted {
             stream,
             evicted,
-            ticket: Ticket { strangers, address, number },
+            ticket: Ticket { unauthenticated, address, number },
             _place: place,
         })
     }
@@ -148,7 +148,7 @@ impl Admitted {
 
 impl Drop for Admitted {
     fn drop(&mut self) {
-        lock(&self.ticket.strangers).remove(self.ticket.address, self.ticket.number);
+        lock(&self.ticket.unauthenticated).remove(self.ticket.address, self.ticket.number);
     }
 }
 
@@ -231,9 +231,9 @@ mod tests {
             ask(&mut stream, path).await.map(|()| stream)
         };
         let mut known = open("/key").await.unwrap();
-        let mut stranger = open("/").await.unwrap();
+        let mut keyless = open("/").await.unwrap();
         let second = open("/key").await.unwrap();
-        ask(&mut stranger, "/").await.unwrap_err();
+        ask(&mut keyless, "/").await.unwrap_err();
         open("/key").await.unwrap_err();
         ask(&mut known, "/").await.unwrap();
         drop(second);

@@ -8,16 +8,15 @@ use axum::{
     routing::{self, MethodFilter},
 };
 use governor::{DefaultKeyedRateLimiter, Quota};
-use space_sandbox::{Error, ErrorKind, KeyId, Result, Runtime, Size, api::Served};
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use space_sandbox::{Error, ErrorKind, Result, Runtime, Size, serve::Served};
 
 use crate::{
-    direct, e2b, guard, mcp,
-    metrics::{self, Metrics},
-    native, openapi, ports,
-    refusal::{Dialect, Refusal},
+    direct, e2b,
+    guard::{self, Keyless},
+    mcp, metrics, native, openapi, ports,
+    refusal::{ErrorFormat, Refusal},
     route::Route,
-    sessions::Sessions,
+    shared::Shared,
 };
 
 const RATE: NonZeroU32 = NonZeroU32::new(2000).expect("it is not zero");
@@ -26,81 +25,72 @@ const RATE: NonZeroU32 = NonZeroU32::new(2000).expect("it is not zero");
 #[derive(Clone)]
 #[must_use]
 pub struct Api {
-    pub(crate) served: Served,
-    pub(crate) max_body: usize,
-    pub(crate) rate: Arc<DefaultKeyedRateLimiter<(String, Option<KeyId>)>>,
-    pub(crate) state: Arc<State>,
+    pub(crate) shared: Shared,
+    /// Some have state of their own, which each router of this API shares.
+    routes: Arc<[Arc<Route>]>,
 }
 
-#[derive(Default)]
-pub(crate) struct State {
-    pub(crate) sessions: Arc<Sessions>,
-    pub(crate) metrics: Metrics,
-    pub(crate) e2b: e2b::State,
-    pub(crate) draining: CancellationToken,
-    /// The requests that draining waits for.
-    pub(crate) work: TaskTracker,
-}
-
-/// Whom a request with no key is taken for.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Stranger {
-    Nobody,
-    /// The runtime's own user, as only that can open the home's socket.
-    Owner,
-}
-
-pub(crate) fn routes() -> Vec<Route> {
-    let parts = [native::routes, direct::routes, ports::routes, metrics::routes, openapi::routes];
-    parts.into_iter().chain([mcp::routes, e2b::routes]).flat_map(|part| part()).collect()
+fn routes() -> Vec<Route> {
+    let parts =
+        [native::routes, direct::routes, ports::routes, metrics::routes, mcp::routes, e2b::routes];
+    let document = openapi::route(|| openapi::document(&routes()));
+    parts.into_iter().flat_map(|part| part()).chain([document]).collect()
 }
 
 impl Api {
     /// The API of an embedded runtime.
     pub fn new(runtime: &Runtime) -> Result<Self> {
-        let rate = Arc::new(DefaultKeyedRateLimiter::keyed(Quota::per_second(RATE)));
-        Ok(Self { served: Served::new(runtime)?, max_body: 16 << 20, rate, state: Arc::default() })
+        let shared = Shared {
+            served: Served::new(runtime)?,
+            max_body: 16 << 20,
+            rate: DefaultKeyedRateLimiter::keyed(Quota::per_second(RATE)).into(),
+            state: Arc::default(),
+        };
+        Ok(Self { shared, routes: routes().into_iter().map(Arc::new).collect() })
     }
 
     /// The largest request that is read into memory, by default 16 MiB. Files and the traffic of
     /// ports are streamed, and have no limit but the sandbox's disk.
-    pub fn max_body(self, size: Size) -> Self {
-        Self { max_body: size.as_bytes().try_into().unwrap_or(usize::MAX), ..self }
+    pub fn max_body(mut self, size: Size) -> Self {
+        self.shared.max_body = size.as_bytes().try_into().unwrap_or(usize::MAX);
+        self
     }
 
     /// How many requests a key, with its tokens, may make in a second. By default 2000.
-    pub fn rate(self, per_second: NonZeroU32) -> Self {
-        Self { rate: DefaultKeyedRateLimiter::keyed(Quota::per_second(per_second)).into(), ..self }
+    pub fn rate(mut self, per_second: NonZeroU32) -> Self {
+        self.shared.rate = DefaultKeyedRateLimiter::keyed(Quota::per_second(per_second)).into();
+        self
     }
 
     /// The routes, as a router of axum 0.8, and so as a Tower service for any other framework. Its
     /// server must allow upgrades, and gives the keys the only protection that they have on the way.
     pub fn router(&self) -> Router {
-        self.router_for(Stranger::Nobody)
+        self.router_for(Keyless::Nobody)
     }
 
-    pub(crate) fn router_for(&self, stranger: Stranger) -> Router {
+    pub(crate) fn router_for(&self, keyless: Keyless) -> Router {
         let mut router = Router::new();
-        for route in routes() {
+        for route in self.routes.iter().cloned() {
             let method = route.method.parse::<axum::http::Method>().ok();
             let method = method.and_then(|method| MethodFilter::try_from(method).ok());
-            let (api, path, route) = (self.clone(), route.path.clone(), Arc::new(route));
+            let shared = self.shared.clone();
+            let path = route.path.clone();
             let handler = async move |path: Result<RawPathParams, RawPathParamsRejection>,
                                       request| {
                 let path = path.iter().flatten().map(|(name, value)| (name.into(), value.into()));
-                guard::serve(api, stranger, &route, path.collect(), request).await
+                guard::serve(shared, keyless, &route, path.collect(), request).await
             };
             router = match method {
                 Some(method) => router.route(&path, routing::on(method, handler)),
                 None => router.route(&path, routing::any(handler)),
             };
         }
-        let (api, port) = (self.clone(), Arc::new(ports::by_name()));
+        let (shared, port) = (self.shared.clone(), Arc::new(ports::by_name()));
         let divert = move |request: Request, next: Next| {
-            let (api, port) = (api.clone(), port.clone());
+            let (shared, port) = (shared.clone(), port.clone());
             async move {
                 match ports::named(&request) {
-                    Some(target) => guard::serve(api, stranger, &port, target, request).await,
+                    Some(target) => guard::serve(shared, keyless, &port, target, request).await,
                     None => next.run(request).await,
                 }
             }
@@ -114,14 +104,14 @@ impl Api {
     /// Refuses new requests, reports that it is not ready, and waits up to `patience` for the calls,
     /// commands and transfers that are under way. Close or detach the runtime afterwards.
     pub async fn drain(&self, patience: Duration) {
-        self.state.draining.cancel();
-        self.state.work.close();
-        let _ = tokio::time::timeout(patience, self.state.work.wait()).await;
+        self.shared.state.draining.cancel();
+        self.shared.state.work.close();
+        let _ = tokio::time::timeout(patience, self.shared.state.work.wait()).await;
     }
 
     /// The OpenAPI 3.1 document of the native API, as JSON. It is served at `/openapi.json`.
     pub fn openapi() -> String {
-        format!("{:#}", openapi::document())
+        format!("{:#}", openapi::document(&routes()))
     }
 
     /// The method and path of every route, for a test of their rules.
@@ -138,13 +128,13 @@ fn unknown(request: &Request, status: StatusCode) -> axum::response::Response {
     match is_own || path.starts_with("/v1/") {
         true => unsupported(format!("there is no route {method} {path}"))
             .with_status(status)
-            .render(Dialect::Native),
-        false => unsupported(format!("{method} {path} is not supported")).render(Dialect::E2b),
+            .render(ErrorFormat::Native),
+        false => unsupported(format!("{method} {path} is not supported")).render(ErrorFormat::E2b),
     }
 }
 
 impl fmt::Debug for Api {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Api").field("served", &self.served).finish_non_exhaustive()
+        f.debug_struct("Api").field("served", &self.shared.served).finish_non_exhaustive()
     }
 }

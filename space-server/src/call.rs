@@ -1,26 +1,32 @@
 //! A request that has been let in, and the common forms of an answer.
 
-use std::{collections::BTreeMap, io};
+use std::{collections::BTreeMap, io, time::Duration};
 
 use axum::{
     body::Body,
-    http::{StatusCode, header, request::Parts},
-    response::{IntoResponse, Response},
+    http::{StatusCode, request::Parts},
+    response::Response,
 };
 use bytes::Bytes;
 use futures::TryStreamExt;
 use serde::{Serialize, de::DeserializeOwned};
-use space_sandbox::api::lock;
-use space_sandbox::{Error, ErrorKind, Result, Runtime, Sandbox, api::Served};
+use space_core::lock;
+use space_sandbox::{Error, ErrorKind, Result, Runtime, Sandbox, serve::Served};
 use tokio::io::AsyncBufRead;
 use tokio_util::io::StreamReader;
 
-use crate::{Api, listen::PATIENCE, refusal::Refusal};
+use crate::{
+    refusal::{Refusal, json},
+    shared::Shared,
+};
+
+/// How long a connection may be idle, or take to send a head, or a body that is read into memory.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 
 pub(crate) type Answer = Result<Response, Refusal>;
 
 pub(crate) struct Call {
-    pub(crate) api: Api,
+    pub(crate) server: Shared,
     /// The runtime, for whoever made the request.
     pub(crate) served: Served,
     /// The variable parts of the path, with the `sandbox` and `port` that headers have named.
@@ -32,6 +38,10 @@ pub(crate) struct Call {
 
 pub(crate) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
+}
+
+pub(crate) fn lapsed() -> Error {
+    Error::new(ErrorKind::Unauthenticated, "the key or token has expired or was revoked")
 }
 
 impl Call {
@@ -69,7 +79,7 @@ impl Call {
     }
 
     pub(crate) async fn bytes(&self) -> Result<Bytes, Refusal> {
-        let most = self.api.max_body;
+        let most = self.server.max_body;
         let body =
             tokio::time::timeout(PATIENCE, axum::body::to_bytes(self.take_body(), most)).await;
         let late = |_| invalid(format!("the body took over {PATIENCE:?} to arrive"));
@@ -90,11 +100,6 @@ impl Call {
             invalid("the body is no JSON object of the right form").caused_by(error).into()
         })
     }
-}
-
-pub(crate) fn json(status: StatusCode, body: impl Serialize) -> Response {
-    let body = format!("{}\n", serde_json::json!(body));
-    (status, [(header::CONTENT_TYPE, "application/json")], body).into_response()
 }
 
 pub(crate) fn ok(body: impl Serialize) -> Answer {

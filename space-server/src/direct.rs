@@ -9,15 +9,14 @@ use axum::{
 };
 use schemars::{JsonSchema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
-use space_sandbox::api::schema::Span;
+use space_core::schema::Span;
 use space_sandbox::{FileReader, Files, Result, Role};
 use tokio::io::AsyncRead;
 use tokio_util::io::ReaderStream;
 
 use crate::{
     call::{Answer, Call, invalid, ok},
-    openapi::About,
-    route::{Need, Route},
+    route::{About, Need, Route},
 };
 
 const MAX_OUTPUT: usize = 8 << 20;

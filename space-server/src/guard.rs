@@ -8,19 +8,19 @@ use axum::{
     response::Response,
 };
 use futures::{StreamExt, stream};
+use space_api::http;
 use space_sandbox::{
     Error, ErrorKind, Result, Role,
-    api::{self, Scope, Served},
+    serve::{Scope, Served},
 };
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::{
-    Api,
     admission::Ticket,
-    api::Stranger,
-    call::Call,
+    call::{Call, lapsed},
     e2b, ports,
     route::{Need, Route},
+    shared::Shared,
 };
 
 /// Past this many, the keys that have been quiet for a second are forgotten.
@@ -28,29 +28,39 @@ const MAX_RATES: usize = 10_000;
 /// No request that only looks needs more.
 const MAX_VIEW: usize = 64 << 10;
 
+/// Whom a request with no key is taken for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Keyless {
+    Nobody,
+    /// The runtime's own user, as only that can open the home's socket.
+    Owner,
+}
+
 pub(crate) async fn serve(
-    api: Api,
-    stranger: Stranger,
+    server: Shared,
+    keyless: Keyless,
     route: &Route,
     path: BTreeMap<String, String>,
     request: Request,
 ) -> Response {
-    let (began, state, (head, body)) = (Instant::now(), api.state.clone(), request.into_parts());
+    let began = Instant::now();
+    let state = server.state.clone();
+    let (head, body) = request.into_parts();
     let work = (!route.is_endless).then(|| state.work.token());
-    let mut call = Call { served: api.served.clone(), api, path, head, body: body.into() };
+    let mut call = Call { served: server.served.clone(), server, path, head, body: body.into() };
     if route.need == Need::Key(Role::Viewer) {
-        call.api.max_body = call.api.max_body.min(MAX_VIEW);
+        call.server.max_body = call.server.max_body.min(MAX_VIEW);
     }
     // The home's own user needs no key, and can end a control plane whose database is away.
-    let is_keyless = route.need == Need::Nothing || stranger == Stranger::Owner;
+    let is_keyless = route.need == Need::Nothing || keyless == Keyless::Owner;
     let fresh = if is_keyless { Ok(()) } else { call.served.refresh().await };
-    let identified = fresh.and_then(|()| identify(&mut call, route.need, stranger));
+    let identified = fresh.and_then(|()| identify(&mut call, route.need, keyless));
     let (served, mut namespace) = (call.served.clone(), String::new());
     if identified.is_ok() && route.need != Need::Nothing {
         namespace = served.namespace().into();
         call.head.extensions.get().into_iter().for_each(Ticket::keep);
     }
-    let answer = match identified.and_then(|()| admit(&call, route, stranger)) {
+    let answer = match identified.and_then(|()| admit(&call, route, keyless)) {
         Ok(()) => tokio::select! {
             biased;
             answer = (route.handler)(call) => answer,
@@ -58,22 +68,23 @@ pub(crate) async fn serve(
         },
         Err(error) => Err(error.into()),
     };
-    let status = answer.as_ref().map_or_else(|it| it.status(route.dialect), Response::status);
+    let status = answer.as_ref().map_or_else(|it| it.status(route.error_format), Response::status);
     if let Some(refusal) = answer.as_ref().err().filter(|_| status.as_u16() == 500) {
         tracing::warn!(route = route.path, error = %refusal.error, "a request failed");
     }
     tracing::debug!(route.method, route.path, namespace, key = ?served.key(), %status);
-    state.metrics.count(namespace, route, status, began.elapsed());
-    let response = answer.unwrap_or_else(|refusal| refusal.render(route.dialect));
+    state.counters.count(
+        namespace,
+        format!("{} {}", route.method, route.path),
+        status,
+        began.elapsed(),
+    );
+    let response = answer.unwrap_or_else(|refusal| refusal.render(route.error_format));
     // Only a guest's response can have a known length and still be on its way.
     let is_whole = |body: &Body| {
         body.is_end_stream() || body.size_hint().exact().is_some() && route.need != Need::Port
     };
     response.map(|body| if is_whole(&body) { body } else { while_valid(body, served, work) })
-}
-
-pub(crate) fn lapsed() -> Error {
-    Error::new(ErrorKind::Unauthenticated, "the key or token has expired or was revoked")
 }
 
 /// Breaks a streamed body off when its key or token lapses.
@@ -90,10 +101,10 @@ fn while_valid(body: Body, served: Served, work: Option<TaskTrackerToken>) -> Bo
 }
 
 /// Makes the call act for whoever has sent it, and for no one else.
-fn identify(call: &mut Call, need: Need, stranger: Stranger) -> Result<()> {
+fn identify(call: &mut Call, need: Need, keyless: Keyless) -> Result<()> {
     call.served = match need {
         Need::Nothing => return Ok(()),
-        Need::Key(_) => by_key(call, stranger)?,
+        Need::Key(_) => by_key(call, keyless)?,
         Need::Guest => {
             let sandbox = ports::addressee(&call.head).map(|(sandbox, _)| sandbox);
             call.path.extend(sandbox.map(|sandbox| ("sandbox".into(), sandbox)));
@@ -102,25 +113,25 @@ fn identify(call: &mut Call, need: Need, stranger: Stranger) -> Result<()> {
         }
         Need::Port => match ports::token(call) {
             Some(token) => by_token(call, &token, |scope| ports::is_within(call, scope))?,
-            None => by_key(call, stranger)?,
+            None => by_key(call, keyless)?,
         },
     };
     Ok(())
 }
 
-fn by_key(call: &Call, stranger: Stranger) -> Result<Served> {
+fn by_key(call: &Call, keyless: Keyless) -> Result<Served> {
     let bearer = call.header("authorization").and_then(|value| value.split_once(' '));
     let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let served = match call.header("x-api-key").or(bearer.map(|(_, key)| key)) {
         Some(key) => call.served.with_key(key.trim())?,
-        None if stranger == Stranger::Owner => call.served.clone(),
+        None if keyless == Keyless::Owner => call.served.clone(),
         None => {
             return Err(Error::new(ErrorKind::Unauthenticated, "the request has no key")
                 .with_remedy("send one from `space key create` as `Authorization: Bearer KEY`"));
         }
     };
     let [namespace, agent, session, role] =
-        [api::NAMESPACE, api::AGENT, api::SESSION, api::ROLE].map(|name| call.header(name));
+        [http::NAMESPACE, http::AGENT, http::SESSION, http::ROLE].map(|name| call.header(name));
     served.on_behalf(namespace, agent, session, role)
 }
 
@@ -128,24 +139,27 @@ fn by_token(call: &Call, token: &str, is_enough: impl Fn(Scope) -> bool) -> Resu
     let (served, sandbox, scope) = call.served.with_token(token)?;
     match call.part("sandbox") == sandbox.to_string() && is_enough(scope) {
         true => Ok(served),
-        false => Err(Error::new(ErrorKind::Unauthenticated, "the token does not lead there")
-            .with_remedy("name its sandbox by id, and its port")),
+        false => Err(Error::new(
+            ErrorKind::Unauthenticated,
+            "the token is not valid for this sandbox or port",
+        )
+        .with_remedy("name its sandbox by id, and its port")),
     }
 }
 
-fn admit(call: &Call, route: &Route, stranger: Stranger) -> Result<()> {
+fn admit(call: &Call, route: &Route, keyless: Keyless) -> Result<()> {
     call.served.require(match route.need {
         Need::Nothing => return Ok(()),
         Need::Key(role) => role,
         Need::Guest | Need::Port => Role::Agent,
     })?;
-    if stranger == Stranger::Owner || call.served.is_node() {
+    if keyless == Keyless::Owner || call.served.is_node() {
         Ok(())
-    } else if call.api.state.draining.is_cancelled() && !route.helps_to_drain {
+    } else if call.server.state.draining.is_cancelled() && !route.helps_to_drain {
         Err(Error::new(ErrorKind::Unavailable, "the server is shutting down"))
     } else {
         let limited = |_| Error::new(ErrorKind::RateLimited, "the key has made too many requests");
-        let rate = &call.api.rate;
+        let rate = &call.server.rate;
         if rate.len() > MAX_RATES {
             rate.retain_recent();
         }

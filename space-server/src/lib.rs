@@ -20,6 +20,8 @@
 mod admission;
 mod api;
 mod call;
+mod connect_rpc;
+mod counters;
 mod direct;
 mod e2b;
 mod guard;
@@ -35,6 +37,7 @@ mod refusal;
 mod route;
 mod server;
 mod sessions;
+mod shared;
 
 pub use api::Api;
 #[cfg(feature = "kubernetes")]

@@ -2,7 +2,6 @@ use std::{
     net::{SocketAddr, TcpListener},
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
 use axum::{Extension, Router};
@@ -12,20 +11,19 @@ use axum_server::{
 };
 use hyper_util::rt::TokioTimer;
 use rustix::process::{Resource, getrlimit};
-use space_sandbox::{
-    Error, ErrorKind, IsolationLevel, Result,
-    api::{Context, Served},
-};
+use space_core::Context;
+use space_sandbox::{Error, ErrorKind, IsolationLevel, Result, serve::Served};
 use tokio_rustls::rustls::{
     ServerConfig,
     crypto::aws_lc_rs::default_provider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 
-use crate::{admission::Admission, call::invalid};
+use crate::{
+    admission::Admission,
+    call::{PATIENCE, invalid},
+};
 
-/// How long a connection may be idle, or take to send a head, or a body that is read into memory.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 const MAX_CONNECTIONS: usize = 65_536;
 
 /// Marks a request that came through TLS.
@@ -106,7 +104,7 @@ impl Listen {
         let level = served.own_isolation().unwrap_or(IsolationLevel::Hardware);
         Self { allows_plain, ..self.clone() }.check(level)?;
         if !self.allows_emulation && !self.address.ip().to_canonical().is_loopback() {
-            served.need_hardware();
+            served.require_hardware();
         }
         let tls = pems.map(configure).transpose()?;
         let listen = || {

@@ -1,62 +1,23 @@
 //! What is asked of a server by whatever runs it: health, readiness and Prometheus metrics.
 
-use std::{collections::BTreeMap, sync::Mutex, time::Duration};
+use std::sync::Mutex;
 
-use axum::{
-    http::{StatusCode, header},
-    response::IntoResponse,
-};
+use axum::{http::header, response::IntoResponse};
 use prometheus_client::{
-    metrics::{
-        counter::Counter,
-        family::Family,
-        gauge::Gauge,
-        histogram::{Histogram, exponential_buckets},
-    },
+    metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
     registry::Registry,
 };
-use space_sandbox::api::lock;
+use space_core::lock;
 use space_sandbox::{Error, ErrorKind, Role, State};
 
 use crate::{
     call::{Answer, Call},
-    openapi::About,
-    route::{Need, Route},
+    route::{About, Need, Route},
 };
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 type Labels = Vec<(&'static str, String)>;
-
-/// By namespace, so that a tenant can be shown its own. Strangers have an empty one.
-#[derive(Default)]
-pub(crate) struct Metrics(Mutex<BTreeMap<String, BTreeMap<String, Tally>>>);
-
-/// Of one route.
-struct Tally {
-    statuses: BTreeMap<u16, u64>,
-    seconds: Histogram,
-}
-
-impl Metrics {
-    pub(crate) fn count(
-        &self,
-        namespace: String,
-        route: &Route,
-        status: StatusCode,
-        time: Duration,
-    ) {
-        let mut all = lock(&self.0);
-        let tally =
-            all.entry(namespace).or_default().entry(format!("{} {}", route.method, route.path));
-        let tally = tally.or_insert_with(|| Tally {
-            statuses: BTreeMap::new(),
-            seconds: Histogram::new(exponential_buckets(0.001, 4.0, 9)),
-        });
-        *tally.statuses.entry(status.as_u16()).or_default() += 1;
-        tally.seconds.observe(time.as_secs_f64());
-    }
-}
 
 pub(crate) fn routes() -> Vec<Route> {
     let about = |name, about| About::other(name, about, "text/plain");
@@ -78,15 +39,15 @@ pub(crate) fn routes() -> Vec<Route> {
 async fn ready(call: Call) -> Answer {
     let is_away = |error: Error| Error::new(ErrorKind::Unavailable, error.message());
     call.served.check_ready().map_err(is_away)?;
-    match call.api.state.draining.is_cancelled() {
+    match call.server.state.draining.is_cancelled() {
         true => Err(Error::new(ErrorKind::Unavailable, "the server is shutting down").into()),
         false => Ok("ok\n".into_response()),
     }
 }
 
-async fn scrape(Call { api, served, .. }: Call) -> Answer {
+async fn scrape(Call { server, served, .. }: Call) -> Answer {
     let [sandboxes, memory, cpus] = [(); 3].map(|()| Family::<Labels, Gauge>::default());
-    for some in served.census().await? {
+    for some in served.count_sandboxes().await? {
         let labels = vec![("namespace", some.namespace)];
         sandboxes
             .get_or_create(&[&labels[..], &[("state", some.state.to_string())]].concat())
@@ -102,7 +63,9 @@ async fn scrape(Call { api, served, .. }: Call) -> Answer {
     let next = std::sync::Arc::new(Mutex::new(Histogram::new([])));
     let seconds = Family::<Labels, _, _>::new_with_constructor(Next(next.clone()));
     let is_seen = |name: &str| name == served.namespace() || served.require(Role::Admin).is_ok();
-    for (namespace, routes) in lock(&api.state.metrics.0).iter().filter(|(name, _)| is_seen(name)) {
+    for (namespace, routes) in
+        lock(&server.state.counters.0).iter().filter(|(name, _)| is_seen(name))
+    {
         for (route, tally) in routes {
             let labels = vec![("namespace", namespace.clone()), ("route", route.clone())];
             *lock(&next) = tally.seconds.clone();

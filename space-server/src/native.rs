@@ -11,23 +11,21 @@ use futures::{Stream, StreamExt, stream};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use serde_json::{Map, Value, json};
-use space_sandbox::{
-    Error, ErrorKind, Role,
-    api::{self, Notice},
-};
+use space_api::http::{self, Notice};
+use space_sandbox::{Error, ErrorKind, Role};
 
 use crate::{
     call::{Answer, Call, ok},
-    openapi::{self, About},
-    route::{Need, Route},
+    openapi,
+    route::{About, Need, Route},
 };
 
 /// A client that is further behind misses progress and output, but never the reply.
 const MAX_NOTICES: usize = 1024;
-const PULSE: Duration = Duration::from_secs(20);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(20);
 
 pub(crate) fn routes() -> Vec<Route> {
-    let operation = |it: &'static api::Route| {
+    let operation = |it: &'static space_api::Route| {
         let route =
             Route::new(it.method, it.path, Need::Key(it.role), move |call| perform(it, call));
         let route = route.about(About::json(it.name, it.about, it.request, it.reply));
@@ -40,32 +38,32 @@ pub(crate) fn routes() -> Vec<Route> {
         }
     };
     let streams = [
-        Route::new("POST", api::SESSIONS, Need::Key(Role::Viewer), session).about(About::other(
+        Route::new("POST", http::SESSIONS, Need::Key(Role::Viewer), session).about(About::other(
             "OpenSession",
             "Opens a session, whose id is in the first line. It lasts as long as the response. A cluster resumes the one that the header names.",
-            api::NOTICES,
+            http::NOTICES,
         )),
-        Route::new("GET", api::EVENTS, Need::Key(Role::Viewer), events).about(About::other(
+        Route::new("GET", http::EVENTS, Need::Key(Role::Viewer), events).about(About::other(
             "WatchEvents",
             "Gives a line for each event from now on.",
-            api::NOTICES,
+            http::NOTICES,
         )),
-        Route::new("GET", api::CHANNEL, Need::Key(Role::Agent), channel).about(About::other(
+        Route::new("GET", http::CHANNEL, Need::Key(Role::Agent), channel).about(About::other(
             "OpenChannel",
             "Wakes a sandbox, and upgrades to the protocol of its guest.",
             "application/octet-stream",
         )),
     ];
-    api::ROUTES.iter().map(operation).chain(streams.map(Route::endless)).collect()
+    space_api::routes().map(operation).chain(streams.map(Route::endless)).collect()
 }
 
-async fn perform(route: &'static api::Route, call: Call) -> Answer {
+async fn perform(route: &'static space_api::Route, call: Call) -> Answer {
     let mut fields: Map<String, Value> = call.json().await?;
     if call.head.uri.query().is_some() {
         fields.extend(openapi::from_query(route.request, call.queries()));
     }
     fields.extend(call.path.iter().map(|(name, value)| (name.clone(), value.as_str().into())));
-    if !call.header("accept").is_some_and(|accepted| accepted.contains(api::NOTICES)) {
+    if !call.header("accept").is_some_and(|accepted| accepted.contains(http::NOTICES)) {
         return ok(call.served.perform(route, fields.into()).await?);
     }
     let (sender, mut notices) = tokio::sync::mpsc::channel(MAX_NOTICES);
@@ -87,7 +85,7 @@ async fn perform(route: &'static api::Route, call: Call) -> Answer {
     let (reply, handle) = futures::FutureExt::remote_handle(async move {
         tokio::select! {
             reply = reply => reply,
-            () = call.served.lapsed() => Err(crate::guard::lapsed()),
+            () = call.served.lapsed() => Err(crate::call::lapsed()),
         }
     });
     tokio::spawn(reply);
@@ -102,11 +100,13 @@ async fn perform(route: &'static api::Route, call: Call) -> Answer {
     Ok(lines(stream::iter([first]).chain(rest)))
 }
 
-async fn session(Call { api, served, .. }: Call) -> Answer {
-    let (id, open) = api.state.sessions.clone().open(&served).await?;
-    let left = async move { (served.left().await, open) };
+async fn session(Call { server, served, .. }: Call) -> Answer {
+    let (id, open) = server.state.sessions.clone().open(&served).await?;
+    let left = async move { (served.closed().await, open) };
     // Only a write finds out that a client's host has gone, and ends its loans and sandboxes.
-    let pulse = stream::repeat(()).then(|()| tokio::time::sleep(PULSE)).map(|()| "\n".to_owned());
+    let pulse = stream::repeat(())
+        .then(|()| tokio::time::sleep(HEARTBEAT_INTERVAL))
+        .map(|()| "\n".to_owned());
     let lines = stream::iter([line(&Notice::Result(json!({ "session": id })))])
         .chain(pulse)
         .take_until(left);
@@ -120,26 +120,26 @@ async fn events(call: Call) -> Answer {
 async fn channel(mut call: Call) -> Answer {
     call.sandbox().await?;
     let upgrade = call.head.extensions.remove::<OnUpgrade>();
-    let upgrade = upgrade.filter(|_| call.header("upgrade") == Some(api::PROTOCOL));
+    let upgrade = upgrade.filter(|_| call.header("upgrade") == Some(http::PROTOCOL));
     let upgrade = upgrade.ok_or_else(|| {
         Error::new(
             ErrorKind::Incompatible,
-            format!("this route upgrades to {} only", api::PROTOCOL),
+            format!("this route upgrades to {} only", http::PROTOCOL),
         )
     })?;
     let (vm, relay) = call.served.channel(call.part("sandbox")).await?;
-    let relay = async move { relay(TokioIo::new(upgrade.await.ok()?)).await.ok() };
+    let relay = async move { relay(Box::new(TokioIo::new(upgrade.await.ok()?))).await.ok() };
     tokio::spawn(async move {
         tokio::select! {
             _ = relay => {}
             () = call.served.lapsed() => {}
         }
     });
-    let headers = [("connection", "upgrade"), ("upgrade", api::PROTOCOL), (api::VM, &vm)];
+    let headers = [("connection", "upgrade"), ("upgrade", http::PROTOCOL), (http::VM, &vm)];
     Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
 }
 
-const KIND: (header::HeaderName, &str) = (header::CONTENT_TYPE, api::NOTICES);
+const KIND: (header::HeaderName, &str) = (header::CONTENT_TYPE, http::NOTICES);
 
 fn notice(outcome: Result<Value, Error>) -> Notice {
     outcome.map_or_else(Notice::Error, Notice::Result)

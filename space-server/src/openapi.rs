@@ -1,56 +1,32 @@
 //! The OpenAPI document, made from the routes and from the types of their requests and replies.
 
-use schemars::{Schema, SchemaGenerator, generate::SchemaSettings};
+use std::{future::ready, sync::LazyLock};
+
+use schemars::{SchemaGenerator, generate::SchemaSettings};
 use serde_json::{Map, Value, json};
-use space_sandbox::api::Name;
-use space_sandbox::{Error, Role, api};
+use space_api::http;
+use space_core::Name;
+use space_sandbox::{Error, Role};
 
 use crate::{
     call::ok,
-    route::{Need, Route},
+    route::{About, Describe, Need, Route},
 };
 
-type Describe = fn(&mut SchemaGenerator) -> Schema;
-
-pub(crate) struct About {
-    pub(crate) name: &'static str,
-    pub(crate) summary: &'static str,
-    /// Its fields, which are in the path, and in the query or else in the body.
-    pub(crate) request: Option<Describe>,
-    /// Whether the body is a file.
-    pub(crate) takes_bytes: bool,
-    /// JSON, or else a media type.
-    pub(crate) reply: Result<Describe, &'static str>,
+/// The route that serves the document, which is made when it is first asked for.
+pub(crate) fn route(make: fn() -> Value) -> Route {
+    let document = LazyLock::new(make);
+    Route::new("GET", "/openapi.json", Need::Nothing, move |_| ready(ok(&*document)))
 }
 
-impl About {
-    pub(crate) fn json(
-        name: &'static str,
-        summary: &'static str,
-        request: Describe,
-        reply: Describe,
-    ) -> Self {
-        Self { name, summary, request: Some(request), takes_bytes: false, reply: Ok(reply) }
-    }
-
-    pub(crate) fn other(name: &'static str, summary: &'static str, media: &'static str) -> Self {
-        Self { name, summary, request: None, takes_bytes: false, reply: Err(media) }
-    }
-}
-
-pub(crate) fn routes() -> Vec<Route> {
-    static DOCUMENT: std::sync::LazyLock<Value> = std::sync::LazyLock::new(document);
-    vec![Route::new("GET", "/openapi.json", Need::Nothing, async |_| ok(&*DOCUMENT))]
-}
-
-pub(crate) fn document() -> Value {
+pub(crate) fn document(routes: &[Route]) -> Value {
     let settings = SchemaSettings::draft2020_12()
         .with(|settings| settings.definitions_path = "/components/schemas".into());
     let (mut generator, mut paths) = (settings.into_generator(), json!({}));
-    for route in crate::api::routes() {
+    for route in routes {
         if let Some(about) = &route.about {
             paths[&route.path][route.method.to_lowercase()] =
-                operation(&route, about, &mut generator);
+                operation(route, about, &mut generator);
         }
     }
     let failure = json!({
@@ -66,8 +42,8 @@ pub(crate) fn document() -> Value {
             "description": format!(
                 "MicroVM sandboxes for AI agents. `x-role` is the least role that may make a call. \
                  An admin names a tenant in the header `{}`, and an operator an agent to act as in `{}`.",
-                api::NAMESPACE,
-                api::AGENT,
+                http::NAMESPACE,
+                http::AGENT,
             ),
         },
         "paths": paths,
@@ -158,7 +134,7 @@ mod tests {
     fn the_document_changes_only_on_purpose() {
         let frozen: serde_json::Value =
             serde_json::from_str(include_str!("../openapi.json")).unwrap();
-        let document = super::document();
+        let document: serde_json::Value = serde_json::from_str(&crate::Api::openapi()).unwrap();
         for part in ["/paths", "/components/schemas"] {
             let [now, then] = [&document, &frozen].map(|it| it.pointer(part).unwrap());
             for name in [now, then].into_iter().flat_map(|it| it.as_object().unwrap().keys()) {

@@ -10,13 +10,13 @@ use axum::{
 };
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use space_sandbox::{Error, ErrorKind, SandboxId, api::Scope};
+use space_sandbox::{Error, ErrorKind, SandboxId, serve::Scope};
 
 use crate::{
     call::{Answer, Call, invalid},
     e2b::{self, interpreter},
     listen::Secure,
-    refusal::{Dialect, Refusal},
+    refusal::{ErrorFormat, Refusal},
     route::{Need, Route},
 };
 
@@ -31,7 +31,7 @@ pub(crate) fn routes() -> Vec<Route> {
 
 /// The route of any request that [`named`] finds a port in.
 pub(crate) fn by_name() -> Route {
-    Route::new("*", "{port}-{sandbox}", Need::Port, forward).speaking(Dialect::E2b)
+    Route::new("*", "{port}-{sandbox}", Need::Port, forward).speaking(ErrorFormat::E2b)
 }
 
 /// The sandbox and port in a host name such as `8080-sb-ID.example.test`.
@@ -154,7 +154,7 @@ fn headers(call: &Call) -> HeaderMap {
     // An app may have credentials of its own, in the same headers. Ours are known by being valid.
     let is_credential = |value: &HeaderValue| {
         let word = value.to_str().unwrap_or_default().split_whitespace().last().unwrap_or_default();
-        call.api.served.with_key(word).is_ok() || call.api.served.with_token(word).is_ok()
+        call.server.served.with_key(word).is_ok() || call.server.served.with_token(word).is_ok()
     };
     for (name, value) in &call.head.headers {
         let may_hold = ["authorization", "x-api-key", e2b::ACCESS_TOKEN].contains(&name.as_str());
@@ -189,7 +189,8 @@ async fn forward(mut call: Call) -> Answer {
         return Ok(redirect);
     }
     let is_code = port == interpreter::PORT && is_named(&call);
-    let sandbox = if is_code { e2b::guest(&call).await? } else { e2b::rouse(&call).await? };
+    let sandbox =
+        if is_code { e2b::guest(&call).await? } else { e2b::resume_for_traffic(&call).await? };
     let stream = match sandbox.connect(port).await {
         Err(error) if is_code && error.kind() == ErrorKind::Unavailable => {
             interpreter::start(&sandbox).await?;

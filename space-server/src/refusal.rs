@@ -2,15 +2,17 @@
 
 use axum::{
     http::{HeaderValue, StatusCode, header},
-    response::Response,
+    response::{IntoResponse, Response},
 };
+use serde::Serialize;
 use serde_json::json;
-use space_sandbox::{Error, ErrorKind as Kind, api::Notice};
+use space_api::http::Notice;
+use space_sandbox::{Error, ErrorKind as Kind};
 
-use crate::{call::json, e2b::rpc};
+use crate::connect_rpc;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Dialect {
+pub(crate) enum ErrorFormat {
     Native,
     /// E2B's REST.
     E2b,
@@ -37,11 +39,13 @@ impl Refusal {
         Self { status: Some(status), ..self }
     }
 
-    pub(crate) fn status(&self, dialect: Dialect) -> StatusCode {
+    pub(crate) fn status(&self, error_format: ErrorFormat) -> StatusCode {
         self.status.unwrap_or(match self.error.kind() {
-            Kind::Unsupported if dialect != Dialect::Native => StatusCode::NOT_IMPLEMENTED,
+            Kind::Unsupported if error_format != ErrorFormat::Native => StatusCode::NOT_IMPLEMENTED,
             // E2B answers so at its own limit on sandboxes.
-            Kind::QuotaExceeded if dialect != Dialect::Native => StatusCode::TOO_MANY_REQUESTS,
+            Kind::QuotaExceeded if error_format != ErrorFormat::Native => {
+                StatusCode::TOO_MANY_REQUESTS
+            }
             Kind::InvalidInput => StatusCode::BAD_REQUEST,
             Kind::Unauthenticated => StatusCode::UNAUTHORIZED,
             Kind::PermissionDenied | Kind::QuotaExceeded => StatusCode::FORBIDDEN,
@@ -61,16 +65,16 @@ impl Refusal {
     }
 
     pub(crate) fn for_e2b(&self) -> serde_json::Value {
-        json!({ "code": self.status(Dialect::E2b).as_u16(), "message": self.error.to_string() })
+        json!({ "code": self.status(ErrorFormat::E2b).as_u16(), "message": self.error.to_string() })
     }
 
-    pub(crate) fn render(self, dialect: Dialect) -> Response {
-        let (status, kind) = (self.status(dialect), self.error.kind());
-        let mut response = match dialect {
-            Dialect::Native => json(status, Notice::Error(self.error)),
-            Dialect::E2b => json(status, self.for_e2b()),
-            Dialect::Unary => json(status, rpc::failure(&self.error)),
-            Dialect::Streaming => rpc::stream(futures::stream::iter([Err(self.error)])),
+    pub(crate) fn render(self, error_format: ErrorFormat) -> Response {
+        let (status, kind) = (self.status(error_format), self.error.kind());
+        let mut response = match error_format {
+            ErrorFormat::Native => json(status, Notice::Error(self.error)),
+            ErrorFormat::E2b => json(status, self.for_e2b()),
+            ErrorFormat::Unary => json(status, connect_rpc::failure(&self.error)),
+            ErrorFormat::Streaming => connect_rpc::stream(futures::stream::iter([Err(self.error)])),
         };
         let (name, value) = match kind {
             Kind::Unauthenticated => (header::WWW_AUTHENTICATE, "Bearer"),
@@ -80,4 +84,9 @@ impl Refusal {
         response.headers_mut().insert(name, HeaderValue::from_static(value));
         response
     }
+}
+
+pub(crate) fn json(status: StatusCode, body: impl Serialize) -> Response {
+    let body = format!("{}\n", serde_json::json!(body));
+    (status, [(header::CONTENT_TYPE, "application/json")], body).into_response()
 }

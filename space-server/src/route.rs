@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
+use schemars::{Schema, SchemaGenerator};
 use space_sandbox::Role;
 
 use crate::{
     call::{Answer, Call},
-    openapi::About,
-    refusal::Dialect,
+    refusal::ErrorFormat,
 };
+
+pub(crate) type Describe = fn(&mut SchemaGenerator) -> Schema;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Need {
@@ -27,7 +29,7 @@ pub(crate) struct Route {
     pub(crate) method: &'static str,
     pub(crate) path: String,
     pub(crate) need: Need,
-    pub(crate) dialect: Dialect,
+    pub(crate) error_format: ErrorFormat,
     /// Whether its response may go on for ever, so that draining does not wait for it.
     pub(crate) is_endless: bool,
     /// Whether the work that draining waits for may need it, so that it is still served then.
@@ -35,6 +37,15 @@ pub(crate) struct Route {
     /// `None` leaves it out of the OpenAPI document.
     pub(crate) about: Option<About>,
     pub(crate) handler: Arc<dyn Fn(Call) -> BoxFuture<'static, Answer> + Send + Sync>,
+}
+
+/// A handler that is also given a clone of `state`.
+pub(crate) fn with_state<S: Clone, F>(
+    state: &S,
+    handler: fn(Call, S) -> F,
+) -> impl Fn(Call) -> F + use<S, F> {
+    let state = state.clone();
+    move |call| handler(call, state.clone())
 }
 
 impl Route {
@@ -49,7 +60,7 @@ impl Route {
             method,
             path,
             need,
-            dialect: Dialect::Native,
+            error_format: ErrorFormat::Native,
             is_endless: false,
             helps_to_drain: false,
             about: None,
@@ -57,8 +68,8 @@ impl Route {
         }
     }
 
-    pub(crate) fn speaking(self, dialect: Dialect) -> Self {
-        Self { dialect, ..self }
+    pub(crate) fn speaking(self, error_format: ErrorFormat) -> Self {
+        Self { error_format, ..self }
     }
 
     pub(crate) fn endless(self) -> Self {
@@ -71,5 +82,32 @@ impl Route {
 
     pub(crate) fn about(self, about: About) -> Self {
         Self { about: Some(about), ..self }
+    }
+}
+
+/// What the OpenAPI document says of a route.
+pub(crate) struct About {
+    pub(crate) name: &'static str,
+    pub(crate) summary: &'static str,
+    /// Its fields, which are in the path, and in the query or else in the body.
+    pub(crate) request: Option<Describe>,
+    /// Whether the body is a file.
+    pub(crate) takes_bytes: bool,
+    /// JSON, or else a media type.
+    pub(crate) reply: Result<Describe, &'static str>,
+}
+
+impl About {
+    pub(crate) fn json(
+        name: &'static str,
+        summary: &'static str,
+        request: Describe,
+        reply: Describe,
+    ) -> Self {
+        Self { name, summary, request: Some(request), takes_bytes: false, reply: Ok(reply) }
+    }
+
+    pub(crate) fn other(name: &'static str, summary: &'static str, media: &'static str) -> Self {
+        Self { name, summary, request: None, takes_bytes: false, reply: Err(media) }
     }
 }

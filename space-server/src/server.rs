@@ -7,10 +7,11 @@ use std::{
 };
 
 use axum_server::Handle;
-use space_sandbox::{Error, Result, Runtime, api::socket_address};
+use space_api::http::socket_address;
+use space_sandbox::{Error, Result, Runtime};
 use tokio::net::UnixListener;
 
-use crate::{Api, Listen, api::Stranger, listen::Listener};
+use crate::{Api, Listen, guard::Keyless, listen::Listener};
 
 /// How long a client that does not read its last reply can keep the server from ending.
 const GRACE: Duration = Duration::from_secs(2);
@@ -34,7 +35,7 @@ impl Server {
 
     /// Listens on the home's socket, in place of any server that the home had before.
     pub fn of(api: Api) -> Result<Self> {
-        let path = api.served.socket();
+        let path = api.shared.served.socket();
         let socket = listen(&path).map_err(|error| {
             Error::from(error).during(format!("cannot listen at {}", path.display()))
         })?;
@@ -45,8 +46,8 @@ impl Server {
     ///
     /// A node serves HTTPS there with a certificate of its cluster, to control planes alone.
     pub fn listen(mut self, listen: Listen) -> Result<Self> {
-        let listener = listen.open(&self.api.served)?;
-        self.api.served.advertise(&listener.url);
+        let listener = listen.open(&self.api.shared.served)?;
+        self.api.shared.served.advertise(&listener.url);
         self.listeners.push(listener);
         Ok(self)
     }
@@ -54,12 +55,11 @@ impl Server {
     /// What to give to `Runtime::connect`: the address that it was last told to listen on, or else
     /// the socket.
     pub fn url(&self) -> String {
-        let socket = || format!("unix:{}", self.api.served.socket().display());
+        let socket = || format!("unix:{}", self.api.shared.served.socket().display());
         self.listeners.last().map_or_else(socket, |listener| listener.url.clone())
     }
 
     /// Closes the runtime once no `Runtime` is connected and no sandbox is running or paused.
-    #[doc(hidden)]
     #[must_use]
     pub fn until_idle(self) -> Self {
         Self { until_idle: true, ..self }
@@ -68,15 +68,15 @@ impl Server {
     /// Serves until the runtime is closed or detached, from here or by a client.
     pub async fn run(self) -> Result<()> {
         let (Self { api, socket, listeners, until_idle }, handle) = (self, Handle::new());
-        let (served, watched) = (&api.served, api.served.clone());
-        let local = axum::serve(socket, api.router_for(Stranger::Owner))
-            .with_graceful_shutdown(async move { watched.left().await });
+        let (served, watched) = (&api.shared.served, api.shared.served.clone());
+        let local = axum::serve(socket, api.router_for(Keyless::Owner))
+            .with_graceful_shutdown(async move { watched.closed().await });
         let local = async { Ok(local.await?) };
         let remote = listeners.into_iter().map(|it| it.serve(api.router(), handle.clone()));
         let end = async {
             tokio::select! {
-                () = served.left() => {}
-                () = api.state.sessions.idle(|| served.has_work()), if until_idle => {
+                () = served.closed() => {}
+                () = api.shared.state.sessions.idle(|| served.has_work()), if until_idle => {
                     served.runtime().close().await?
                 }
             }

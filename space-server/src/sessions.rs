@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use space_sandbox::{Error, ErrorKind, Result, api::Served};
+use space_sandbox::{Error, ErrorKind, Result, serve::Served};
 use tokio::sync::watch;
 
 /// How long the client that started the server has to connect.

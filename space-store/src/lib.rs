@@ -1,7 +1,7 @@
 //! Where SPACE keeps disks, memory and root filesystems.
 //!
 //! [`open`] picks a [`Storage`] for a home directory. [`Images`] turns archives into the read-only
-//! filesystems that VMs share. [`Sqlite`] keeps desired state, and a [`parcel`] moves files.
+//! filesystems that VMs share. [`Sqlite`] keeps desired state, and a [`transfer`] moves files.
 
 #[cfg(feature = "btrfs")]
 mod btrfs;
@@ -20,7 +20,6 @@ mod image;
 #[cfg(feature = "btrfs")]
 mod loop_image;
 mod mkfs;
-pub mod parcel;
 #[cfg(feature = "postgres")]
 mod postgres;
 #[cfg(feature = "btrfs")]
@@ -28,6 +27,7 @@ mod reservation;
 mod seal;
 mod sparse;
 mod sqlite;
+pub mod transfer;
 
 use std::{path::Path, sync::Arc};
 
@@ -78,11 +78,11 @@ pub fn room_of(file: &std::fs::File) -> std::io::Result<Room> {
 
 /// Each thing that storage in `home` needs, and what was found or what is wrong. This blocks.
 pub fn inspect(home: &Path) -> Vec<(&'static str, Result<String>)> {
-    vec![("mke2fs", mkfs::version("mke2fs")), ("storage", foresee(home))]
+    vec![("mke2fs", mkfs::version("mke2fs")), ("storage", predict_storage(home))]
 }
 
 /// What [`open`] would choose.
-fn foresee(home: &Path) -> Result<String> {
+fn predict_storage(home: &Path) -> Result<String> {
     let plain = |why: String, remedy: &str| {
         let message = format!("a plain directory, where copies may be slow and large: {why}");
         Err(Error::new(ErrorKind::HostSetup, message).with_remedy(remedy))

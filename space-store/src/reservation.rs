@@ -29,9 +29,9 @@ const SUPERBLOCKS: [u64; 3] = [0, 64 << 20, 256 << 30];
 /// How much is allocated between two looks at the host's free space.
 const PIECE: u64 = 16 << 20;
 /// How long emptying a chunk may take at first, and at most. A slow host gets longer each time.
-const MOVE_PATIENCE: Range<Duration> = Duration::from_secs(3)..Duration::from_secs(48);
+const BALANCE_TIMEOUT: Range<Duration> = Duration::from_secs(3)..Duration::from_secs(48);
 /// After an attempt that has failed, the next waits so many times as long as that could take.
-const MOVE_REST: u32 = 10;
+const BALANCE_BACKOFF_FACTOR: u32 = 10;
 /// How much of the metadata stays allocated, so that the next runtime can empty a full home.
 const METADATA_AT_REST: u64 = 32 << 20;
 
@@ -65,8 +65,8 @@ impl Moves {
     }
 
     fn note_failure(&mut self) {
-        self.not_before = Instant::now() + self.patience * MOVE_REST;
-        self.patience = MOVE_PATIENCE.end.min(self.patience * 2);
+        self.not_before = Instant::now() + self.patience * BALANCE_BACKOFF_FACTOR;
+        self.patience = BALANCE_TIMEOUT.end.min(self.patience * 2);
     }
 }
 
@@ -105,7 +105,7 @@ impl Reservation {
             (Ok(room), Ok(image)) => room.capacity.as_bytes() + PIECE < image.len(),
             _ => true,
         };
-        let moves = Moves { patience: MOVE_PATIENCE.start, not_before: Instant::now() }.into();
+        let moves = Moves { patience: BALANCE_TIMEOUT.start, not_before: Instant::now() }.into();
         Self { root, image, state: State { is_shrunk, ..State::default() }.into(), moves }
     }
 
@@ -117,7 +117,7 @@ impl Reservation {
         let used = inner.capacity.as_bytes().saturating_sub(inner.free.as_bytes());
         let mut room =
             Room::new(inner.free.min(host.free), host.capacity.min(Size::bytes(image.len())));
-        // This is withheld between two attempts, so that its return asks for the next.
+        // Not reported during the backoff, so that its reappearance triggers the next attempt.
         if !lock(&self.moves).are_resting() {
             // It needs a chunk of data, one of metadata and the next, however little is in them.
             room.unreleased = Size::bytes((image.blocks() * 512).saturating_sub(used + 3 * CHUNK));

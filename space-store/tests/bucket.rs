@@ -9,7 +9,7 @@ use std::{
 
 use libtest_mimic::{Arguments, Trial};
 use space_core::{ErrorKind, ErrorKind::*, Result};
-use space_store::parcel::{Bucket, Depot};
+use space_store::transfer::{Bucket, TransferStore};
 use space_testbed::S3;
 
 fn open(location: &str, options: &[(&str, String)], more: &[(&str, &str)]) -> Bucket {

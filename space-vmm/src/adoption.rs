@@ -13,7 +13,7 @@ use std::{
 use rustix::process::{Pid, PidfdFlags};
 use serde::{Deserialize, Serialize};
 
-use crate::process::Walled;
+use crate::process::ConfinedProcess;
 
 const NOTE: &str = "process.json";
 const FORMAT: u64 = 1;
@@ -22,7 +22,7 @@ const FORMAT: u64 = 1;
 pub(crate) struct Note {
     format: u64,
     pub(crate) vmm: String,
-    pub(crate) process: Walled,
+    pub(crate) process: ConfinedProcess,
     /// The size of the guest's memory.
     pub(crate) memory: u64,
     /// Tells the process from any other that has had its id.
@@ -33,7 +33,7 @@ impl Note {
     pub(crate) fn write(
         directory: &Path,
         vmm: &str,
-        process: Walled,
+        process: ConfinedProcess,
         memory: u64,
     ) -> io::Result<()> {
         let birth = birth(process.pid)?;

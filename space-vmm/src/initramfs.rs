@@ -31,11 +31,11 @@ struct Module {
     chain: Vec<String>,
 }
 
-/// `directory` has the modules under their names.
-pub(crate) fn make(directory: &Path) -> io::Result<File> {
+/// `directory` has the modules under their names. The `extra` ones are loaded at boot too.
+pub(crate) fn make(directory: &Path, extra: &[String]) -> io::Result<File> {
     let mut found = BTreeMap::new();
     let mut boot = Vec::new();
-    for name in AT_BOOT.split_whitespace() {
+    for name in extra.iter().map(String::as_str).chain(AT_BOOT.split_whitespace()) {
         // Decompressing is slow in an emulated guest, and not every kernel can.
         boot.extend(gather(directory, name, true, &mut found)?);
     }
@@ -104,7 +104,7 @@ fn gather(
 mod tests {
     #[test]
     fn it_is_a_whole_number_of_pages() {
-        let archive = super::make(tempfile::tempdir().unwrap().path()).unwrap();
+        let archive = super::make(tempfile::tempdir().unwrap().path(), &[]).unwrap();
         let length = archive.metadata().unwrap().len();
         assert!(length > 0 && length.is_multiple_of(4096), "{length}");
     }

@@ -20,16 +20,30 @@ pub(crate) const MODULES: &str = "modules";
 /// The image's digest. It is written last.
 pub(crate) const DIGEST: &str = "digest";
 
+/// The device on which a guest's daemon serves the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ChannelDevice {
+    /// A virtio vsock. The daemon listens on [`VSOCK_PORT`](crate::kit::VSOCK_PORT).
+    Vsock,
+    /// The one port of a virtio serial device.
+    Serial,
+}
+
+/// The files of a cold boot: a guest kernel, and an initramfs with its modules and the daemon.
 #[derive(Clone, Debug)]
-pub(crate) struct Kernel {
+pub struct Kernel {
     directory: PathBuf,
+    /// Loaded at boot, before the usual ones.
+    extra_modules: Vec<String>,
     pub(crate) digest: String,
     /// The last initramfs, and the digest of its kernel, which `setup` may replace meanwhile.
     made: Arc<Mutex<Option<(String, File)>>>,
 }
 
 impl Kernel {
-    pub(crate) fn open(directory: &Path) -> Result<Self> {
+    /// Opens the kernel that was installed in `directory`.
+    pub fn open(directory: &Path) -> Result<Self> {
         let digest = fs::metadata(directory.join(IMAGE))
             .and_then(|_| fs::read_to_string(directory.join(DIGEST)));
         let digest = digest.map_err(|error| {
@@ -37,36 +51,59 @@ impl Kernel {
                 .caused_by(error)
                 .with_remedy("run `space setup`, or call `setup` on the runtime's builder")
         })?;
-        Ok(Self { directory: std::path::absolute(directory)?, digest, made: Arc::default() })
+        Ok(Self {
+            directory: std::path::absolute(directory)?,
+            extra_modules: Vec::new(),
+            digest,
+            made: Arc::default(),
+        })
     }
 
-    pub(crate) fn image(&self) -> PathBuf {
+    /// Also loads this module at boot, such as `virtio_pci`. The default is for virtio over MMIO.
+    #[must_use]
+    pub fn with_module(mut self, name: impl Into<String>) -> Self {
+        self.extra_modules.push(name.into());
+        Self { made: Arc::default(), ..self }
+    }
+
+    /// The uncompressed ELF file.
+    pub fn image(&self) -> PathBuf {
         self.directory.join(IMAGE)
     }
 
-    /// Changes with the kernel and with the daemon.
-    pub(crate) fn boot_id(&self) -> String {
-        hex::encode(&Sha256::new().chain_update(&self.digest).chain_update(DAEMON).finalize()[..16])
+    /// The value for [`IsolationInfo::boot`](space_core::IsolationInfo::boot). It changes with the
+    /// kernel, the modules and the daemon.
+    pub fn boot_id(&self) -> String {
+        let hash = Sha256::new().chain_update(&self.digest).chain_update(DAEMON);
+        hex::encode(&hash.chain_update(self.extra_modules.join(" ")).finalize()[..16])
     }
 
-    pub(crate) fn command_line(channel: &str, extra: &str) -> String {
+    /// The kernel's command line, with `extra` arguments at its end. The console is `ttyS0`.
+    pub fn command_line(channel: ChannelDevice, extra: &str) -> String {
+        let channel = match channel {
+            ChannelDevice::Vsock => "vsock",
+            ChannelDevice::Serial => "serial",
+        };
         // A paused or starved VM is not a hung one, so the kernel's watchdogs are off.
         // A security module that is given no policy still costs every `open` and `exec`.
         format!(
-            "console=ttyS0 quiet panic=-1 pci=off nowatchdog rcupdate.rcu_cpu_stall_suppress=1 \
+            "console=ttyS0 quiet panic=-1 nowatchdog rcupdate.rcu_cpu_stall_suppress=1 \
              audit=0 cryptomgr.notests lsm=landlock,yama {CHANNEL_VARIABLE}={channel} {extra}"
         )
     }
 
-    /// A copy for one VMM, which could write to it. Making one decompresses every module in it, and
-    /// the C library would keep those megabytes for each thread that had done so.
-    pub(crate) fn initramfs(&self) -> Result<File> {
+    /// The initramfs as a file in memory. Each call gives a copy, as a VMM could write to it. This blocks.
+    pub fn initramfs(&self) -> Result<File> {
+        // It is made once: the C library would keep the megabytes of its modules for each thread.
         let copy = || {
-            let (mut made, digest) =
-                (lock(&self.made), fs::read_to_string(self.directory.join(DIGEST))?);
+            let mut made = lock(&self.made);
+            let digest = fs::read_to_string(self.directory.join(DIGEST))?;
             let (_, original) = match &mut *made {
                 Some(last) if last.0 == digest => last,
-                stale => stale.insert((digest, initramfs::make(&self.directory.join(MODULES))?)),
+                stale => stale.insert((
+                    digest,
+                    initramfs::make(&self.directory.join(MODULES), &self.extra_modules)?,
+                )),
             };
             let mut copy = file_in_ram("initramfs")?;
             original.rewind()?;

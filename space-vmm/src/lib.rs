@@ -13,6 +13,7 @@ mod kernel;
 mod kvm;
 mod mapping;
 mod memory;
+mod pages;
 mod prefetch;
 mod process;
 mod qemu;
@@ -22,3 +23,29 @@ mod vm;
 mod walls;
 
 pub use host::{Backend, Host};
+
+/// The parts from which the built-in backends are made, for a backend of your own.
+///
+/// For a VMM that is a process, write a [`Driver`](kit::Driver), and implement `Isolation` with a
+/// [`Vmm`](kit::Vmm). That gives it:
+///
+/// - **Boot files.** A [`Kernel`](kit::Kernel), and an initramfs with the guest's daemon.
+/// - **Confinement.** Landlock, seccomp, no capabilities, and the namespaces, user and cgroups that
+///   the host allows. The VMM inherits its files as [slots](kit::Slot), and can open no others.
+/// - **Memory checkpoints.** The driver captures changed pages, as with
+///   [`ChangedPages`](kit::ChangedPages), and the kit merges them into files that stand alone.
+/// - **A life of its own.** The process dies with its runtime unless that releases it, and a later
+///   runtime can adopt it.
+///
+/// A backend of another shape can use the kernel and the [daemon](kit::DAEMON) alone.
+/// `examples/own_isolation.rs` in the repository is a whole backend, for QEMU's `q35` machine.
+pub mod kit {
+    pub use space_guest::{DAEMON, VSOCK_PORT};
+
+    pub use crate::{
+        kernel::{ChannelDevice, Kernel},
+        pages::ChangedPages,
+        process::Slot,
+        vm::{Driver, NewVm, Sockets, Vmm, VmmProcess},
+    };
+}

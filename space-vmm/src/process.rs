@@ -4,7 +4,10 @@ use std::{
     ffi::OsStr,
     fs::File,
     io::{self, PipeReader, PipeWriter},
-    os::fd::{AsRawFd, OwnedFd, RawFd},
+    os::{
+        fd::{AsRawFd, OwnedFd, RawFd},
+        unix::process::ExitStatusExt,
+    },
     path::{Path, PathBuf},
     process::{ExitStatus, Stdio},
     time::Duration,
@@ -18,7 +21,6 @@ use space_core::{Context, Error, ErrorKind, Result, Wall, blocking};
 use tokio::{io::unix::AsyncFd, net::unix::pipe, process::Command, sync::watch};
 
 use crate::{
-    adoption::Note,
     console::Console,
     walls::{self, Plan},
 };
@@ -30,25 +32,46 @@ const EXIT_GRACE: Duration = Duration::from_secs(1);
 /// The descriptors that a VMM inherits. It knows its files by these numbers alone, so the paths
 /// in its saved state are right wherever that is restored.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Slot {
+#[non_exhaustive]
+pub enum Slot {
+    /// The read-only root filesystem, which must be the guest's first virtio disk.
     Base = 100,
+    /// The writable disk, which must be its second.
     Disk,
+    /// Its memory, which the VMM must map privately. For a cold boot this is all zeros.
     Memory,
+    /// For a cold boot, the kernel as an uncompressed ELF file.
     Kernel,
+    /// For a cold boot, the initramfs, which has the daemon.
     Initramfs,
+    /// For a restore, the device state to load.
     SavedState,
+    /// Where a capture writes device state.
     NewState,
+    /// Where a capture writes changed pages.
     Changes,
+    /// Free for a socket by which the VMM is controlled.
     Control,
+    /// Free for a socket that leads to the guest's daemon.
     Channel,
-    Lifeline,
-    Output,
-    Filter,
+    /// Free for a file of the VMM's own, such as its seccomp filter.
+    Extra = 112,
 }
 
+/// The pipe that ties a VMM to its owner.
+const LIFELINE: RawFd = 110;
+/// The reading end of its console.
+const OUTPUT: RawFd = 111;
+
 impl Slot {
-    pub(crate) fn path(self) -> String {
-        format!("/proc/self/fd/{}", self as RawFd)
+    /// Its number in the VMM.
+    pub fn fd(self) -> RawFd {
+        self as RawFd
+    }
+
+    /// The path by which the VMM opens it.
+    pub fn path(self) -> String {
+        format!("/proc/self/fd/{}", self.fd())
     }
 }
 
@@ -74,7 +97,11 @@ impl Launcher {
 
     /// Hands over a socket, or a file that lives in memory.
     pub(crate) fn give(&mut self, slot: Slot, descriptor: impl Into<OwnedFd>) {
-        self.descriptors.push(FdMapping { parent_fd: descriptor.into(), child_fd: slot as RawFd });
+        self.map(slot.fd(), descriptor.into());
+    }
+
+    fn map(&mut self, child_fd: RawFd, parent_fd: OwnedFd) {
+        self.descriptors.push(FdMapping { parent_fd, child_fd });
     }
 
     /// Hands over a file, with the right to open it again.
@@ -90,13 +117,15 @@ impl Launcher {
     }
 
     pub(crate) async fn spawn(mut self, arguments: &[impl AsRef<OsStr>]) -> Result<Process> {
-        let ((output, printed), (tether, lifeline)) = (io::pipe()?, io::pipe()?);
+        let (output, printed) = io::pipe()?;
+        let (tether, lifeline) = io::pipe()?;
         // While no runtime reads, a line on its console would be a SIGPIPE, which ends Firecracker.
-        self.give(Slot::Output, output.try_clone()?);
+        self.map(OUTPUT, output.try_clone()?.into());
         let output = pipe::Receiver::from_owned_fd(output.into())?;
         let tether_fd = tether.as_raw_fd();
-        self.give(Slot::Lifeline, tether.try_clone()?);
-        let ((confinement, limits), directory) = (self.plan.seal()?, self.directory);
+        self.map(LIFELINE, tether.try_clone()?.into());
+        let (confinement, limits) = self.plan.seal()?;
+        let directory = self.directory;
         let prepare = move || {
             rustix::process::setsid()?;
             rustix::process::fchdir(&directory)?;
@@ -124,7 +153,8 @@ impl Launcher {
         let handle =
             rustix::process::pidfd_open(pid, PidfdFlags::empty()).map_err(io::Error::from)?;
         let pid = pid.as_raw_pid().cast_unsigned();
-        let walled = Walled { pid, walls: limits.walls.clone(), cgroups: limits.cgroups(pid) };
+        let confined =
+            ConfinedProcess { pid, walls: limits.walls.clone(), cgroups: limits.cgroups(pid) };
         // The guest does not wait for its cgroups, and does not live on without them.
         let status = async move {
             let imposed = blocking(move || limits.impose(pid)).await;
@@ -134,7 +164,7 @@ impl Launcher {
                 _ => child.wait().await,
             }
         };
-        let process = Process::watch(self.name, walled, handle, output, status);
+        let process = Process::watch(self.name, confined, handle, output, status);
         Ok(Process { lifeline: Some((tether, lifeline)), ..process })
     }
 }
@@ -154,18 +184,21 @@ fn tie_to_owner(pipe: RawFd) -> io::Result<()> {
 }
 
 fn explain(name: &str, status: io::Result<ExitStatus>, console: &Console) -> Error {
+    // Whatever sent that signal, the console does not explain it.
+    let was_killed = status.as_ref().is_ok_and(|it| it.signal() == Some(libc::SIGKILL));
+    let tail = if was_killed && console.panic().is_none() { String::new() } else { console.tail() };
     let message = match (console.panic(), status) {
         (Some(reason), _) => format!("the guest's kernel panicked: {reason}"),
         (None, Ok(status)) if status.success() => "the guest shut down".to_owned(),
         (None, Ok(status)) => format!("{name} ended ({status})"),
         (None, Err(error)) => format!("{name} is gone: {error}"),
     };
-    Error::new(ErrorKind::VmFailed, message).with_console(console.tail())
+    Error::new(ErrorKind::VmFailed, message).with_console(tail)
 }
 
-/// A process, and what has been put round it.
+/// A process, and the confinement that it is under.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Walled {
+pub(crate) struct ConfinedProcess {
     pub(crate) pid: u32,
     pub(crate) walls: Vec<Wall>,
     cgroups: Vec<PathBuf>,
@@ -174,7 +207,7 @@ pub(crate) struct Walled {
 #[derive(Debug)]
 pub(crate) struct Process {
     name: &'static str,
-    pub(crate) walled: Walled,
+    pub(crate) confined: ConfinedProcess,
     pub(crate) console: Console,
     handle: OwnedFd,
     exited: watch::Receiver<Option<Error>>,
@@ -184,15 +217,15 @@ pub(crate) struct Process {
 impl Process {
     fn watch(
         name: &'static str,
-        walled: Walled,
+        confined: ConfinedProcess,
         handle: OwnedFd,
         output: pipe::Receiver,
         status: impl Future<Output = io::Result<ExitStatus>> + Send + 'static,
     ) -> Self {
         let (console, (exit, exited)) = (Console::default(), watch::channel(None));
-        let cgroups = walled.cgroups.clone();
+        let cgroups = confined.cgroups.clone();
         let process =
-            Self { name, walled, console: console.clone(), handle, exited, lifeline: None };
+            Self { name, confined, console: console.clone(), handle, exited, lifeline: None };
         tokio::spawn(async move {
             let record = async {
                 // Once this handle is gone, the console is for whoever adopts the process.
@@ -206,20 +239,20 @@ impl Process {
     }
 
     /// Watches a process that is not a child.
-    pub(crate) fn adopt(name: &'static str, note: &Note, handle: OwnedFd) -> io::Result<Self> {
-        let output = pipe::Receiver::from_file(note.open(1)?)?;
+    pub(crate) fn adopt(
+        name: &'static str,
+        confined: ConfinedProcess,
+        handle: OwnedFd,
+        output: File,
+    ) -> io::Result<Self> {
+        let output = pipe::Receiver::from_file(output)?;
         // SAFETY: an `OwnedFd` keeps its descriptor open, and the same, until it is dropped.
         let death = unsafe { AsyncFd::register(handle.try_clone()?) }?;
         let status = async move {
             drop(death.readable().await?);
-            Err(io::Error::other("only the runtime that started it could learn why"))
+            Err(io::Error::other("the exit status of an adopted process is not available"))
         };
-        Ok(Self::watch(name, note.process.clone(), handle, output, status))
-    }
-
-    /// Where a VMM makes its own sockets. In a jail that is not the VM's directory.
-    pub(crate) fn working_directory(&self) -> io::Result<File> {
-        File::open(format!("/proc/{}/cwd", self.walled.pid))
+        Ok(Self::watch(name, confined, handle, output, status))
     }
 
     /// Disarms the lifeline. Both processes share the flags of its reading end.

@@ -1,10 +1,16 @@
-//! What the two backends have in common: the files of a VM, and how it is saved.
+//! The part of a backend that is the same for every VMM: its files, its confinement, its adoption
+//! by a later runtime, and the saving of its memory.
 
 use std::{
+    ffi::OsStr,
     fmt,
     fs::File,
     io::{self, Read, Seek},
-    os::{fd::AsRawFd, unix::fs::PermissionsExt},
+    marker::PhantomData,
+    os::{
+        fd::AsRawFd,
+        unix::{fs::PermissionsExt, net::UnixListener},
+    },
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -29,22 +35,29 @@ const MEMORY: &str = "memory";
 const STATE: &str = "state";
 const MAX_STATE: u64 = 64 << 20;
 
-/// The part of a [`Machine`] that differs from one VMM to the next.
+/// Controls the process of one VM. This is the part of a [`Machine`] that differs between VMMs.
+///
+/// If a call takes too long, the process is killed. If the process ends, the call fails with why.
 #[async_trait]
-pub(crate) trait Driver: Sized + fmt::Debug + Send + Sync + 'static {
+pub trait Driver: Sized + fmt::Debug + Send + Sync + 'static {
+    /// What errors call the VMM. A process is adopted only by a driver of the same name.
     const NAME: &str;
-    /// Whether a capture finds all that differs from the mapped memory file, and not only what has
-    /// changed since the capture before.
+    /// Whether a capture finds all that differs from the mapped memory file, as
+    /// [`ChangedPages`](crate::kit::ChangedPages) does, and not only what has changed since the last capture.
     const COMPARES_WITH_FILE: bool;
+    /// Whether [`start`](Self::start) makes the VMM keep to [`Launch::disk_rate`].
+    const LIMITS_DISK_RATE: bool = false;
 
-    /// The driver of a process that runs, from the VM's `directory`.
-    fn new(directory: Sockets, process: &Process, memory: u64) -> io::Result<Self>;
+    /// The driver of a process that has just been spawned, or that is being adopted.
+    fn new(process: VmmProcess) -> io::Result<Self>;
 
-    /// Takes the new process to a running VM.
+    /// Takes a new process to a running VM: it boots, or loads [`Slot::SavedState`].
     async fn start(&self, launch: &Launch) -> Result<()>;
 
+    /// See [`Machine::connect`].
     async fn connect(&self) -> Result<UnixStream>;
 
+    /// See [`Machine::pause`] and [`Machine::resume`].
     async fn set_paused(&self, paused: bool) -> Result<()>;
 
     /// See [`Machine::can_wait_for_room`].
@@ -57,100 +70,201 @@ pub(crate) trait Driver: Sized + fmt::Debug + Send + Sync + 'static {
         Ok(false)
     }
 
-    /// Writes device state to [`Slot::NewState`], and pages to `changes`: all of them if `whole`.
-    async fn capture(&self, changes: Arc<File>, whole: bool) -> Result<()>;
+    /// Writes the paused VM's device state to [`Slot::NewState`], and its changed pages to their
+    /// offsets in `changes`, which is also [`Slot::Changes`]. With `whole`, it writes every page.
+    ///
+    /// This is called only if the backend declares memory checkpoints.
+    async fn capture(&self, _changes: Arc<File>, _whole: bool) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, format!("{} cannot save a VM's memory", Self::NAME)))
+    }
 }
 
-/// A directory, by a path that is short enough for a socket's address.
+/// What a [`Driver`] is told of its process.
 #[derive(Debug)]
-pub(crate) struct Sockets(pub(crate) File);
+#[non_exhaustive]
+pub struct VmmProcess {
+    /// Its process id.
+    pub pid: u32,
+    /// The size of its guest's memory, in bytes.
+    pub memory: u64,
+    /// Where the sockets from [`NewVm::listen`] are.
+    pub sockets: Sockets,
+}
+
+impl VmmProcess {
+    /// Where the VMM makes sockets of its own, by relative paths. In a jail that is another directory.
+    pub fn own_sockets(&self) -> io::Result<Sockets> {
+        File::open(format!("/proc/{}/cwd", self.pid)).map(Sockets)
+    }
+}
+
+/// A directory that has Unix sockets.
+#[derive(Debug)]
+pub struct Sockets(pub(crate) File);
 
 impl Sockets {
-    pub(crate) fn path(&self, name: &str) -> PathBuf {
+    /// A path to the socket `name` that is short enough for an address, however deep the directory lies.
+    pub fn path(&self, name: &str) -> PathBuf {
         format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd()).into()
     }
 }
 
-/// The files of a VM that is about to start.
-pub(crate) struct Files {
-    pub(crate) launcher: Launcher,
-    pub(crate) sockets: Sockets,
-    pub(crate) saved: Saved,
-}
-
+/// A VMM's program and its guest kernel, with the confinement that this host can put it under.
+///
+/// The program must exit with success when it is given `--version`. It can read its libraries, the
+/// firmware of QEMU and its [slots](Slot), and can neither start a process nor reach the network.
 #[derive(Debug)]
-pub(crate) struct Saved {
-    memory: Mutex<Memory>,
-    state: File,
+pub struct Vmm<D> {
+    program: PathBuf,
+    kernel: Kernel,
+    walls: Arc<Walls>,
+    driver: PhantomData<D>,
 }
 
-impl Files {
-    /// Opens everything that the VMM is to inherit.
-    pub(crate) async fn open(
-        name: &'static str,
-        program: &Path,
-        kernel: &Kernel,
-        walls: &Arc<Walls>,
-        launch: &Launch,
-    ) -> Result<Self> {
-        let (program, kernel, launch) = (program.to_owned(), kernel.clone(), launch.clone());
-        let walls = walls.clone();
-        blocking(move || Self::open_now(name, &program, &kernel, &walls, &launch)).await
+/// The confinement that a VMM with this driver is really under.
+fn walls_of<D: Driver>(mut walls: Vec<Wall>) -> Vec<Wall> {
+    walls.retain(|wall| *wall != Wall::DiskRateLimit || D::LIMITS_DISK_RATE);
+    walls
+}
+
+impl<D: Driver> Vmm<D> {
+    /// Runs `program`, which is an absolute path, to find the best confinement that works. This blocks.
+    pub fn new(program: PathBuf, kernel: Kernel) -> Result<Self> {
+        Ok(Self { walls: Arc::new(Walls::probe(&program)?), program, kernel, driver: PhantomData })
     }
 
-    fn open_now(
-        name: &'static str,
-        program: &Path,
-        kernel: &Kernel,
-        walls: &Walls,
-        launch: &Launch,
-    ) -> Result<Self> {
-        let is_foreign = walls.examine(Wall::OwnUser).is_ok();
-        let open = |path: &Path, write: bool| {
-            let open = || {
-                let file = File::options().read(true).write(write).open(path)?;
-                let mode = file.metadata()?.permissions().mode();
-                if is_foreign && !write && mode & 0o004 == 0 {
-                    file.set_permissions(PermissionsExt::from_mode(mode | 0o004))?;
-                }
-                io::Result::Ok(file)
-            };
-            open().context(|| format!("cannot open {} for the VMM", path.display()))
+    /// The same with another build of the program.
+    pub(crate) fn with_program(&self, program: PathBuf) -> Self {
+        Self {
+            program,
+            kernel: self.kernel.clone(),
+            walls: self.walls.clone(),
+            driver: PhantomData,
+        }
+    }
+
+    /// The answer to [`Isolation::walls`](space_core::Isolation::walls).
+    pub fn walls(&self) -> Vec<Wall> {
+        walls_of::<D>(self.walls.active())
+    }
+
+    /// Opens the files that the VMM of a launch inherits.
+    pub async fn prepare(&self, launch: &Launch) -> Result<NewVm<D>> {
+        let (vmm, launch) = (self.with_program(self.program.clone()), launch.clone());
+        blocking(move || vmm.open_files(launch)).await
+    }
+
+    /// The answer to [`Isolation::adopt`](space_core::Isolation::adopt).
+    pub fn adopt(&self, request: Adopt) -> Result<Option<Box<dyn Machine>>> {
+        Vm::<D>::adopt(request)
+    }
+
+    /// A VMM that runs as a user of its own must be able to open the file again.
+    fn open(&self, path: &Path, write: bool) -> Result<File> {
+        let open = || {
+            let file = File::options().read(true).write(write).open(path)?;
+            let mode = file.metadata()?.permissions().mode();
+            if self.walls.examine(Wall::OwnUser).is_ok() && !write && mode & 0o004 == 0 {
+                file.set_permissions(PermissionsExt::from_mode(mode | 0o004))?;
+            }
+            io::Result::Ok(file)
         };
-        let (directory, plan) = (File::open(&launch.dir)?, walls.plan(program, launch.resources)?);
-        let mut launcher = Launcher::new(name, program, &directory, plan)?;
-        launcher.share(Slot::Base, open(&launch.base, false)?, READ)?;
-        launcher.share(Slot::Disk, open(&launch.disk, true)?, WRITE)?;
+        open().context(|| format!("cannot open {} for the VMM", path.display()))
+    }
+
+    fn open_files(&self, launch: Launch) -> Result<NewVm<D>> {
+        let directory = File::open(&launch.dir)?;
+        let plan = self.walls.plan(&self.program, launch.resources)?;
+        let mut launcher = Launcher::new(D::NAME, &self.program, &directory, plan)?;
+        launcher.share(Slot::Base, self.open(&launch.base, false)?, READ)?;
+        launcher.share(Slot::Disk, self.open(&launch.disk, true)?, WRITE)?;
         let size = launch.resources.memory().as_bytes();
         let mut baseline = None;
         if let Some(checkpoint) = &launch.restore {
-            let file = open(&checkpoint.join(MEMORY), false)?;
+            let file = self.open(&checkpoint.join(MEMORY), false)?;
             if file.metadata()?.len() != size {
                 return Err(Error::new(ErrorKind::Corrupt, "the memory file has the wrong size"));
             }
             launcher.share(Slot::Memory, file.try_clone()?, READ)?;
-            launcher.share(Slot::SavedState, open(&checkpoint.join(STATE), false)?, READ)?;
+            launcher.share(Slot::SavedState, self.open(&checkpoint.join(STATE), false)?, READ)?;
             let (checkpoint, memory) = (checkpoint.clone(), file.try_clone()?);
             tokio::task::spawn_blocking(move || prefetch::start(&checkpoint, &memory));
             baseline = Some(file);
         } else {
-            let zeros = File::create_new(launch.dir.join(MEMORY))?;
-            zeros.set_len(size)?;
-            launcher.share(Slot::Memory, open(&launch.dir.join(MEMORY), false)?, READ)?;
-            launcher.share(Slot::Kernel, open(&kernel.image(), false)?, READ)?;
-            launcher.give(Slot::Initramfs, kernel.initramfs()?);
+            File::create_new(launch.dir.join(MEMORY))?.set_len(size)?;
+            launcher.share(Slot::Memory, self.open(&launch.dir.join(MEMORY), false)?, READ)?;
+            launcher.share(Slot::Kernel, self.open(&self.kernel.image(), false)?, READ)?;
+            launcher.give(Slot::Initramfs, self.kernel.initramfs()?);
         }
-        let (memory, state) =
-            (Memory::new(size, baseline, file_in_ram("changes")?)?, file_in_ram(STATE)?);
+        let memory = Memory::new(size, baseline, file_in_ram("changes")?)?;
+        let state = file_in_ram(STATE)?;
         launcher.give(Slot::Changes, memory.changes.try_clone()?);
         launcher.give(Slot::NewState, state.try_clone()?);
         let saved = Saved { memory: Mutex::new(memory), state };
-        Ok(Self { launcher, sockets: Sockets(directory), saved })
+        Ok(NewVm { launcher, sockets: Sockets(directory), saved, launch, driver: PhantomData })
+    }
+}
+
+/// A VM whose files are open, and whose process is about to be spawned.
+pub struct NewVm<D> {
+    launcher: Launcher,
+    sockets: Sockets,
+    saved: Saved,
+    launch: Launch,
+    driver: PhantomData<D>,
+}
+
+impl<D> fmt::Debug for NewVm<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("NewVm").field("launch", &self.launch).finish_non_exhaustive()
+    }
+}
+
+impl<D: Driver> NewVm<D> {
+    /// Gives the VMM a socket that already listens, so that there is nothing to poll for. Returns the
+    /// path to connect to. A driver finds it again as `name` in [`VmmProcess::sockets`].
+    pub fn listen(&mut self, slot: Slot, name: &str) -> Result<PathBuf> {
+        let path = self.sockets.path(name);
+        self.launcher.give(slot, UnixListener::bind(&path)?);
+        Ok(path)
+    }
+
+    /// Gives the VMM one more file to read.
+    pub fn share(&mut self, slot: Slot, file: File) -> Result<()> {
+        self.launcher.share(slot, file, READ)
+    }
+
+    /// Spawns the VMM, confined from its first instruction, and has a new driver
+    /// [start](Driver::start) it. `init` gets that driver first. On failure no process is left.
+    pub async fn spawn(
+        self,
+        arguments: &[impl AsRef<OsStr>],
+        init: impl FnOnce(&mut D),
+    ) -> Result<Box<dyn Machine>> {
+        let Self { launcher, sockets, saved, launch, .. } = self;
+        let process = launcher.spawn(arguments).await?;
+        let memory = launch.resources.memory().as_bytes();
+        let driver = D::new(VmmProcess { pid: process.confined.pid, memory, sockets });
+        // A driver that cannot be made is best explained by the end of its process.
+        let mut driver = process.within(Duration::MAX, async { Ok(driver?) }).await?;
+        init(&mut driver);
+        let vm = Vm { process, driver, saved, directory: launch.dir.clone(), memory };
+        if let Err(error) = vm.process.within(vm.timeout(), vm.driver.start(&launch)).await {
+            vm.process.kill().await;
+            return Err(error.with_console(vm.process.console.tail()));
+        }
+        Ok(Box::new(vm))
     }
 }
 
 #[derive(Debug)]
-pub(crate) struct Vm<D> {
+struct Saved {
+    memory: Mutex<Memory>,
+    state: File,
+}
+
+#[derive(Debug)]
+struct Vm<D> {
     process: Process,
     driver: D,
     saved: Saved,
@@ -159,39 +273,23 @@ pub(crate) struct Vm<D> {
 }
 
 impl<D: Driver> Vm<D> {
-    pub(crate) async fn start(
-        process: Process,
-        driver: io::Result<D>,
-        saved: Saved,
-        launch: &Launch,
-    ) -> Result<Box<dyn Machine>> {
-        let driver = process.within(Duration::MAX, async { Ok(driver?) }).await?;
-        let (directory, memory) = (launch.dir.clone(), launch.resources.memory().as_bytes());
-        let vm = Self { process, driver, saved, directory, memory };
-        if let Err(error) = vm.process.within(vm.patience(), vm.driver.start(launch)).await {
-            vm.process.kill().await;
-            return Err(error.with_console(vm.process.console.tail()));
-        }
-        Ok(Box::new(vm))
-    }
-
-    pub(crate) fn adopt(Adopt { dir: directory, .. }: Adopt) -> Result<Option<Box<dyn Machine>>> {
+    fn adopt(Adopt { dir: directory, .. }: Adopt) -> Result<Option<Box<dyn Machine>>> {
         let Some((note, handle)) = Note::find(&directory)? else { return Ok(None) };
         let (pid, memory) = (note.process.pid, note.memory);
         let adopt = || {
-            let (baseline, state) =
-                (note.open(Slot::Memory as i32)?, note.open_in_ram(Slot::NewState as i32)?);
+            let baseline = note.open(Slot::Memory.fd())?;
+            let state = note.open_in_ram(Slot::NewState.fd())?;
             if note.vmm != D::NAME {
                 let message = format!("it runs on {}, and this runtime uses {}", note.vmm, D::NAME);
                 return Err(Error::new(ErrorKind::Incompatible, message)
                     .with_remedy("open the home with that backend, and stop its sandboxes first"));
             }
-            let saved =
-                Memory::new(memory, Some(baseline), note.open_in_ram(Slot::Changes as i32)?)?;
+            let saved = Memory::new(memory, Some(baseline), note.open_in_ram(Slot::Changes.fd())?)?;
             let saved = if D::COMPARES_WITH_FILE { saved } else { saved.lost() };
             let saved = Saved { memory: Mutex::new(saved), state };
-            let process = Process::adopt(D::NAME, &note, handle)?;
-            let driver = D::new(Sockets(File::open(&directory)?), &process, memory)?;
+            let process = Process::adopt(D::NAME, note.process.clone(), handle, note.open(1)?)?;
+            let driver =
+                D::new(VmmProcess { pid, memory, sockets: Sockets(File::open(&directory)?) })?;
             Ok(Self { process, driver, saved, directory, memory })
         };
         match adopt() {
@@ -208,7 +306,7 @@ impl<D: Driver> Vm<D> {
     }
 
     /// The longest that the VMM may take to answer: enough to copy all memory at 50 MB/s.
-    fn patience(&self) -> Duration {
+    fn timeout(&self) -> Duration {
         Duration::from_secs(60 + (self.memory >> 20) / 50)
     }
 }
@@ -220,17 +318,18 @@ impl<D: Driver> Machine for Vm<D> {
     }
 
     async fn pause(&self) -> Result<()> {
-        self.process.within(self.patience(), self.driver.set_paused(true)).await
+        self.process.within(self.timeout(), self.driver.set_paused(true)).await
     }
 
     async fn resume(&self) -> Result<()> {
-        self.process.within(self.patience(), self.driver.set_paused(false)).await
+        self.process.within(self.timeout(), self.driver.set_paused(false)).await
     }
 
     async fn capture(&self) -> Result<()> {
         let mut memory = self.saved.memory.lock().await;
-        let (changes, whole) = (memory.changes.clone(), memory.begin_capture());
-        self.process.within(self.patience(), self.driver.capture(changes, whole)).await?;
+        let changes = memory.changes.clone();
+        let whole = memory.begin_capture();
+        self.process.within(self.timeout(), self.driver.capture(changes, whole)).await?;
         memory.end_capture();
         Ok(())
     }
@@ -246,7 +345,8 @@ impl<D: Driver> Machine for Vm<D> {
             }
         };
         blocking(copy).await.context(|| "cannot save the VM's devices")?;
-        let (pid, size, directory) = (self.process.walled.pid, self.memory, request.dir.to_owned());
+        let (pid, size, directory) =
+            (self.process.confined.pid, self.memory, request.dir.to_owned());
         let record = blocking(move || prefetch::record(pid, size, &directory));
         record.await.context(|| "cannot note which memory the VM has touched")
     }
@@ -256,11 +356,12 @@ impl<D: Driver> Machine for Vm<D> {
     }
 
     async fn waits_for_room(&self) -> bool {
-        self.process.within(self.patience(), self.driver.waits_for_room()).await.unwrap_or(false)
+        self.process.within(self.timeout(), self.driver.waits_for_room()).await.unwrap_or(false)
     }
 
     fn release(&self) -> Result<()> {
-        let noted = Note::write(&self.directory, D::NAME, self.process.walled.clone(), self.memory);
+        let noted =
+            Note::write(&self.directory, D::NAME, self.process.confined.clone(), self.memory);
         noted.and_then(|()| self.process.release()).context(|| "cannot release the VMM")
     }
 
@@ -277,10 +378,10 @@ impl<D: Driver> Machine for Vm<D> {
     }
 
     fn pid(&self) -> Option<u32> {
-        Some(self.process.walled.pid)
+        Some(self.process.confined.pid)
     }
 
     fn walls(&self) -> Vec<Wall> {
-        self.process.walled.walls.clone()
+        walls_of::<D>(self.process.confined.walls.clone())
     }
 }

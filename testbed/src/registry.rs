@@ -31,6 +31,8 @@ pub enum Fault {
     CutAfter(u64),
     /// Sends the client on, with a 307, to the path `/moved` on this port of loopback.
     Redirect(u16),
+    /// Refuses with a 403, and quotes the request's `Authorization` header as the reason.
+    QuoteLogin,
 }
 
 type Faults = Box<dyn FnMut(&str) -> Option<Fault> + Send>;
@@ -139,6 +141,11 @@ fn serve(
         drop(script);
         match fault {
             Some(Fault::Status(status)) => reply(&client, status, ""),
+            Some(Fault::QuoteLogin) => {
+                let is_login = |it: &&str| it.to_ascii_lowercase().starts_with("authorization:");
+                let login = request.lines().find(is_login).unwrap_or("no login");
+                reply(&client, 403, &format!(r#"{{"errors": [{{"message": "got {login}"}}]}}"#))
+            }
             Some(Fault::Redirect(port)) => {
                 let to = format!("location: http://127.0.0.1:{port}/moved");
                 write!(

@@ -14,17 +14,6 @@ const FIXTURES: [&str; 4] =
     ["SPACE_TOOLS", "SPACE_TEST_ROOT", "SPACE_TEST_SMALL_ROOT", "SPACE_TEST_WEED"];
 const BENCH_FIXTURES: [&str; 2] = ["SPACE_BENCH_PEER", "SPACE_TEST_OCI"];
 
-/// The tests that do not depend on the backend.
-const SKIPPED: &str = "connected:: cluster:: browser:: formats:: images:: remote:: roles:: served:: services:: templates:: a_home_ a_hook_ \
-                       a_name_ a_namespace_ an_archive_ an_idle_ checkpoints_are_read_ the_budget_ \
-                       vms_outlive_ ::qemu_ secrets:: a_build_ a_request_ programs_reach_ slow_ streams_flow_ \
-                       an_agent_ an_apply_ an_upstream_ no_sequence_ stale_work_ work_in_progress_";
-
-/// What the short form leaves out as well: all but checkpoints, memory and confinement.
-const LONG: &str = "agents:: ::commands:: ::files:: ::processes:: ::stress:: disk:: durable:: faults:: history:: \
-                    moving:: network:: pools:: recovery:: a_sandbox_goes_ dropped_ _ten_checkpoints \
-                    a_large_write_ a_template_holds_ _above_3_gib _boots_cold_";
-
 /// The S3 client does not start without these, even for plain HTTP.
 const AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";
 
@@ -54,15 +43,21 @@ impl<'a> Lab<'a> {
         Ok(Self { sh, programs, firecracker })
     }
 
-    pub(crate) fn test(&self, filter: &[&str], with_demo: bool) -> Result<()> {
-        let skips = SKIPPED.split(' ').map(|name| format!(" --skip {name}")).collect::<String>();
-        let demo = if with_demo { r#"checked quickstart "tar:$SPACE_TEST_ROOT""# } else { "" };
-        let script = format!(r#"checked vm{skips} "$@"; {demo}"#);
-        self.run(&["vm", "quickstart"], &script, filter)
+    /// Runs the tests that are declared for the whole lab, or those of them that `filter` names.
+    pub(crate) fn test(&self, filter: &[&str]) -> Result<()> {
+        self.run_tests("whole", filter)
     }
 
     pub(crate) fn short_test(&self) -> Result<()> {
-        self.test(&LONG.split(' ').flat_map(|name| ["--skip", name]).collect::<Vec<_>>(), true)
+        self.run_tests("short", &[])
+    }
+
+    /// With no filter, the demo runs as well.
+    fn run_tests(&self, lab: &str, filter: &[&str]) -> Result<()> {
+        let demo =
+            if filter.is_empty() { r#"checked quickstart "tar:$SPACE_TEST_ROOT""# } else { "" };
+        let script = format!(r#"export SPACE_TEST_LAB={lab}; checked vm "$@"; {demo}"#);
+        self.run(&["vm", "quickstart"], &script, filter)
     }
 
     /// This is always inside a sandbox, as only that has a power switch.

@@ -1,5 +1,6 @@
 //! `cargo xtask`: prepares this machine, then runs the demo, the tests or the benchmarks.
 
+mod api;
 mod build;
 mod clients;
 mod cluster;
@@ -8,6 +9,7 @@ mod fixtures;
 mod fuzz;
 mod lab;
 mod package;
+mod structure;
 mod suite;
 mod system;
 mod upgrade;
@@ -25,7 +27,8 @@ const USAGE: &str = "usage: cargo xtask TASK
   test [--slow]           run the tests, and the short lab if there is a Firecracker
   clients [ARGS]          run pytest on the E2B SDKs, the MCP client and Schemathesis
   cluster                 run PostgreSQL, SeaweedFS, two control planes and three nodes, until Ctrl-C
-  lint                    check the Python, the JavaScript, the licences and the workflow
+  lint                    check the crates' structure, the Python, the JavaScript, the licences and the workflow
+  api                     compare the public API with the first release's, and check the client for macOS
   lab [--short | FILTER]  run the conformance suite and the demo on Firecracker and Btrfs
   bench [--lab] [ARGS]    run the benchmarks, with --lab on Firecracker
   chaos [--lab] [ARGS]    kill runtimes and VMMs and fill the disk, with --lab on Firecracker and with power cuts
@@ -62,10 +65,11 @@ fn run() -> Result<()> {
         ["cluster"] => cluster::run(&sh, &prepare(&sh, "dev")?),
         ["fuzz", ref rest @ ..] => install_all(&sh).and_then(|()| fuzz::run(&sh, rest)),
         ["lint"] => clients::lint(&sh).and_then(|()| lint(&sh)),
+        ["api"] => install_all(&sh)
+            .and_then(|()| api::check_against_release(&sh))
+            .and_then(|()| api::check_macos(&sh)),
         ["lab", "--short"] => Lab::new(&sh, &prepare(&sh, "dev")?)?.short_test(),
-        ["lab", ref filter @ ..] => {
-            Lab::new(&sh, &prepare(&sh, "dev")?)?.test(filter, filter.is_empty())
-        }
+        ["lab", ref filter @ ..] => Lab::new(&sh, &prepare(&sh, "dev")?)?.test(filter),
         ["bench", "--lab", ref rest @ ..] => Lab::new(&sh, &prepare(&sh, "release")?)?.bench(rest),
         ["bench", ref rest @ ..] => {
             Ok(sh.cmd(prepare(&sh, "release")?.path("space-bench")?).args(rest).run()?)
@@ -106,6 +110,8 @@ fn example(sh: &Shell, programs: &Programs, name: &str) -> Result<()> {
 }
 
 fn lint(sh: &Shell) -> Result<()> {
+    structure::check(sh)?;
+    api::check_client_is_small(sh)?;
     let Some(bin) = fixtures::from_conda(sh, "linters", &["actionlint", "cargo-deny"])? else {
         println!("cargo-deny and actionlint will not run: there is no micromamba.");
         return Ok(());
@@ -122,6 +128,7 @@ fn examples(sh: &Shell, programs: &Programs) -> Result<()> {
     example(sh, programs, "quickstart")?;
     example(sh, programs, "teammates")?;
     example(sh, programs, "own_storage")?;
+    example(sh, programs, "own_isolation")?;
     let (interpreter, home, layout) =
         (programs.path("code_interpreter")?, tempfile::tempdir()?, sh.var("SPACE_TEST_OCI")?);
     let run = cmd!(sh, "{interpreter} oci:{layout}:python").arg(home.path().join("squares.csv"));

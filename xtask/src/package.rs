@@ -31,7 +31,9 @@ fn published(sh: &Shell) -> Result<Vec<Crate>> {
 pub(crate) fn check(sh: &Shell) -> Result<()> {
     let (crates, version) = (published(sh)?, env!("CARGO_PKG_VERSION"));
     for Crate { name, features } in &crates {
-        for feature in features.iter().map(String::as_str).chain([""]) {
+        // The SDK needs `engine` or `client`.
+        let none = (name != "space-sandbox").then_some("");
+        for feature in features.iter().map(String::as_str).chain(none) {
             let check = cmd!(sh, "cargo clippy --quiet --package {name} --no-default-features");
             check.args(["--features", feature, "--", "-D", "warnings"]).run()?;
         }

@@ -293,6 +293,8 @@ fn main() -> std::process::ExitCode {
         work::only_a_real_deletion_deletes_on_the_host,
         work::a_crash_leaves_the_repository_of_a_checkout_whole,
         work::objects_that_a_crash_has_damaged_stop_no_save,
+        work::a_file_that_a_crash_may_have_torn_goes_nowhere_unnamed,
+        work::commits_that_a_crash_has_interrupted_are_kept,
         work::work_that_git_overlooks_is_kept,
         work::the_files_of_a_nested_repository_come_back,
         work::the_history_of_a_nested_repository_is_saved,

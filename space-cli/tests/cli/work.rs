@@ -165,6 +165,45 @@ pub(crate) fn objects_that_a_crash_has_damaged_stop_no_save(home: &Path) {
     project.expect("rm d", 0);
 }
 
+pub(crate) fn a_file_that_a_crash_may_have_torn_goes_nowhere_unnamed(home: &Path) {
+    let project = Project::new(home, &format!("echo 1 > log; : > blank; {COMMIT}"));
+    project.expect("create git --name d --dir .", 0);
+    project.exec("d", ": > saved");
+    project.expect("diff d", 0);
+    // This is what a crash makes of a new file, and of an append, whose data had not been written.
+    project.exec("d", "git init -q app; : > app/new; truncate -s 9 log; echo whole > other; sync");
+    kill_vmm(|words| project.space(words), "d");
+    for words in ["apply d", "submit d --message torn"] {
+        assert_has(&project.expect(words, 125).1, "`touch` them:\napp/new\nlog\n");
+    }
+    assert_eq!(project.sh("ls | xargs; cat log"), "blank log\n1\n");
+    project.exec("d", "sleep 1; touch app/new; echo 2 > log");
+    project.expect("apply d", 0);
+    assert_eq!(project.sh("ls | xargs; cat log"), "app blank log other saved\n2\n");
+}
+
+pub(crate) fn commits_that_a_crash_has_interrupted_are_kept(home: &Path) {
+    let project = Project::new(home, &format!("echo > first; {COMMIT}"));
+    project.expect("create git --name d --dir .", 0);
+    // One branch has lost an object, and the other the rename of its lock file.
+    let damage = r#"git checkout -qb side; echo kept > a; echo lost > b; git add -A; git commit -qm side
+        truncate -s 0 .git/objects/$(git rev-parse :b | sed 's|..|&/|'); git checkout -qf main
+        echo 1 > c; git add c; git commit -qm last
+        cp .git/refs/heads/main /tmp/id; git update-ref HEAD HEAD~; cp /tmp/id .git/refs/heads/main.lock
+        : > .git/index.lock; sync"#;
+    project.exec("d", damage);
+    kill_vmm(|words| project.space(words), "d");
+    project.expect("submit d --message mended", 0);
+    assert_eq!(project.exec("d", "git log -1 --format=%s; git show side:a"), "last\nkept\n");
+
+    let nested = "git init -q app; cd app; touch a; git add a
+        git -c user.name=a -c user.email=a@example.test commit -qm a
+        truncate -s 0 .git/objects/$(git rev-parse HEAD | sed 's|..|&/|')";
+    project.exec("d", nested);
+    assert_has(&project.expect("rm d", 125).1, "the history of app cannot be read");
+    project.expect("rm --force d", 0);
+}
+
 pub(crate) fn work_that_git_overlooks_is_kept(home: &Path) {
     let project = Project::new(home, &format!("echo '*.log' > .gitignore; touch a b; {COMMIT}"));
     let hide = "git checkout -qb side; echo side > a; git commit -qam side; git push -q origin side

@@ -58,9 +58,7 @@ pub(crate) async fn members_know_each_other_and_share_their_keys(rig: Arc<Rig>) 
     Ok(fs::write(cluster.home("key"), own)?)
 }
 
-pub(crate) async fn slow_e2b_builds_from_files_that_a_control_plane_got(
-    rig: Arc<Rig>,
-) -> Result<()> {
+pub(crate) async fn e2b_builds_from_files_that_a_control_plane_got(rig: Arc<Rig>) -> Result<()> {
     let (url, files) = (rig.cluster().controls[0].url.clone(), tempfile::tempdir()?);
     let curl = |method: &str, path: &str, body: &str| {
         let mut curl = Command::new("curl");
@@ -106,7 +104,7 @@ pub(crate) async fn slow_e2b_builds_from_files_that_a_control_plane_got(
     Ok(())
 }
 
-pub(crate) async fn slow_a_team_works_across_nodes(rig: Arc<Rig>) -> Result<()> {
+pub(crate) async fn a_team_works_across_nodes(rig: Arc<Rig>) -> Result<()> {
     let [first, second] = &rig.clients;
     let mut events = second.events().await?;
     first.workspaces().create("team").await?;
@@ -186,7 +184,7 @@ pub(crate) async fn slow_a_team_works_across_nodes(rig: Arc<Rig>) -> Result<()> 
     second.workspaces().remove("team").await
 }
 
-pub(crate) async fn slow_a_full_node_gives_way_and_pools_are_shared(rig: Arc<Rig>) -> Result<()> {
+pub(crate) async fn a_full_node_gives_way_and_pools_are_shared(rig: Arc<Rig>) -> Result<()> {
     let [first, second] = &rig.clients;
     let pool = first.pools().set("debian", 3).await?;
     assert_eq!((pool.ready, pool.target), (3, 3));
@@ -224,7 +222,7 @@ pub(crate) async fn slow_a_full_node_gives_way_and_pools_are_shared(rig: Arc<Rig
     Ok(())
 }
 
-pub(crate) async fn slow_another_cluster_starts_from_a_checkpoint_that_is_then_collected(
+pub(crate) async fn another_cluster_starts_from_a_checkpoint_that_is_then_collected(
     rig: Arc<Rig>,
 ) -> Result<()> {
     let sandbox = rig.create("traveller").await?;

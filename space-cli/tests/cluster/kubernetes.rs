@@ -78,9 +78,7 @@ fn run(rig: &Rig, server: &Kubernetes, workload: &str, listen: &str) -> Service 
     Service::start(command, cluster.home(&format!("{name}.log"))).unwrap()
 }
 
-pub(crate) async fn slow_the_chart_installs_and_a_resource_becomes_a_vm(
-    rig: Arc<Rig>,
-) -> Result<()> {
+pub(crate) async fn the_chart_installs_and_a_resource_becomes_a_vm(rig: Arc<Rig>) -> Result<()> {
     let (server, client) = (block_in_place(Kubernetes::start).unwrap(), &rig.clients[1]);
     let attempt =
         |tool, line: &str| block_in_place(|| server.run(tool, &Vec::from_iter(line.split(' '))));
@@ -177,9 +175,7 @@ pub(crate) async fn slow_the_chart_installs_and_a_resource_becomes_a_vm(
     Ok(())
 }
 
-pub(crate) async fn slow_a_machine_is_held_until_its_sandboxes_have_moved(
-    rig: Arc<Rig>,
-) -> Result<()> {
+pub(crate) async fn a_machine_is_held_until_its_sandboxes_have_moved(rig: Arc<Rig>) -> Result<()> {
     let (server, client) = (block_in_place(Kubernetes::start).unwrap(), &rig.clients[1]);
     let attempt =
         |tool, line: &str| block_in_place(|| server.run(tool, &Vec::from_iter(line.split(' '))));

@@ -55,7 +55,7 @@ pub(crate) async fn a_drained_nodes_processes_go_on_elsewhere(rig: Arc<Rig>) -> 
     second.nodes().admit(&node).await
 }
 
-pub(crate) async fn slow_a_control_plane_is_killed_in_a_request(rig: Arc<Rig>) -> Result<()> {
+pub(crate) async fn a_control_plane_is_killed_in_a_request(rig: Arc<Rig>) -> Result<()> {
     let [first, second] = &rig.clients;
     // Its start waits for an approval, so the request is known to be under way.
     first
@@ -102,7 +102,7 @@ pub(crate) async fn slow_a_control_plane_is_killed_in_a_request(rig: Arc<Rig>) -
     assert_counts_on(&bystander, before).await
 }
 
-pub(crate) async fn slow_a_node_that_restarts_adopts_its_vms_and_one_that_ends_drains(
+pub(crate) async fn a_node_that_restarts_adopts_its_vms_and_one_that_ends_drains(
     rig: Arc<Rig>,
 ) -> Result<()> {
     let sandbox = rig.create("counter").await?;
@@ -130,7 +130,7 @@ pub(crate) async fn slow_a_node_that_restarts_adopts_its_vms_and_one_that_ends_d
     Ok(())
 }
 
-pub(crate) async fn slow_a_killed_nodes_sandboxes_come_back(rig: Arc<Rig>) -> Result<()> {
+pub(crate) async fn a_killed_nodes_sandboxes_come_back(rig: Arc<Rig>) -> Result<()> {
     let saved = rig.create("saved").await?;
     start_counter(&saved).await?;
     let (before, node) = (count(&saved).await?, node_of(&saved).await?);
@@ -164,7 +164,7 @@ pub(crate) async fn slow_a_killed_nodes_sandboxes_come_back(rig: Arc<Rig>) -> Re
     sh(&saved, "test -e /later").await.map(drop)
 }
 
-pub(crate) async fn slow_a_frozen_node_has_no_outside_effect(rig: Arc<Rig>) -> Result<()> {
+pub(crate) async fn a_frozen_node_has_no_outside_effect(rig: Arc<Rig>) -> Result<()> {
     let client = &rig.clients[1];
     client.workspaces().create("fenced").await?;
     let policy = Policy::new()

@@ -30,22 +30,44 @@ const TOKEN: &str = "sk-live-0123456789abcdef";
 /// Only a test that hangs takes this long.
 const LIMIT: Duration = Duration::from_secs(900);
 
-const CASES: &[Case<Arc<Rig>>] = cases![
+/// A variable that `cargo xtask test` sets, and what a test says if it is not set.
+struct Need {
+    variable: &'static str,
+    reason: &'static str,
+}
+
+const ALWAYS_NEEDED: [Need; 3] = [
+    Need { variable: "SPACE_TEST_ROOT", reason: "needs `cargo xtask test`" },
+    Need { variable: "SPACE_TEST_POSTGRES", reason: "needs PostgreSQL" },
+    Need { variable: "SPACE_TEST_WEED", reason: "needs SeaweedFS" },
+];
+const TIME: Need = Need { variable: "SPACE_TEST_SLOW", reason: "needs --slow" };
+const API_SERVER: Need = Need { variable: "SPACE_TEST_KUBERNETES", reason: "needs Kubernetes" };
+
+const QUICK: &[Case<Arc<Rig>>] = cases![
     features::members_know_each_other_and_share_their_keys,
     losses::a_drained_nodes_processes_go_on_elsewhere,
-    features::slow_a_team_works_across_nodes,
-    features::slow_e2b_builds_from_files_that_a_control_plane_got,
-    features::slow_a_full_node_gives_way_and_pools_are_shared,
-    features::slow_another_cluster_starts_from_a_checkpoint_that_is_then_collected,
-    losses::slow_a_control_plane_is_killed_in_a_request,
-    losses::slow_a_node_that_restarts_adopts_its_vms_and_one_that_ends_drains,
-    losses::slow_a_killed_nodes_sandboxes_come_back,
-    losses::slow_a_frozen_node_has_no_outside_effect,
     outages::a_member_does_not_start_with_a_bucket_that_is_wrong,
-    outages::slow_a_node_gets_back_to_its_vms_while_the_bucket_is_away,
-    outages::slow_the_database_and_the_bucket_are_restarted_under_load,
-    kubernetes::slow_a_machine_is_held_until_its_sandboxes_have_moved,
-    kubernetes::slow_the_chart_installs_and_a_resource_becomes_a_vm,
+];
+
+/// These run only under `--slow`.
+const SLOW: &[Case<Arc<Rig>>] = cases![
+    features::a_team_works_across_nodes,
+    features::e2b_builds_from_files_that_a_control_plane_got,
+    features::a_full_node_gives_way_and_pools_are_shared,
+    features::another_cluster_starts_from_a_checkpoint_that_is_then_collected,
+    losses::a_control_plane_is_killed_in_a_request,
+    losses::a_node_that_restarts_adopts_its_vms_and_one_that_ends_drains,
+    losses::a_killed_nodes_sandboxes_come_back,
+    losses::a_frozen_node_has_no_outside_effect,
+    outages::a_node_gets_back_to_its_vms_while_the_bucket_is_away,
+    outages::the_database_and_the_bucket_are_restarted_under_load,
+];
+
+/// So do these, which need a Kubernetes API server as well.
+const KUBERNETES: &[Case<Arc<Rig>>] = cases![
+    kubernetes::a_machine_is_held_until_its_sandboxes_have_moved,
+    kubernetes::the_chart_installs_and_a_resource_becomes_a_vm,
 ];
 
 /// Two control planes and three nodes, each of which has room for three sandboxes.
@@ -213,19 +235,10 @@ fn assert_fails<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, words: &
 
 fn main() -> std::process::ExitCode {
     let (tokio, shared) = (tokio::runtime::Runtime::new().unwrap(), Arc::new(Mutex::new(None)));
-    let trial = |case: &'static Case<Arc<Rig>>| {
-        let lacks = |variable| env::var_os(variable).is_none();
-        let lacking = match () {
-            () if lacks("SPACE_TEST_ROOT") => "needs `cargo xtask test`",
-            () if lacks("SPACE_TEST_POSTGRES") || lacks("SPACE_TEST_WEED") => {
-                "needs PostgreSQL and SeaweedFS"
-            }
-            () if case.name().contains("slow_") && lacks("SPACE_TEST_SLOW") => "needs --slow",
-            () if case.name().starts_with("kubernetes") && lacks("SPACE_TEST_KUBERNETES") => {
-                "needs Kubernetes"
-            }
-            () => "",
-        };
+    let trial = |case: &'static Case<Arc<Rig>>, needs: &[Need]| {
+        let mut needs = ALWAYS_NEEDED.iter().chain(needs);
+        let lacking =
+            needs.find(|need| env::var_os(need.variable).is_none()).map_or("", |it| it.reason);
         let (tokio, shared) = (tokio.handle().clone(), shared.clone());
         let test = move || {
             // After a failure the next test gets a new one.
@@ -249,5 +262,9 @@ fn main() -> std::process::ExitCode {
         Trial::test(case.name(), test).with_ignored_flag(!lacking.is_empty()).with_kind(lacking)
     };
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
-    libtest_mimic::run(&arguments, CASES.iter().map(trial).collect()).exit_code()
+    let groups: [(_, &[Need]); 3] =
+        [(QUICK, &[]), (SLOW, &[TIME]), (KUBERNETES, &[TIME, API_SERVER])];
+    let trials =
+        groups.iter().flat_map(|(cases, needs)| cases.iter().map(|case| trial(case, needs)));
+    libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }

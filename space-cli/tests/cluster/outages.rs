@@ -37,7 +37,7 @@ async fn round(
     sandbox.fork().await?.remove().await
 }
 
-pub(crate) async fn slow_the_database_and_the_bucket_are_restarted_under_load(
+pub(crate) async fn the_database_and_the_bucket_are_restarted_under_load(
     rig: Arc<Rig>,
 ) -> Result<()> {
     let client = &rig.clients[1];
@@ -154,7 +154,7 @@ pub(crate) async fn a_member_does_not_start_with_a_bucket_that_is_wrong(
     Ok(())
 }
 
-pub(crate) async fn slow_a_node_gets_back_to_its_vms_while_the_bucket_is_away(
+pub(crate) async fn a_node_gets_back_to_its_vms_while_the_bucket_is_away(
     rig: Arc<Rig>,
 ) -> Result<()> {
     let sandbox = rig.create("held").await?;

@@ -13,7 +13,7 @@ use std::{
 };
 
 use space_core::{Result, SandboxId, random};
-use space_git::{Branch, Commit, Repository, Submission, Visitor};
+use space_git::{Branch, Commit, GitClient, Repository, Submission};
 use tempfile::TempDir;
 use tokio::{net::TcpListener, process::Command};
 
@@ -48,7 +48,7 @@ struct Agent {
     checkout: PathBuf,
 }
 
-impl Visitor for Agent {
+impl GitClient for Agent {
     fn sandbox(&self) -> SandboxId {
         self.id
     }
@@ -116,10 +116,10 @@ impl Team {
         let (prefixes, outcomes) = Default::default();
         let agent = Arc::new(Agent { id, prefixes, outcomes, checkout });
         let clone = format!("git clone -q git://{}/ {}", listener.local_addr().unwrap(), id.hex());
-        let (repository, visitor) = (self.repository.clone(), agent.clone());
+        let (repository, client) = (self.repository.clone(), agent.clone());
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
-                let _ = repository.serve(stream, visitor.clone()).await;
+                let _ = repository.serve(stream, client.clone()).await;
             }
         });
         sh(self.scratch.path(), &clone).await;

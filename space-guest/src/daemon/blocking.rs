@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 
-use space_guest::{
+use space_protocol::{
     message::Reply,
     packet::{CHUNK, Lane},
 };

@@ -16,10 +16,8 @@ use rustix::{
     mount::{self, MountFlags, MoveMountFlags, OpenTreeFlags},
     process::{Resource, Rlimit},
 };
-use space_guest::{
-    message::Failure,
-    modules::{BOOT, DIRECTORY},
-};
+use space_guest::modules::{BOOT, DIRECTORY};
+use space_protocol::message::Failure;
 
 use crate::{Result, identity::IdentityFiles, modules};
 

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use space_guest::{
+use space_protocol::{
     channel::Stream,
     message::{Failure, Reply, Request},
     packet::{self, Lane, Packet},

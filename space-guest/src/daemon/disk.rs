@@ -7,7 +7,7 @@ use std::{
 };
 
 use rustix::{fs::StatVfsMountFlags, io::Errno};
-use space_guest::message::MAX_RANGES;
+use space_protocol::message::MAX_RANGES;
 
 const FS_IOC_GETFSMAP: libc::Ioctl = 0xc0c0_583b;
 const SPECIAL_OWNER: u32 = 0x10;

@@ -14,7 +14,7 @@ use std::{
 
 use bytes::Bytes;
 use rustix::fs::{Access, AtFlags, CWD, StatxAttributes, StatxFlags};
-use space_guest::{
+use space_protocol::{
     message::{Actor, Entry, Failure, FileCall, Reply},
     tree::{self, Unpack},
 };

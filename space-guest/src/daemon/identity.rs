@@ -9,7 +9,7 @@ use std::{
 };
 
 use rustix::time::{ClockId, Timespec};
-use space_guest::message::{Failure, Identity};
+use space_protocol::message::{Failure, Identity};
 
 use crate::Result;
 

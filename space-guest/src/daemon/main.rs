@@ -28,7 +28,7 @@ mod watch;
 
 use std::{convert::Infallible, process::ExitCode, sync::Arc};
 
-use space_guest::{
+use space_protocol::{
     channel::{Channel, Stream},
     message::{Activity, Failure, Reply, Request},
 };

@@ -6,7 +6,8 @@ use rustix::{
     fs::{CWD, FileType, Mode},
     io::Errno,
 };
-use space_guest::{message::Failure, modules};
+use space_guest::modules;
+use space_protocol::message::Failure;
 
 use crate::Result;
 

@@ -12,7 +12,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use space_guest::packet::CHUNK;
+use space_protocol::packet::CHUNK;
 use tokio::sync::watch;
 
 use crate::fd::Fd;

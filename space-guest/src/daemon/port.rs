@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use space_guest::{message::Reply, packet::CHUNK};
+use space_protocol::{message::Reply, packet::CHUNK};
 use tokio::net::TcpStream;
 
 use crate::call::Call;

@@ -12,7 +12,7 @@ use std::{
 
 use bytes::Bytes;
 use rustix::process::Signal;
-use space_guest::{
+use space_protocol::{
     message::{Exit, Failure, Offsets, Reply, Window},
     packet::{CHUNK, Lane},
 };

@@ -16,7 +16,7 @@ use rustix::{
     fs::{Mode, OFlags},
     process::WaitOptions,
 };
-use space_guest::message::{Exit, Failure, Offsets, Reply, Spawn};
+use space_protocol::message::{Exit, Failure, Offsets, Reply, Spawn};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::watch,

@@ -9,7 +9,7 @@ use std::{
     path::Path,
 };
 
-use space_guest::message::{Failure, Spawn};
+use space_protocol::message::{Failure, Spawn};
 
 use crate::{Result, exec::Program, fd::Fd, terminal, user::User};
 

@@ -9,7 +9,7 @@ use rustix::{
     pty::{self, OpenptFlags},
     termios::{self, Winsize},
 };
-use space_guest::message::Window;
+use space_protocol::message::Window;
 
 use crate::user::User;
 

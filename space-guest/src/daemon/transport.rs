@@ -4,8 +4,8 @@ use std::{convert::Infallible, fs, io, time::Duration};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::{Domain, SockAddr, Socket, Type};
-use space_guest::{
-    CHANNEL_VARIABLE, VSOCK_PORT,
+use space_guest::{CHANNEL_VARIABLE, VSOCK_PORT};
+use space_protocol::{
     channel::{Channel, Listener},
     message::Failure,
 };

@@ -10,7 +10,7 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use space_guest::{
+use space_protocol::{
     message::Trust,
     trust::{BUNDLE, OWN},
 };

@@ -6,7 +6,7 @@ use rustix::{
     process::{Gid, Uid},
     thread,
 };
-use space_guest::message::Failure;
+use space_protocol::message::Failure;
 
 use crate::Result;
 

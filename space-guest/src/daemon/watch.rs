@@ -13,7 +13,7 @@ use rustix::{
     fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags},
     io::Errno,
 };
-use space_guest::{
+use space_protocol::{
     message::{Change, Failure, Reply},
     tree::DRAFT,
 };

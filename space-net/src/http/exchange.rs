@@ -20,7 +20,7 @@ use space_core::{
 use tokio::time::timeout;
 
 use super::{Body, Session, body, mask, mcp, swap, upstream::Failure, websocket};
-use crate::{gate::MAX_REQUESTS, permit::Errand, refusal::Refusal};
+use crate::{Masker, gate::MAX_REQUESTS, permit::OutboundRequest, refusal::Refusal};
 
 const INSPECTION: Duration = Duration::from_secs(60);
 /// How long the body of a refused request is read.
@@ -32,7 +32,7 @@ struct Examined {
     body: Option<Body>,
     /// The same, decompressed.
     content: Option<Bytes>,
-    /// As an [`Errand`] has it.
+    /// As an [`OutboundRequest`] has it.
     inspectors: Option<usize>,
 }
 
@@ -54,7 +54,7 @@ impl Session {
                 Ok(response) => return Ok(response),
                 Err(Failure::HungUp) => return Err(io::ErrorKind::ConnectionReset.into()),
                 Err(Failure::Refused(refusal)) => {
-                    self.warden.gate.refuse(&attempt, &refusal);
+                    self.guard.gate.refuse(&attempt, &refusal);
                     refusal
                 }
             },
@@ -72,7 +72,7 @@ impl Session {
         unread: &mut Option<Incoming>,
         attempt: &mut Attempt,
     ) -> Result<Response<Body>, Failure> {
-        let (warden, gate) = (&self.warden, &self.warden.gate);
+        let (guard, gate) = (&self.guard, &self.guard.gate);
         let room = gate
             .exchanges
             .clone()
@@ -88,29 +88,29 @@ impl Session {
         let mut call = Call::new(methods, head.uri.path()).ok_or_else(too_long)?;
         // An inspector's scope may be a range of addresses.
         if !gate.gateway.inspectors.is_empty()
-            && gate.rules().verdict(warden.question(Some(&call))).0 == Effect::Allow
+            && gate.rules().verdict(guard.question(Some(&call))).0 == Effect::Allow
         {
-            warden.way(!attempt.tls).await?;
+            guard.destination(!attempt.tls).await?;
         }
         let Examined { body, content, inspectors } =
             self.examine(&head, unread, &mut call, attempt, is_websocket).await?;
 
         let wanted = swap::wanted(
             &head.headers,
-            &gate.rules().swaps(warden.question(Some(&call)), attempt.tls),
+            &gate.rules().swaps(guard.question(Some(&call)), attempt.tls),
         );
         let masks = gate.masks();
         masks.catch_up().await.map_err(Refusal::unmaskable)?;
-        let is_masked = gate.rules().has_secret(warden.question(None))
+        let is_masked = gate.rules().has_secret(guard.question(None))
             || gate.rules().has_sent_to(&attempt.host);
-        let errand = Errand {
+        let outbound = OutboundRequest {
             attempt: attempt.clone(),
             call: Some(call),
             secrets: wanted.names.clone(),
             inspectors,
             is_masked,
         };
-        let permit = warden.permit(errand, content.as_deref(), is_websocket).await?;
+        let permit = guard.permit(outbound, content.as_deref(), is_websocket).await?;
         let mut secrets = Vec::new();
         for name in &wanted.names {
             secrets.push((name.clone(), gate.secret(name, &attempt.host).await?));
@@ -120,8 +120,8 @@ impl Session {
             let server = (attempt.host.clone(), attempt.port);
             masks.note(server, &secrets).await.map_err(Refusal::unmaskable)?;
         }
-        warden.commit(&permit)?;
-        let masker = is_masked.then(|| mask::Masker::following(&masks, &attempt.host));
+        guard.commit(&permit)?;
+        let masker = is_masked.then(|| Masker::following(&masks, &attempt.host));
         if is_masked {
             mask::prepare(&mut head.headers);
         }
@@ -161,13 +161,13 @@ impl Session {
         attempt: &mut Attempt,
         is_websocket: bool,
     ) -> Result<Examined, Refusal> {
-        let (warden, gate) = (&self.warden, &self.warden.gate);
+        let (guard, gate) = (&self.guard, &self.guard.gate);
         let judged = |call: &Call| {
-            let (rules, question) = (gate.rules(), warden.question(Some(call)));
+            let (rules, question) = (gate.rules(), guard.question(Some(call)));
             (rules.verdict(question).0, rules.inspectors(question))
         };
         let (minds_tools, (effect, inspectors)) =
-            (gate.rules().minds_tools(warden.question(Some(call))), judged(call));
+            (gate.rules().minds_tools(guard.question(Some(call))), judged(call));
         let is_needed = minds_tools || effect != Effect::Deny && !inspectors.is_empty();
         let length = unread.as_ref().and_then(|body| body.size_hint().exact());
         let is_small = length.is_some_and(|length| (1..=body::MAX_JUDGED as u64).contains(&length));

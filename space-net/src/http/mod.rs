@@ -2,12 +2,11 @@
 
 mod body;
 mod exchange;
-pub(crate) mod mask;
+mod mask;
 mod mcp;
 mod swap;
 mod upstream;
 mod websocket;
-mod wrapping;
 
 use std::{
     io,
@@ -22,12 +21,11 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::TokioIo;
-pub(crate) use mask::Mask;
 use space_core::{Attempt, Transport, lock};
 use tokio_util::sync::CancellationToken;
 
 use self::upstream::Upstream;
-use crate::{dial::Socket, permit::Warden, refusal::Refusal};
+use crate::{dial::Socket, permit::ConnectionGuard, refusal::Refusal};
 
 /// The most that the head of a request may have, in bytes and in headers.
 const MAX_HEAD: u32 = 64 << 10;
@@ -50,7 +48,7 @@ impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Tasks 
 }
 
 struct Session {
-    warden: Arc<Warden>,
+    guard: Arc<ConnectionGuard>,
     /// What its requests have in common.
     attempt: Attempt,
     upstream: Upstream,
@@ -62,7 +60,7 @@ struct Session {
 
 /// `socket` is a connection to the server that has been made already.
 pub(crate) async fn serve(
-    warden: Arc<Warden>,
+    guard: Arc<ConnectionGuard>,
     attempt: Attempt,
     client: impl Transport + 'static,
     is_h2: bool,
@@ -71,8 +69,8 @@ pub(crate) async fn serve(
 ) {
     let (tasks, client) = (Tasks::default(), TokioIo::new(client));
     let _end = tasks.0.clone().drop_guard();
-    let upstream = Upstream::new(warden.clone(), tasks.clone(), attempt.tls, is_h2, socket);
-    let session = Arc::new(Session { warden, attempt, upstream, fault, sequel: Mutex::default() });
+    let upstream = Upstream::new(guard.clone(), tasks.clone(), attempt.tls, is_h2, socket);
+    let session = Arc::new(Session { guard, attempt, upstream, fault, sequel: Mutex::default() });
     let service = service_fn(|request| session.clone().answer(request));
     let served = if is_h2 {
         let mut server = http2::Builder::new(tasks);
@@ -96,7 +94,7 @@ pub(crate) async fn serve(
     };
     if let Some(error) = served.err().filter(hyper::Error::is_parse) {
         let refusal = Refusal::forbidden("it is not HTTP, or its head is over the limit");
-        session.warden.gate.refuse(&session.attempt, &refusal.because(error));
+        session.guard.gate.refuse(&session.attempt, &refusal.because(error));
     }
     let sequel = lock(&session.sequel).take();
     futures::future::OptionFuture::from(sequel).await;

@@ -16,8 +16,8 @@ use tokio_rustls::{TlsConnector, rustls::pki_types::ServerName};
 
 use super::{Body, MAX_HEAD, MAX_HEADERS, MAX_STREAMS, Tasks, WINDOWS};
 use crate::{
-    dial::{PATIENCE, Socket},
-    permit::Warden,
+    dial::{Socket, TIMEOUT},
+    permit::ConnectionGuard,
     refusal::Refusal,
 };
 
@@ -46,7 +46,7 @@ struct Pool {
 }
 
 pub(super) struct Upstream {
-    warden: Arc<Warden>,
+    guard: Arc<ConnectionGuard>,
     tasks: Tasks,
     is_tls: bool,
     /// Whether the guest speaks HTTP/2. Only then is the server offered it.
@@ -56,13 +56,13 @@ pub(super) struct Upstream {
 
 impl Upstream {
     pub(super) fn new(
-        warden: Arc<Warden>,
+        guard: Arc<ConnectionGuard>,
         tasks: Tasks,
         is_tls: bool,
         is_h2: bool,
         socket: Option<Socket>,
     ) -> Self {
-        Self { warden, tasks, is_tls, is_h2, pool: Mutex::new(Pool { socket, ..Pool::default() }) }
+        Self { guard, tasks, is_tls, is_h2, pool: Mutex::new(Pool { socket, ..Pool::default() }) }
     }
 
     pub(super) async fn send(
@@ -121,11 +121,12 @@ impl Upstream {
     }
 
     async fn connect(&self, socket: Option<Socket>) -> Result<Sender, Refusal> {
-        let (gate, way) = (&self.warden.gate, self.warden.way(!self.is_tls).await?);
-        let Socket { stream, room } = match socket.filter(|_| way.proxy_authorization().is_none()) {
-            Some(socket) => socket,
-            None => way.dial(gate, self.is_tls || self.is_h2).await?,
-        };
+        let (gate, destination) = (&self.guard.gate, self.guard.destination(!self.is_tls).await?);
+        let Socket { stream, room } =
+            match socket.filter(|_| destination.proxy_authorization().is_none()) {
+                Some(socket) => socket,
+                None => destination.dial(gate, self.is_tls || self.is_h2).await?,
+            };
         let (stream, is_h2): (Box<dyn Transport>, _) = if self.is_tls {
             let secure = async {
                 let mut config = gate.gateway.client().await?;
@@ -133,10 +134,9 @@ impl Upstream {
                     .iter()
                     .map(|it| Vec::from(*it))
                     .collect();
-                let name = ServerName::try_from(self.warden.target.host.clone())
+                let name = ServerName::try_from(self.guard.target.host.clone())
                     .map_err(std::io::Error::other)?;
-                timeout(PATIENCE, TlsConnector::from(Arc::new(config)).connect(name, stream))
-                    .await?
+                timeout(TIMEOUT, TlsConnector::from(Arc::new(config)).connect(name, stream)).await?
             };
             let stream = secure
                 .await
@@ -194,14 +194,18 @@ impl Upstream {
                 .for_each(|cookies| _ = request.headers_mut().insert(header::COOKIE, cookies));
             *request.version_mut() = Version::HTTP_11;
             path
-        } else if let Some(authorization) =
-            self.warden.way(!self.is_tls).await?.proxy_authorization().filter(|_| !self.is_tls)
+        } else if let Some(authorization) = self
+            .guard
+            .destination(!self.is_tls)
+            .await?
+            .proxy_authorization()
+            .filter(|_| !self.is_tls)
         {
             request.headers_mut().remove(header::PROXY_AUTHORIZATION);
             request
                 .headers_mut()
                 .extend(authorization.map(|it| (header::PROXY_AUTHORIZATION, it.clone())));
-            format!("http://{}{path}", self.warden.target)
+            format!("http://{}{path}", self.guard.target)
         } else {
             return Ok(());
         };

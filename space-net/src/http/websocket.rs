@@ -8,8 +8,8 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, copy_buf, split};
 use tokio_util::io::InspectReader;
 
-use super::{body::CHUNK, mask::Masker};
-use crate::{Gate, permit::Permit};
+use super::body::CHUNK;
+use crate::{Gate, Masker, permit::Permit};
 
 const FINAL: u8 = 0x80;
 const CONTROL: u8 = 0x08;

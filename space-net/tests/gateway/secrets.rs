@@ -104,10 +104,10 @@ async fn an_echo_is_masked_however_it_is_compressed() {
 }
 
 #[derive(Debug, Default)]
-struct Vault(AtomicU32);
+struct ClusterBucket(AtomicU32);
 
 #[async_trait]
-impl Credentials for Vault {
+impl Credentials for ClusterBucket {
     async fn fetch(&self, request: &SecretRequest) -> space_core::Result<Option<Secret>> {
         let lifetime = match &*request.name {
             "TOKEN" => Duration::from_secs(3600),
@@ -127,7 +127,7 @@ async fn it_is_fetched_when_needed_and_kept_for_its_lifetime() {
     let policy = ["TOKEN", "BRIEF", "BROKEN", "NONE"]
         .into_iter()
         .fold(Policy::new(), |it, name| it.allow(opened().secret(name)));
-    let vault = Arc::new(Vault::default());
+    let vault = Arc::new(ClusterBucket::default());
     let rig =
         Rig::with(policy, Hooks { credentials: Some(vault.clone()), ..Hooks::default() }).await;
     let send = async |name| {

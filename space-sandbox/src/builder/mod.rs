@@ -1,5 +1,8 @@
-//! The settings of a runtime.
+//! The settings of a runtime that runs in this process.
 
+mod doctor;
+#[cfg(feature = "cluster")]
+mod member;
 mod open;
 
 use std::{
@@ -12,15 +15,53 @@ use std::{
 
 use space_core::{
     Approver, Context, Credentials, Error, ErrorKind, Inspector, Isolation, IsolationInfo,
-    IsolationLevel, NoteStore, Pool, Progress, Result, Rule, Size, StateStore, Step, Storage, Wall,
-    blocking,
+    IsolationLevel, NoteStore, Pool, Progress, Result, Role, Rule, Size, StateStore, Step, Storage,
+    Wall,
 };
 use space_net::{Hooks, Network};
 use space_vmm::{Backend, Host};
 
-#[cfg(doc)]
+pub use self::doctor::{Finding, Severity};
 use crate::Runtime;
-use crate::{Finding, doctor};
+
+impl Runtime {
+    /// Opens `home` with the default settings.
+    pub async fn open(home: impl Into<PathBuf>) -> Result<Self> {
+        Self::builder().home(home).open().await
+    }
+
+    /// Settings for a runtime, and the calls that prepare a host for one.
+    pub fn builder() -> RuntimeBuilder {
+        RuntimeBuilder::default()
+    }
+
+    /// Replaces the operator's settings at once, and stops following `config.toml`. If they have a
+    /// mistake, the old ones stay. Only an embedded runtime that runs VMs can do this.
+    pub async fn configure(&self, network: Network) -> Result<()> {
+        let unsupported = |message: &str, remedy: &str| {
+            Error::new(ErrorKind::Unsupported, message).with_remedy(remedy)
+        };
+        let embedded = self.as_embedded().ok_or_else(|| {
+            unsupported(
+                "only an embedded runtime can be configured",
+                "edit config.toml in its home",
+            )
+        })?;
+        embedded.caller.require(Role::Admin)?;
+        let config = embedded
+            .network
+            .ok_or_else(|| unsupported("a control plane has no gateway", "configure its nodes"))?;
+        config.configure(network).await
+    }
+}
+
+/// What a runtime is in its cluster.
+#[cfg(feature = "cluster")]
+#[derive(Clone, Debug)]
+enum Member {
+    Control(crate::Cluster),
+    Node(crate::Cluster, String),
+}
 
 /// The settings of a [`Runtime`].
 #[derive(Clone, Debug, Default)]
@@ -33,8 +74,8 @@ pub struct RuntimeBuilder {
     isolation: Option<Arc<dyn Isolation>>,
     storage: Option<Arc<dyn Storage>>,
     state: Option<Arc<dyn StateStore>>,
-    memory: Option<Arc<dyn NoteStore>>,
-    patience: Duration,
+    notes: Option<Arc<dyn NoteStore>>,
+    lock_timeout: Duration,
     pool: Option<Arc<dyn Pool>>,
     disk_budget: Option<Option<Size>>,
     memory_budget: Option<Option<Size>>,
@@ -48,9 +89,8 @@ pub struct RuntimeBuilder {
     network: Option<Network>,
     hooks: Hooks,
     approver: Option<Arc<dyn Approver>>,
-    /// With the name of a node. A control plane has none.
     #[cfg(feature = "cluster")]
-    cluster: Option<(crate::Cluster, Option<String>)>,
+    member: Option<Member>,
 }
 
 impl RuntimeBuilder {
@@ -80,13 +120,14 @@ impl RuntimeBuilder {
         self
     }
 
-    /// A backend of your own.
+    /// A backend of your own. [`backend::kit`](crate::backend::kit) has the parts for one.
     pub fn isolation(mut self, isolation: Arc<dyn Isolation>) -> Self {
         self.isolation = Some(isolation);
         self
     }
 
-    /// A storage of your own, for this runtime alone.
+    /// A storage of your own, for this runtime alone. To have a [disk budget](Self::disk_budget), it
+    /// must implement [`Storage::used`].
     pub fn storage(mut self, storage: Arc<dyn Storage>) -> Self {
         self.storage = Some(storage);
         self
@@ -99,8 +140,8 @@ impl RuntimeBuilder {
     }
 
     /// A place of your own for [`Notes`](crate::Notes). By default it is SQLite in the home.
-    pub fn notes(mut self, memory: Arc<dyn NoteStore>) -> Self {
-        self.memory = Some(memory);
+    pub fn notes(mut self, notes: Arc<dyn NoteStore>) -> Self {
+        self.notes = Some(notes);
         self
     }
 
@@ -112,8 +153,8 @@ impl RuntimeBuilder {
 
     /// How long [`open`](Self::open) waits for another runtime to let go of the home, as in a redeploy,
     /// before it fails with [`ErrorKind::Busy`]. By default it does not wait.
-    pub fn wait(mut self, patience: Duration) -> Self {
-        self.patience = patience;
+    pub fn wait(mut self, timeout: Duration) -> Self {
+        self.lock_timeout = timeout;
         self
     }
 
@@ -155,8 +196,8 @@ impl RuntimeBuilder {
         self
     }
 
-    /// Refuses to open where one of `walls` could not stand round each VMM that it starts. Without
-    /// this, those stand that the host allows, and [`doctor`](Self::doctor) says which. Some need root.
+    /// Refuses to open unless each VMM can be put under all these kinds of confinement. Without
+    /// this, it gets those that the host allows, and [`doctor`](Self::doctor) says which. Some need root.
     pub fn require_walls(mut self, walls: &[Wall]) -> Self {
         self.least_walls.extend(walls);
         self
@@ -219,7 +260,7 @@ impl RuntimeBuilder {
     /// goes to the database or to a node. The settings of hosts and of the gateway are the nodes'.
     #[cfg(feature = "cluster")]
     pub fn control(mut self, cluster: crate::Cluster) -> Self {
-        self.cluster = Some((cluster, None));
+        self.member = Some(Member::Control(cluster));
         self
     }
 
@@ -229,51 +270,61 @@ impl RuntimeBuilder {
     /// Its [memory budget](Self::memory_budget) is by default all of the host's memory.
     #[cfg(feature = "cluster")]
     pub fn node(mut self, cluster: crate::Cluster, name: impl Into<String>) -> Self {
-        self.cluster = Some((cluster, Some(name.into())));
+        self.member = Some(Member::Node(cluster, name.into()));
         self
     }
 
     /// Gets what is missing, checked by digest: a guest kernel, and Firecracker where it can run.
-    /// With nothing missing it takes a few milliseconds.
+    /// With nothing missing it takes a few milliseconds. A control plane and a
+    /// [backend of your own](Self::isolation) need neither, and get only their home.
     pub async fn setup(self) -> Result<Self> {
         create_home(&self.home_path()?)?;
-        #[cfg(feature = "cluster")]
-        if matches!(self.cluster, Some((_, None))) {
-            return Ok(self);
+        if self.uses_built_in_backend() {
+            self.host()?.setup(self.kernel.as_deref(), &self.progress).await?;
         }
-        self.host()?.setup(self.kernel.as_deref(), &self.progress).await?;
         Ok(self)
     }
 
-    /// Looks at the host, and says what it lacks and what to do about it. It changes nothing.
-    pub async fn doctor(&self) -> Result<Vec<Finding>> {
-        let (host, home, backend) = (self.host()?, self.home_path()?, self.backend);
-        let required = self.least_walls.clone();
-        let config = match self.network {
-            Some(_) => None,
-            None => Some(crate::engine::ConfigFile::open(&home).await.map(drop)),
-        };
-        Ok(blocking(move || doctor::examine(&host, &home, backend, &required, config)).await)
+    fn uses_built_in_backend(&self) -> bool {
+        #[cfg(feature = "cluster")]
+        if matches!(self.member, Some(Member::Control(_))) {
+            return false;
+        }
+        self.isolation.is_none()
     }
 
     /// Connects to the runtime that serves the home, as [`Runtime::connect`] does. Of the other
     /// settings only [`approver`](Self::approver), [`credentials`](Self::credentials),
     /// [`progress`](Self::progress) and [`require`](Self::require) apply.
     #[cfg(feature = "client")]
-    pub async fn connect(self) -> Result<crate::Runtime> {
-        use crate::connect::{Address, Connect, Hooks};
+    pub async fn connect(self) -> Result<Runtime> {
+        use space_api::http::{Address, SOCKET};
+
+        use crate::connect::{Connect, Hooks};
         if !self.least_walls.is_empty() {
             let message = "only the runtime that starts the VMs can require walls";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let socket = Address::Socket(self.home_path()?.join(crate::engine::SOCKET));
-        let (approver, credentials) = (self.approver.clone(), self.hooks.credentials.clone());
-        let (hooks, progress) = (Hooks { approver, credentials }, self.progress.clone());
-        let runtime = Connect { hooks, progress, ..Connect::to(socket) }.await?;
-        self.check(runtime.isolation()).map(|()| runtime)
+        let mut connect = Connect::to(Address::Socket(self.home_path()?.join(SOCKET)));
+        connect.endpoint.progress = self.progress.clone();
+        connect.hooks =
+            Hooks { approver: self.approver.clone(), credentials: self.hooks.credentials.clone() };
+        let runtime = connect.await?;
+        self.check_level(runtime.isolation()).map(|()| runtime)
     }
 
-    fn check(&self, isolation: &IsolationInfo) -> Result<()> {
+    /// Fails unless a backend has all that is required.
+    fn check_backend(&self, isolation: &dyn Isolation) -> Result<()> {
+        self.check_level(isolation.info())?;
+        let available = isolation.walls();
+        let Some(wall) = self.least_walls.iter().find(|wall| !available.contains(wall)) else {
+            return Ok(());
+        };
+        let message = format!("the required confinement {wall} is not available on this host");
+        Err(Error::new(ErrorKind::HostSetup, message).with_remedy("see `space doctor`"))
+    }
+
+    fn check_level(&self, isolation: &IsolationInfo) -> Result<()> {
         let Some(level) = self.least_isolation.filter(|level| isolation.level < *level) else {
             return Ok(());
         };

@@ -1,14 +1,12 @@
 //! What every backend must do, as tests to run against one of your own.
 //!
 //! Each of [`ISOLATION`] takes a [`Subject`], each of [`STORAGE`] an empty storage, each of
-//! [`STATE`] an empty state store, each of [`NOTES`] an empty note store,
-//! each of [`CREDENTIALS`] a [`Provider`], and each of [`POOL`] a pool.
-//! The cases of [`MEMORY_CHECKPOINTS`] are for backends with memory checkpoints.
+//! [`STATE`] an empty state store, each of [`NOTES`] an empty note store, each of [`CREDENTIALS`] a
+//! [`Provider`], and each of [`POOL`] a pool. [`Subject::cases`] adds to [`ISOLATION`] the cases for
+//! each capability that the backend declares.
 
 mod commands;
 mod files;
-#[doc(hidden)]
-pub mod fuzzing;
 mod pool;
 mod ports;
 mod processes;
@@ -82,6 +80,13 @@ impl Subject {
     /// Cases can share one subject, and run at the same time.
     pub fn new(runtime: Runtime, template: Template) -> Self {
         Self { runtime, template }
+    }
+
+    /// The cases that its backend must pass, by what its [`IsolationInfo`](crate::IsolationInfo) declares.
+    pub fn cases(&self) -> Vec<&'static Case<Subject>> {
+        let memory =
+            MEMORY_CHECKPOINTS.iter().filter(|_| self.runtime.isolation().memory_checkpoints);
+        ISOLATION.iter().chain(memory).collect()
     }
 
     async fn sandbox(&self) -> Result<Sandbox> {

@@ -94,8 +94,11 @@ pub(super) async fn a_checkpoint_boots_cold_at_another_size(subject: Subject) ->
         assert_fails(create().await, ErrorKind::InvalidInput, "cold_boot");
     }
     let cold = create().disk(Size::gib(64)).cold_boot().await?;
-    assert_eq!(sh(&cold, "df -B16G --output=size / | tail -1 | tr -d ' '").await?, "4");
-    assert!(cold.usage().await?.disk < Size::mib(128), "the new inode tables were written out");
+    // A backend with a disk format of its own may report any size.
+    if checkpoint.isolation().disk_format.is_none() {
+        assert_eq!(sh(&cold, "df -B16G --output=size / | tail -1 | tr -d ' '").await?, "4");
+    }
+    assert!(cold.usage().await?.disk < Size::mib(128), "the larger disk was written out");
     assert_eq!(sh(&cold, "cat /kept; ls /dev/shm; nproc").await?, "disk\n2");
     let kib: u64 =
         sh(&cold, "grep MemTotal /proc/meminfo | tr -dc 0-9").await?.parse().expect("KiB");

@@ -9,7 +9,9 @@ use space_sandbox::{
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::{
-    Adder, Fixture, assert_fails, event, sh, small_root,
+    Adder, Fixture, assert_fails,
+    catalog::{apply, vm_test},
+    event, sh, small_root,
     web::{TOKEN, Web},
 };
 
@@ -18,9 +20,9 @@ async fn agent(runtime: &Runtime, name: &str, ceiling: Permissions) -> Result<Ru
     runtime.agent(name)
 }
 
-pub(crate) async fn the_receiver_is_refused_what_only_the_sender_had(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster, InLab)]
+async fn the_receiver_is_refused_what_only_the_sender_had(fixture: Fixture) -> Result<()> {
     let (web, runtime) = (Web::start(&fixture).await?, fixture.tenant().await?);
     runtime.workspaces().create("shop").await?;
     let (open, closed) = (Web::start(&fixture).await?, Web::start(&fixture).await?);
@@ -126,7 +128,9 @@ pub(crate) async fn the_receiver_is_refused_what_only_the_sender_had(
     runtime.checkpoints().remove(before.id()).await
 }
 
-pub(crate) async fn an_agent_cannot_do_the_operators_work(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster)]
+async fn an_agent_cannot_do_the_operators_work(fixture: Fixture) -> Result<()> {
     let runtime =
         fixture.runtime.namespace(&u64::from_ne_bytes(space_core::random()).to_string())?;
     let ada = agent(&runtime, "ada", Permissions::new().read_notebooks(["team"])).await?;
@@ -266,13 +270,14 @@ async fn walk(fixture: &Fixture, steps: &[&str]) -> Result<()> {
 const STEPS: [&str; 8] =
     ["hand b", "rewind", "delegate a", "fork", "copy", "move", "hand a", "delegate c"];
 
-pub(crate) async fn no_sequence_of_steps_on_real_vms_widens_a_permission(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+async fn no_sequence_of_steps_on_real_vms_widens_a_permission(fixture: Fixture) -> Result<()> {
     walk(&fixture, &STEPS).await
 }
 
-pub(crate) async fn slow_no_random_sequence_does(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[needs(Time)]
+async fn no_random_sequence_widens_a_permission(fixture: Fixture) -> Result<()> {
     let mut dice = fastrand::Rng::with_seed(1);
     for _ in 0..12 {
         walk(&fixture, &[(); 12].map(|()| dice.choice(STEPS).unwrap())).await?;

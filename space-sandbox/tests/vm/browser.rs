@@ -5,7 +5,11 @@ use std::{env, path::Path};
 use space_sandbox::{Policy, Result, Sandbox};
 use tokio::process::Command;
 
-use crate::{Fixture, web::Web};
+use crate::{
+    Fixture,
+    catalog::{apply, vm_test},
+    web::Web,
+};
 
 const SITE: &str = r#"<form onsubmit="document.cookie = 'user=' + this.user.value">
 <input name="user"><button>Log in</button></form><h1></h1>
@@ -53,7 +57,9 @@ async fn visit(sandbox: &Sandbox, site: &str, picture: &Path, user: &str) -> Res
     Ok(std::fs::remove_file(picture)?)
 }
 
-pub(crate) async fn slow_a_login_survives_a_fork(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[needs(Time)]
+async fn a_login_survives_a_fork(fixture: Fixture) -> Result<()> {
     let (web, runtime) = (Web::start(&fixture).await?, &fixture.runtime);
     std::fs::write(web.directory().join("index.html"), SITE)?;
     let root = format!("tar:{}", env::var("SPACE_TEST_BROWSER_ROOT").unwrap());
@@ -73,7 +79,8 @@ pub(crate) async fn slow_a_login_survives_a_fork(fixture: Fixture) -> Result<()>
 }
 
 /// Any server on the port stands for the browser here.
-pub(crate) async fn devtools_are_only_for_who_has_the_secret(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn devtools_are_only_for_who_has_the_secret(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
     let serve = "mkdir /json; echo logins > /json/version; exec python3 -m http.server -d / 9222";
     sandbox.shell(serve).detached(true).spawn().await?;

@@ -9,18 +9,11 @@ use space_sandbox::{
 use space_server::{Api, Listen, Server};
 use space_testbed::Postgres;
 
-use crate::{Fixture, assert_fails, builder, remote, root};
-
-/// These have no use for the home or the storage of their runtime.
-pub(crate) const ALSO: [&str; 7] = [
-    "network::a_build_has",
-    "remote::a_token_leads",
-    "roles::",
-    "secrets::curl_and_git",
-    "secrets::masks_follow",
-    "workspaces::stale_work",
-    "workspaces::work_in_progress",
-];
+use crate::{
+    Fixture, assert_fails, builder,
+    catalog::{apply, vm_test},
+    remote, root,
+};
 
 /// Its nodes read the configuration in `home`, which is that of the control plane.
 pub(crate) async fn fixture(home: &Path) -> Result<(Fixture, Vec<Runtime>, Arc<Postgres>)> {
@@ -57,7 +50,9 @@ pub(crate) async fn fixture(home: &Path) -> Result<(Fixture, Vec<Runtime>, Arc<P
     Ok((fixture, nodes, postgres.into()))
 }
 
-pub(crate) async fn a_control_plane_holds_its_nodes_to_what_it_requires(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[needs(Postgres)]
+async fn a_control_plane_holds_its_nodes_to_what_it_requires(_: Fixture) -> Result<()> {
     let (postgres, home) =
         (tokio::task::block_in_place(Postgres::start).unwrap(), tempfile::tempdir()?);
     fs::create_dir(home.path().join("bucket"))?;
@@ -83,9 +78,9 @@ pub(crate) async fn a_control_plane_holds_its_nodes_to_what_it_requires(_: Fixtu
     strict.close().await
 }
 
-pub(crate) async fn a_control_planes_sandboxes_have_a_timeline_without_reflinks(
-    _: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+#[needs(Postgres)]
+async fn a_control_planes_sandboxes_have_a_timeline_without_reflinks(_: Fixture) -> Result<()> {
     let (postgres, home) =
         (tokio::task::block_in_place(Postgres::start).unwrap(), tempfile::tempdir()?);
     fs::create_dir(home.path().join("bucket"))?;

@@ -11,7 +11,11 @@ use space_sandbox::{
 use space_testbed::SmallDisk;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
-use crate::{Fixture, assert_fails, builder, event, sh, small_root};
+use crate::{
+    Fixture, assert_fails, builder,
+    catalog::{apply, vm_test},
+    event, sh, small_root,
+};
 
 struct Host(SmallDisk);
 
@@ -105,7 +109,10 @@ async fn writes_through_a_full_disk(host: &Host, runtime: Runtime) -> Result<()>
     runtime.close().await
 }
 
-pub(crate) async fn a_full_disk_beneath_a_loop_image_pauses_writers(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InLab)]
+#[needs(Root)]
+async fn a_full_disk_beneath_a_loop_image_pauses_writers(_: Fixture) -> Result<()> {
     let host = Host::new(2);
     let home = host.path().join("home");
     let runtime = builder(&home).open().await?;
@@ -114,7 +121,9 @@ pub(crate) async fn a_full_disk_beneath_a_loop_image_pauses_writers(_: Fixture) 
 }
 
 /// Firecracker would report the failed write to its guest.
-pub(crate) async fn qemu_waits_at_a_write_to_a_full_disk(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[needs(Root)]
+async fn qemu_waits_at_a_write_to_a_full_disk(_: Fixture) -> Result<()> {
     let host = Host::new(1);
     let home = host.path().join("home");
     let storage = Arc::new(Directory::open(&home.join("storage"))?);
@@ -122,9 +131,9 @@ pub(crate) async fn qemu_waits_at_a_write_to_a_full_disk(_: Fixture) -> Result<(
     writes_through_a_full_disk(&host, runtime).await
 }
 
-pub(crate) async fn slow_history_gives_way_before_a_full_disk_and_room_goes_back(
-    _: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+#[needs(Root, Time)]
+async fn history_gives_way_before_a_full_disk_and_room_goes_back(_: Fixture) -> Result<()> {
     let host = Host::new(2);
     let (home, empty) = (host.path().join("home"), host.free());
     let runtime = builder(&home).open().await?;
@@ -150,7 +159,10 @@ pub(crate) async fn slow_history_gives_way_before_a_full_disk_and_room_goes_back
     Ok(())
 }
 
-pub(crate) async fn blocks_that_a_guest_frees_go_back_to_the_host(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InLab)]
+#[needs(TimeOnQemu)]
+async fn blocks_that_a_guest_frees_go_back_to_the_host(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let runtime = builder(home.path()).open().await?;
     let create = runtime.sandboxes().create(small_root()).memory(Size::mib(128));
@@ -186,7 +198,10 @@ pub(crate) async fn blocks_that_a_guest_frees_go_back_to_the_host(_: Fixture) ->
     Ok(())
 }
 
-pub(crate) async fn blocks_that_a_guest_frees_go_back_though_it_never_stops_writing(
+#[apply(vm_test!)]
+#[also(InLab)]
+#[needs(TimeOnQemu)]
+async fn blocks_that_a_guest_frees_go_back_though_it_never_stops_writing(
     fixture: Fixture,
 ) -> Result<()> {
     // With a second processor, it writes while the daemon answers.
@@ -211,9 +226,9 @@ pub(crate) async fn blocks_that_a_guest_frees_go_back_though_it_never_stops_writ
     sandbox.remove().await
 }
 
-pub(crate) async fn slow_the_budget_takes_the_cache_first_while_a_build_runs(
-    _: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+#[needs(Time)]
+async fn the_budget_takes_the_cache_first_while_a_build_runs(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let storage = Arc::new(Directory::open(&home.path().join("storage"))?);
     let open = || builder(home.path()).storage(storage.clone());
@@ -249,7 +264,9 @@ pub(crate) async fn slow_the_budget_takes_the_cache_first_while_a_build_runs(
     runtime.close().await
 }
 
-pub(crate) async fn a_guest_whose_disk_has_failed_is_not_saved(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InLab)]
+async fn a_guest_whose_disk_has_failed_is_not_saved(fixture: Fixture) -> Result<()> {
     let create = fixture.runtime.sandboxes().create(&fixture.template);
     let sandbox = create.durable(true).timeline(Timeline::off()).await?;
     let good = sandbox.checkpoint().await?;

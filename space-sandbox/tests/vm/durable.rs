@@ -6,7 +6,11 @@ use space_sandbox::{
     ErrorKind::*, EventKind, Events, Idle, Quota, Result, Sandbox, Size, State, Stdio, Timeline,
 };
 
-use crate::{Adder, Fixture, assert_fails, event, process_of, sh};
+use crate::{
+    Adder, Fixture, assert_fails,
+    catalog::{apply, vm_test},
+    event, process_of, sh,
+};
 
 async fn next_state(events: &mut Events, sandbox: &Sandbox) -> Result<State> {
     event(events, sandbox, |kind| match kind {
@@ -16,9 +20,9 @@ async fn next_state(events: &mut Events, sandbox: &Sandbox) -> Result<State> {
     .await
 }
 
-pub(crate) async fn a_name_makes_a_sandbox_durable_and_a_key_makes_it_once(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster)]
+async fn a_name_makes_a_sandbox_durable_and_a_key_makes_it_once(fixture: Fixture) -> Result<()> {
     let sandboxes = fixture.tenant().await?.sandboxes();
     let create =
         || sandboxes.create("debian").name("analyst").label("team", "a b/c").label("x", "");
@@ -63,9 +67,9 @@ pub(crate) async fn a_name_makes_a_sandbox_durable_and_a_key_makes_it_once(
     Ok(())
 }
 
-pub(crate) async fn a_suspended_sandbox_wakes_on_use_with_its_processes(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster, InLab)]
+async fn a_suspended_sandbox_wakes_on_use_with_its_processes(fixture: Fixture) -> Result<()> {
     let mut events = fixture.runtime.events().await?;
     let sandbox = fixture.sandbox().await?;
     let (mut adder, process) = (Adder::start(&sandbox).await?, process_of(&sandbox).await?);
@@ -95,9 +99,9 @@ pub(crate) async fn a_suspended_sandbox_wakes_on_use_with_its_processes(
     Ok(())
 }
 
-pub(crate) async fn a_stopped_sandbox_keeps_its_disk_and_can_be_resized(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster, InLab)]
+async fn a_stopped_sandbox_keeps_its_disk_and_can_be_resized(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
     sh(&sandbox, "echo disk > /kept; echo memory > /dev/shm/lost").await?;
     let resize = || sandbox.update().memory(Size::mib(160)).disk(Size::gib(8));
@@ -115,9 +119,9 @@ pub(crate) async fn a_stopped_sandbox_keeps_its_disk_and_can_be_resized(
     sandbox.remove().await
 }
 
-pub(crate) async fn a_namespace_sees_only_its_own_and_keeps_to_its_quota(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster)]
+async fn a_namespace_sees_only_its_own_and_keeps_to_its_quota(fixture: Fixture) -> Result<()> {
     let (ours, theirs) = (fixture.tenant().await?, fixture.runtime.namespace("stranger")?);
     let quota = Quota::default().sandboxes(2).memory(Size::mib(256)).checkpoints(1);
     ours.set_quota(quota).await?;
@@ -159,9 +163,9 @@ pub(crate) async fn a_namespace_sees_only_its_own_and_keeps_to_its_quota(
     ours.checkpoints().remove(checkpoint.id()).await
 }
 
-pub(crate) async fn an_idle_sandbox_is_paused_then_suspended_then_removed(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster)]
+async fn an_idle_sandbox_is_paused_then_suspended_then_removed(fixture: Fixture) -> Result<()> {
     let (mut events, seconds) = (fixture.runtime.events().await?, Duration::from_secs);
     let (idler, waiter, marked) =
         tokio::try_join!(fixture.sandbox(), fixture.sandbox(), fixture.sandbox())?;
@@ -184,7 +188,9 @@ pub(crate) async fn an_idle_sandbox_is_paused_then_suspended_then_removed(
     Ok(())
 }
 
-pub(crate) async fn a_hook_reseeds_a_warm_process(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster)]
+async fn a_hook_reseeds_a_warm_process(fixture: Fixture) -> Result<()> {
     let program = "
 import os, random
 for name in ['ask', 'told']: os.mkfifo('/' + name)

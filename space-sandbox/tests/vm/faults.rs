@@ -9,11 +9,16 @@ use space_sandbox::{
     backend::{Btrfs, Directory, Shelf, Storage, Volume},
 };
 
-use crate::{Fixture, assert_fails, builder, files_of, process_of, sh, signal_vmm, small_root};
+use crate::{
+    Fixture, assert_fails, builder,
+    catalog::{apply, vm_test},
+    files_of, process_of, sh, signal_vmm, small_root,
+};
 
-pub(crate) async fn a_checkpoint_on_a_full_disk_fails_and_the_next_is_right(
-    _: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InLab)]
+#[needs(Root)]
+async fn a_checkpoint_on_a_full_disk_fails_and_the_next_is_right(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let storage = Arc::new(Btrfs::create(&home.path().join("image"), Some(Size::mib(600)))?);
     let runtime = builder(home.path()).storage(storage.clone()).open().await?;
@@ -59,7 +64,9 @@ pub(crate) async fn a_checkpoint_on_a_full_disk_fails_and_the_next_is_right(
     Ok(())
 }
 
-pub(crate) async fn a_vmm_that_dies_is_reported(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster, InLab)]
+async fn a_vmm_that_dies_is_reported(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
     let mut child = sandbox.command("cat").stdin(Stdio::piped()).spawn().await?;
     let _input = child.stdin.take();
@@ -70,7 +77,9 @@ pub(crate) async fn a_vmm_that_dies_is_reported(fixture: Fixture) -> Result<()> 
     sandbox.remove().await
 }
 
-pub(crate) async fn a_vmm_that_hangs_times_out_and_can_be_removed(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InLab)]
+async fn a_vmm_that_hangs_times_out_and_can_be_removed(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let runtime = builder(home.path()).open().await?;
     runtime.templates().build("small").image(small_root()).memory(Size::mib(128)).await?;
@@ -97,7 +106,9 @@ pub(crate) async fn a_vmm_that_hangs_times_out_and_can_be_removed(_: Fixture) ->
     runtime.close().await
 }
 
-pub(crate) async fn a_host_that_lacks_something_says_what(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InLab)]
+async fn a_host_that_lacks_something_says_what(fixture: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let bare = || builder(home.path()).tools(home.path().join("tools"));
     assert_fails(bare().open().await, HostSetup, "no guest kernel");
@@ -116,7 +127,9 @@ pub(crate) async fn a_host_that_lacks_something_says_what(fixture: Fixture) -> R
     Ok(())
 }
 
-pub(crate) async fn a_bad_request_is_refused(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster, InLab)]
+async fn a_bad_request_is_refused(fixture: Fixture) -> Result<()> {
     let (sandboxes, templates) = (fixture.runtime.sandboxes(), fixture.runtime.templates());
     let create = || sandboxes.create(&fixture.template);
     assert_fails(create().memory(Size::mib(16)).await, InvalidInput, "memory: 16 MiB is outside");
@@ -131,7 +144,9 @@ pub(crate) async fn a_bad_request_is_refused(fixture: Fixture) -> Result<()> {
     Ok(())
 }
 
-pub(crate) async fn a_damaged_or_foreign_checkpoint_is_refused(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InLab)]
+async fn a_damaged_or_foreign_checkpoint_is_refused(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let storage = Arc::new(Directory::open(&home.path().join("storage"))?);
     let runtime = builder(home.path()).storage(storage.clone()).open().await?;
@@ -174,7 +189,9 @@ pub(crate) async fn a_damaged_or_foreign_checkpoint_is_refused(_: Fixture) -> Re
     Ok(())
 }
 
-pub(crate) async fn a_root_that_cannot_boot_shows_the_console(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InLab)]
+async fn a_root_that_cannot_boot_shows_the_console(fixture: Fixture) -> Result<()> {
     let root = tempfile::NamedTempFile::new()?;
     let (mut archive, mut header) = (tar::Builder::new(root.as_file()), tar::Header::new_gnu());
     header.set_mode(0o644);

@@ -11,7 +11,11 @@ use space_sandbox::{
 };
 use space_store::Directory;
 
-use crate::{Fixture, remote};
+use crate::{
+    Fixture,
+    catalog::{apply, vm_test},
+    remote,
+};
 
 const AGES: Duration = Duration::from_secs(90 * 365 * 86_400);
 
@@ -142,7 +146,8 @@ async fn check(sample: &Path, fixture: Fixture) -> Result<()> {
     owner.close().await
 }
 
-pub(crate) async fn what_each_release_stored_opens_whole(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn what_each_release_stored_opens_whole(fixture: Fixture) -> Result<()> {
     if let Some(path) = env::var_os("SPACE_TEST_NEW_SAMPLE") {
         let sample = tempfile::tempdir()?;
         fill(sample.path()).await?;

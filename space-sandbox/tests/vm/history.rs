@@ -12,7 +12,11 @@ use space_sandbox::{
     backend::{Directory, Storage},
 };
 
-use crate::{Fixture, assert_fails, builder, event, sh, small_root};
+use crate::{
+    Fixture, assert_fails, builder,
+    catalog::{apply, vm_test},
+    event, sh, small_root,
+};
 
 async fn next_checkpoint(events: &mut Events, sandbox: &Sandbox) -> Result<Checkpoint> {
     event(events, sandbox, |kind| match kind {
@@ -22,7 +26,9 @@ async fn next_checkpoint(events: &mut Events, sandbox: &Sandbox) -> Result<Check
     .await
 }
 
-pub(crate) async fn a_rewind_can_be_undone_and_can_go_to_a_time(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster, InLab)]
+async fn a_rewind_can_be_undone_and_can_go_to_a_time(fixture: Fixture) -> Result<()> {
     let (sandbox, checkpoints) = (fixture.sandbox().await?, fixture.runtime.checkpoints());
     let (files, note) = (sandbox.fs(), "/dev/shm/note");
     files.write(note, "first").await?;
@@ -49,9 +55,9 @@ pub(crate) async fn a_rewind_can_be_undone_and_can_go_to_a_time(fixture: Fixture
     fork.remove().await
 }
 
-pub(crate) async fn the_timeline_saves_what_changes_and_nothing_else(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster, InLab)]
+async fn the_timeline_saves_what_changes_and_nothing_else(fixture: Fixture) -> Result<()> {
     let (mut events, second) = (fixture.runtime.events().await?, Duration::from_secs(1));
     let (busy, quiet) = tokio::try_join!(fixture.sandbox(), fixture.sandbox())?;
     assert_fails(
@@ -81,7 +87,9 @@ pub(crate) async fn the_timeline_saves_what_changes_and_nothing_else(
     fixture.runtime.checkpoints().remove(asked.id()).await
 }
 
-pub(crate) async fn checkpoints_are_read_and_compared(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster)]
+async fn checkpoints_are_read_and_compared(fixture: Fixture) -> Result<()> {
     let (sandbox, checkpoints) = (fixture.sandbox().await?, fixture.runtime.checkpoints());
     sh(&sandbox, "mkdir /w; cd /w; echo old | tee same edited gone mode").await?;
     let before = sandbox.checkpoint().await?;
@@ -113,7 +121,8 @@ pub(crate) async fn checkpoints_are_read_and_compared(fixture: Fixture) -> Resul
     tokio::try_join!(checkpoints.remove(before.id()), checkpoints.remove(after.id())).map(drop)
 }
 
-pub(crate) async fn the_budget_takes_automatic_checkpoints_first(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn the_budget_takes_automatic_checkpoints_first(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let storage = Arc::new(Directory::open(&home.path().join("storage"))?);
     let runtime = builder(home.path()).storage(storage.clone()).open().await?;

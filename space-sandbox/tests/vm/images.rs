@@ -3,11 +3,14 @@
 use space_sandbox::{ErrorKind, PullPolicy, Result, Size};
 use space_testbed::Registry;
 
-use crate::{Fixture, assert_fails, sh};
+use crate::{
+    Fixture, assert_fails,
+    catalog::{apply, vm_test},
+    sh,
+};
 
-pub(crate) async fn settings_apply_in_order_and_a_rewind_keeps_them(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+async fn settings_apply_in_order_and_a_rewind_keeps_them(fixture: Fixture) -> Result<()> {
     const SHOW: &str = "echo $A $B $C $(id -un) $PWD";
     let image = format!("oci:{}:layered", std::env::var("SPACE_TEST_OCI").unwrap());
     let create = || fixture.runtime.sandboxes().create(&image).memory(Size::mib(128));
@@ -27,7 +30,8 @@ pub(crate) async fn settings_apply_in_order_and_a_rewind_keeps_them(
     fixture.runtime.checkpoints().remove(checkpoint.id()).await
 }
 
-pub(crate) async fn an_image_needs_no_shell(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn an_image_needs_no_shell(fixture: Fixture) -> Result<()> {
     let build = fixture.runtime.templates().build("bare").image("scratch").memory(Size::mib(128));
     let sandbox =
         fixture.runtime.sandboxes().create(&build.copy("/bin/busybox", "/app/").await?).await?;
@@ -67,12 +71,13 @@ async fn create_from_a_registry(fixture: Fixture, count: usize) -> Result<()> {
     Ok(())
 }
 
-pub(crate) async fn a_tag_is_fetched_once_and_outlasts_its_registry(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+async fn a_tag_is_fetched_once_and_outlasts_its_registry(fixture: Fixture) -> Result<()> {
     create_from_a_registry(fixture, 2).await
 }
 
-pub(crate) async fn slow_a_hundred_creates_get_one_manifest(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[needs(Time)]
+async fn a_hundred_creates_get_one_manifest(fixture: Fixture) -> Result<()> {
     create_from_a_registry(fixture, 100).await
 }

@@ -7,9 +7,15 @@ use space_sandbox::{
     backend::{Shelf, Volume},
 };
 
-use crate::{Fixture, assert_fails, builder, process_of, sh, small_root, until};
+use crate::{
+    Fixture, assert_fails, builder,
+    catalog::{apply, vm_test},
+    process_of, sh, small_root, until,
+};
 
-pub(crate) async fn a_sandbox_goes_with_its_last_handle(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, InLab)]
+async fn a_sandbox_goes_with_its_last_handle(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
     let (id, process) = (sandbox.id(), process_of(&sandbox).await?);
     let directory = crate::directory_of(&process).unwrap();
@@ -25,7 +31,9 @@ pub(crate) async fn a_sandbox_goes_with_its_last_handle(fixture: Fixture) -> Res
     Ok(())
 }
 
-pub(crate) async fn dropped_futures_leave_nothing_half_done(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster, InLab)]
+async fn dropped_futures_leave_nothing_half_done(fixture: Fixture) -> Result<()> {
     let (sandbox, checkpoints) = (fixture.sandbox().await?, fixture.runtime.checkpoints());
     assert!(sandbox.checkpoint().label("dropped").into_future().now_or_never().is_none());
     assert!(sandbox.fork().many(2).now_or_never().is_none());
@@ -47,7 +55,8 @@ pub(crate) async fn dropped_futures_leave_nothing_half_done(fixture: Fixture) ->
     checkpoints.remove(dropped.id()).await
 }
 
-pub(crate) async fn a_home_keeps_templates_and_checkpoints_for_one_runtime_at_a_time(
+#[apply(vm_test!)]
+async fn a_home_keeps_templates_and_checkpoints_for_one_runtime_at_a_time(
     _: Fixture,
 ) -> Result<()> {
     let outer = tempfile::tempdir()?;

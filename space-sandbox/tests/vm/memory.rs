@@ -9,11 +9,17 @@ use std::{
 
 use space_sandbox::{Result, Sandbox};
 
-use crate::{Adder, Fixture, files_of, process_of, sh};
+use crate::{
+    Adder, Fixture,
+    catalog::{apply, vm_test},
+    files_of, process_of, sh,
+};
 
 const FILL: &str = "head -c 33554432 /dev/urandom > /dev/shm/data; cksum < /dev/shm/data";
 
-pub(crate) async fn a_checkpoint_stores_no_untouched_memory(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InShortLab)]
+async fn a_checkpoint_stores_no_untouched_memory(fixture: Fixture) -> Result<()> {
     let checkpoint = fixture.sandbox().await?.checkpoint().await?;
     let directory = files_of(&*fixture.storage, checkpoint.id()).await?;
     for name in ["memory", "disk"] {
@@ -44,7 +50,9 @@ async fn shared(sandbox: &Sandbox) -> Result<(String, u64)> {
     Ok((file, kib))
 }
 
-pub(crate) async fn forks_share_the_pages_of_one_capture(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InShortLab)]
+async fn forks_share_the_pages_of_one_capture(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
     let sum = sh(&sandbox, FILL).await?;
     let forks = sandbox.fork().many(3).await?.into_iter().collect::<Result<Vec<_>>>()?;
@@ -61,7 +69,10 @@ pub(crate) async fn forks_share_the_pages_of_one_capture(fixture: Fixture) -> Re
     Ok(())
 }
 
-pub(crate) async fn firecracker_returns_freed_memory_to_the_host(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InShortLab)]
+#[needs(Firecracker)]
+async fn firecracker_returns_freed_memory_to_the_host(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
     let (mut adder, used) = (Adder::start(&sandbox).await?, async || sandbox.usage().await);
     assert_eq!(adder.add(&sandbox, 2).await?, 2);
@@ -80,9 +91,10 @@ pub(crate) async fn firecracker_returns_freed_memory_to_the_host(fixture: Fixtur
     Ok(())
 }
 
-pub(crate) async fn firecracker_saves_the_changes_to_memory_above_3_gib(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InLab)]
+#[needs(Firecracker)]
+async fn firecracker_saves_the_changes_to_memory_above_3_gib(fixture: Fixture) -> Result<()> {
     let sandboxes = fixture.runtime.sandboxes();
     let sandbox =
         sandboxes.create(crate::small_root()).memory(space_sandbox::Size::mib(3328)).await?;

@@ -4,9 +4,14 @@ use std::{fs, os::unix::fs::FileExt};
 
 use space_sandbox::{Bucket, ErrorKind::*, Result, Size, backend::Shelf};
 
-use crate::{Adder, Fixture, assert_fails, builder, sh, small_root};
+use crate::{
+    Adder, Fixture, assert_fails, builder,
+    catalog::{apply, vm_test},
+    sh, small_root,
+};
 
-pub(crate) async fn an_archive_moves_a_process_and_is_verified(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn an_archive_moves_a_process_and_is_verified(fixture: Fixture) -> Result<()> {
     let (home, runtime) = (tempfile::tempdir()?, fixture.tenant().await?);
     let sandbox = runtime
         .sandboxes()
@@ -51,7 +56,10 @@ pub(crate) async fn an_archive_moves_a_process_and_is_verified(fixture: Fixture)
     other.close().await
 }
 
-pub(crate) async fn a_push_through_s3_sends_only_what_changed(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InLab)]
+#[needs(S3)]
+async fn a_push_through_s3_sends_only_what_changed(fixture: Fixture) -> Result<()> {
     let (home, s3) =
         (tempfile::tempdir()?, tokio::task::block_in_place(space_testbed::S3::start).unwrap());
     let bucket = space_sandbox::Bucket::new("s3://space/some/prefix");

@@ -9,13 +9,14 @@ use space_sandbox::{
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::{
-    Fixture, assert_fails, builder, event, sh, small_root,
+    Fixture, assert_fails, builder,
+    catalog::{apply, vm_test},
+    event, sh, small_root,
     web::{TOKEN, Web},
 };
 
-pub(crate) async fn programs_reach_what_is_allowed_and_are_told_what_is_not(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+async fn programs_reach_what_is_allowed_and_are_told_what_is_not(fixture: Fixture) -> Result<()> {
     let web = Web::start(&fixture).await?;
     let port = web.http.port();
     let policy = Policy::new().allow(web.rule()).allow(Rule::host("192.0.2.0/24").port(port));
@@ -87,7 +88,9 @@ fails(lambda: socket.socket(type=socket.SOCK_RAW, proto=1).sendto(bytes(8), (os.
     Ok(())
 }
 
-pub(crate) async fn a_download_goes_on_through_ten_checkpoints(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InLab)]
+async fn a_download_goes_on_through_ten_checkpoints(fixture: Fixture) -> Result<()> {
     let web = Web::start(&fixture).await?;
     let create = fixture.runtime.sandboxes().create(&fixture.template);
     let sandbox = create.policy(Policy::new().allow(web.rule().read_only())).await?;
@@ -113,7 +116,8 @@ pub(crate) async fn a_download_goes_on_through_ten_checkpoints(fixture: Fixture)
     Ok(())
 }
 
-pub(crate) async fn streams_flow_both_ways_as_they_come(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn streams_flow_both_ways_as_they_come(fixture: Fixture) -> Result<()> {
     let web = Web::start(&fixture).await?;
     let policy = Policy::new().allow(web.rule().secret("TOKEN").plain_http());
     let create = fixture.runtime.sandboxes().create(&fixture.template).env("HOST", &web.host);
@@ -153,9 +157,9 @@ print(upload.getresponse().read().decode())
     Ok(())
 }
 
-pub(crate) async fn a_request_waits_for_approval_and_its_sandbox_is_not_idle(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster)]
+async fn a_request_waits_for_approval_and_its_sandbox_is_not_idle(fixture: Fixture) -> Result<()> {
     let (web, runtime) = (Web::start(&fixture).await?, fixture.tenant().await?);
     let create = runtime.sandboxes().create(small_root()).memory(Size::mib(128));
     let (sandbox, mut events) =
@@ -204,7 +208,9 @@ pub(crate) async fn a_request_waits_for_approval_and_its_sandbox_is_not_idle(
     Ok(())
 }
 
-pub(crate) async fn a_build_has_a_policy_of_its_own(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(OnCluster)]
+async fn a_build_has_a_policy_of_its_own(fixture: Fixture) -> Result<()> {
     let (web, runtime, other) =
         (Web::start(&fixture).await?, fixture.tenant().await?, fixture.tenant().await?);
     let fetch = format!(
@@ -247,9 +253,8 @@ pub(crate) async fn a_build_has_a_policy_of_its_own(fixture: Fixture) -> Result<
     Ok(())
 }
 
-pub(crate) async fn a_home_follows_its_configuration_and_keeps_the_last_good_one(
-    _: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+async fn a_home_follows_its_configuration_and_keeps_the_last_good_one(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let write = |text: &str| std::fs::write(home.path().join("config.toml"), text);
     write("\n[upstream]\nextra_ca = 1")?;
@@ -271,7 +276,9 @@ pub(crate) async fn a_home_follows_its_configuration_and_keeps_the_last_good_one
     runtime.close().await
 }
 
-pub(crate) async fn slow_pip_npm_and_node_trust_the_gateway(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[needs(Time)]
+async fn pip_npm_and_node_trust_the_gateway(fixture: Fixture) -> Result<()> {
     let web = Web::start(&fixture).await?;
     web.prepare(&format!(
         r#"mkdir -p simple/tiny package wheel/tiny-1.dist-info

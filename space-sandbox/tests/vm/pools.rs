@@ -15,7 +15,9 @@ use space_sandbox::{
 };
 
 use crate::{
-    Fixture, assert_fails, builder, process_of, sh, small_root, until,
+    Fixture, assert_fails, builder,
+    catalog::{apply, vm_test},
+    process_of, sh, small_root, until,
     web::{TOKEN, Web},
 };
 
@@ -46,9 +48,9 @@ async fn vmms(storage: &dyn Storage) -> Result<Vec<i32>> {
     Ok(std::fs::read_dir("/proc")?.flatten().filter_map(vmm).collect())
 }
 
-pub(crate) async fn a_member_gets_its_name_settings_and_rights_at_the_claim(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster, InLab)]
+async fn a_member_gets_its_name_settings_and_rights_at_the_claim(fixture: Fixture) -> Result<()> {
     let (runtime, web) = (fixture.tenant().await?, Web::start(&fixture).await?);
     let create = |name: &str| {
         let create = runtime.sandboxes().create("debian").name(name).env("HOST", &web.host);
@@ -81,7 +83,8 @@ pub(crate) async fn a_member_gets_its_name_settings_and_rights_at_the_claim(
     sandbox.remove().await
 }
 
-pub(crate) async fn a_home_fills_its_pools_from_the_latest_build(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn a_home_fills_its_pools_from_the_latest_build(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let storage = space_store::open(home.path())?;
     let builder = builder(home.path()).storage(storage.clone()).pool_budget(Size::mib(512));
@@ -155,7 +158,8 @@ impl Pool for Greedy {
     }
 }
 
-pub(crate) async fn a_home_keeps_to_its_memory_budget(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn a_home_keeps_to_its_memory_budget(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     builder(home.path()).memory_budget(Size::mib(256)).open().await?.close().await?;
     let runtime = builder(home.path()).open().await?;

@@ -19,11 +19,14 @@ use space_sandbox::{
 use tokio::sync::Notify;
 
 use crate::{
-    Adder, Fixture, assert_fails, builder, event, files_of, process_of, sh, signal_vmm, small_root,
-    until,
+    Adder, Fixture, assert_fails, builder,
+    catalog::{apply, vm_test},
+    event, files_of, process_of, sh, signal_vmm, small_root, until,
 };
 
-pub(crate) async fn a_sandbox_goes_on_from_its_disk_or_by_choice_from_its_memory(
+#[apply(vm_test!)]
+#[also(Connected, OnCluster, InLab)]
+async fn a_sandbox_goes_on_from_its_disk_or_by_choice_from_its_memory(
     fixture: Fixture,
 ) -> Result<()> {
     let mut events = fixture.runtime.events().await?;
@@ -81,7 +84,9 @@ pub(crate) async fn a_sandbox_goes_on_from_its_disk_or_by_choice_from_its_memory
     fixture.runtime.checkpoints().remove(latest.id()).await
 }
 
-pub(crate) async fn an_ephemeral_sandbox_that_died_keeps_its_disk(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster, InLab)]
+async fn an_ephemeral_sandbox_that_died_keeps_its_disk(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
     let start = sandbox.checkpoint().await?;
     let crash = async |text: &str| {
@@ -100,7 +105,9 @@ pub(crate) async fn an_ephemeral_sandbox_that_died_keeps_its_disk(fixture: Fixtu
     fixture.runtime.checkpoints().remove(start.id()).await
 }
 
-pub(crate) async fn the_next_runtime_adopts_what_was_detached(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InLab)]
+async fn the_next_runtime_adopts_what_was_detached(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let runtime = builder(home.path()).open().await?;
     let running =
@@ -184,7 +191,9 @@ impl StateStore for Hanging {
 }
 
 /// The end of its async runtime stands for a crash: no task goes on, and each descriptor is closed.
-pub(crate) async fn a_crash_in_a_write_keeps_the_new_vm_or_nothing(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InLab)]
+async fn a_crash_in_a_write_keeps_the_new_vm_or_nothing(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let storage = Arc::new(Directory::open(&home.path().join("storage"))?);
     let builder = || builder(home.path()).storage(storage.clone());
@@ -224,7 +233,9 @@ pub(crate) async fn a_crash_in_a_write_keeps_the_new_vm_or_nothing(_: Fixture) -
 
 /// Only one release of each VMM is at hand. Firecracker's file is changed, and a checkpoint of
 /// QEMU's is made to name an older one.
-pub(crate) async fn a_suspended_sandbox_survives_a_vmm_upgrade(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InLab)]
+async fn a_suspended_sandbox_survives_a_vmm_upgrade(fixture: Fixture) -> Result<()> {
     let (home, is_firecracker) =
         (tempfile::tempdir()?, fixture.runtime.isolation().name == "firecracker");
     let (tools, storage) =
@@ -270,7 +281,9 @@ pub(crate) async fn a_suspended_sandbox_survives_a_vmm_upgrade(fixture: Fixture)
     runtime.close().await
 }
 
-pub(crate) async fn a_damaged_sandbox_can_be_rewound_and_removed(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InLab)]
+async fn a_damaged_sandbox_can_be_rewound_and_removed(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let storage = Arc::new(Directory::open(&home.path().join("storage"))?);
     let runtime = builder(home.path()).storage(storage.clone()).open().await?;
@@ -305,7 +318,8 @@ pub(crate) async fn a_damaged_sandbox_can_be_rewound_and_removed(_: Fixture) -> 
 }
 
 /// Tokio retires a blocking thread after it has been idle, by default for ten seconds.
-pub(crate) async fn vms_outlive_the_threads_that_started_them(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn vms_outlive_the_threads_that_started_them(fixture: Fixture) -> Result<()> {
     let threads = Arc::new(AtomicUsize::new(0));
     let (started, stopped) = (threads.clone(), threads.clone());
     let mut tokio = tokio::runtime::Builder::new_current_thread();

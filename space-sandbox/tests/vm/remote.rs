@@ -19,7 +19,9 @@ use tokio::{io::AsyncReadExt, sync::mpsc};
 use tokio_tungstenite::{WebSocketStream, tungstenite};
 
 use crate::{
-    Fixture, assert_fails, builder, sh, small_root,
+    Fixture, assert_fails, builder,
+    catalog::{apply, vm_test},
+    sh, small_root,
     web::{TOKEN, Web},
 };
 
@@ -119,9 +121,8 @@ impl Reply {
     }
 }
 
-pub(crate) async fn a_key_carries_its_tenant_role_and_ceiling_until_it_lapses(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+async fn a_key_carries_its_tenant_role_and_ceiling_until_it_lapses(fixture: Fixture) -> Result<()> {
     assert_fails(Runtime::connect(&fixture.url).key("k").await, Unavailable, "certificate");
     assert_fails(fixture.connect("wrong").await, Unauthenticated, "wrong, expired or revoked");
     let (web, tenant) = (Web::start(&fixture).await?, fixture.tenant().await?);
@@ -185,9 +186,8 @@ pub(crate) async fn a_key_carries_its_tenant_role_and_ceiling_until_it_lapses(
     sandboxes.get("box").await?.remove().await
 }
 
-pub(crate) async fn a_mounted_router_limits_bodies_and_rates_and_counts_them(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+async fn a_mounted_router_limits_bodies_and_rates_and_counts_them(fixture: Fixture) -> Result<()> {
     let api =
         Api::new(&fixture.runtime)?.max_body(Size::bytes(1000)).rate(NonZeroU32::new(20).unwrap());
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
@@ -252,9 +252,9 @@ while True:
         client.send(b"HTTP/1.1 200 \r\nContent-Length: %d\r\n\r\n%s" % (len(head) + (b"unfinished" in head), head))
 "#;
 
-pub(crate) async fn a_token_leads_to_one_port_and_wakes_the_sandbox(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+#[also(OnCluster)]
+async fn a_token_leads_to_one_port_and_wakes_the_sandbox(fixture: Fixture) -> Result<()> {
     let (http, tenant) = (Http::of(&fixture), fixture.tenant().await?);
     let key = tenant.keys().create(Role::Operator).await?;
     let sandbox =
@@ -346,7 +346,8 @@ impl Credentials for Embedder {
     }
 }
 
-pub(crate) async fn a_sidecar_asks_its_embedder_across_a_redeploy(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn a_sidecar_asks_its_embedder_across_a_redeploy(fixture: Fixture) -> Result<()> {
     let (web, home) = (Web::start(&fixture).await?, tempfile::tempdir()?);
     let rule = web.rule().secret("T").plain_http();
     // The host has a secret of the same name, which is not for this tenant.
@@ -359,8 +360,10 @@ pub(crate) async fn a_sidecar_asks_its_embedder_across_a_redeploy(fixture: Fixtu
     let fixture = Fixture { url, home: home.path().into(), ..fixture };
     let key = tenant.keys().create(Role::Operator).await?.secret;
     let policy = Policy::new().allow(rule).ask(web.rule().paths(["/private/**"]));
-    let sandbox =
-        tenant.sandboxes().create(small_root()).memory(Size::mib(128)).policy(policy).await?;
+    tenant.agents().set("coder", space_sandbox::Permissions::all()).await?;
+    let create = tenant.sandboxes().create(small_root()).memory(Size::mib(128));
+    let sandbox = create.label("team", "web").policy(policy).await?;
+    sandbox.hand_off("coder").await?;
     let fetch = |path| {
         format!(r#"wget -qO- --header "Authorization: Bearer $T" http://{}{path}"#, web.host)
     };
@@ -384,10 +387,10 @@ pub(crate) async fn a_sidecar_asks_its_embedder_across_a_redeploy(fixture: Fixtu
     assert!(request.wait_with_output().await?.status.success());
     sh(&sandbox, &fetch("/echo")).await?;
     assert_eq!(web.seen().iter().filter(|head| head.contains(TOKEN)).count(), 2);
-    assert_eq!(
-        *embedder.fetched.lock().unwrap(),
-        [SecretRequest::new("T", "shop", sandbox.id(), &*web.host)]
-    );
+    let mut expected = SecretRequest::new("T", "shop", sandbox.id(), &*web.host);
+    expected.agent = Some("coder".into());
+    expected.labels.insert("team".into(), "web".into());
+    assert_eq!(*embedder.fetched.lock().unwrap(), [expected]);
 
     // What the host's ceiling holds is not the tenant's to approve.
     let (request, approvals) =

@@ -6,7 +6,11 @@ use serde_json::{Value, json};
 use space_sandbox::{Permissions, Result, Role, Runtime};
 use space_server::Api;
 
-use crate::{Fixture, remote::Http};
+use crate::{
+    Fixture,
+    catalog::{apply, vm_test},
+    remote::Http,
+};
 
 /// Who may use each route, written apart from the server's own table. A `guest` has the token of a
 /// sandbox's daemon. Where a route needs a body to get as far as its object, that follows.
@@ -183,7 +187,9 @@ fn nothing() -> Value {
     })
 }
 
-pub(crate) async fn each_route_has_a_rule_and_keeps_to_it(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(OnCluster)]
+async fn each_route_has_a_rule_and_keeps_to_it(fixture: Fixture) -> Result<()> {
     let ruled = BTreeSet::from_iter(rules().map(|[_, method, path, _]| (method, path.to_owned())));
     let served = BTreeSet::from_iter(Api::routes());
     let differing = Vec::from_iter(served.symmetric_difference(&ruled));
@@ -219,7 +225,9 @@ pub(crate) async fn each_route_has_a_rule_and_keeps_to_it(fixture: Fixture) -> R
     Ok(())
 }
 
-pub(crate) async fn what_another_tenant_has_looks_absent(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(OnCluster)]
+async fn what_another_tenant_has_looks_absent(fixture: Fixture) -> Result<()> {
     let (http, victim, other) =
         (Http::of(&fixture), fixture.tenant().await?, fixture.empty_tenant()?);
     let (own_keys, other_keys) = (keys(&victim).await?, keys(&other).await?);

@@ -9,11 +9,15 @@ use space_sandbox::{
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use crate::{
-    Fixture, assert_fails, builder, files_of, root, sh, small_root,
+    Fixture, assert_fails, builder,
+    catalog::{apply, vm_test},
+    files_of, root, sh, small_root,
     web::{TOKEN, Web},
 };
 
-pub(crate) async fn curl_and_git_use_a_secret_that_came_late(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(OnCluster)]
+async fn curl_and_git_use_a_secret_that_came_late(fixture: Fixture) -> Result<()> {
     let web = Web::start(&fixture).await?;
     web.prepare("git init -q --bare repo");
     let sandbox =
@@ -52,7 +56,9 @@ async fn status(sandbox: &Sandbox, web: &Web) -> Result<u16> {
     Ok(sh(sandbox, &call).await?.split_whitespace().nth(1).unwrap().parse().unwrap())
 }
 
-pub(crate) async fn no_rewind_or_fork_brings_a_permission_back(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(Connected, OnCluster)]
+async fn no_rewind_or_fork_brings_a_permission_back(fixture: Fixture) -> Result<()> {
     let (web, sandboxes) = (Web::start(&fixture).await?, fixture.runtime.sandboxes());
     let policy = Policy::new().allow(web.rule().secret("TOKEN").plain_http());
     let sandbox = sandboxes
@@ -119,7 +125,8 @@ impl Inspector for Platform {
     }
 }
 
-pub(crate) async fn a_warm_process_calls_on_in_another_home(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn a_warm_process_calls_on_in_another_home(fixture: Fixture) -> Result<()> {
     let (web, home) = (Web::start(&fixture).await?, tempfile::tempdir()?);
     let script = format!(
         r#"
@@ -194,7 +201,9 @@ for line in sys.stdin:
     next.close().await
 }
 
-pub(crate) async fn masks_follow_a_line_of_sandboxes(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(OnCluster)]
+async fn masks_follow_a_line_of_sandboxes(fixture: Fixture) -> Result<()> {
     let (web, runtime) = (Web::start(&fixture).await?, &fixture.runtime);
     let (open, with_secret) = (Policy::new().allow(web.rule()), web.rule().secret("TOKEN"));
     let create = runtime.sandboxes().create(&fixture.template).policy(open.clone());
@@ -268,7 +277,8 @@ fn decoded(archive: &Path) -> Result<Vec<u8>> {
     Ok(all)
 }
 
-pub(crate) async fn the_example_leaves_its_secret_nowhere(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn the_example_leaves_its_secret_nowhere(_: Fixture) -> Result<()> {
     let (home, [secret, marker]) = (
         tempfile::tempdir()?,
         ["sk", "marker"].map(|it| format!("{it}-{:x}", u128::from_ne_bytes(space_core::random()))),

@@ -5,9 +5,14 @@ use std::{fs, os::unix::fs::PermissionsExt};
 use serde_json::{Value, json};
 use space_sandbox::{ErrorKind::*, Result, Runtime, Size};
 
-use crate::{Adder, Fixture, assert_fails, builder, process_of, serve, small_root, until};
+use crate::{
+    Adder, Fixture, assert_fails, builder,
+    catalog::{apply, vm_test},
+    process_of, serve, small_root, until,
+};
 
-pub(crate) async fn plain_http_reaches_the_same_operations(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn plain_http_reaches_the_same_operations(fixture: Fixture) -> Result<()> {
     let socket = fixture.home.join("socket");
     let socket = socket.to_str().unwrap();
     assert_eq!(fs::metadata(socket)?.permissions().mode() & 0o777, 0o600);
@@ -61,7 +66,8 @@ pub(crate) async fn plain_http_reaches_the_same_operations(fixture: Fixture) -> 
     Ok(())
 }
 
-pub(crate) async fn handles_outlast_a_restart_of_the_server(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn handles_outlast_a_restart_of_the_server(_: Fixture) -> Result<()> {
     let outer = tempfile::tempdir()?;
     let home = outer.path().join("too long for the address of a socket ".repeat(4));
     assert_fails(builder(&home).connect().await, Unavailable, "no runtime answers");

@@ -4,7 +4,11 @@ use std::net::Ipv4Addr;
 
 use space_sandbox::{Result, Sandbox};
 
-use crate::{Fixture, sh};
+use crate::{
+    Fixture,
+    catalog::{apply, vm_test},
+    sh,
+};
 
 /// A sandbox in which PostgreSQL is running.
 async fn server(fixture: &Fixture) -> Result<Sandbox> {
@@ -27,9 +31,8 @@ async fn query(sandbox: &Sandbox, sql: &str) -> Result<String> {
     Ok(String::from_utf8(output.stdout).unwrap())
 }
 
-pub(crate) async fn postgres_serves_a_host_client_in_a_sandbox_and_its_fork(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+async fn postgres_serves_a_host_client_in_a_sandbox_and_its_fork(fixture: Fixture) -> Result<()> {
     let sandbox = server(&fixture).await?;
     query(&sandbox, "create table t (v text); insert into t values ('both')").await?;
     let fork = sandbox.fork().await?;
@@ -40,7 +43,8 @@ pub(crate) async fn postgres_serves_a_host_client_in_a_sandbox_and_its_fork(
     Ok(())
 }
 
-pub(crate) async fn programs_find_what_any_linux_has(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn programs_find_what_any_linux_has(fixture: Fixture) -> Result<()> {
     let sandbox = server(&fixture).await?;
     let python = "import multiprocessing as m, socket as s; print(m.Pool(2).map(abs, [-1, -2]), \
                   s.gethostbyname('localhost'), s.gethostbyname(s.gethostname()))";
@@ -69,7 +73,9 @@ pub(crate) async fn programs_find_what_any_linux_has(fixture: Fixture) -> Result
     Ok(())
 }
 
-pub(crate) async fn slow_podman_runs_a_container(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[needs(Time)]
+async fn podman_runs_a_container(fixture: Fixture) -> Result<()> {
     let sandbox = server(&fixture).await?;
     sandbox.fs().upload(std::env::var("SPACE_TEST_SMALL_ROOT").unwrap(), "/small.tar").await?;
     sh(&sandbox, "podman import /small.tar small").await?;

@@ -18,9 +18,14 @@ use space_sandbox::{
 };
 use tokio::sync::Barrier;
 
-use crate::{Fixture, assert_fails, builder, root, sh, small_root};
+use crate::{
+    Fixture, assert_fails, builder,
+    catalog::{apply, vm_test},
+    root, sh, small_root,
+};
 
-pub(crate) async fn steps_are_cached_by_content(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn steps_are_cached_by_content(fixture: Fixture) -> Result<()> {
     let host = tempfile::tempdir()?;
     let build = async || {
         let printed = Arc::new(Mutex::new(Vec::new()));
@@ -84,7 +89,8 @@ CMD ["started"]
 HEALTHCHECK CMD test -s /dev/shm/started
 "#;
 
-pub(crate) async fn a_dockerfile_builds_as_in_docker(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn a_dockerfile_builds_as_in_docker(fixture: Fixture) -> Result<()> {
     let context = tempfile::tempdir()?;
     fs::create_dir(context.path().join("logs"))?;
     for (name, content) in [
@@ -109,7 +115,8 @@ pub(crate) async fn a_dockerfile_builds_as_in_docker(fixture: Fixture) -> Result
     Ok(())
 }
 
-pub(crate) async fn a_build_that_fails_says_why(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn a_build_that_fails_says_why(fixture: Fixture) -> Result<()> {
     let (context, templates) = (tempfile::tempdir()?, fixture.runtime.templates());
     std::os::unix::fs::symlink("/etc", context.path().join("out"))?;
     for (text, kind, words) in [
@@ -146,7 +153,8 @@ pub(crate) async fn a_build_that_fails_says_why(fixture: Fixture) -> Result<()> 
     Ok(())
 }
 
-pub(crate) async fn eviction_spares_what_is_needed(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn eviction_spares_what_is_needed(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let storage = space_store::open(home.path())?;
     let runtime =
@@ -183,7 +191,8 @@ impl Isolation for DiskOnly {
     }
 }
 
-pub(crate) async fn a_backend_with_no_memory_checkpoints_conforms(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn a_backend_with_no_memory_checkpoints_conforms(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let real =
         space_vmm::Host::new(std::env::var("SPACE_TOOLS").unwrap().into(), Default::default())
@@ -241,7 +250,8 @@ impl Isolation for Unsteady {
     }
 }
 
-pub(crate) async fn a_template_that_cannot_be_restored_is_booted_again(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+async fn a_template_that_cannot_be_restored_is_booted_again(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let storage = Arc::new(Directory::open(&home.path().join("storage"))?);
     let open = async |host_kernel: &str| {

@@ -10,7 +10,11 @@ use std::{
 use rustix::fs::StatVfsMountFlags;
 use space_sandbox::{ErrorKind::*, Result, Severity, Size, Wall};
 
-use crate::{Fixture, assert_fails, builder, process_of, sh, small_root, until};
+use crate::{
+    Fixture, assert_fails, builder,
+    catalog::{apply, vm_test},
+    process_of, sh, small_root, until,
+};
 
 fn read(path: PathBuf) -> String {
     fs::read_to_string(path).unwrap_or_default()
@@ -92,7 +96,9 @@ fn assert_stands(wall: Wall, process: &Path, neighbour: &Path, home: &Path) {
     }
 }
 
-pub(crate) async fn every_wall_that_is_reported_stands(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InShortLab)]
+async fn every_wall_that_is_reported_stands(fixture: Fixture) -> Result<()> {
     let (sandbox, neighbour) = (fixture.sandbox().await?, fixture.sandbox().await?);
     let (process, walls) = (process_of(&sandbox).await?, sandbox.inspect().await?.walls);
     let findings = builder(&fixture.home).doctor().await?;
@@ -129,7 +135,9 @@ pub(crate) async fn every_wall_that_is_reported_stands(fixture: Fixture) -> Resu
     Ok(())
 }
 
-pub(crate) async fn a_guest_keeps_to_the_disk_rate(_: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InShortLab)]
+async fn a_guest_keeps_to_the_disk_rate(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     assert_fails(
         builder(home.path()).disk_rate(Size::bytes(0)).open().await,
@@ -149,9 +157,10 @@ pub(crate) async fn a_guest_keeps_to_the_disk_rate(_: Fixture) -> Result<()> {
     runtime.close().await
 }
 
-pub(crate) async fn firecracker_runs_with_the_filter_that_is_beside_it(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+#[also(InShortLab)]
+#[needs(Firecracker)]
+async fn firecracker_runs_with_the_filter_that_is_beside_it(fixture: Fixture) -> Result<()> {
     let (home, sandbox) = (tempfile::tempdir()?, fixture.sandbox().await?);
     let (tools, vmm) = (home.path().join("tools"), process_of(&sandbox).await?);
     fs::create_dir(&tools)?;

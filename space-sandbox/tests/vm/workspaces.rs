@@ -5,7 +5,9 @@ use std::{fs, path::Path, process::Command, time::Duration};
 use space_sandbox::{ErrorKind::*, EventKind, Idle, Result, State, Submission};
 
 use crate::{
-    Fixture, assert_fails, builder, event, sh, until,
+    Fixture, assert_fails, builder,
+    catalog::{apply, vm_test},
+    event, sh, until,
     web::{TOKEN, Web},
 };
 
@@ -16,7 +18,9 @@ pub(crate) fn git(repository: &Path, words: &str) -> String {
     String::from_utf8(output.stdout).unwrap().trim_end().into()
 }
 
-pub(crate) async fn stale_work_merges_and_a_retry_lands_once(fixture: Fixture) -> Result<()> {
+#[apply(vm_test!)]
+#[also(OnCluster)]
+async fn stale_work_merges_and_a_retry_lands_once(fixture: Fixture) -> Result<()> {
     let runtime = fixture.tenant().await?;
     runtime.workspaces().create("shop").await?;
     // On a cluster the path is that of a mirror, which this call brings up to date.
@@ -79,9 +83,9 @@ pub(crate) async fn stale_work_merges_and_a_retry_lands_once(fixture: Fixture) -
     runtime.checkpoints().remove(before.id()).await
 }
 
-pub(crate) async fn work_in_progress_is_saved_and_keeps_nothing_awake(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+#[also(OnCluster)]
+async fn work_in_progress_is_saved_and_keeps_nothing_awake(fixture: Fixture) -> Result<()> {
     let runtime = fixture.tenant().await?;
     let (workspaces, mut events) = (runtime.workspaces(), runtime.events().await?);
     let path = &workspaces.create("shop").await?.path;
@@ -123,9 +127,8 @@ pub(crate) async fn work_in_progress_is_saved_and_keeps_nothing_awake(
     Ok(())
 }
 
-pub(crate) async fn an_upstream_is_reached_with_a_token_that_is_not_kept(
-    fixture: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+async fn an_upstream_is_reached_with_a_token_that_is_not_kept(fixture: Fixture) -> Result<()> {
     let (web, workspaces) = (Web::start(&fixture).await?, fixture.tenant().await?.workspaces());
     let commit = "git -c user.name=A -c user.email=a@example.test commit -q --allow-empty -m";
     web.prepare(&format!(
@@ -161,9 +164,8 @@ pub(crate) async fn an_upstream_is_reached_with_a_token_that_is_not_kept(
     Ok(())
 }
 
-pub(crate) async fn an_apply_that_cannot_be_undone_at_once_is_undone_with_no_call(
-    _: Fixture,
-) -> Result<()> {
+#[apply(vm_test!)]
+async fn an_apply_that_cannot_be_undone_at_once_is_undone_with_no_call(_: Fixture) -> Result<()> {
     let (home, project) = (tempfile::tempdir()?, tempfile::tempdir()?);
     let project = project.path().canonicalize()?;
     fs::write(project.join("a"), "old")?;

@@ -21,7 +21,7 @@ use super::{date, guest, rpc};
 use crate::{
     call::{Answer, Call, invalid, ok},
     direct,
-    refusal::{Dialect, Refusal},
+    refusal::{ErrorFormat, Refusal},
     route::{Need, Route},
 };
 
@@ -30,13 +30,13 @@ const MAX_FILES: usize = 10_000;
 
 pub(super) fn routes() -> Vec<Route> {
     vec![
-        Route::new("GET", "/files", Need::Guest, read).speaking(Dialect::E2b),
-        Route::new("POST", "/files", Need::Guest, write).speaking(Dialect::E2b),
-        rpc::route("/filesystem.Filesystem/Stat", Dialect::Unary, stat),
-        rpc::route("/filesystem.Filesystem/ListDir", Dialect::Unary, list),
-        rpc::route("/filesystem.Filesystem/MakeDir", Dialect::Unary, make_directory),
-        rpc::route("/filesystem.Filesystem/Move", Dialect::Unary, rename),
-        rpc::route("/filesystem.Filesystem/Remove", Dialect::Unary, remove),
+        Route::new("GET", "/files", Need::Guest, read).speaking(ErrorFormat::E2b),
+        Route::new("POST", "/files", Need::Guest, write).speaking(ErrorFormat::E2b),
+        rpc::route("/filesystem.Filesystem/Stat", ErrorFormat::Unary, stat),
+        rpc::route("/filesystem.Filesystem/ListDir", ErrorFormat::Unary, list),
+        rpc::route("/filesystem.Filesystem/MakeDir", ErrorFormat::Unary, make_directory),
+        rpc::route("/filesystem.Filesystem/Move", ErrorFormat::Unary, rename),
+        rpc::route("/filesystem.Filesystem/Remove", ErrorFormat::Unary, remove),
     ]
 }
 
@@ -165,7 +165,7 @@ async fn write(call: Call) -> Answer {
 /// The body, which fails once too much has been read since the counter was cleared. The parser of
 /// forms keeps all that is not yet a file's content, and reads on for as long as there is more.
 fn limit_unread(call: &Call) -> (impl Stream<Item = Result<Bytes>> + use<>, Arc<AtomicUsize>) {
-    let (unread, most) = (Arc::new(AtomicUsize::new(0)), call.api.max_body);
+    let (unread, most) = (Arc::new(AtomicUsize::new(0)), call.server.max_body);
     let counter = unread.clone();
     let body = ReaderStream::with_capacity(call.reader(), 64 << 10).flat_map(move |data| {
         let unread = counter.fetch_add(data.as_ref().map_or(0, Bytes::len), Relaxed);

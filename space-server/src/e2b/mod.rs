@@ -7,7 +7,7 @@ pub(crate) mod interpreter;
 mod network;
 mod processes;
 mod recipe;
-pub(crate) mod rpc;
+mod rpc;
 mod sandboxes;
 mod snapshots;
 mod templates;
@@ -23,10 +23,10 @@ use axum::{
 use serde_json::{Map, Value};
 use space_sandbox::{Error, ErrorKind, Result, Role, Sandbox};
 
-use self::terms::Terms;
+use self::terms::E2bState;
 use crate::{
     call::{Answer, Call, invalid, ok},
-    refusal::{Dialect, Refusal},
+    refusal::{ErrorFormat, Refusal},
     route::{Need, Route},
 };
 
@@ -38,17 +38,11 @@ pub(crate) const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
 const ENVD_VERSION: &str = "0.5.7";
 const PAGE: usize = 100;
 
-#[derive(Default)]
-pub(crate) struct State {
-    builds: templates::Builds,
-    watchers: watch::Watchers,
-}
-
 pub(crate) fn routes() -> Vec<Route> {
     let health = async |call| guest(&call).await.map(|_| StatusCode::NO_CONTENT.into_response());
     let parts = [sandboxes::routes, snapshots::routes, templates::routes];
     let parts = parts.into_iter().chain([processes::routes, files::routes, watch::routes]);
-    let health = Route::new("GET", "/health", Need::Guest, health).speaking(Dialect::E2b);
+    let health = Route::new("GET", "/health", Need::Guest, health).speaking(ErrorFormat::E2b);
     parts.flat_map(|part| part()).chain([health]).collect()
 }
 
@@ -57,13 +51,13 @@ fn rest<F: Future<Output = Answer> + Send + 'static>(
     method: &'static str,
     path: &'static str,
     role: Role,
-    handler: fn(Call) -> F,
+    handler: impl Fn(Call) -> F + Send + Sync + 'static,
 ) -> Route {
     let whole = move |call: Call| {
-        let work = call.api.state.work.clone();
-        space_sandbox::api::uninterrupted(work.track_future(handler(call)))
+        let work = call.server.state.work.clone();
+        space_core::uninterrupted(work.track_future(handler(call)))
     };
-    Route::new(method, path, Need::Key(role), whole).speaking(Dialect::E2b)
+    Route::new(method, path, Need::Key(role), whole).speaking(ErrorFormat::E2b)
 }
 
 fn unsupported(what: impl std::fmt::Display) -> Error {
@@ -117,14 +111,14 @@ fn page(call: &Call, mut items: Vec<(SystemTime, Value)>, ascending: bool) -> An
 }
 
 /// The sandbox of a request. If E2B has it paused, it runs until it pauses again.
-pub(crate) async fn rouse(call: &Call) -> Result<Sandbox, Refusal> {
+pub(crate) async fn resume_for_traffic(call: &Call) -> Result<Sandbox, Refusal> {
     Ok(awake(call, |_| true).await?.expect("it is always wanted"))
 }
 
-async fn awake(call: &Call, is_wanted: fn(&Terms) -> bool) -> Result<Option<Sandbox>> {
+async fn awake(call: &Call, is_wanted: fn(&E2bState) -> bool) -> Result<Option<Sandbox>> {
     let sandbox = call.sandbox().await?;
     let info = sandbox.inspect().await?;
-    match Terms::of(&info).filter(|terms| terms.is_paused(&info)) {
+    match E2bState::of(&info).filter(|terms| terms.is_paused(&info)) {
         Some(terms) if is_wanted(&terms) => terms.wake_for_traffic(&sandbox).await?,
         Some(_) => return Ok(None),
         None => {}

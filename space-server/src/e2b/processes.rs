@@ -14,8 +14,9 @@ use tokio::io::AsyncWriteExt;
 use super::{guest, interpreter, rpc};
 use crate::{
     call::{Answer, Call, invalid, ok},
+    connect_rpc,
     refusal::{
-        Dialect::{Streaming, Unary},
+        ErrorFormat::{Streaming, Unary},
         Refusal,
     },
     route::Route,
@@ -191,7 +192,7 @@ async fn stream_input(call: Call) -> Answer {
                 .await?;
         }
     }
-    Ok(rpc::stream(stream::iter([Ok(json!({}))])))
+    Ok(connect_rpc::stream(stream::iter([Ok(json!({}))])))
 }
 
 async fn close_input(call: Call) -> Answer {

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use space_sandbox::api::{Name, random};
-use space_sandbox::{BuildTemplate, Digest, Result, api::Served};
+use space_core::{Name, random};
+use space_sandbox::{BuildTemplate, Digest, Result, serve::Served};
 
 use super::{network, refuse_rest, templates::untagged, unsupported};
 use crate::call::invalid;

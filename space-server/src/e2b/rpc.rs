@@ -1,75 +1,32 @@
 //! Connect RPC in JSON, which is how the SDKs call E2B's daemon.
 
-use std::{convert::Infallible, io, time::Duration};
+use std::{io, time::Duration};
 
-use axum::{
-    body::Body,
-    http::header,
-    response::{IntoResponse, Response},
-};
+use axum::response::Response;
 use base64::prelude::*;
-use bytes::{BufMut, Bytes};
 use futures::{Stream, StreamExt, stream};
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::Value;
 use space_sandbox::{Error, ErrorKind as Kind, Result};
 use tokio::time::Instant;
 use tokio_util::codec::LengthDelimitedCodec;
 
 use crate::{
     call::{Answer, Call, invalid},
-    refusal::Dialect,
+    connect_rpc::stream,
+    refusal::ErrorFormat,
     route::{Need, Route},
 };
 
-/// The flag of a stream's last envelope.
-const END: u8 = 2;
 /// Proxies end a response that is silent for long.
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
 pub(super) fn route<F: Future<Output = Answer> + Send + 'static>(
     path: &'static str,
-    dialect: Dialect,
-    handler: fn(Call) -> F,
+    error_format: ErrorFormat,
+    handler: impl Fn(Call) -> F + Send + Sync + 'static,
 ) -> Route {
-    Route::new("POST", path, Need::Guest, handler).speaking(dialect)
-}
-
-pub(crate) fn failure(error: &Error) -> Value {
-    let code = match error.kind() {
-        Kind::InvalidInput => "invalid_argument",
-        Kind::Unauthenticated => "unauthenticated",
-        Kind::PermissionDenied => "permission_denied",
-        Kind::NotFound => "not_found",
-        Kind::AlreadyExists => "already_exists",
-        Kind::RateLimited | Kind::QuotaExceeded => "resource_exhausted",
-        Kind::TimedOut => "deadline_exceeded",
-        Kind::Unsupported => "unimplemented",
-        Kind::Unavailable | Kind::Interrupted | Kind::VmFailed => "unavailable",
-        _ => "internal",
-    };
-    json!({ "code": code, "message": error.to_string() })
-}
-
-fn envelope(flags: u8, message: &Value) -> Bytes {
-    let (text, mut envelope) = (message.to_string(), vec![flags]);
-    envelope.put_u32(text.len().try_into().expect("a message is small"));
-    envelope.extend(text.as_bytes());
-    envelope.into()
-}
-
-/// A response of these messages, up to the first error.
-pub(crate) fn stream(messages: impl Stream<Item = Result<Value>> + Send + 'static) -> Response {
-    let envelopes = stream::unfold(Some(messages.boxed()), async |messages| {
-        let mut messages = messages?;
-        Some(match messages.next().await {
-            Some(Ok(message)) => (envelope(0, &message), Some(messages)),
-            Some(Err(error)) => (envelope(END, &json!({ "error": failure(&error) })), None),
-            None => (envelope(END, &json!({})), None),
-        })
-    });
-    let body = Body::from_stream(envelopes.map(Ok::<_, Infallible>));
-    ([(header::CONTENT_TYPE, "application/connect+json")], body).into_response()
+    Route::new("POST", path, Need::Guest, handler).speaking(error_format)
 }
 
 /// As [`stream`], with `keepalive` in each long silence, and an end at the client's timeout.
@@ -107,7 +64,7 @@ pub(super) fn messages<T: DeserializeOwned>(
 ) -> impl Stream<Item = Result<T>> + Unpin + use<T> {
     let mut codec = LengthDelimitedCodec::builder();
     let frames =
-        codec.length_field_offset(1).max_frame_length(call.api.max_body).new_read(call.reader());
+        codec.length_field_offset(1).max_frame_length(call.server.max_body).new_read(call.reader());
     frames.map(|frame: io::Result<_>| {
         let message = frame.and_then(|frame| Ok(serde_json::from_slice(&frame)?));
         message.map_err(|error| invalid("that is not a message in JSON").caused_by(error))

@@ -10,19 +10,19 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use space_sandbox::{
-    CreateSandbox, Error, ErrorKind, Result, Role, Sandbox, SandboxInfo, Size, api::Scope,
+    CreateSandbox, Error, ErrorKind, Result, Role, Sandbox, SandboxInfo, Size, serve::Scope,
 };
 
 use super::{
     ENVD_VERSION, date,
     network::{self, Network},
     page, refuse_rest, rest, snapshots,
-    terms::{LABEL, TIMEOUT, Terms},
+    terms::{E2bState, LABEL, TIMEOUT},
     unsupported,
 };
 use crate::{
-    call::{Answer, Call, invalid, json, ok},
-    refusal::Refusal,
+    call::{Answer, Call, invalid, ok},
+    refusal::{Refusal, json},
     route::Route,
 };
 
@@ -82,7 +82,7 @@ async fn target(call: &Call) -> Result<(Sandbox, SandboxInfo, Options), Refusal>
 }
 
 fn describe(info: &SandboxInfo) -> Value {
-    let terms = Terms::of(info).unwrap_or_default();
+    let terms = E2bState::of(info).unwrap_or_default();
     let mut metadata = info.labels.clone();
     metadata.retain(|key, _| !key.starts_with(LABEL));
     let is_paused = terms.is_paused(info);
@@ -112,7 +112,7 @@ fn describe(info: &SandboxInfo) -> Value {
 }
 
 /// With the tokens for its daemon and its ports.
-async fn hand_out(call: &Call, sandbox: &Sandbox) -> Result<Value> {
+async fn describe_with_tokens(call: &Call, sandbox: &Sandbox) -> Result<Value> {
     let mut described = describe(&sandbox.inspect().await?);
     described["envdAccessToken"] = call.served.token(sandbox.id(), Scope::Guest).await?.into();
     described["trafficAccessToken"] = call.served.token(sandbox.id(), Scope::Ports).await?.into();
@@ -127,7 +127,7 @@ async fn create(call: Call) -> Answer {
     } else if let Some(key) = request.metadata.keys().find(|key| key.starts_with(LABEL)) {
         return Err(invalid(format!("the metadata key {key} is reserved")).into());
     }
-    let terms = Terms {
+    let terms = E2bState {
         timeout: request.timeout.unwrap_or(TIMEOUT),
         auto_pause: request.auto_pause,
         auto_resume: request.auto_resume["enabled"] == true,
@@ -151,7 +151,7 @@ async fn create(call: Call) -> Answer {
     // An agent that names no rules gets those of its ceiling, with their secrets.
     let is_left = access.is_open && runtime.agent_name().is_some() && has_rules(&runtime).await?;
     let sandbox = if is_left { create } else { create.policy(access.policy) }.await?;
-    Ok(json(StatusCode::CREATED, hand_out(&call, &sandbox).await?))
+    Ok(json(StatusCode::CREATED, describe_with_tokens(&call, &sandbox).await?))
 }
 
 async fn has_rules(agent: &space_sandbox::Runtime) -> Result<bool> {
@@ -170,7 +170,7 @@ async fn list(call: Call) -> Answer {
     let after = after.transpose().map_err(|_| invalid("startedAfter is not a time"))?;
     let all = call.runtime().sandboxes().list().await?;
     let matching = all.iter().filter_map(|info| {
-        let (terms, described) = (Terms::of(info)?, describe(info));
+        let (terms, described) = (E2bState::of(info)?, describe(info));
         (metadata.iter().all(|(key, value)| info.labels.get(key) == Some(value))
             && (states.is_empty() || states.split(',').any(|state| described["state"] == state))
             && template.as_ref().is_none_or(|name| *name == terms.template)
@@ -199,7 +199,7 @@ async fn connect(call: Call) -> Answer {
     let seconds = options.timeout.unwrap_or(TIMEOUT);
     let end = info.expires.or(info.suspends);
     let left = end.map(|end| end.duration_since(SystemTime::now()).unwrap_or_default());
-    match Terms::of(&info) {
+    match E2bState::of(&info) {
         Some(terms) if terms.is_paused(&info) => {
             if options.memory == Some(false) {
                 sandbox.stop().await?;
@@ -213,15 +213,15 @@ async fn connect(call: Call) -> Answer {
             terms.resume(&sandbox, seconds).await?
         }
         Some(terms) if left.is_none_or(|left| left < Duration::from_secs(seconds)) => {
-            Terms { paused: false, ..terms }.store(&sandbox, seconds).await?
+            E2bState { paused: false, ..terms }.store(&sandbox, seconds).await?
         }
         _ => {}
     }
-    ok(hand_out(&call, &sandbox).await?)
+    ok(describe_with_tokens(&call, &sandbox).await?)
 }
 
 fn check_running(info: &SandboxInfo, kind: ErrorKind) -> Result<()> {
-    match Terms::of(info).is_some_and(|terms| terms.is_paused(info)) {
+    match E2bState::of(info).is_some_and(|terms| terms.is_paused(info)) {
         true => Err(Error::new(kind, format!("{} is paused", info.id))),
         false => Ok(()),
     }
@@ -231,8 +231,8 @@ async fn set_timeout(call: Call) -> Answer {
     let (sandbox, info, options) = target(&call).await?;
     check_running(&info, ErrorKind::NotFound)?;
     let seconds = options.timeout.ok_or(invalid("the timeout is missing"))?;
-    match Terms::of(&info) {
-        Some(terms) => Terms { paused: false, ..terms }.store(&sandbox, seconds).await?,
+    match E2bState::of(&info) {
+        Some(terms) => E2bState { paused: false, ..terms }.store(&sandbox, seconds).await?,
         None => sandbox.update().lifetime(Duration::from_secs(seconds)).await?,
     }
     done()
@@ -243,8 +243,8 @@ async fn pause(call: Call) -> Answer {
     check_running(&info, ErrorKind::Conflict)?;
     // Its timeout goes first, so that neither a slow disk nor a crash can let that end it. If it
     // cannot be saved, it goes on running: a timeout would lose what its owner meant to keep.
-    if let Some(terms) = Terms::of(&info) {
-        Terms { paused: true, ..terms }.store(&sandbox, u64::MAX).await?;
+    if let Some(terms) = E2bState::of(&info) {
+        E2bState { paused: true, ..terms }.store(&sandbox, u64::MAX).await?;
     }
     let rested = match options.memory {
         Some(false) => sandbox.stop().await,
@@ -257,14 +257,14 @@ async fn pause(call: Call) -> Answer {
 
 async fn fork(call: Call) -> Answer {
     let (sandbox, info, options) = target(&call).await?;
-    let terms = Terms { paused: false, ..Terms::of(&info).unwrap_or_default() };
+    let terms = E2bState { paused: false, ..E2bState::of(&info).unwrap_or_default() };
     let (lifetime, suspension) = terms.ends(options.timeout.unwrap_or(TIMEOUT));
     let fork = sandbox.fork().durable(true).label(LABEL, terms.text());
     let mut results = Vec::new();
     for fork in
         fork.lifetime(lifetime).suspend_in(suspension).many(options.count.unwrap_or(1)).await?
     {
-        results.push(match async { hand_out(&call, &fork?).await }.await {
+        results.push(match async { describe_with_tokens(&call, &fork?).await }.await {
             Ok(described) => json!({ "sandbox": described }),
             Err(error) => json!({ "error": Refusal::from(error).for_e2b() }),
         });

@@ -9,7 +9,8 @@ use space_sandbox::{
 
 use super::{page, rest, sandboxes::done, templates};
 use crate::{
-    call::{Answer, Call, json},
+    call::{Answer, Call},
+    refusal::json,
     route::Route,
 };
 

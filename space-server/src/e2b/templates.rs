@@ -11,17 +11,17 @@ use async_compression::tokio::bufread::GzipDecoder;
 use axum::{extract::OriginalUri, http::StatusCode};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use space_sandbox::api::{Name, lock, random};
+use space_core::{Name, lock, random};
 use space_sandbox::{Digest, Error, ErrorKind, Result, Role, Size};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt};
 
 use super::{date, recipe::Recipe, refuse_rest, rest, sandboxes::done, unsupported};
 use crate::{
-    call::{Answer, Call, invalid, json, ok},
+    call::{Answer, Call, invalid, ok},
     listen::Secure,
-    refusal::Dialect,
-    route::{Need, Route},
+    refusal::{ErrorFormat, json},
+    route::{Need, Route, with_state},
 };
 
 /// How long a build is known before it has started, and after it has ended.
@@ -32,23 +32,40 @@ const MAX_LINE: usize = 500;
 const MAX_FILES: Size = Size::gib(8);
 
 pub(super) fn routes() -> Vec<Route> {
+    let builds = Builds::default();
     vec![
-        rest("POST", "/v3/templates", Role::Operator, request),
-        rest("GET", "/templates/{template}/files/{hash}", Role::Operator, upload_link),
-        rest("POST", "/v2/templates/{template}/builds/{build}", Role::Operator, start),
-        rest("GET", "/templates/{template}/builds/{build}/status", Role::Operator, status)
-            .helping_to_drain(),
+        rest("POST", "/v3/templates", Role::Operator, with_state(&builds, request)),
+        rest(
+            "GET",
+            "/templates/{template}/files/{hash}",
+            Role::Operator,
+            with_state(&builds, upload_link),
+        ),
+        rest(
+            "POST",
+            "/v2/templates/{template}/builds/{build}",
+            Role::Operator,
+            with_state(&builds, start),
+        ),
+        rest(
+            "GET",
+            "/templates/{template}/builds/{build}/status",
+            Role::Operator,
+            with_state(&builds, status),
+        )
+        .helping_to_drain(),
         rest("GET", "/templates/aliases/{template}", Role::Viewer, exists),
         // The SDKs send no key with an upload. The id of the build is the secret.
-        Route::new("PUT", "/uploads/{build}/{hash}", Need::Nothing, upload).speaking(Dialect::E2b),
+        Route::new("PUT", "/uploads/{build}/{hash}", Need::Nothing, with_state(&builds, upload))
+            .speaking(ErrorFormat::E2b),
     ]
 }
 
-#[derive(Default)]
-pub(super) struct Builds(Mutex<HashMap<String, Arc<Build>>>);
+#[derive(Clone, Default)]
+struct Builds(Arc<Mutex<HashMap<String, Arc<Build>>>>);
 
 struct Build {
-    owner: space_sandbox::api::Served,
+    owner: space_sandbox::serve::Served,
     request: Request,
     progress: Mutex<Progress>,
 }
@@ -125,12 +142,12 @@ impl Build {
     }
 }
 
-fn find(call: &Call) -> Result<Arc<Build>> {
-    let build = lock(&call.api.state.e2b.builds.0).get(call.part("build")).cloned();
+fn find(call: &Call, builds: &Builds) -> Result<Arc<Build>> {
+    let build = lock(&builds.0).get(call.part("build")).cloned();
     build.filter(|build| build.is_for(call)).ok_or_else(unknown)
 }
 
-async fn request(call: Call) -> Answer {
+async fn request(call: Call, builds: Builds) -> Answer {
     let mut request: Request = call.json().await?;
     refuse_rest(&request.rest)?;
     request.name = match untagged(&request.name) {
@@ -138,7 +155,7 @@ async fn request(call: Call) -> Answer {
         name => name.parse::<Name>()?.to_string(),
     };
     let (id, name) = (Digest::from_bytes(random()).hex(), request.name.clone());
-    let mut builds = lock(&call.api.state.e2b.builds.0);
+    let mut builds = lock(&builds.0);
     builds.retain(|_, build| {
         let progress = lock(&build.progress);
         progress.status == "building" || progress.since.elapsed() < KEPT
@@ -170,8 +187,8 @@ async fn request(call: Call) -> Answer {
     Ok(json(StatusCode::ACCEPTED, reply))
 }
 
-async fn upload_link(call: Call) -> Answer {
-    let builds = lock(&call.api.state.e2b.builds.0);
+async fn upload_link(call: Call, builds: Builds) -> Answer {
+    let builds = lock(&builds.0);
     let (id, build) =
         builds.iter().find(|(_, it)| it.is_for(&call) && it.is_waiting()).ok_or_else(unknown)?;
     let scheme = call.head.extensions.get::<Secure>().map_or("http", |_| "https");
@@ -185,8 +202,8 @@ async fn upload_link(call: Call) -> Answer {
 }
 
 /// The archive is only stored here. It is unpacked in the build's VM.
-async fn upload(call: Call) -> Answer {
-    let build = lock(&call.api.state.e2b.builds.0).get(call.part("build")).cloned();
+async fn upload(call: Call, builds: Builds) -> Answer {
+    let build = lock(&builds.0).get(call.part("build")).cloned();
     let build = build.filter(|build| build.is_waiting()).ok_or_else(unknown)?;
     let (path, mut body) = (build.file(call.part("hash"))?, call.reader());
     // Gzip has the time in its header, which would spoil the cache.
@@ -218,8 +235,8 @@ async fn upload(call: Call) -> Answer {
     done()
 }
 
-async fn start(call: Call) -> Answer {
-    let (build, recipe) = (find(&call)?, call.json::<Recipe>().await?);
+async fn start(call: Call, builds: Builds) -> Answer {
+    let (build, recipe) = (find(&call, &builds)?, call.json::<Recipe>().await?);
     if !build.is_waiting() {
         return Err(Error::new(ErrorKind::Conflict, "the build has been started already").into());
     }
@@ -231,12 +248,13 @@ async fn start(call: Call) -> Answer {
     let listener = build.clone();
     let template = template.on_output(move |data| listener.note(&String::from_utf8_lossy(data)));
     lock(&build.progress).status = "building";
-    call.api.state.work.spawn(async move { build.end(template.await.err().as_ref()) });
+    call.server.state.work.spawn(async move { build.end(template.await.err().as_ref()) });
     Ok(json(StatusCode::ACCEPTED, json!({})))
 }
 
-async fn status(call: Call) -> Answer {
-    let (build, read) = (find(&call)?, call.query("logsOffset").and_then(|it| it.parse().ok()));
+async fn status(call: Call, builds: Builds) -> Answer {
+    let (build, read) =
+        (find(&call, &builds)?, call.query("logsOffset").and_then(|it| it.parse().ok()));
     let progress = lock(&build.progress);
     let mut reply = json!({
         "templateID": build.request.name,

@@ -10,7 +10,7 @@ pub(super) const TIMEOUT: u64 = 300;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Terms {
+pub(super) struct E2bState {
     pub(super) template: String,
     /// In seconds, for when it is resumed by traffic.
     pub(super) timeout: u64,
@@ -20,7 +20,7 @@ pub(super) struct Terms {
     pub(super) paused: bool,
 }
 
-impl Terms {
+impl E2bState {
     /// `None` if E2B did not make it.
     pub(super) fn of(info: &SandboxInfo) -> Option<Self> {
         serde_json::from_str(info.labels.get(LABEL)?).ok()

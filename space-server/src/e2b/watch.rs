@@ -2,14 +2,14 @@
 
 use std::{
     collections::HashMap,
-    sync::Mutex,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
 use futures::{FutureExt, StreamExt, TryStreamExt, stream, stream::BoxStream};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use space_sandbox::api::{lock, random};
+use space_core::{lock, random};
 use space_sandbox::{Change, ChangeKind, Digest, Error, ErrorKind, FileKind, Result};
 use tokio::sync::mpsc::{self, error::TryRecvError};
 use tokio_util::task::AbortOnDropHandle;
@@ -20,28 +20,41 @@ use super::{
 };
 use crate::{
     call::{Answer, Call, invalid, ok},
-    refusal::{Dialect, Refusal},
-    route::Route,
+    refusal::{ErrorFormat, Refusal},
+    route::{Route, with_state},
 };
 
 const MAX_WATCHERS: usize = 128;
 /// Past this the guest keeps the events, until it too has to drop some.
 const MAX_EVENTS: usize = 4096;
 /// A watcher that nobody has polled for this long goes when another is made.
-const NEGLECT: Duration = Duration::from_secs(3600);
+const WATCHER_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub(super) fn routes() -> Vec<Route> {
+    let watchers = Watchers::default();
     vec![
-        rpc::route("/filesystem.Filesystem/WatchDir", Dialect::Streaming, follow).endless(),
-        rpc::route("/filesystem.Filesystem/CreateWatcher", Dialect::Unary, create),
-        rpc::route("/filesystem.Filesystem/GetWatcherEvents", Dialect::Unary, poll),
-        rpc::route("/filesystem.Filesystem/RemoveWatcher", Dialect::Unary, remove),
+        rpc::route("/filesystem.Filesystem/WatchDir", ErrorFormat::Streaming, follow).endless(),
+        rpc::route(
+            "/filesystem.Filesystem/CreateWatcher",
+            ErrorFormat::Unary,
+            with_state(&watchers, create),
+        ),
+        rpc::route(
+            "/filesystem.Filesystem/GetWatcherEvents",
+            ErrorFormat::Unary,
+            with_state(&watchers, poll),
+        ),
+        rpc::route(
+            "/filesystem.Filesystem/RemoveWatcher",
+            ErrorFormat::Unary,
+            with_state(&watchers, remove),
+        ),
     ]
 }
 
 /// By sandbox and id.
-#[derive(Default)]
-pub(super) struct Watchers(Mutex<HashMap<(String, String), Watcher>>);
+#[derive(Clone, Default)]
+struct Watchers(Arc<Mutex<HashMap<(String, String), Watcher>>>);
 
 struct Watcher {
     events: mpsc::Receiver<Result<Value>>,
@@ -92,7 +105,7 @@ async fn follow(call: Call) -> Answer {
     Ok(rpc::lasting(&call, json!({ "keepalive": {} }), start.chain(events)))
 }
 
-async fn create(call: Call) -> Answer {
+async fn create(call: Call, watchers: Watchers) -> Answer {
     let changes = watch(Tree::of(&call).await?, call.json().await?).await?;
     let ((sender, events), served) = (mpsc::channel(MAX_EVENTS), call.served.clone());
     let changes = changes.take_until(async move { served.lapsed().await });
@@ -107,8 +120,8 @@ async fn create(call: Call) -> Answer {
         _task: AbortOnDropHandle::new(tokio::spawn(pump)),
     };
     let (sandbox, id) = (call.part("sandbox"), Digest::from_bytes(random()).hex());
-    let mut watchers = lock(&call.api.state.e2b.watchers.0);
-    watchers.retain(|_, watcher| watcher.polled.elapsed() < NEGLECT);
+    let mut watchers = lock(&watchers.0);
+    watchers.retain(|_, watcher| watcher.polled.elapsed() < WATCHER_IDLE_TIMEOUT);
     if watchers.keys().filter(|(other, _)| other == sandbox).count() >= MAX_WATCHERS {
         let message = format!("a sandbox has at most {MAX_WATCHERS} watchers");
         return Err(Error::new(ErrorKind::QuotaExceeded, message).into());
@@ -130,9 +143,9 @@ fn unknown() -> Error {
     Error::new(ErrorKind::NotFound, "there is no such watcher")
 }
 
-async fn poll(call: Call) -> Answer {
+async fn poll(call: Call, watchers: Watchers) -> Answer {
     let (key, mut events) = (key(&call).await?, Vec::new());
-    let mut watchers = lock(&call.api.state.e2b.watchers.0);
+    let mut watchers = lock(&watchers.0);
     let watcher = watchers.get_mut(&key).ok_or_else(unknown)?;
     watcher.polled = Instant::now();
     // An end is told once the events before it have been.
@@ -150,8 +163,8 @@ async fn poll(call: Call) -> Answer {
     ok(json!({ "events": events }))
 }
 
-async fn remove(call: Call) -> Answer {
+async fn remove(call: Call, watchers: Watchers) -> Answer {
     let key = key(&call).await?;
-    lock(&call.api.state.e2b.watchers.0).remove(&key).ok_or_else(unknown)?;
+    lock(&watchers.0).remove(&key).ok_or_else(unknown)?;
     ok(json!({}))
 }

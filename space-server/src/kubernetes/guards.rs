@@ -18,7 +18,8 @@ use kube::{
     },
 };
 use serde_json::json;
-use space_sandbox::{NodeInfo, Nodes, Result, api::root_cause};
+use space_core::root_cause;
+use space_sandbox::{NodeInfo, Nodes, Result};
 
 use super::failed;
 

@@ -22,8 +22,8 @@ use kube::{
     },
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use space_sandbox::api::root_cause;
-use space_sandbox::{Error, ErrorKind, Result, Runtime, api::Served};
+use space_core::root_cause;
+use space_sandbox::{Error, ErrorKind, Result, Runtime, serve::Served};
 
 const FINALIZER: &str = "space.internal/remove";
 /// How soon a resource is looked at again, and how soon after a failure.
@@ -113,7 +113,7 @@ impl Controller {
             () = watch::<resources::SandboxTemplate>(context.clone()) => {}
             () = watch::<resources::SandboxPool>(context.clone()) => {}
             () = watch::<resources::Sandbox>(context) => {}
-            () = self.served.left() => {}
+            () = self.served.closed() => {}
         }
         Ok(())
     }

@@ -66,7 +66,7 @@ async fn answer(call: Call) -> Answer {
     let service = StreamableHttpService::new(
         move || Ok(Tools(runtime.clone())),
         Arc::new(NeverSessionManager::default()),
-        config.with_max_request_body_bytes(call.api.max_body),
+        config.with_max_request_body_bytes(call.server.max_body),
     );
     Ok(service.handle(Request::from_parts(call.head, Body::from(body))).await.map(Body::new))
 }

@@ -6,7 +6,7 @@ use space_core::{Document, Error, ErrorKind, Result, StateStore};
 
 use crate::{
     Postgres,
-    parcel::{Bucket, Depot},
+    transfer::{Bucket, TransferStore},
 };
 
 const KIND: &str = "bucket-mark";

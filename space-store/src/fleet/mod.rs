@@ -5,6 +5,7 @@
 //! Records are opaque here. Beside each are the few columns that placement and quotas need.
 
 mod audit;
+mod bucket;
 mod checkpoints;
 mod mark;
 mod nodes;
@@ -12,18 +13,17 @@ mod placement;
 mod refs;
 mod sandboxes;
 mod sessions;
-mod vault;
 
 pub use audit::AuditLine;
+pub use bucket::{ClusterBucket, Upload};
 pub use checkpoints::CheckpointRow;
-pub use nodes::{Beat, NodeRow, Requirement};
-pub use placement::{Pass, Wish};
+pub use nodes::{Heartbeat, NodeRow};
+pub use placement::{PlacementRequest, PlacementRound};
 pub use refs::Changes;
-pub use sandboxes::{Census, Location, SandboxRow, Which, Writing};
+pub use sandboxes::{Location, SandboxCount, SandboxFilter, SandboxRow, Writing};
 use space_core::{Document, Error, ErrorKind, Result, random};
-pub use vault::{Upload, Vault};
 
-pub use crate::Key;
+pub use crate::{Key, postgres::Requirement};
 use crate::{
     Postgres,
     postgres::{change, sql},

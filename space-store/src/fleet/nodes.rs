@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use space_core::{Error, ErrorKind, IsolationInfo, IsolationLevel, Result, Size, Wall};
+use space_core::{Error, ErrorKind, IsolationInfo, Result, Size, Wall};
 
+use super::Requirement;
 use crate::{
     Postgres,
     postgres::{change, sql},
@@ -33,15 +34,6 @@ pub struct NodeRow {
     pub is_live: bool,
 }
 
-/// The isolation that a control plane was told to insist on.
-#[derive(Clone, Debug, Default)]
-pub struct Requirement {
-    /// The least level.
-    pub level: Option<IsolationLevel>,
-    /// The walls.
-    pub walls: Vec<Wall>,
-}
-
 impl Requirement {
     /// Fails with the first thing that a node lacks.
     pub fn check(&self, node: &NodeRow) -> Result<()> {
@@ -51,7 +43,9 @@ impl Requirement {
             (Some(level), _) => {
                 format!("{level} isolation is required, and the node {name} has {isolation}")
             }
-            (_, Some(wall)) => format!("the wall {wall} is required, and the node {name} lacks it"),
+            (_, Some(wall)) => {
+                format!("the required confinement {wall} is not available on the node {name}")
+            }
             _ => return Ok(()),
         };
         Err(Error::new(ErrorKind::HostSetup, message).with_remedy("drain that node and end it"))
@@ -69,7 +63,7 @@ struct Backend {
 
 /// What a node says as it renews its lease.
 #[derive(Debug)]
-pub struct Beat<'a> {
+pub struct Heartbeat<'a> {
     /// How long from now the lease is to hold.
     pub lease: Duration,
     /// Where it listens.
@@ -114,7 +108,10 @@ impl Postgres {
 
     /// Renews this node's lease, even if that has run out, and says whether it is to drain. `None`
     /// means that it was declared lost, and its sandboxes are no longer its own.
-    pub async fn renew(&self, Beat { lease, url, has }: Beat<'_>) -> Result<Option<bool>> {
+    pub async fn renew(
+        &self,
+        Heartbeat { lease, url, has }: Heartbeat<'_>,
+    ) -> Result<Option<bool>> {
         let renew = "UPDATE space.nodes SET expires = now() + make_interval(secs => $2), url = $3,
                 has = coalesce($4, has),
                 used = (SELECT coalesce(sum(memory), 0) FROM space.sandboxes WHERE node = $1 AND has_vm)

@@ -21,7 +21,7 @@ const JITTER: f64 = 0.02;
 
 /// What a sandbox needs of a node, and what would make it start sooner.
 #[derive(Clone, Debug, Default)]
-pub struct Wish {
+pub struct PlacementRequest {
     /// Its memory.
     pub memory: u64,
     /// What saved the memory that it starts from.
@@ -36,7 +36,7 @@ pub struct Wish {
 
 /// What a pass of the control plane did.
 #[derive(Debug, Default, PartialEq)]
-pub struct Pass {
+pub struct PlacementRound {
     /// How many sandboxes it gave to a node.
     pub placed: usize,
     /// How many no node had room for.
@@ -54,9 +54,9 @@ fn distance(node: &IsolationInfo, saved: &IsolationInfo) -> (bool, u8) {
     (node.version != saved.version, kernel)
 }
 
-/// The nodes that can take it, the best first. Each comes with the number of its likes that it has.
+/// The eligible nodes, best first, each with how many of the request's preferred volumes and pools it has.
 fn rank(
-    wish: &Wish,
+    request: &PlacementRequest,
     nodes: Vec<(NodeRow, i64)>,
     mut luck: impl FnMut() -> f64,
 ) -> Result<Vec<NodeRow>> {
@@ -68,7 +68,7 @@ fn rank(
             "the cluster has no node that takes sandboxes",
         ));
     }
-    if let Some(needs) = &wish.needs {
+    if let Some(needs) = &request.needs {
         nodes.retain(|(node, _)| node.isolation.is_like(needs));
         if nodes.is_empty() {
             let flags = if needs.cpu_flags.is_empty() { "" } else { " with all its flags" };
@@ -82,10 +82,10 @@ fn rank(
     }
     let score = |(node, likes): (NodeRow, i64)| {
         let free = node.memory.as_bytes().saturating_sub(node.used.as_bytes());
-        let share = free.checked_sub(wish.memory)? as f64 / node.memory.as_bytes().max(1) as f64;
-        let near = if wish.near.as_ref() == Some(&node.id) { NEAR } else { 0.0 };
+        let share = free.checked_sub(request.memory)? as f64 / node.memory.as_bytes().max(1) as f64;
+        let near = if request.near.as_ref() == Some(&node.id) { NEAR } else { 0.0 };
         let score = share + near + WARM * likes as f64 + JITTER * luck();
-        (!wish.avoid.contains(&node.id)).then_some((score, node))
+        (!request.avoid.contains(&node.id)).then_some((score, node))
     };
     let mut scored: Vec<_> = nodes.into_iter().filter_map(score).collect();
     scored.sort_by(|one, other| other.0.total_cmp(&one.0));
@@ -93,16 +93,20 @@ fn rank(
 }
 
 impl Postgres {
-    /// Counts `wish` against the best node that has room, and gives that node. If there is a
+    /// Counts `request` against the best node that has room, and gives that node. If there is a
     /// `sandbox`, and no node has it, it is that node's from now on.
-    pub async fn choose(&self, wish: &Wish, sandbox: Option<SandboxId>) -> Result<NodeRow> {
+    pub async fn choose(
+        &self,
+        request: &PlacementRequest,
+        sandbox: Option<SandboxId>,
+    ) -> Result<NodeRow> {
         let list = "SELECT id, name, url, isolation, memory, used, draining, expires > now(),
                 (SELECT count(*) FROM unnest($1) AS liked WHERE liked = ANY (has)) FROM space.nodes";
         let row = |(a, b, c, d, e, f, g, h, likes)| Some((node((a, b, c, d, e, f, g, h))?, likes));
-        let nodes = sql!(self, list, &wish.likes).await?.into_iter().filter_map(row);
+        let nodes = sql!(self, list, &request.likes).await?.into_iter().filter_map(row);
         let nodes = nodes.filter(|(node, _)| self.required.check(node).is_ok()).collect();
         // The rows count too, as a node's own forks and wakes are not in `used` until it renews.
-        // The generation leaps, so that no write of an earlier stay on the same node can come late.
+        // Bump the generation far ahead, to fence delayed writes from an earlier placement on the same node.
         let take = "WITH taken AS (UPDATE space.nodes SET used = greatest(used, sum) + $2
                 FROM (SELECT sum(memory) FROM space.sandboxes WHERE node = $1 AND has_vm) AS now
                 WHERE id = $1 AND NOT draining AND ($2 = 0 OR greatest(used, sum) + $2 <= memory) RETURNING id),
@@ -110,8 +114,8 @@ impl Postgres {
                 SET node = taken.id, arrived = false, moves = moves + 1, generation = generation + 1000
                 FROM taken WHERE s.id = $3 AND node IS NULL)
             SELECT id FROM taken";
-        let (memory, id) = (Size::bytes(wish.memory), sandbox.map(|id| id.to_string()));
-        for node in rank(wish, nodes, || f64::from(random::<1>()[0]) / 255.0)? {
+        let (memory, id) = (Size::bytes(request.memory), sandbox.map(|id| id.to_string()));
+        for node in rank(request, nodes, || f64::from(random::<1>()[0]) / 255.0)? {
             let taken: Vec<(String,)> = sql!(self, take, &node.id, signed(memory), &id).await?;
             if !taken.is_empty() {
                 return Ok(node);
@@ -122,10 +126,10 @@ impl Postgres {
     }
 
     /// Takes back what was counted against a node for a sandbox that did not start.
-    pub async fn refund(&self, node: &str, wish: &Wish) -> Result<()> {
+    pub async fn refund(&self, node: &str, request: &PlacementRequest) -> Result<()> {
         let refund = "UPDATE space.nodes SET used = greatest(used - $2,
             (SELECT coalesce(sum(memory), 0) FROM space.sandboxes WHERE node = $1 AND has_vm)) WHERE id = $1";
-        change!(self, refund, node, signed(Size::bytes(wish.memory))).await.map(drop)
+        change!(self, refund, node, signed(Size::bytes(request.memory))).await.map(drop)
     }
 
     /// Gives a sandbox to a node that is not to be `avoid`ed, unless one has it. One that is at rest,
@@ -137,24 +141,32 @@ impl Postgres {
         let found: Option<Row> = sql!(self, find, id.to_string()).await?.pop();
         let Some((memory, needs, near, likes, has_vm)) = found else { return Ok(()) };
         let needs = needs.and_then(|needs| serde_json::from_str(&needs).ok());
-        let wish = Wish { memory: memory.cast_unsigned(), needs, near, likes, avoid: avoid.into() };
-        match self.choose(&wish, Some(id)).await {
-            Err(error) if is_refusal(&error) && avoid.is_empty() && (asked || !has_vm) => {
-                self.choose(&Wish { memory: 0, needs: None, ..wish }, Some(id)).await.map(drop)
-            }
+        let request = PlacementRequest {
+            memory: memory.cast_unsigned(),
+            needs,
+            near,
+            likes,
+            avoid: avoid.into(),
+        };
+        match self.choose(&request, Some(id)).await {
+            Err(error) if is_refusal(&error) && avoid.is_empty() && (asked || !has_vm) => self
+                .choose(&PlacementRequest { memory: 0, needs: None, ..request }, Some(id))
+                .await
+                .map(drop),
             chosen => chosen.map(drop),
         }
     }
 
     /// Places the sandboxes that need a node and have none. It reads no other.
-    pub async fn reconcile(&self) -> Result<Pass> {
+    pub async fn reconcile(&self) -> Result<PlacementRound> {
         // They are put off first, so that control planes share them, and none holds up the rest.
         let due =
             "UPDATE space.sandboxes SET due = now() + interval '5 seconds' WHERE id = ANY (ARRAY(
                 SELECT id FROM space.sandboxes WHERE node IS NULL AND due <= now()
                 ORDER BY due LIMIT $1 FOR UPDATE SKIP LOCKED))
             RETURNING id";
-        let (due, mut pass): (Vec<(String,)>, _) = (sql!(self, due, BATCH).await?, Pass::default());
+        let (due, mut pass): (Vec<(String,)>, _) =
+            (sql!(self, due, BATCH).await?, PlacementRound::default());
         for (id,) in due {
             match self.place(id.parse()?, &[], false).await {
                 Ok(()) => pass.placed += 1,
@@ -211,27 +223,29 @@ mod tests {
             (NodeRow { draining: true, ..host("draining", 0, usual()) }, 2),
             (NodeRow { is_live: false, ..host("silent", 0, usual()) }, 2),
         ];
-        let order = |wish: Wish| {
-            let ranked = rank(&Wish { memory: 2 << 30, ..wish }, nodes.clone(), || 0.0);
+        let order = |request: PlacementRequest| {
+            let ranked =
+                rank(&PlacementRequest { memory: 2 << 30, ..request }, nodes.clone(), || 0.0);
             ranked
                 .map(|it| Vec::from_iter(it.into_iter().map(|it| it.id)).join(" "))
                 .map_err(|it| it.kind())
         };
-        let needing = |needs| Wish { needs: Some(needs), ..Wish::default() };
-        assert_eq!(order(Wish::default()).unwrap(), "warm empty intel newer busy");
+        let needing =
+            |needs| PlacementRequest { needs: Some(needs), ..PlacementRequest::default() };
+        assert_eq!(order(PlacementRequest::default()).unwrap(), "warm empty intel newer busy");
         assert_eq!(order(needing(usual())).unwrap(), "warm empty busy");
         assert_eq!(
-            order(Wish { near: Some("busy".into()), ..needing(usual()) }).unwrap(),
+            order(PlacementRequest { near: Some("busy".into()), ..needing(usual()) }).unwrap(),
             "busy warm empty"
         );
         assert_eq!(
-            order(Wish { avoid: vec!["warm".into()], ..needing(usual()) }).unwrap(),
+            order(PlacementRequest { avoid: vec!["warm".into()], ..needing(usual()) }).unwrap(),
             "empty busy"
         );
         assert_eq!(order(needing(backend("amd", "0"))).unwrap(), "warm empty newer busy");
         assert_eq!(order(needing(backend("arm", "1"))), Err(ErrorKind::Incompatible));
         assert_eq!(
-            rank(&Wish::default(), Vec::new(), || 0.0).unwrap_err().kind(),
+            rank(&PlacementRequest::default(), Vec::new(), || 0.0).unwrap_err().kind(),
             ErrorKind::Unavailable
         );
     }
@@ -249,12 +263,15 @@ mod tests {
             (host("newer", 20, on("6.12.3", "aes avx2")), 0),
             (host("patched", 30, on("6.1.7-amd64", "aes avx2 pku")), 0),
         ];
-        let wish = Wish { needs: Some(on("6.1.0-9-amd64", "aes avx2")), ..Wish::default() };
+        let request = PlacementRequest {
+            needs: Some(on("6.1.0-9-amd64", "aes avx2")),
+            ..PlacementRequest::default()
+        };
         for best in ["patched", "newer", "older"] {
-            let ranked = rank(&wish, nodes.clone(), || 0.0).unwrap();
+            let ranked = rank(&request, nodes.clone(), || 0.0).unwrap();
             assert_eq!(Vec::from_iter(ranked.iter().map(|it| &*it.id)), [best]);
             nodes.pop();
         }
-        assert_eq!(rank(&wish, nodes, || 0.0).unwrap_err().kind(), ErrorKind::Incompatible);
+        assert_eq!(rank(&request, nodes, || 0.0).unwrap_err().kind(), ErrorKind::Incompatible);
     }
 }

@@ -56,7 +56,7 @@ pub enum Writing {
 
 /// Which sandboxes of a namespace are meant.
 #[derive(Clone, Copy, Debug)]
-pub enum Which<'a> {
+pub enum SandboxFilter<'a> {
     /// The one with this id or name.
     Named(&'a Name),
     /// The one with this digest of an idempotency key.
@@ -84,7 +84,7 @@ pub struct Location {
 
 /// The sandboxes of one namespace in one state.
 #[derive(Debug)]
-pub struct Census {
+pub struct SandboxCount {
     /// The namespace.
     pub namespace: String,
     /// The state.
@@ -187,17 +187,17 @@ impl Postgres {
     pub async fn locate(
         &self,
         namespace: &Name,
-        which: Which<'_>,
+        which: SandboxFilter<'_>,
         with_records: bool,
     ) -> Result<Vec<Location>> {
         let (select, word) = match which {
-            Which::Named(id) if id.as_str().parse::<SandboxId>().is_ok() => {
+            SandboxFilter::Named(id) if id.as_str().parse::<SandboxId>().is_ok() => {
                 (locate!("s.id = lower($2)"), id.as_str())
             }
-            Which::Named(name) => (locate!("s.name = $2"), name.as_str()),
-            Which::Keyed(key) => (locate!("key = $2"), key),
-            Which::Mentioning(word) => (locate!("mentions @> ARRAY[$2]"), word),
-            Which::All => (locate!("$2 = ''"), ""),
+            SandboxFilter::Named(name) => (locate!("s.name = $2"), name.as_str()),
+            SandboxFilter::Keyed(key) => (locate!("key = $2"), key),
+            SandboxFilter::Mentioning(word) => (locate!("mentions @> ARRAY[$2]"), word),
+            SandboxFilter::All => (locate!("$2 = ''"), ""),
         };
         type Text = Option<String>;
         let location = |(id, moves, node, name, url, body): (String, _, Text, Text, _, _)| {
@@ -211,15 +211,15 @@ impl Postgres {
     }
 
     /// Counts the sandboxes of one namespace, or of all.
-    pub async fn census(&self, namespace: Option<&str>) -> Result<Vec<Census>> {
+    pub async fn count_sandboxes(&self, namespace: Option<&str>) -> Result<Vec<SandboxCount>> {
         let count = "SELECT namespace, state, count(*), sum(cpus)::bigint, sum(memory)::bigint
             FROM space.sandboxes WHERE namespace BETWEEN coalesce($1, '') AND coalesce($1, '~')
                 AND state <> 'removed' GROUP BY 1, 2";
-        let census = |(namespace, state, count, cpus, memory): (_, _, i64, i64, i64)| {
+        let count_sandboxes = |(namespace, state, count, cpus, memory): (_, _, i64, i64, i64)| {
             let [count, cpus, memory] = [count, cpus, memory].map(i64::cast_unsigned);
-            Census { namespace, state, count, cpus, memory: Size::bytes(memory) }
+            SandboxCount { namespace, state, count, cpus, memory: Size::bytes(memory) }
         };
-        Ok(sql!(self, count, namespace).await?.into_iter().map(census).collect())
+        Ok(sql!(self, count, namespace).await?.into_iter().map(count_sandboxes).collect())
     }
 }
 

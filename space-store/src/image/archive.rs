@@ -17,9 +17,9 @@ use super::{
 const MAX_HEADERS: u64 = 4 << 20;
 
 /// Fails once its allowance is read.
-struct Rationed<'a, R>(R, &'a Cell<u64>);
+struct LimitedReader<'a, R>(R, &'a Cell<u64>);
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let (count, Self(_, allowance)) = (self.0.read(buffer)?, &*self);
         allowance.set(allowance.get().saturating_sub(count as u64));
@@ -60,7 +60,7 @@ pub(super) fn unpack_layer(input: impl Read, tree: &mut Tree, writer: &mut Write
 /// Says whether there was any entry.
 fn unpack(input: impl Read, tree: &mut Tree, writer: &mut Writer) -> Result<bool> {
     let (mut any, allowance) = (false, Cell::new(MAX_HEADERS));
-    for entry in tar::Archive::new(Rationed(input, &allowance)).entries()? {
+    for entry in tar::Archive::new(LimitedReader(input, &allowance)).entries()? {
         let mut entry = entry.map_err(|error| match any || error.raw_os_error().is_some() {
             _ if allowance.get() == 0 => invalid("an entry's headers are over the limit of 4 MiB"),
             true => damaged(error.into()),

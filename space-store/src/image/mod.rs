@@ -121,11 +121,6 @@ impl Images {
             .filter(|path| path.exists())
     }
 
-    /// Whether `source` names a file of the host.
-    pub fn is_in_file(source: &str) -> bool {
-        Source::parse(source).is_ok_and(|it| !matches!(it, Source::Empty | Source::Registry(_)))
-    }
-
     /// Imports what `source` names now, reusing what is stored. That is a registry reference,
     /// `oci:DIR[:TAG]`, `docker-archive:FILE[:TAG]`, `tar:FILE` or `scratch`.
     pub async fn import(&self, source: &str) -> Result<Image> {

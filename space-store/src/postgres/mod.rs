@@ -3,7 +3,7 @@ mod notes;
 use std::{fmt, time::Duration};
 
 use async_trait::async_trait;
-use space_core::{Document, Error, ErrorKind, Result, StateStore};
+use space_core::{Document, Error, ErrorKind, IsolationLevel, Result, StateStore, Wall};
 use sqlx::{
     ConnectOptions, Connection, PgPool,
     postgres::{PgConnectOptions, PgPoolOptions},
@@ -33,7 +33,17 @@ macro_rules! change {
         )
     };
 }
-pub(crate) use {change, sql};
+pub(crate) use change;
+pub(crate) use sql;
+
+/// The isolation that a control plane was told to insist on.
+#[derive(Clone, Debug, Default)]
+pub struct Requirement {
+    /// The least level.
+    pub level: Option<IsolationLevel>,
+    /// The kinds of confinement.
+    pub walls: Vec<Wall>,
+}
 
 /// Desired state and notes in the schema `space` of a PostgreSQL database, version 13 or later.
 ///
@@ -44,7 +54,7 @@ pub struct Postgres {
     /// The node whose lease each write needs.
     pub(crate) writer: Option<String>,
     /// What a node must have for this handle to place a sandbox on it.
-    pub(crate) required: crate::fleet::Requirement,
+    pub(crate) required: Requirement,
 }
 
 impl Postgres {

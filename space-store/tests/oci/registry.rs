@@ -221,6 +221,18 @@ async fn a_private_image_is_pulled_with_a_password_or_an_identity_token() {
 
     let logins = json!({ "auths": { &registry.address: { "auth": Registry::LOGIN } } });
     fs::write(docker.join("config.json"), logins.to_string()).unwrap();
+    for start in ["GET /token", "HEAD /v2/app", "GET /v2/app"] {
+        fail(&registry, start, Fault::QuoteLogin, usize::MAX);
+        home.reopen();
+        let error = home.import(&format!("{name}0")).await.unwrap_err().to_string();
+        assert!(!error.contains("got authorization"), "{error}");
+    }
+    fail(&registry, "GET /token", Fault::QuoteLogin, usize::MAX);
+    fs::remove_file(docker.join("config.json")).unwrap();
+    home.reopen();
+    home.refuses(&name, PermissionDenied, "got no login").await;
+    fs::write(docker.join("config.json"), logins.to_string()).unwrap();
+    registry.fail(|_| None);
     home.import(&name).await.unwrap();
     // A token that is still good outlasts a logout by five minutes at most.
     fs::remove_file(docker.join("config.json")).unwrap();

@@ -9,7 +9,7 @@ use space_core::{
 };
 use space_store::{
     Postgres,
-    fleet::{Beat, CheckpointRow, Key, Pass, SandboxRow, Which, Writing},
+    fleet::{CheckpointRow, Heartbeat, Key, PlacementRound, SandboxFilter, SandboxRow, Writing},
 };
 
 use crate::{assert_fails, execute};
@@ -21,8 +21,8 @@ pub(crate) fn key() -> Key {
     Key::new(&[b'k'; 32]).unwrap()
 }
 
-fn beat() -> Beat<'static> {
-    Beat { lease: HOUR, url: Some("https://127.0.0.1:1"), has: None }
+fn beat() -> Heartbeat<'static> {
+    Heartbeat { lease: HOUR, url: Some("https://127.0.0.1:1"), has: None }
 }
 
 /// A node that has room for so many sandboxes.
@@ -64,7 +64,7 @@ async fn lapse(url: &str, node: &str) {
 
 /// The node of each sandbox, in the order of their ids.
 async fn places(db: &Postgres) -> Result<String> {
-    let mut all = db.locate(&Name::default(), Which::All, false).await?;
+    let mut all = db.locate(&Name::default(), SandboxFilter::All, false).await?;
     all.sort_by_key(|it| it.id);
     Ok(Vec::from_iter(all.into_iter().map(|it| it.node.map_or("-".into(), |it| it.1))).join(" "))
 }
@@ -126,21 +126,21 @@ pub(crate) async fn a_lost_nodes_sandboxes_go_where_there_is_room(url: String) -
     }
     assert_eq!(
         (two.expire(two.now().await?).await?.len(), two.reconcile().await?),
-        (0, Pass::default())
+        (0, PlacementRound::default())
     );
     lapse(&url, "one").await;
     two.expire(two.now().await?).await?;
     assert_eq!(places(&two).await?, "- - -");
     assert_eq!(
         (two.reconcile().await?, two.news().await?.1),
-        (Pass { placed: 1, waiting: 1 }, true)
+        (PlacementRound { placed: 1, waiting: 1 }, true)
     );
     two.arrived(&[two.records(false).await?.remove(0).id]).await?;
-    assert_eq!((two.reconcile().await?, two.news().await?.1), (Pass::default(), false));
+    assert_eq!((two.reconcile().await?, two.news().await?.1), (PlacementRound::default(), false));
 
     node(&url, "three", 8).await?;
     execute(&url, "UPDATE space.sandboxes SET due = now() WHERE due IS NOT NULL").await;
-    assert_eq!(two.reconcile().await?, Pass { placed: 1, waiting: 0 });
+    assert_eq!(two.reconcile().await?, PlacementRound { placed: 1, waiting: 0 });
     assert!(["two three -", "three two -"].contains(&&*places(&two).await?));
     Ok(())
 }

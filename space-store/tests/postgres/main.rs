@@ -1,9 +1,9 @@
 //! The conformance suites on PostgreSQL, and what a cluster keeps there. Each test has a database.
 #![allow(clippy::unwrap_used)]
 
+mod bucket;
 mod fleet;
 mod managed;
-mod vault;
 
 use std::sync::{Arc, OnceLock};
 
@@ -28,11 +28,11 @@ const OWN: &[Case<String>] = cases![
     managed::a_role_needs_only_its_schema,
     managed::the_hosts_authorities_are_trusted_and_no_other,
     managed::pooling_by_transaction_works_or_is_refused_at_once,
-    vault::files_travel_encrypted_and_only_what_changed,
-    vault::a_bucket_of_format_1_is_read,
-    vault::a_mark_of_format_1_tells_its_bucket_from_another,
-    vault::only_what_nothing_needs_is_collected,
-    vault::one_of_two_moves_of_a_ref_wins,
+    bucket::files_travel_encrypted_and_only_what_changed,
+    bucket::a_bucket_of_format_1_is_read,
+    bucket::a_mark_of_format_1_tells_its_bucket_from_another,
+    bucket::only_what_nothing_needs_is_collected,
+    bucket::one_of_two_moves_of_a_ref_wins,
 ];
 
 async fn execute(url: &str, statement: &str) {

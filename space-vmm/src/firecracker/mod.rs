@@ -33,18 +33,17 @@ use tokio::{
 };
 
 use crate::{
-    kernel::Kernel,
+    kernel::{ChannelDevice, Kernel},
     kvm,
-    process::{Process, Slot, version_of},
-    vm::{Driver, Files, Sockets, Vm},
-    walls::{READ, Walls},
+    process::{Slot, version_of},
+    vm::{Driver, Sockets, Vmm, VmmProcess},
 };
 
 const API: &str = "api.sock";
 const VSOCK: &str = "vsock.sock";
 /// Firecracker ends when the guest resets the keyboard controller. No device needs the bounce
 /// buffers for which a guest with memory above 4 GiB would set 64 MiB aside.
-const ARGUMENTS: &str = "reboot=k i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce";
+const ARGUMENTS: &str = "pci=off reboot=k i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce";
 /// Each earlier series loses registers or memory in a snapshot, or its vsock after one.
 const OLDEST: (u64, u64) = (1, 17);
 /// A guest with more memory than this has a second slot of it, above the devices' addresses.
@@ -57,8 +56,7 @@ const CONNECT_RETRY: Duration = Duration::from_millis(5);
 pub(crate) struct Firecracker {
     /// Has a directory for each build, by its digest.
     kept: PathBuf,
-    kernel: Kernel,
-    walls: Arc<Walls>,
+    vmm: Vmm<Control>,
     info: IsolationInfo,
 }
 
@@ -73,12 +71,13 @@ impl Firecracker {
         let mut info =
             IsolationInfo::new("firecracker", version.to_string(), IsolationLevel::Hardware);
         kvm::describe_host(&mut info);
-        (info.boot, info.memory_checkpoints) = (kernel.boot_id(), true);
+        info.boot = kernel.boot_id();
+        info.memory_checkpoints = true;
         let digest = keep(program, kept)
             .context(|| format!("cannot keep a copy of {}", program.display()))?;
         info.program = Some(digest);
-        let walls = Arc::new(Walls::probe(&copy_of(kept, digest))?);
-        Ok(Self { kept: kept.to_owned(), kernel, walls, info })
+        let vmm = Vmm::new(copy_of(kept, digest), kernel)?;
+        Ok(Self { kept: kept.to_owned(), vmm, info })
     }
 }
 
@@ -140,7 +139,7 @@ fn restorer(own: &IsolationInfo, kept: &Path, saved: &IsolationInfo) -> Option<I
 }
 
 /// Firecracker 1.14.0 and 1.14.1 write the changes of a second slot of memory at the wrong offsets.
-fn misplaces_changes(version: &str) -> bool {
+fn has_diff_snapshot_offset_bug(version: &str) -> bool {
     Version::parse(version).map_or(true, |version| version < Version::new(1, 14, 2))
 }
 
@@ -153,21 +152,18 @@ impl Isolation for Firecracker {
     async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
         let digest = launch.program.or(self.info.program).expect("this backend has a program");
         let program = copy_of(&self.kept, digest);
-        let Files { mut launcher, sockets, saved } =
-            Files::open(Control::NAME, &program, &self.kernel, &self.walls, &launch).await?;
+        let mut vm = self.vmm.with_program(program.clone()).prepare(&launch).await?;
         let mut arguments = Vec::from(["--api-sock", API, "--level", "Error"].map(String::from));
         let filter = seccomp::filter_of(&program);
         if filter.exists() {
-            launcher.share(Slot::Filter, File::open(filter)?, READ)?;
-            arguments.extend(["--seccomp-filter".into(), Slot::Filter.path()]);
+            vm.share(Slot::Extra, File::open(filter)?)?;
+            arguments.extend(["--seccomp-filter".into(), Slot::Extra.path()]);
         }
-        let process = launcher.spawn(&arguments).await?;
-        let driver = Control::new(sockets, &process, launch.resources.memory().as_bytes());
-        Vm::start(process, driver, saved, &launch).await
+        vm.spawn(&arguments, |_| ()).await
     }
 
     fn walls(&self) -> Vec<Wall> {
-        self.walls.standing()
+        self.vmm.walls()
     }
 
     fn restorer(&self, saved: &IsolationInfo) -> Option<IsolationInfo> {
@@ -175,7 +171,7 @@ impl Isolation for Firecracker {
     }
 
     async fn adopt(&self, request: Adopt) -> Result<Option<Box<dyn Machine>>> {
-        Vm::<Control>::adopt(request)
+        self.vmm.adopt(request)
     }
 }
 
@@ -199,7 +195,7 @@ impl Control {
             return Ok(true);
         }
         let reply = api::call(&self.sockets.path(API), Method::GET, "/version", None).await?;
-        Ok(!misplaces_changes(reply["firecracker_version"].as_str().unwrap_or_default()))
+        Ok(!has_diff_snapshot_offset_bug(reply["firecracker_version"].as_str().unwrap_or_default()))
     }
 
     async fn put(&self, route: &str, body: Value) -> Result<()> {
@@ -223,9 +219,10 @@ impl Control {
 impl Driver for Control {
     const NAME: &str = "Firecracker";
     const COMPARES_WITH_FILE: bool = false;
+    const LIMITS_DISK_RATE: bool = true;
 
-    fn new(_: Sockets, process: &Process, memory: u64) -> io::Result<Self> {
-        let sockets = Sockets(process.working_directory()?);
+    fn new(process: VmmProcess) -> io::Result<Self> {
+        let (sockets, memory) = (process.own_sockets()?, process.memory);
         Ok(Self { sockets, memory, paused: watch::Sender::new(false), channel: Mutex::default() })
     }
 
@@ -256,7 +253,7 @@ impl Driver for Control {
         let boot = json!({
             "kernel_image_path": Slot::Kernel.path(),
             "initrd_path": Slot::Initramfs.path(),
-            "boot_args": Kernel::command_line("vsock", ARGUMENTS),
+            "boot_args": Kernel::command_line(ChannelDevice::Vsock, ARGUMENTS),
         });
         self.put("/boot-source", boot).await?;
         for (id, slot, read_only) in [("base", Slot::Base, true), ("disk", Slot::Disk, false)] {

@@ -52,5 +52,5 @@ fn a_kept_older_build_restores_what_it_saved() {
 #[test]
 fn the_builds_that_misplace_changes_are_known() {
     let versions = ["1.14.0", "1.14.1", "1.14.2", "1.15.0", "1.17.0-dev", "unknown"];
-    assert_eq!(versions.map(misplaces_changes), [true, true, false, false, false, true]);
+    assert_eq!(versions.map(has_diff_snapshot_offset_bug), [true, true, false, false, false, true]);
 }

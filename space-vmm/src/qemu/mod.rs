@@ -1,12 +1,10 @@
 //! QEMU's `microvm`: a virtio serial port for the channel, and memory mapped as Firecracker maps it.
 
-mod pages;
 mod qmp;
 
 use std::{
     fs::File,
     io,
-    os::unix::net::UnixListener,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
@@ -21,13 +19,13 @@ use space_core::{
 };
 use tokio::{net::UnixStream, sync::OnceCell};
 
-use self::{pages::Pages, qmp::Qmp};
+use self::qmp::Qmp;
 use crate::{
-    kernel::Kernel,
+    kernel::{ChannelDevice, Kernel},
     kvm,
-    process::{Process, Slot, version_of},
-    vm::{Driver, Files, Sockets, Vm},
-    walls::Walls,
+    pages::ChangedPages,
+    process::{Slot, version_of},
+    vm::{Driver, Sockets, Vmm, VmmProcess},
 };
 
 const CONTROL: &str = "qmp.sock";
@@ -41,9 +39,7 @@ pub(crate) const REMEDY: &str =
 
 #[derive(Debug)]
 pub(crate) struct Qemu {
-    program: PathBuf,
-    kernel: Kernel,
-    walls: Arc<Walls>,
+    vmm: Vmm<Control>,
     info: IsolationInfo,
 }
 
@@ -68,8 +64,9 @@ impl Qemu {
             IsolationLevel::Emulated => info.cpu = EMULATED_CPU.into(),
             _ => kvm::describe_host(&mut info),
         }
-        (info.boot, info.memory_checkpoints) = (kernel.boot_id(), true);
-        Ok(Self { walls: Arc::new(Walls::probe(&program)?), program, kernel, info })
+        info.boot = kernel.boot_id();
+        info.memory_checkpoints = true;
+        Ok(Self { vmm: Vmm::new(program, kernel)?, info })
     }
 
     async fn arguments(&self, launch: &Launch) -> Vec<String> {
@@ -78,7 +75,7 @@ impl Qemu {
             if emulated { ("tcg,tb-size=256", EMULATED_CPU) } else { ("kvm", "host") };
         let (cpus, mib) = (launch.resources.cpus(), launch.resources.memory().as_mib());
         let [memory, base, disk] = [Slot::Memory, Slot::Base, Slot::Disk].map(Slot::path);
-        let [control, channel] = [Slot::Control, Slot::Channel].map(|slot| slot as i32);
+        let [control, channel] = [Slot::Control, Slot::Channel].map(Slot::fd);
         // The firmware leaves the old interrupt controller unprogrammed. A tick of the old timer would
         // reach a booting kernel through it as vector 0, a division by zero. Linux needs neither.
         let words = format!(
@@ -102,7 +99,7 @@ impl Qemu {
             arguments.extend(["-incoming", "defer"].map(String::from));
             return arguments;
         }
-        let mut extra = "reboot=t".to_owned();
+        let mut extra = "pci=off reboot=t".to_owned();
         if emulated {
             // An emulated processor does not speculate, and is too unsteady to time its own clock.
             // Clearing each allocation is hardening too, and emulation is no boundary to harden.
@@ -112,7 +109,7 @@ impl Qemu {
             );
         }
         let (kernel, initramfs) = (Slot::Kernel.path(), Slot::Initramfs.path());
-        let line = Kernel::command_line("serial", &extra);
+        let line = Kernel::command_line(ChannelDevice::Serial, &extra);
         arguments.extend(
             ["-kernel", &kernel, "-initrd", &initramfs, "-append", &line].map(String::from),
         );
@@ -146,21 +143,15 @@ impl Isolation for Qemu {
     }
 
     async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
-        let Files { mut launcher, sockets, saved } =
-            Files::open(Control::NAME, &self.program, &self.kernel, &self.walls, &launch).await?;
-        // Listening before QEMU starts leaves nothing to poll for.
-        launcher.give(Slot::Control, UnixListener::bind(sockets.path(CONTROL))?);
-        launcher.give(Slot::Channel, UnixListener::bind(sockets.path(CHANNEL))?);
+        let mut vm = self.vmm.prepare(&launch).await?;
+        vm.listen(Slot::Control, CONTROL)?;
         // The saved state says that the port is connected, and the guest is told if it is not.
-        let first = Mutex::new(Some(UnixStream::connect(sockets.path(CHANNEL)).await?));
-        let process = launcher.spawn(&self.arguments(&launch).await).await?;
-        let memory = launch.resources.memory().as_bytes();
-        let driver = Control::new(sockets, &process, memory).map(|it| Control { first, ..it });
-        Vm::start(process, driver, saved, &launch).await
+        let first = UnixStream::connect(vm.listen(Slot::Channel, CHANNEL)?).await?;
+        vm.spawn(&self.arguments(&launch).await, |control| control.first = Some(first).into()).await
     }
 
     fn walls(&self) -> Vec<Wall> {
-        self.walls.standing()
+        self.vmm.walls()
     }
 
     /// QEMU loads the state of its earlier versions, and says so if it cannot.
@@ -173,7 +164,7 @@ impl Isolation for Qemu {
     }
 
     async fn adopt(&self, request: Adopt) -> Result<Option<Box<dyn Machine>>> {
-        Vm::<Control>::adopt(request)
+        self.vmm.adopt(request)
     }
 }
 
@@ -182,7 +173,7 @@ struct Control {
     sockets: Sockets,
     qmp: OnceCell<tokio::sync::Mutex<Qmp>>,
     first: Mutex<Option<UnixStream>>,
-    pages: Arc<Mutex<Pages>>,
+    pages: Arc<Mutex<ChangedPages>>,
 }
 
 impl Control {
@@ -196,10 +187,11 @@ impl Control {
 impl Driver for Control {
     const NAME: &str = "QEMU";
     const COMPARES_WITH_FILE: bool = true;
+    const LIMITS_DISK_RATE: bool = true;
 
-    fn new(sockets: Sockets, process: &Process, memory: u64) -> io::Result<Self> {
-        let pages = Arc::new(Pages::new(process.walled.pid, memory).into());
-        Ok(Self { sockets, qmp: OnceCell::new(), first: Mutex::default(), pages })
+    fn new(process: VmmProcess) -> io::Result<Self> {
+        let pages = Arc::new(ChangedPages::new(&process).into());
+        Ok(Self { sockets: process.sockets, qmp: OnceCell::new(), first: Mutex::default(), pages })
     }
 
     async fn start(&self, launch: &Launch) -> Result<()> {

@@ -12,7 +12,7 @@ use std::{
 
 use space_core::{Context, Error, ErrorKind, Progress, Result, blocking};
 
-use crate::firecracker::seccomp;
+use crate::{firecracker::seccomp, kernel::Kernel};
 
 /// Installs `source`, or else the package manager's kernel, or else the pinned one.
 pub(crate) async fn kernel(
@@ -101,6 +101,17 @@ fn scratch_beside(path: &Path) -> Result<tempfile::TempDir> {
     fs::create_dir_all(parent)
         .and_then(|()| tempfile::tempdir_in(parent))
         .context(|| format!("cannot write to {}", parent.display()))
+}
+
+impl Kernel {
+    /// Opens the kernel in `directory`, after getting one from the package manager or the pinned
+    /// one if there is none. The built-in backends keep theirs in `kernel` in the tools' directory.
+    pub async fn install(directory: &Path) -> Result<Self> {
+        if Self::open(directory).is_err() {
+            kernel(None, directory, &Progress::default()).await?;
+        }
+        Self::open(directory)
+    }
 }
 
 #[cfg(test)]

@@ -85,7 +85,7 @@ impl Place {
         let is_delegated =
             own != parent && ["user.delegate", "trusted.delegate"].into_iter().any(is_marked);
         if !is_root && !is_delegated {
-            return Err(io::Error::other("the runtime's is not below one that is delegated"));
+            return Err(io::Error::other("the runtime's cgroup is not inside a delegated cgroup"));
         }
         fs::write(parent.join("cgroup.subtree_control"), format!("+{name}"))?;
         Ok(Self { controller, parent, is_unified: true })

@@ -1,7 +1,7 @@
 //! What a VMM process may do, in case a guest takes it over.
 //!
 //! Landlock, seccomp and the loss of all capabilities need no privilege, and no VMM runs without
-//! them. The other walls are tried out once, and go up wherever the host allows.
+//! them. The other confinement mechanisms are probed once, and enabled where the host supports them.
 
 mod cgroups;
 mod files;
@@ -37,7 +37,7 @@ const MAX_DESCRIPTORS: u64 = 512;
 /// Beside one for each processor. QEMU's pool for disk requests has up to 64.
 const MAX_THREADS: u64 = 128;
 
-/// The walls that can stand on this host, and why the others cannot.
+/// The kinds of confinement that this host allows, and why it lacks the others.
 #[derive(Debug)]
 pub(crate) struct Walls {
     jail: Result<User>,
@@ -62,7 +62,7 @@ impl Walls {
         })
     }
 
-    /// What `wall` is made of here, or why it does not stand.
+    /// How this host provides `wall`, or why it cannot.
     pub(crate) fn examine(&self, wall: Wall) -> Result<&'static str> {
         let needs =
             |what: &str, remedy| Err(Error::new(ErrorKind::HostSetup, what).with_remedy(remedy));
@@ -92,7 +92,7 @@ impl Walls {
         }
     }
 
-    pub(crate) fn standing(&self) -> Vec<Wall> {
+    pub(crate) fn active(&self) -> Vec<Wall> {
         Wall::ALL.iter().copied().filter(|wall| self.examine(*wall).is_ok()).collect()
     }
 
@@ -101,7 +101,7 @@ impl Walls {
         let mut plan = Plan::new(program, self.jail.clone().ok())?;
         plan.limits = Limits {
             resources,
-            walls: self.standing(),
+            walls: self.active(),
             places: self.cgroups.iter().filter_map(|(_, place)| place.clone().ok()).collect(),
         };
         Ok(plan)

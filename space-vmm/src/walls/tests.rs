@@ -1,4 +1,4 @@
-//! What the walls do to a stand-in for a VMM. That they stand round real ones is tested on VMs.
+//! What the walls do to a stand-in for a VMM. The VM tests check them on real ones.
 
 use std::{
     fs,
@@ -78,7 +78,7 @@ async fn run(walls: &Walls, script: &str) -> (String, String) {
     let process = launcher.spawn(&arguments).await.unwrap();
     let cgroups = walls.plan(SHELL.as_ref(), Resources::default()).unwrap().limits;
     let end = process.exited().await.message().to_owned();
-    let groups = cgroups.cgroups(process.walled.pid);
+    let groups = cgroups.cgroups(process.confined.pid);
     assert!(!groups.is_empty() || walls.examine(Wall::MemoryLimit).is_err());
     assert!(groups.iter().all(|group| !group.exists()));
     (end, process.console.tail().trim().to_owned())
@@ -95,10 +95,10 @@ async fn a_jail_hides_the_host_as_root_and_in_a_user_namespace() {
     assert_eq!(run(&walls, script).await.1, "/proc/self/fd/101 1879048192 space");
     walls.jail = Ok(User::Runtime);
     assert_eq!(run(&walls, script).await.1, "/proc/self/fd/101 65534 space");
-    assert!(!walls.standing().contains(&Wall::OwnUser));
+    assert!(!walls.active().contains(&Wall::OwnUser));
     walls.jail = Err(Error::new(ErrorKind::HostSetup, "no namespaces"));
     assert!(run(&walls, script).await.1.starts_with("other /etc/passwd /proc/1 /sys"));
-    assert!(!walls.standing().contains(&Wall::Namespaces));
+    assert!(!walls.active().contains(&Wall::Namespaces));
 }
 
 #[tokio::test]

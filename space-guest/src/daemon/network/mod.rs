@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use space_guest::{
+use space_protocol::{
     channel::{Channel, Stream},
     message::{Outbound, Reply},
     packet::{self, CHUNK, Packet},

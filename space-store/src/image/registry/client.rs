@@ -74,11 +74,15 @@ impl<'a> Client<'a> {
             url.query_pairs_mut().append_pair("ns", self.pull.name.registry.as_str());
         }
         let accepted = if kind == "manifests" { MANIFESTS } else { "*/*" };
-        let send = |authorization: Option<Authorization>| {
-            connections.http.send(method.clone(), &url, move |request: RequestBuilder| {
+        let (method, url) = (&method, &url);
+        let send = |authorization: Option<Authorization>| async move {
+            let complete = |request: RequestBuilder| {
                 let request = request.header(ACCEPT, accepted);
                 authorization.iter().fold(request, |request, it| it.add_to(request))
-            })
+            };
+            let mut response = connections.http.send(method.clone(), url, complete).await?;
+            response.extensions_mut().insert(authorization);
+            Result::<_>::Ok(response)
         };
 
         let known = {
@@ -194,15 +198,17 @@ pub(super) async fn body(mut response: Response) -> Result<Vec<u8>> {
     Ok(text)
 }
 
-/// Turns any status but success into an error, with the server's own words if it has any.
+/// Turns any status but success into an error, with the server's own words unless they quote the login.
 pub(super) async fn checked(response: Response) -> Result<Response> {
     let status = response.status();
     if status.is_success() {
         return Ok(response);
     }
+    let sent = response.extensions().get::<Option<Authorization>>().cloned().flatten();
     let reply = body(response).await.unwrap_or_default();
     let reply: serde_json::Value = serde_json::from_slice(&reply).unwrap_or_default();
     let words = reply["errors"][0]["message"].as_str().or(reply["details"].as_str());
+    let words = words.filter(|words| sent.is_none_or(|it| !it.is_quoted_in(words)));
     let words =
         words.map(|it| it.chars().filter(|c| !c.is_control()).take(300).collect::<String>());
     let said = words.map_or(status.to_string(), |words| format!("{status}, {words}"));

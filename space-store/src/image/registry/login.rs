@@ -1,5 +1,6 @@
 //! Answers a registry's challenge, with the credentials that `docker login` has stored.
 
+use base64::{Engine as _, prelude::BASE64_STANDARD};
 use docker_credential::{CredentialRetrievalError, DockerCredential};
 use http_auth::{ChallengeParser, ChallengeRef};
 use reqwest::{Method, RequestBuilder, Response, Url, header::WWW_AUTHENTICATE};
@@ -23,6 +24,17 @@ impl Authorization {
         match self {
             Self::Basic(user, password) => request.basic_auth(user, Some(password)),
             Self::Bearer(token) => request.bearer_auth(token),
+        }
+    }
+
+    /// Whether `text` has the start of the secret, plain or as it was sent.
+    pub(super) fn is_quoted_in(&self, text: &str) -> bool {
+        let has = |secret: &str| text.contains(&secret[..secret.floor_char_boundary(8)]);
+        match self {
+            Self::Basic(user, password) => {
+                has(password) || has(&BASE64_STANDARD.encode(format!("{user}:{password}")))
+            }
+            Self::Bearer(token) => has(token),
         }
     }
 }

@@ -75,7 +75,8 @@ pub(super) async fn import(
     let name = ImageName::parse(text)?;
     let stored = match (find_stored(images, &name).await?, registries.pull) {
         (None, PullPolicy::Never) => {
-            let message = "it is not stored on this host, and the pull policy is `never`";
+            let message = "this host has not pulled it, or its registry has since withdrawn the tag, \
+                           and the pull policy is `never`";
             return Err(Error::new(ErrorKind::NotFound, message)
                 .with_remedy("use it once with `--pull missing`"));
         }
@@ -134,7 +135,8 @@ impl Pull<'_> {
                     ) =>
                 {
                     tracing::warn!(%error, "the mirror {} did not give the image", mirror.host);
-                    failures.push(format!("{} ({})", mirror.host, error.message()));
+                    let place = format!("{}/{}", mirror.host, mirror.prefix);
+                    failures.push(format!("{} ({})", place.trim_end_matches('/'), error.message()));
                 }
                 outcome => return outcome,
             }
@@ -186,6 +188,7 @@ impl Pull<'_> {
             }
         };
         if !self.has_fallback {
+            self.images.progress.report(&format!("asking for {}", self.name.tagged()), 0, None);
             return retry(TRIES, look_up).await;
         }
         let late = |_| client::unavailable(format!("no answer in {CHECK_TIMEOUT:?}"));

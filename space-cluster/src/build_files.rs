@@ -1,0 +1,49 @@
+//! Carries the files that a build copies from a control plane to a node, by way of the bucket.
+
+use std::sync::Arc;
+
+use space_api::requests::{Build, Instruction};
+use space_core::{Error, ErrorKind, Name, Result, Storage, random};
+use space_store::{Draft, fleet::ClusterBucket};
+
+/// What a path begins with if it stands for the upload with the name that follows.
+const SENT: &str = "in the bucket:";
+const FILE: &str = "file";
+
+/// Uploads the files, and has the request name the uploads. Those are collected as images are.
+pub(crate) async fn send(
+    cluster_bucket: &ClusterBucket,
+    namespace: &Name,
+    request: &mut Build,
+) -> Result<()> {
+    for step in &mut request.steps {
+        let Instruction::Copy { from, .. } = step else { continue };
+        let directory = tempfile::tempdir_in(from.with_file_name(""))?;
+        std::fs::hard_link(&from, directory.path().join(FILE))?;
+        let name = format!("files-{:032x}", u128::from_ne_bytes(random()));
+        cluster_bucket.send((namespace, &name), directory.path(), &[], &|| Ok(())).await?;
+        *from = format!("{SENT}{name}").into();
+    }
+    Ok(())
+}
+
+/// Downloads them, and has the request name the copies. Those stay for as long as the drafts do.
+pub(crate) async fn receive(
+    cluster_bucket: &ClusterBucket,
+    storage: &Arc<dyn Storage>,
+    namespace: &Name,
+    request: &mut Build,
+) -> Result<Vec<Draft>> {
+    let mut drafts = Vec::new();
+    for step in &mut request.steps {
+        let Instruction::Copy { from, .. } = step else { continue };
+        let Some(name) = from.to_str().and_then(|it| it.strip_prefix(SENT)) else { continue };
+        let gone = || Error::new(ErrorKind::NotFound, "the files of the build are gone");
+        let upload = cluster_bucket.find(namespace, name).await?.ok_or_else(gone)?;
+        let draft = Draft::create(storage).await?;
+        cluster_bucket.receive(namespace, &upload, &draft.path()).await?;
+        *from = draft.path().join(FILE);
+        drafts.push(draft);
+    }
+    Ok(drafts)
+}

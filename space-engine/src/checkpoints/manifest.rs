@@ -1,0 +1,132 @@
+//! The description in a checkpoint's volume, and the checks on its files before they are used.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    path::Path,
+};
+
+use serde::{Deserialize, Serialize};
+use space_api::types::Checkpoint;
+use space_core::{Error, ErrorKind, Name, Result, Shelf, Storage, Volume, blocking};
+use space_net::{Authority, SentSecrets};
+use space_store::Draft;
+
+use crate::{record::Spec, stored, vm::DISK};
+
+/// The name of the manifest's file.
+pub const MANIFEST: &str = "manifest.json";
+/// A file up to this length always has a checksum. A longer one has one only where copying it takes
+/// as long as reading it, which is where there are no reflinks.
+const SMALL: u64 = 16 << 20;
+
+/// Describes a checkpoint or a booted template.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    /// What users see of it.
+    pub checkpoint: Checkpoint,
+    /// Whose it is.
+    pub namespace: Name,
+    /// The VM that it was saved from.
+    pub spec: Spec,
+    files: BTreeMap<Name, Content>,
+    /// The masks of its lineage, if hosts that lack the state store may read it.
+    #[serde(default, skip_serializing_if = "SentSecrets::is_empty")]
+    pub(crate) sent: SentSecrets,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Content {
+    length: u64,
+    checksum: Option<String>,
+}
+
+impl Content {
+    fn of(path: &Path, with_checksum: impl Fn(u64) -> bool) -> Result<Self> {
+        let file = File::open(path)?;
+        let length = file.metadata()?.len();
+        let checksum = with_checksum(length).then(|| space_store::checksum(&file)).transpose()?;
+        Ok(Self { length, checksum })
+    }
+
+    /// Fails unless the file `name` in `directory` has this content.
+    fn verify(&self, directory: &Path, name: &str) -> Result<()> {
+        let with_checksum = |length| length == self.length && self.checksum.is_some();
+        let found = Content::of(&directory.join(name), with_checksum).map_err(missing(name))?;
+        let fault = if found == *self {
+            return Ok(());
+        } else if found.length == self.length {
+            "has been altered".into()
+        } else {
+            format!("has the wrong size: {} bytes, and not {}", found.length, self.length)
+        };
+        Err(Error::new(ErrorKind::Corrupt, format!("its file \"{name}\" {fault}")))
+    }
+}
+
+impl Manifest {
+    pub(super) fn new(checkpoint: Checkpoint, namespace: Name, spec: Spec) -> Self {
+        Self { checkpoint, namespace, spec, files: BTreeMap::new(), sent: SentSecrets::default() }
+    }
+
+    /// Reads the manifest in a volume's directory.
+    pub async fn read(directory: &Path) -> Result<Self> {
+        let path = directory.join(MANIFEST);
+        blocking(move || stored::read(&path)).await.map_err(missing(MANIFEST))
+    }
+
+    /// Lists the files of `draft`, writes itself there, and publishes that as `volume`.
+    pub(super) async fn publish(
+        mut self,
+        storage: &dyn Storage,
+        draft: Draft,
+        volume: &Volume,
+    ) -> Result<Self> {
+        let directory = draft.path();
+        // A booted template is started from too often to be read through each time.
+        let checksums_all = !storage.info().reflinks && volume.shelf() == Shelf::Checkpoints;
+        let describe = move || {
+            for entry in fs::read_dir(&directory)? {
+                let entry = entry?;
+                let content =
+                    Content::of(&entry.path(), |length| checksums_all || length <= SMALL)?;
+                self.files.insert(entry.file_name().to_string_lossy().parse()?, content);
+            }
+            fs::write(directory.join(MANIFEST), stored::encode(&self)?)?;
+            Ok(self)
+        };
+        draft.publish_if(blocking(describe).await, volume).await
+    }
+
+    /// Its certificate authority, if a sandbox of `namespace` can keep that. Tenants who share a
+    /// booted template do not share its authority.
+    pub(crate) fn authority_for(&self, namespace: &Name) -> Option<Authority> {
+        self.spec.authority.clone().filter(|_| self.namespace == *namespace)
+    }
+
+    /// The files that hold its disk, and its `memory` too.
+    pub(crate) fn file_names(&self, memory: bool) -> impl Iterator<Item = &Name> {
+        self.files.keys().filter(move |name| memory || name.as_str() == DISK)
+    }
+
+    /// Checks those files against their lengths and checksums.
+    pub(crate) async fn verify(&self, directory: &Path, memory: bool) -> Result<()> {
+        let with_content = |name: &Name| (name.to_string(), self.files[name].clone());
+        let files: Vec<_> = self.file_names(memory).map(with_content).collect();
+        let directory = directory.to_owned();
+        let verify = move || files.iter().try_for_each(|(name, it)| it.verify(&directory, name));
+        blocking(verify).await.map_err(|error| {
+            error.during(self.checkpoint.id()).with_remedy("rewind to another checkpoint")
+        })
+    }
+}
+
+/// A volume is published whole, so a file that it lacks is damage.
+fn missing(name: &str) -> impl Fn(Error) -> Error {
+    move |error| match error.kind() {
+        ErrorKind::NotFound => {
+            Error::new(ErrorKind::Corrupt, format!("its file \"{name}\" is missing"))
+        }
+        _ => error,
+    }
+}

@@ -1,0 +1,78 @@
+//! The traits by which a host shares its work with others, and what they are on a host that is alone.
+
+use std::sync::Arc;
+
+use space_api::types::Timeline;
+use space_core::StateStore;
+use space_store::Key;
+
+use crate::{
+    access::RecordIndex,
+    capacity::HostShare,
+    checkpoints::{Catalog, CheckpointStore},
+    creation::ForkOverflow,
+    network::{AuditLog, LocalAudit, NetworkConfig},
+    sandboxes::{LocalRecords, RecordStore},
+    volumes::RemoteVolumes,
+    workspaces::RepositoryStore,
+};
+
+/// All that differs on a host which shares its state with others.
+#[derive(Debug)]
+pub struct Extensions {
+    /// Stores the records of this host's sandboxes.
+    pub records: Arc<dyn RecordStore>,
+    /// Finds those of any host.
+    pub all_records: Option<Arc<dyn RecordIndex>>,
+    /// Says which checkpoints there are, and gets their files.
+    pub checkpoints: Arc<dyn CheckpointStore>,
+    /// Gets images and templates.
+    pub volumes: Arc<dyn RemoteVolumes>,
+    /// Keeps the repositories of workspaces.
+    pub repositories: Arc<dyn RepositoryStore>,
+    /// Reads the audit logs.
+    pub audit: Arc<dyn AuditLog>,
+    /// Says what this host's part of the work is.
+    pub share: Arc<dyn HostShare>,
+    /// Takes the forks that it has no room for.
+    pub overflow: Option<Arc<dyn ForkOverflow>>,
+    /// What sandboxes report as the name of their host.
+    pub host_name: Option<String>,
+    /// The one API key that it accepts, in place of those that are stored.
+    pub only_key: Option<space_core::Secret>,
+    /// Seals transfers while the home has no key of its own.
+    pub move_key: Option<Key>,
+    /// The default timeline on a storage where each checkpoint is a whole copy.
+    pub timeline_without_reflinks: Timeline,
+}
+
+/// Takes the default of every method.
+#[derive(Debug)]
+struct SingleHost;
+
+impl RemoteVolumes for SingleHost {}
+impl RepositoryStore for SingleHost {}
+impl HostShare for SingleHost {}
+
+impl Extensions {
+    pub(super) fn single_host(
+        state: Arc<dyn StateStore>,
+        catalog: Arc<Catalog>,
+        network: &NetworkConfig,
+    ) -> Self {
+        Self {
+            records: Arc::new(LocalRecords(state)),
+            all_records: None,
+            checkpoints: catalog,
+            volumes: Arc::new(SingleHost),
+            repositories: Arc::new(SingleHost),
+            audit: Arc::new(LocalAudit(network.gateway.clone())),
+            share: Arc::new(SingleHost),
+            overflow: None,
+            host_name: None,
+            only_key: None,
+            move_key: None,
+            timeline_without_reflinks: Timeline::off(),
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! Makes checkpoints of a sandbox, from its VM or from its files, and thins the automatic ones.
+
+use std::sync::Arc;
+
+use space_api::{
+    errors::no_such_sandbox,
+    types::{Checkpoint, Reason, Timeline, event},
+};
+use space_core::{CheckpointId, Result, now, since};
+use tracing::Instrument;
+
+use crate::{
+    checkpoints::{CheckpointKey, Checkpoints, Pin, Unpublished, new_checkpoint, retention},
+    record::{Record, is_off},
+    sandboxes::{OperationLock, SandboxEntry, Sandboxes},
+    vm::Vms,
+};
+
+/// How many checkpoints from before a rewind or a crash are kept, where they share their blocks.
+const SAFETY_COPIES: usize = 16;
+/// The same where each is a whole copy.
+const WHOLE_SAFETY_COPIES: [(Reason, usize); 2] = [(Reason::Undo, 2), (Reason::Crash, 4)];
+
+/// What kind of checkpoint to take.
+pub(crate) struct SaveRequest {
+    pub(crate) reason: Reason,
+    pub(crate) label: Option<String>,
+    pub(crate) memory: bool,
+}
+
+impl SaveRequest {
+    /// With memory, and with no label.
+    pub(crate) fn new(reason: Reason) -> Self {
+        Self { reason, label: None, memory: true }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Saver {
+    pub(crate) checkpoints: Arc<Checkpoints>,
+    pub(crate) sandboxes: Arc<Sandboxes>,
+    pub(crate) vms: Arc<Vms>,
+}
+
+impl Saver {
+    /// Saves the current state, whether that is in a VM or in the head. The record does not change.
+    pub(crate) async fn save(
+        &self,
+        lock: &OperationLock,
+        request: SaveRequest,
+    ) -> Result<(Pin, Checkpoint)> {
+        let SaveRequest { reason, label, memory } = request;
+        let entry = &lock.entry;
+        let record = entry.record();
+        let began = now();
+        let saved = match entry.instance() {
+            Some(instance) => {
+                instance.check_alive()?;
+                self.checkpoints.capture(&instance, entry.id, &record.spec, reason, memory).await?
+            }
+            None => self.checkpoints.copy_head(&record, reason, memory).await?,
+        };
+        if entry.state().moved {
+            saved.draft.discard().await;
+            return Err(no_such_sandbox(entry.id));
+        }
+        let (pin, checkpoint) = self.publish(&record, saved, label).await?;
+        {
+            let activity = &mut entry.state().activity;
+            activity.disk_saved = began;
+            if memory {
+                activity.memory_saved = began;
+            }
+        }
+        self.sandboxes.emit(entry, event::checkpointed(checkpoint.clone()));
+        Ok((pin, checkpoint))
+    }
+
+    async fn publish(
+        &self,
+        record: &Record,
+        mut saved: Unpublished,
+        label: Option<String>,
+    ) -> Result<(Pin, Checkpoint)> {
+        saved.checkpoint.label = label;
+        saved.checkpoint.parent = record.latest;
+        self.checkpoints.publish(saved, &record.namespace, &record.spec).await
+    }
+
+    /// Saves the current state as the sandbox's latest checkpoint. If that has memory, it becomes the head.
+    pub(crate) async fn checkpoint(
+        &self,
+        lock: &OperationLock,
+        request: SaveRequest,
+    ) -> Result<(Pin, Checkpoint)> {
+        let entry = &lock.entry;
+        let span = tracing::info_span!("checkpoint", sandbox = %entry.id, reason = %request.reason);
+        let take = async {
+            let (pin, checkpoint) = self.save(lock, request).await?;
+            let note = |record: &mut Record| match pin.memory {
+                true => pin.make_head_of(record),
+                false => record.latest = Some(pin.ancestor()),
+            };
+            if let Err(error) = self.sandboxes.commit(entry, note).await {
+                drop(pin);
+                let catalog = &self.checkpoints.catalog;
+                catalog.unlist_unpinned([checkpoint.id()], 1);
+                return catalog.collect_garbage().await.and(Err(error));
+            }
+            self.thin(entry).await;
+            Ok((pin, checkpoint))
+        };
+        take.instrument(span).await
+    }
+
+    /// Makes a checkpoint of the disk in a sandbox's head, whatever has become of its VM.
+    pub(crate) async fn save_head_disk(
+        &self,
+        record: &Record,
+        reason: Reason,
+        label: Option<String>,
+    ) -> Result<Pin> {
+        let saved = self.checkpoints.copy_head(record, reason, false).await?;
+        Ok(self.publish(record, saved, label).await?.0)
+    }
+
+    /// Makes a checkpoint of the disk that a dead VM has left, if it has left one.
+    pub(crate) async fn save_dead_disk(
+        &self,
+        record: &Record,
+        reason: Reason,
+        label: Option<String>,
+    ) -> Result<Option<Pin>> {
+        let Some(vm) = &record.vm else { return Ok(None) };
+        let checkpoint = new_checkpoint(record.id, &record.spec, &vm.backend, reason, false);
+        let draft = self.vms.volumes.draft().await?;
+        let salvaged = self.vms.salvage_disk(vm, record.spec.resources, &draft.path()).await;
+        if !matches!(salvaged, Ok(true)) {
+            draft.discard().await;
+            return salvaged.map(|_| None);
+        }
+        Ok(Some(self.publish(record, Unpublished { draft, checkpoint }, label).await?.0))
+    }
+
+    /// Removes the automatic checkpoints of a sandbox that its timeline no longer needs.
+    pub(crate) async fn thin(&self, entry: &SandboxEntry) {
+        let Checkpoints { store, catalog, .. } = &*self.checkpoints;
+        let thin = async {
+            let unneeded = self.unneeded(entry, store.history(entry.id).await?);
+            store.retract(&unneeded).await?;
+            catalog.unlist_unpinned(unneeded, usize::MAX);
+            catalog.collect_garbage().await
+        };
+        if let Err(error) = thin.await {
+            self.sandboxes.emit_failure(entry, error);
+        }
+    }
+
+    fn unneeded(&self, entry: &SandboxEntry, history: Vec<CheckpointKey>) -> Vec<CheckpointId> {
+        let mut state = entry.state();
+        state.activity.thinned = now();
+        let timeline = state.record.timeline(self.sandboxes.default_timeline);
+        let is_chosen = state.record.options.timeline.is_some();
+        // A recovery names the checkpoint that has the processes which it has lost.
+        let recovery = state.record.recovery.as_ref().filter(|it| since(it.time) <= timeline.reach);
+        let promised = recovery.and_then(|it| it.memory);
+        drop(state);
+
+        // On a full disk a storage may seem to have no reflinks, which must not cost a week of history.
+        let has_history = history.iter().any(|key| key.reason == Reason::Timeline);
+        let is_unwanted = is_off(timeline) && (is_chosen || !has_history);
+        let automatic =
+            history.into_iter().filter(|it| it.reason != Reason::Asked && Some(it.id) != promised);
+        let (safety, series): (Vec<_>, Vec<_>) =
+            automatic.partition(|key| matches!(key.reason, Reason::Undo | Reason::Crash));
+        let points: Vec<_> = series.iter().map(|key| (key.created, key.memory)).collect();
+        let stays = retention::thin(&points, now(), timeline.reach);
+        let thinned = series.iter().zip(stays).filter(|(_, stays)| !stays || is_unwanted);
+        thinned.map(|(key, _)| key.id).chain(self.surplus(&safety, timeline)).collect()
+    }
+
+    /// The checkpoints from before rewinds and crashes that are too many or too old.
+    fn surplus(&self, safety: &[CheckpointKey], timeline: Timeline) -> Vec<CheckpointId> {
+        let has_reflinks = self.vms.volumes.storage.info().reflinks;
+        let mut surplus = Vec::new();
+        for (reason, whole_copies) in WHOLE_SAFETY_COPIES {
+            let most = if has_reflinks { SAFETY_COPIES } else { whole_copies };
+            let newest_first = safety.iter().rev().filter(|key| key.reason == reason);
+            for (newer, key) in newest_first.enumerate() {
+                surplus.extend(
+                    (newer >= most || since(key.created) > timeline.reach).then_some(key.id),
+                );
+            }
+        }
+        surplus
+    }
+}

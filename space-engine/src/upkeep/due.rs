@@ -1,0 +1,85 @@
+//! What is due for a sandbox by the clock, with no I/O.
+
+use std::time::Duration;
+
+use space_api::types::{Idle, Timeline};
+use space_core::{now, since};
+
+use crate::{record::Desired, sandboxes::EntryState};
+
+/// How often the sandboxes that are not dormant are looked at.
+pub(super) const TICK: Duration = Duration::from_secs(1);
+/// How often the dormant ones are.
+pub(super) const ROUND: Duration = Duration::from_secs(60);
+/// How often the timeline of a sandbox that takes no checkpoints is thinned.
+pub(super) const THINNING: Duration = Duration::from_secs(3600);
+/// How long background work waits after it has failed, as on a full disk.
+const RETRY: Duration = Duration::from_secs(30);
+
+/// What a sandbox with this policy should be after it has been `idle` so long.
+fn state_after(policy: &Idle, idle: Duration) -> Desired {
+    let stages = [
+        (policy.remove_after, Desired::Removed),
+        (policy.suspend_after, Desired::Suspended),
+        (policy.pause_after, Desired::Paused),
+    ];
+    let reached = stages.into_iter().find(|(after, _)| after.is_some_and(|after| idle >= after));
+    reached.map_or(Desired::Running, |(_, desired)| desired)
+}
+
+/// The deeper state that its idle policy or its deadline asks for now.
+pub(super) fn idle_state(state: &EntryState) -> Option<Desired> {
+    let record = &state.record;
+    let idle = state_after(&record.options.idle, since(state.activity.used));
+    let must_suspend = record.suspends.is_some_and(|time| time <= now());
+    Some(if must_suspend { idle.max(Desired::Suspended) } else { idle })
+        .filter(|it| *it > record.desired)
+}
+
+pub(super) fn has_expired(state: &EntryState) -> bool {
+    state.record.expires.is_some_and(|expires| expires <= now())
+}
+
+/// Whether it is due to be removed.
+pub(crate) fn is_over(state: &EntryState) -> bool {
+    has_expired(state) || idle_state(state) == Some(Desired::Removed)
+}
+
+/// Whether it has no VM, and nothing is due before the next round.
+pub(super) fn is_dormant(state: &EntryState) -> bool {
+    let record = &state.record;
+    let ahead = 2 * ROUND;
+    record.vm.is_none()
+        && state.is_settled()
+        && record.expires.is_none_or(|expires| expires > now() + ahead)
+        && state_after(&record.options.idle, since(state.activity.used) + ahead) <= record.desired
+}
+
+pub(super) fn may_retry(state: &EntryState) -> bool {
+    state.activity.failed.is_none_or(|failed| since(failed) >= RETRY)
+}
+
+/// Whether its guest is to be asked what it has been doing.
+fn is_poll_due(state: &EntryState, default: Timeline) -> bool {
+    let record = &state.record;
+    let timeline = record.timeline(default);
+    let Idle { pause_after, suspend_after, remove_after, .. } = record.options.idle;
+    let first_stage = [pause_after, suspend_after, remove_after].into_iter().flatten().min();
+    let intervals = [
+        timeline.every,
+        timeline.disk_every,
+        record.checkout.as_ref().map(|checkout| checkout.save_every / 2),
+        first_stage.map(|after| after / 4),
+    ];
+    let waited = since(state.activity.polled) + TICK / 2;
+    state.instance().is_some() && intervals.into_iter().flatten().any(|interval| waited >= interval)
+}
+
+pub(super) fn needs_work(state: &EntryState, default: Timeline) -> bool {
+    may_retry(state)
+        && (!state.is_settled()
+            || is_poll_due(state, default)
+            || state.instance().is_some_and(|it| it.end_reason().is_none() && it.is_trim_due())
+            || idle_state(state).is_some()
+            || since(state.activity.thinned) >= THINNING)
+}

@@ -1,0 +1,253 @@
+//! What happens by the clock: automatic checkpoints, idle policies and lifetimes.
+
+mod due;
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, Weak, atomic::Ordering::Relaxed},
+    time::{Duration, SystemTime},
+};
+
+pub(crate) use due::is_over;
+use space_api::types::Reason;
+use space_core::{Result, now, since};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use self::due::{ROUND, THINNING, TICK};
+use crate::{
+    checkpoints::Checkpoints,
+    disk::Reclaimer,
+    lifecycle::Lifecycle,
+    network::NetworkConfig,
+    record::Desired,
+    sandboxes::{OperationLock, SandboxEntry, Sandboxes, plan::Observed},
+    saving::{SaveRequest, Saver},
+    tasks::Tasks,
+    vm::Instance,
+    workspaces::Checkouts,
+};
+
+/// A workload that uses more than this share of one processor is not idle.
+const BUSY: f64 = 0.05;
+/// How often the audit logs and the masks that nothing needs are removed.
+const SWEEPING: Duration = Duration::from_secs(3600);
+
+#[derive(Debug)]
+pub(crate) struct Upkeep {
+    pub(crate) sandboxes: Arc<Sandboxes>,
+    pub(crate) lifecycle: Arc<Lifecycle>,
+    pub(crate) saver: Arc<Saver>,
+    pub(crate) checkpoints: Arc<Checkpoints>,
+    pub(crate) checkouts: Arc<Checkouts>,
+    pub(crate) reclaimer: Arc<Reclaimer>,
+    pub(crate) network: Arc<NetworkConfig>,
+    pub(crate) tasks: Arc<Tasks>,
+}
+
+/// What a tick has found to do for a sandbox.
+enum Chore {
+    /// Its removal has failed, as on a full disk.
+    FinishRemoval,
+    /// Its lifetime has ended.
+    Remove,
+    Maintain(OperationLock),
+}
+
+/// Says whether `interval` has passed since the `last` time that it said so.
+fn is_time(last: &mut Option<Instant>, interval: Duration) -> bool {
+    let is_time = last.is_none_or(|last| last.elapsed() >= interval);
+    if is_time {
+        *last = Some(Instant::now());
+    }
+    is_time
+}
+
+async fn run(upkeep: Weak<Upkeep>, closing: CancellationToken) {
+    let mut last_round = None;
+    let mut last_sweep = None;
+    while closing.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
+        let Some(upkeep) = upkeep.upgrade() else { return };
+        // A mistake has been logged, and the next create or build with a policy is told of it.
+        let _ = upkeep.network.reload().await;
+        let is_round = is_time(&mut last_round, ROUND);
+        for entry in upkeep.sandboxes.matching(|it| is_round || !it.dormant.load(Relaxed)) {
+            upkeep.tick(entry);
+        }
+        if is_time(&mut last_sweep, SWEEPING) {
+            upkeep.sweep().await;
+        }
+    }
+}
+
+impl Upkeep {
+    pub(crate) fn start(self: &Arc<Self>) {
+        tokio::spawn(run(Arc::downgrade(self), self.tasks.closing.clone()));
+    }
+
+    async fn sweep(&self) {
+        self.network
+            .gateway
+            .sweep(self.sandboxes.all().iter().map(|it| it.id.to_string()).collect())
+            .await;
+        let Checkpoints { catalog, lineages, .. } = &*self.checkpoints;
+        let saved_lineages = async {
+            let mut saved = HashSet::new();
+            for pin in catalog.pin_all() {
+                saved.insert(catalog.manifest(&pin).await?.spec.lineage_of(pin.sandbox));
+            }
+            Ok(saved)
+        };
+        if let Err(error) = self.tasks.while_open(lineages.sweep(saved_lineages)).await {
+            tracing::debug!(%error, "masks that nothing needs stay for another hour");
+        }
+    }
+
+    /// Notes whether a sandbox is in use, and finds what is due for it.
+    fn find_chore(&self, entry: &Arc<SandboxEntry>) -> Option<Chore> {
+        let mut state = entry.state();
+        let is_left_over = state.record.desired == Desired::Removed
+            && state.generation > 0
+            && state.failure.is_some();
+        if is_left_over && due::may_retry(&state) {
+            state.failure = None;
+            state.activity.failed = Some(now());
+            return Some(Chore::FinishRemoval);
+        } else if !state.is_visible() {
+            return None;
+        }
+        entry.dormant.store(due::is_dormant(&state), Relaxed);
+
+        // The runtime's own calls on the guest are made under the lock, and do not count as use.
+        let lock = entry.try_lock();
+        let has_calls = state.instance().is_some_and(|instance| instance.guest.channel.is_in_use());
+        let is_called = lock.is_some() && has_calls && !state.checkout.is_saving();
+        let waits_for_server = state.observed() == Observed::Running && entry.gate.is_busy();
+        // One that waits for room is not idle, and cannot be asked anything.
+        let waits_for_room = state.pause_reason().is_some();
+        if is_called || waits_for_server || waits_for_room {
+            state.touch();
+        }
+        if due::has_expired(&state) {
+            return Some(Chore::Remove);
+        }
+        let needs_work =
+            !waits_for_room && due::needs_work(&state, self.sandboxes.default_timeline);
+        lock.filter(|_| needs_work).map(Chore::Maintain)
+    }
+
+    fn tick(self: &Arc<Self>, entry: Arc<SandboxEntry>) {
+        let Some(chore) = self.find_chore(&entry) else { return };
+        let upkeep = self.clone();
+        self.tasks.spawn(async move {
+            let outcome = match chore {
+                Chore::FinishRemoval => return upkeep.lifecycle.settle_later(entry),
+                Chore::Remove => upkeep.lifecycle.remove(&entry).await,
+                Chore::Maintain(lock) => upkeep.maintain(&lock).await,
+            };
+            if let Err(error) = outcome
+                && upkeep.tasks.check_open().is_ok()
+                && entry.state().is_visible()
+            {
+                entry.state().activity.failed = Some(now());
+                upkeep.sandboxes.emit_failure(&entry, error);
+            }
+        });
+    }
+
+    async fn maintain(&self, lock: &OperationLock) -> Result<()> {
+        let entry = &lock.entry;
+        self.tasks.check_open()?;
+        self.lifecycle.settle(lock).await?;
+        let observed = entry.state().observed();
+        let instance = entry.instance().filter(|_| observed != Observed::Lost);
+        let polled =
+            self.poll(entry, instance.as_deref().filter(|_| observed == Observed::Running)).await;
+        self.tasks.check_open()?;
+        // A guest that hangs is idle, so a failed poll does not stop this.
+        if self.apply_idle_policy(lock).await? {
+            return Ok(());
+        }
+        polled?;
+        if let Some(instance) = instance.as_ref().filter(|it| it.is_trim_due()) {
+            match instance.trim().await {
+                Err(error) if instance.end_reason().is_some() => return Err(error),
+                Err(error) => tracing::warn!(%error, "cannot trim the disk"),
+                Ok(()) => {}
+            }
+        }
+        self.checkouts.save_if_due(entry);
+        if let Some(instance) = instance {
+            let before = entry.state().activity.disk_saved;
+            self.extend_timeline(lock, &instance).await.inspect_err(|_| {
+                entry.state().activity.disk_saved = before;
+                instance.forget_capture();
+            })?;
+        }
+        if since(entry.state().activity.thinned) >= THINNING {
+            self.saver.thin(entry).await;
+        }
+        Ok(())
+    }
+
+    /// Pauses, suspends or removes a sandbox if that is due, and says whether it was.
+    async fn apply_idle_policy(&self, lock: &OperationLock) -> Result<bool> {
+        let desired = {
+            let mut state = lock.entry.state();
+            let Some(desired) = due::idle_state(&state) else { return Ok(false) };
+            state.going_idle = true;
+            desired
+        };
+        let outcome = self.lifecycle.drive(lock, desired).await;
+        lock.entry.state().going_idle = false;
+        outcome.map(|()| true)
+    }
+
+    /// Asks a running guest what it has been doing.
+    async fn poll(&self, entry: &SandboxEntry, instance: Option<&Instance>) -> Result<()> {
+        let time = now();
+        let elapsed = since(std::mem::replace(&mut entry.state().activity.polled, time));
+        let Some(instance) = instance.filter(|_| !entry.state().checkout.is_saving()) else {
+            return Ok(());
+        };
+        let activity = self.tasks.while_open(instance.activity()).await?;
+        let mut state = entry.state();
+        let before = state.activity.cpu.replace(activity.cpu);
+        // A first poll has nothing to compare with.
+        let is_busy =
+            before.is_none_or(|before| activity.cpu.saturating_sub(before) > elapsed.mul_f64(BUSY));
+        if is_busy || activity.keep_awake || instance.guest.channel.is_in_use() {
+            state.touch();
+        } else if before != Some(activity.cpu) {
+            state.activity.changed = time;
+        }
+        Ok(())
+    }
+
+    async fn extend_timeline(&self, lock: &OperationLock, instance: &Instance) -> Result<()> {
+        let entry = &lock.entry;
+        let timeline = entry.state().record.timeline(self.sandboxes.default_timeline);
+        let activity = entry.state().activity;
+        // A call may have gone on for a tick after it was last seen.
+        let is_due = |every: Option<Duration>, saved: SystemTime| {
+            every.is_some_and(|every| since(saved) + TICK >= every)
+                && activity.changed + TICK > saved
+        };
+        let memory = is_due(timeline.every, activity.memory_saved);
+        if !memory {
+            if !is_due(timeline.disk_every, activity.disk_saved) {
+                return Ok(());
+            }
+            entry.state().activity.disk_saved = now();
+            if !instance.is_paused() {
+                instance.sync().await?;
+            }
+            if !instance.disk_changed()? {
+                return Ok(());
+            }
+        }
+        self.reclaimer.make_room().await?;
+        let request = SaveRequest { reason: Reason::Timeline, label: None, memory };
+        self.saver.checkpoint(lock, request).await.map(drop)
+    }
+}

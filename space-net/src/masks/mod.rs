@@ -1,0 +1,275 @@
+//! Which secrets a sandbox and its relatives have sent where. A server may keep a value, and give it
+//! to a fork, or a month later.
+
+mod masker;
+mod wrapping;
+
+use std::{
+    collections::BTreeSet,
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::{Duration, UNIX_EPOCH},
+};
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use space_core::{Error, ErrorKind, Result, Secret};
+use tokio::sync::watch;
+
+pub(crate) use self::masker::Messages;
+pub use self::masker::{Mask, Masker};
+use crate::fingerprint::Fingerprint;
+
+/// How many values of one secret are masked: those that were sent last. A guest cannot push those of
+/// another secret out.
+const MAX_VALUES: usize = 64;
+/// How many seconds the time of a value may be behind, so that few requests write to the store.
+const TIME_SLACK: u64 = 600;
+/// How many hosts and ports one value may go to.
+const MAX_SERVERS: usize = 1024;
+/// How long a request waits for what other nodes have sent. They can note nothing while the store is away.
+const TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The fingerprints of the values that have been sent. It has no value.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct SentSecrets(Vec<Sent>);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Sent {
+    name: String,
+    servers: BTreeSet<(String, u16)>,
+    fingerprint: Fingerprint,
+    /// When it was last sent, in seconds of Unix time.
+    #[serde(default)]
+    time: u64,
+    /// Made from the value, if this process has had that. It is quicker.
+    #[serde(skip)]
+    mask: Option<Arc<Mask>>,
+}
+
+impl Sent {
+    fn is_of(&self, secret: &Secret) -> bool {
+        self.mask
+            .as_ref()
+            .map_or_else(|| self.fingerprint.is_of(secret.expose()), |it| it.is_of(secret))
+    }
+}
+
+impl SentSecrets {
+    /// Whether nothing has been sent.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Adds what `other` has, and says whether any of that was new.
+    pub fn merge(&mut self, other: &Self) -> bool {
+        let mut has_grown = false;
+        for sent in &other.0 {
+            let known = self.0.iter_mut().find(|own| own.fingerprint == sent.fingerprint);
+            has_grown |= match known {
+                Some(own) if sent.servers.is_subset(&own.servers) && sent.time <= own.time => false,
+                Some(own) => {
+                    own.servers.extend(sent.servers.iter().cloned());
+                    own.time = own.time.max(sent.time);
+                    true
+                }
+                None => self.add(sent.clone()),
+            };
+        }
+        has_grown
+    }
+
+    /// Says whether it was recent enough to be kept.
+    fn add(&mut self, sent: Sent) -> bool {
+        let namesakes = self.0.iter().enumerate().filter(|(_, it)| it.name == sent.name);
+        if namesakes.clone().count() >= MAX_VALUES
+            && let Some((place, oldest)) = namesakes.min_by_key(|(_, it)| it.time)
+        {
+            if oldest.time > sent.time {
+                return false;
+            }
+            self.0.remove(place);
+        }
+        self.0.push(sent);
+        true
+    }
+
+    /// Takes out the fingerprints of values that are short enough to be guessed from them.
+    #[must_use]
+    pub fn take_guessable(&mut self) -> Self {
+        Self(self.0.extract_if(.., |sent| sent.fingerprint.is_guessable()).collect())
+    }
+
+    /// The names of the secrets.
+    pub fn names(&self) -> BTreeSet<String> {
+        self.0.iter().map(|sent| sent.name.clone()).collect()
+    }
+
+    /// The masks for `host` that are not among those `seen`, to which they are added.
+    pub(crate) fn new_masks(&self, host: &str, seen: &mut Vec<Fingerprint>) -> Vec<Arc<Mask>> {
+        let sent = self.0.iter().filter(|sent| sent.servers.iter().any(|(it, _)| it == host));
+        let sent = Vec::from_iter(sent.filter(|it| !seen.contains(&it.fingerprint)));
+        seen.extend(sent.iter().map(|it| it.fingerprint.clone()));
+        let mask = |it: &Sent| it.mask.clone().unwrap_or_else(|| Mask::of(&it.fingerprint).into());
+        sent.into_iter().map(mask).collect()
+    }
+
+    /// Whether one has gone to this host, and if one is named, to that port.
+    pub(crate) fn went_to(&self, host: &str, port: Option<u16>) -> bool {
+        let mut servers = self.0.iter().flat_map(|sent| &sent.servers);
+        servers.any(|server| server.0 == host && port.is_none_or(|port| port == server.1))
+    }
+
+    /// Says whether there is anything new to store.
+    fn note(&mut self, server: &(String, u16), name: &str, secret: &Secret) -> Result<bool> {
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        // Later than all others, whatever the clocks of other hosts have said.
+        let time = self.0.iter().map(|it| it.time.saturating_add(1)).fold(now, u64::max);
+        let Some(known) = self.0.iter_mut().rfind(|it| it.name == name && it.is_of(secret)) else {
+            let (mask, servers) = (Mask::new(secret), [server.clone()].into());
+            let fingerprint = mask.fingerprint();
+            self.add(Sent {
+                name: name.into(),
+                servers,
+                fingerprint,
+                time,
+                mask: Some(mask.into()),
+            });
+            return Ok(true);
+        };
+        known.mask.get_or_insert_with(|| Mask::new(secret).into());
+        if known.servers.len() >= MAX_SERVERS && !known.servers.contains(server) {
+            let message = format!("the value of {name} has gone to {MAX_SERVERS} servers already");
+            return Err(Error::new(ErrorKind::QuotaExceeded, message));
+        }
+        let is_stale = time.saturating_sub(known.time) > TIME_SLACK;
+        if is_stale {
+            known.time = time;
+        }
+        Ok(known.servers.insert(server.clone()) || is_stale)
+    }
+}
+
+/// Where [`Masks`] outlive their process.
+#[async_trait]
+pub trait MaskStore: fmt::Debug + Send + Sync {
+    /// All that is stored.
+    async fn load(&self) -> Result<SentSecrets>;
+
+    /// Stores these beside what is stored.
+    async fn add(&self, sent: &SentSecrets) -> Result<()>;
+
+    /// Whether other processes add to it too.
+    fn is_shared(&self) -> bool;
+}
+
+/// What the gates of one line of sandboxes mask. By default it is in memory alone.
+#[derive(Debug, Default)]
+pub struct Masks {
+    pub(crate) sent: watch::Sender<SentSecrets>,
+    store: Option<Box<dyn MaskStore>>,
+    is_loaded: AtomicBool,
+    /// Whether `sent` has something that is not stored.
+    is_unsaved: AtomicBool,
+    saving: tokio::sync::Mutex<()>,
+}
+
+impl Masks {
+    /// They are loaded at their first use.
+    pub fn stored_in(store: Box<dyn MaskStore>) -> Self {
+        Self { store: Some(store), ..Self::default() }
+    }
+
+    /// What has been sent, as far as this process knows.
+    pub fn known(&self) -> SentSecrets {
+        self.sent.borrow().clone()
+    }
+
+    /// Takes in what is stored already.
+    pub fn absorb(&self, stored: &SentSecrets) {
+        self.sent.send_if_modified(|sent| sent.merge(stored));
+    }
+
+    /// Reads the store, unless this process has all that it has.
+    pub async fn catch_up(&self) -> Result<()> {
+        let Some(store) = &self.store else { return Ok(()) };
+        if !self.is_loaded.load(SeqCst) {
+            self.absorb(&store.load().await?);
+            self.is_loaded.store(true, SeqCst);
+        } else if store.is_shared()
+            && let Ok(Ok(stored)) = tokio::time::timeout(TIMEOUT, store.load()).await
+        {
+            self.absorb(&stored);
+        }
+        Ok(())
+    }
+
+    /// Masks what another line has sent too.
+    pub async fn inherit(&self, other: &SentSecrets) -> Result<()> {
+        self.catch_up().await?;
+        self.sent.send_if_modified(|sent| self.mark(sent.merge(other)));
+        self.save().await
+    }
+
+    /// Notes that `secrets` are about to go to a server. They must not unless this succeeds.
+    pub(crate) async fn note(
+        &self,
+        server: (String, u16),
+        secrets: &[(String, Secret)],
+    ) -> Result<()> {
+        let mut outcome = Ok(());
+        self.sent.send_if_modified(|sent| {
+            let mut is_new = false;
+            outcome = secrets.iter().try_for_each(|(name, secret)| {
+                sent.note(&server, name, secret).map(|it| is_new |= it)
+            });
+            self.mark(is_new)
+        });
+        outcome.and(self.save().await)
+    }
+
+    fn mark(&self, is_new: bool) -> bool {
+        self.is_unsaved.fetch_or(is_new, SeqCst);
+        is_new
+    }
+
+    /// Returns once all that was noted before the call is stored, by this call or by another.
+    async fn save(&self) -> Result<()> {
+        let Some(store) = &self.store else { return Ok(()) };
+        let _saving = self.saving.lock().await;
+        if self.is_unsaved.load(SeqCst) {
+            let mut stored = self.sent.subscribe();
+            let sent = stored.borrow_and_update().clone();
+            store.add(&sent).await?;
+            // Holding the borrow prevents a change between the check and the flag update.
+            self.is_unsaved.store(stored.borrow().has_changed(), SeqCst);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_merge_keeps_the_values_that_were_sent_last() {
+        let (server, mut sent) = (("a.test".to_owned(), 443), SentSecrets::default());
+        let mut early = sent.clone();
+        for n in 0..2 * MAX_VALUES {
+            sent.note(&server, "TOKEN", &format!("value {n}").as_str().into()).unwrap();
+            if n == MAX_VALUES - 1 {
+                early = sent.clone();
+            }
+        }
+        assert!(!sent.merge(&early) && early.merge(&sent));
+        for both in [sent, early] {
+            let has = |n| both.0.iter().any(|it| it.is_of(&format!("value {n}").as_str().into()));
+            assert!((0..2 * MAX_VALUES).all(|n| has(n) == (n >= MAX_VALUES)));
+        }
+    }
+}

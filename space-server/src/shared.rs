@@ -1,0 +1,27 @@
+//! What all requests to one server have in common.
+
+use std::sync::Arc;
+
+use governor::DefaultKeyedRateLimiter;
+use space_sandbox::{KeyId, serve::Served};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{counters::Counters, sessions::Sessions};
+
+#[derive(Clone)]
+pub(crate) struct Shared {
+    /// The runtime, with an admin's rights.
+    pub(crate) served: Served,
+    pub(crate) max_body: usize,
+    pub(crate) rate: Arc<DefaultKeyedRateLimiter<(String, Option<KeyId>)>>,
+    pub(crate) state: Arc<State>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) sessions: Arc<Sessions>,
+    pub(crate) counters: Counters,
+    pub(crate) draining: CancellationToken,
+    /// The requests that draining waits for.
+    pub(crate) work: TaskTracker,
+}
