@@ -33,7 +33,9 @@ pub(crate) async fn run(bench: &Bench) -> Result<()> {
     let mut child =
         sandbox.command("python3").args(["-c", SCATTER]).stdin(Stdio::piped()).spawn().await?;
     let (mut input, mut output) = child.stdin.take().zip(child.stdout.take()).context("pipes")?;
-    let (mut times, mut pauses, mut taken) = (Vec::new(), Vec::new(), Vec::new());
+    let mut times = Vec::new();
+    let mut pauses = Vec::new();
+    let mut taken = Vec::new();
     let mut used = 0;
     // The first checkpoint has all that the program filled, and is left out.
     for _ in 0..=COUNT {

@@ -49,7 +49,8 @@ impl<'a> Bare<'a> {
 
     /// A cold boot in `directory`.
     pub(crate) fn launch(&self, directory: &Draft) -> Launch {
-        let (directory, resources) = (directory.path(), self.bench.template.resources());
+        let directory = directory.path();
+        let resources = self.bench.template.resources();
         Launch::new(directory.clone(), self.base.clone(), directory.join("disk"), resources)
     }
 
@@ -68,9 +69,10 @@ impl<'a> Bare<'a> {
     /// Times the saving of `source`, and then a [`restore`](Self::restore) from that new file, which
     /// is not in the page cache.
     pub(crate) async fn fork(&self, source: &Vm, argv: &[&str]) -> Result<(Duration, Duration)> {
-        let (storage, machine) = (&self.bench.storage, &source.machine);
-        let (saved, disk) =
-            (Draft::create(storage).await?, File::open(source.directory.path().join("disk"))?);
+        let storage = &self.bench.storage;
+        let machine = &source.machine;
+        let saved = Draft::create(storage).await?;
+        let disk = File::open(source.directory.path().join("disk"))?;
         run(&**machine, crate::TRUE).await?;
         let start = Instant::now();
         machine.pause().await?;

@@ -53,7 +53,8 @@ async fn node(db: Postgres, model: SandboxRow) -> Result<()> {
         db.peers().await?;
         if db.news().await?.1 {
             for record in db.records(false).await? {
-                let (id, generation) = (record.id.parse()?, record.generation + 1);
+                let id = record.id.parse()?;
+                let generation = record.generation + 1;
                 db.arrived(&[record.id]).await?;
                 db.put_sandbox(
                     &SandboxRow { id, generation, ..model.clone() },
@@ -70,11 +71,9 @@ async fn node(db: Postgres, model: SandboxRow) -> Result<()> {
 impl Fleet {
     /// A real node makes and suspends one sandbox, whose record all the others are copies of.
     async fn start(bench: &Bench, image: &str) -> Result<Self> {
-        let (server, home, bucket) = (
-            block_in_place(space_testbed::Postgres::start)?,
-            tempfile::tempdir()?,
-            tempfile::tempdir()?,
-        );
+        let server = block_in_place(space_testbed::Postgres::start)?;
+        let home = tempfile::tempdir()?;
+        let bucket = tempfile::tempdir()?;
         let cluster = Cluster::new(
             server.url(),
             Bucket::new(bucket.path().to_string_lossy()),
@@ -86,8 +85,8 @@ impl Fleet {
             .node(cluster, "real")
             .open()
             .await?;
-        let (sandbox, isolation) =
-            (real.sandboxes().create(image).name("model").await?, real.isolation().clone());
+        let sandbox = real.sandboxes().create(image).name("model").await?;
+        let isolation = real.isolation().clone();
         sandbox.suspend().await?;
         real.close().await?;
         let model = SandboxRow {
@@ -151,7 +150,8 @@ impl Fleet {
 
     /// From the request to the row that holds the sandbox's name on a node.
     async fn place_new(&self) -> Result<Duration> {
-        let (began, model) = (Instant::now(), &self.model);
+        let began = Instant::now();
+        let model = &self.model;
         let wish = PlacementRequest {
             memory: model.resources.memory().as_bytes(),
             likes: model.mentions.clone(),
@@ -168,7 +168,8 @@ impl Fleet {
     async fn place_suspended(&self, n: usize) -> Result<Option<Duration>> {
         let (namespace, name): (Name, Name) =
             (format!("tenant-{}", n % TENANTS).parse()?, format!("agent-{n}").parse()?);
-        let (began, db) = (Instant::now(), &self.control);
+        let began = Instant::now();
+        let db = &self.control;
         let locate = async || {
             db.locate(&namespace, SandboxFilter::Named(&name), false)
                 .await?
@@ -184,7 +185,8 @@ impl Fleet {
 
     /// One pass of a control plane, after so many sandboxes have come to need a node.
     async fn pass(&mut self, changes: usize) -> Result<Duration> {
-        let (first, last) = (self.next, self.next + changes - 1);
+        let first = self.next;
+        let last = self.next + changes - 1;
         self.next += changes;
         let due = self.sql(&format!(
             "WITH due AS (UPDATE space.sandboxes SET due = now() WHERE node IS NULL
@@ -192,16 +194,15 @@ impl Fleet {
             SELECT count(*) FROM due"
         ))?;
         let began = Instant::now();
-        let (lost, pass) = (
-            self.control.expire(self.control.now().await?).await?,
-            self.control.reconcile().await?,
-        );
+        let lost = self.control.expire(self.control.now().await?).await?;
+        let pass = self.control.reconcile().await?;
         ensure!(lost.is_empty() && pass.placed.to_string() == due, "{pass:?} for {due} changes");
         Ok(began.elapsed())
     }
 
     async fn measure(&mut self, records: usize, count: u32) -> Result<()> {
-        let (mut new, mut suspended) = (Vec::new(), Vec::new());
+        let mut new = Vec::new();
+        let mut suspended = Vec::new();
         let name = |what: &str| format!("{records}, {}: {what}", self.nodes.len());
         for _ in 0..10 * count {
             new.push(self.place_new().await?);
@@ -223,7 +224,8 @@ impl Fleet {
 }
 
 pub(crate) async fn run(bench: &Bench, image: &str) -> Result<()> {
-    let (mut fleet, mut records) = (Fleet::start(bench, image).await?, 0);
+    let mut fleet = Fleet::start(bench, image).await?;
+    let mut records = 0;
     println!("Each row begins with the numbers of records and of nodes.\n");
     samples::heading();
     fleet.grow(NODES).await?;

@@ -12,13 +12,15 @@ use crate::{Bench, TRUE, result, table};
 const IDLE: Duration = Duration::from_secs(30);
 
 pub(crate) async fn run(bench: &Bench) -> Result<()> {
-    let (sandbox, count) = (bench.create().await?, bench.samples);
+    let sandbox = bench.create().await?;
+    let count = bench.samples;
     let mut python = sandbox.command("python3");
     python.args(["-c", "print(flush=True); input()"]).stdin(Stdio::piped());
     let mut python = python.spawn().await?;
     python.stdout.as_mut().context("no output")?.read_u8().await?;
 
-    let (before, start) = (bench.disk_used()?, Instant::now());
+    let before = bench.disk_used()?;
+    let start = Instant::now();
     let forks = sandbox.fork().many(count.try_into()?).await?;
     let forks = forks.into_iter().collect::<Result<Vec<_>, _>>()?;
     let forking = start.elapsed() / count;
@@ -26,7 +28,8 @@ pub(crate) async fn run(bench: &Bench) -> Result<()> {
         result(fork, TRUE, start).await?;
     }
     tokio::time::sleep(IDLE).await;
-    let (mut memory, disk) = (0, bench.disk_used()?.saturating_sub(before));
+    let mut memory = 0;
+    let disk = bench.disk_used()?.saturating_sub(before);
     for fork in &forks {
         memory += fork.usage().await?.memory.as_bytes();
     }

@@ -33,7 +33,8 @@ pub(crate) async fn run(bench: &Bench, image: &str) -> Result<()> {
     }
     let runtime = builder.open().await?;
     for _ in 0..10 * bench.samples {
-        let (name, start) = (format!("agent-{}", fastrand::u32(..COUNT)), Instant::now());
+        let name = format!("agent-{}", fastrand::u32(..COUNT));
+        let start = Instant::now();
         ensure!(runtime.sandboxes().get(name).await?.state().await? == State::Suspended);
         look_up.add(TRUE, start.elapsed());
     }

@@ -38,7 +38,8 @@ impl Approver for Nobody {
 async fn fetch(client: &mut Client, token: &str, path: &str) -> Result<u64> {
     let request = Request::get(format!("https://{HOST}/private{path}"))
         .header("authorization", format!("Bearer {token}"));
-    let (mut response, mut length) = (client.send(request.body(whole(""))?).await?, 0);
+    let mut response = client.send(request.body(whole(""))?).await?;
+    let mut length = 0;
     ensure!(response.status() == 200, "the answer is {}", response.status());
     while let Some(frame) = response.frame().await {
         length += frame?.data_ref().map_or(0, |data| data.len() as u64);
@@ -69,8 +70,8 @@ async fn alone(bench: &Bench, origin: &Origin, network: Network, bytes: u64) -> 
         sandbox: SandboxId::from_bytes([0; 16]),
         log: "bench".into(),
     };
-    let (gate, mut rights) =
-        (Gate::new(gateway.clone(), subject, Arc::new(Nobody)), Rights::default());
+    let gate = Gate::new(gateway.clone(), subject, Arc::new(Nobody));
+    let mut rights = Rights::default();
     rights.set_policy(
         Policy::new().allow(Rule::host(HOST).read_only().paths(["/private/**"]).secret("TOKEN")),
     );
@@ -80,9 +81,11 @@ async fn alone(bench: &Bench, origin: &Origin, network: Network, bytes: u64) -> 
     let mut rates = Vec::new();
     heading();
     for (protocol, is_h2) in [("http/1.1", false), ("h2", true)] {
-        let (authority, socket) = (Authority::generate()?, TcpStream::connect(origin.https).await?);
-        let ((ours, theirs), gate, root) =
-            (tokio::io::duplex(512 << 10), gate.clone(), authority.certificate().to_owned());
+        let authority = Authority::generate()?;
+        let socket = TcpStream::connect(origin.https).await?;
+        let (ours, theirs) = tokio::io::duplex(512 << 10);
+        let gate = gate.clone();
+        let root = authority.certificate().to_owned();
         tokio::spawn(async move { gate.carry(&authority, HOST, 443, theirs).await });
         socket.set_nodelay(true)?;
         let direct =

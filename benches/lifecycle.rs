@@ -19,7 +19,8 @@ pub(crate) async fn run(bench: &Bench) -> Result<()> {
 }
 
 async fn create(bench: &Bench) -> Result<()> {
-    let (bare, size) = (Bare::new(bench)?, bench.template.resources().memory().as_bytes());
+    let bare = Bare::new(bench)?;
+    let size = bench.template.resources().memory().as_bytes();
     let volumes = bench.storage.list(Shelf::Templates).await?;
     let booted = volumes.iter().map(|volume| bench.storage.path(volume));
     let mut booted =
@@ -67,7 +68,8 @@ async fn checkpoint(bench: &Bench) -> Result<()> {
 }
 
 async fn restore(bench: &Bench) -> Result<()> {
-    let (bare, sandbox) = (Bare::new(bench)?, bench.create().await?);
+    let bare = Bare::new(bench)?;
+    let sandbox = bench.create().await?;
     result(&sandbox, TRUE, Instant::now()).await?;
     let checkpoint = sandbox.checkpoint().await?;
     let volumes = bench.storage.list(Shelf::Checkpoints).await?;

@@ -155,7 +155,8 @@ async fn main() -> Result<()> {
     println!("{}, {}, {memory}, {samples} samples\n", runtime.isolation(), runtime.storage().name);
 
     let msb = msb.filter(|_| runtime.isolation().level == IsolationLevel::Hardware);
-    let (home, plot) = (home.path().into(), Default::default());
+    let home = home.path().into();
+    let plot = Default::default();
     let bench = Bench { home, backend, runtime, storage, template, samples, plot };
     parts.sort();
     if parts.first().is_some_and(|part| *part <= Part::Peer) {
@@ -173,9 +174,10 @@ async fn main() -> Result<()> {
             (Part::Fleet, _) => fleet::run(&bench, &image).await?,
             (Part::Peer, None) => println!("\nmicrosandbox was not run: it needs KVM, and --lab."),
             (Part::Peer, Some(msb)) => {
-                let (layout, rounds) = (layout.canonicalize()?, samples.div_ceil(5));
-                let (contest, scratch) =
-                    (peer::Contest { msb, layout, memory, rounds }, tempfile::tempdir()?);
+                let layout = layout.canonicalize()?;
+                let rounds = samples.div_ceil(5);
+                let contest = peer::Contest { msb, layout, memory, rounds };
+                let scratch = tempfile::tempdir()?;
                 let run = || contest.run(scratch.path());
                 std::thread::scope(|scope| scope.spawn(run).join()).expect("no panic")?;
             }

@@ -31,7 +31,8 @@ pub(crate) async fn run(bench: &Bench) -> Result<()> {
             bench.runtime.checkpoints().remove(checkpoint.id()).await?;
         }
     }
-    let (small, large) = (&guests[0].2, &guests[1].2);
+    let small = &guests[0].2;
+    let large = &guests[1].2;
     small.print("Pause with 10 MB dirty, of 512 MiB");
     large.print_over("Pause with 10 MB dirty, of 4 GiB", small, "that of 512 MiB");
     for (sandbox, ..) in guests {

@@ -22,7 +22,8 @@ impl Plot {
     }
 
     pub(crate) fn draw(&self, title: &str, path: &Path) -> Result<()> {
-        let (curves, font) = (self.0.lock().expect("no panic"), ("sans-serif", 17));
+        let curves = self.0.lock().expect("no panic");
+        let font = ("sans-serif", 17);
         let times = || curves.iter().flat_map(|(_, times)| times).copied();
         let range = times().fold(10.0, f64::min)..times().fold(1000.0, f64::max);
         let area = SVGBackend::new(path, (760, 360)).into_drawing_area();

@@ -12,7 +12,8 @@ use crate::{
 const SIZE: u32 = 4;
 
 pub(crate) async fn run(bench: &Bench, interval: Duration) -> Result<()> {
-    let (pools, few) = (bench.runtime.pools(), bench.samples.div_ceil(5));
+    let pools = bench.runtime.pools();
+    let few = bench.samples.div_ceil(5);
     let [mut whole, mut alone, mut durable, mut warmed]: [Row; 4] = Default::default();
     pools.set(&bench.template, SIZE).await?;
     (whole.plain, alone.plain) = claims(bench, 2 * bench.samples, interval, TRUE, false).await?;

@@ -44,14 +44,16 @@ os.read(channel, 1 << 16)
 
 /// How long `bytes` take into the guest, and out of it.
 pub(crate) async fn measure(bench: &Bench, bytes: u64) -> Result<[Duration; 2]> {
-    let (bare, directory) = (Bare::new(bench)?, Draft::create(&bench.storage).await?);
+    let bare = Bare::new(bench)?;
+    let directory = Draft::create(&bench.storage).await?;
     let launch = bare.launch(&directory);
     space_store::make_disk(&launch.disk, launch.resources.disk())?;
     let machine = bare.isolation.start(launch).await?;
     let mut transport = machine.connect().await?;
     take_over(&mut transport, bytes).await?;
 
-    let (mut block, start) = (vec![0; BLOCK], Instant::now());
+    let mut block = vec![0; BLOCK];
+    let start = Instant::now();
     for _ in (0..bytes).step_by(BLOCK) {
         transport.write_all(&block).await?;
     }

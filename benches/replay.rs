@@ -82,7 +82,8 @@ struct Replay<'a> {
 impl Replay<'_> {
     /// A writer begins each change from the head as it was after its last one.
     async fn write(&self, checkout: PathBuf, seed: u64) -> Result<()> {
-        let (mut dice, checkout) = (fastrand::Rng::with_seed(seed), &checkout);
+        let mut dice = fastrand::Rng::with_seed(seed);
+        let checkout = &checkout;
         let update = async || {
             git(checkout, "fetch -q origin").await?;
             git(checkout, "reset -q --hard origin/main").await
@@ -157,7 +158,8 @@ async fn audit(checkout: &Path, ledger: &[(Commit, Submission, Duration)]) -> Re
                 "{head} has lost an edit"
             );
         } else if let Submission::Rejected { .. } = outcome {
-            let (before, after) = (ledger[..n].iter().rev(), ledger[n..].iter());
+            let before = ledger[..n].iter().rev();
+            let after = ledger[n..].iter();
             let mut is_clean = true;
             for head in before.filter_map(head).take(2).chain(after.filter_map(head).take(1)) {
                 is_clean &= merged(head.as_str(), work.as_str()).await?.is_some();
@@ -174,10 +176,12 @@ async fn replay(
     pause: Duration,
     is_queued: bool,
 ) -> Result<Vec<Duration>> {
-    let (scratch, ledger) = (tempfile::tempdir()?, Arc::new(Ledger::default()));
-    let (scratch, (start, changes)) =
-        (scratch.path(), commits.split_first().context("no history")?);
-    let (history, plain) = (history.display(), scratch.join("plain"));
+    let scratch = tempfile::tempdir()?;
+    let ledger = Arc::new(Ledger::default());
+    let scratch = scratch.path();
+    let (start, changes) = commits.split_first().context("no history")?;
+    let history = history.display();
+    let plain = scratch.join("plain");
     git(scratch, "init -q --bare -b main plain").await?;
     git(&plain, &format!("fetch -q {history} {start}:refs/heads/main")).await?;
     let upstream = Upstream { location: plain.display().to_string(), token: None };
@@ -190,8 +194,9 @@ async fn replay(
     let visitor = ledger.clone();
     let server = tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
-            let (repository, visitor, _) =
-                (repository.clone(), visitor.clone(), stream.set_nodelay(true));
+            let repository = repository.clone();
+            let visitor = visitor.clone();
+            let _ = stream.set_nodelay(true);
             tokio::spawn(async move { repository.serve(stream, visitor).await });
         }
     });
@@ -199,15 +204,17 @@ async fn replay(
         git(scratch, &format!("clone -q --reference {history} {url} {writer}")).await?;
     }
 
-    let (done, began) = (watch::Sender::new(vec![false; changes.len()]), Instant::now());
+    let done = watch::Sender::new(vec![false; changes.len()]);
+    let began = Instant::now();
     let replay = Replay { changes, pause, done, tally: Mutex::default(), is_queued };
     let writers = (0..WRITERS).map(|n| replay.write(scratch.join(n.to_string()), n as u64));
     futures::future::try_join_all(writers).await?;
     let rate = changes.len() as f64 / began.elapsed().as_secs_f64();
     server.abort();
 
-    let (Tally { dependent, pushes, stale, conflicts, landed, .. }, ledger) =
-        (std::mem::take(&mut *lock(&replay.tally)), std::mem::take(&mut *lock(&ledger.0)));
+    let Tally { dependent, pushes, stale, conflicts, landed, .. } =
+        std::mem::take(&mut *lock(&replay.tally));
+    let ledger = std::mem::take(&mut *lock(&ledger.0));
     git(&target, "fsck --full").await?;
     let is_twin = |work: &String| {
         ledger
@@ -240,7 +247,8 @@ pub(crate) async fn run(history: &Path, count: u32) -> Result<()> {
     let history = &history.canonicalize()?;
     let commits =
         git(history, &format!("rev-list --first-parent --reverse -{} HEAD", count + 1)).await?;
-    let (commits, mut times) = (Vec::from_iter(commits.lines()), Vec::new());
+    let commits = Vec::from_iter(commits.lines());
+    let mut times = Vec::new();
     println!(
         "| {:22} | Mean rest | Pushes |  Stale | Conflict | Changes/s | Dependent | Files differ |",
         format!("{} changes", commits.len() - 1)

@@ -21,12 +21,14 @@ fn resident_mib() -> Result<f64> {
 
 pub(crate) async fn run(bench: &Bench, load: Duration) -> Result<()> {
     let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()])?;
-    let (chain, private) = (bench.home.join("tls.pem"), bench.home.join("tls.key"));
+    let chain = bench.home.join("tls.pem");
+    let private = bench.home.join("tls.key");
     std::fs::write(&chain, made.cert.pem())?;
     std::fs::write(&private, made.signing_key.serialize_pem())?;
     let listen = Listen::on(([127, 0, 0, 1], 0)).tls(&chain, private);
     let server = Server::of(Api::new(&bench.runtime)?)?.listen(listen)?;
-    let (url, key) = (server.url(), bench.runtime.keys().create(Role::Operator).await?.secret);
+    let url = server.url();
+    let key = bench.runtime.keys().create(Role::Operator).await?.secret;
     tokio::spawn(server.run());
     let connect = || Runtime::connect(&url).key(&*key).authority(&chain);
 
@@ -35,8 +37,8 @@ pub(crate) async fn run(bench: &Bench, load: Duration) -> Result<()> {
     let root = reqwest::Certificate::from_pem(made.cert.pem().as_bytes())?;
     let http = reqwest::Client::builder().no_proxy().tls_certs_only([root]).build()?;
     let by_http = async || {
-        let (began, path) =
-            (Instant::now(), format!("{url}/v1/sandboxes/{}/commands", sandbox.id()));
+        let began = Instant::now();
+        let path = format!("{url}/v1/sandboxes/{}/commands", sandbox.id());
         let request =
             http.post(path).bearer_auth(&key).body(json!({ "command": TRUE }).to_string());
         ensure!(request.send().await?.text().await?.parse::<Value>()?["code"] == 0);
@@ -64,7 +66,8 @@ pub(crate) async fn run(bench: &Bench, load: Duration) -> Result<()> {
     let sandboxes = try_join_all((0..SANDBOXES).map(|_| bench.create())).await?;
     let attach =
         async |n: usize| connect().await?.sandboxes().get(sandboxes[n % SANDBOXES].id()).await;
-    let (handles, began) = (try_join_all((0..CLIENTS).map(attach)).await?, Instant::now());
+    let handles = try_join_all((0..CLIENTS).map(attach)).await?;
+    let began = Instant::now();
     let clients = handles.into_iter().map(|sandbox| {
         tokio::spawn(async move {
             let mut times = Vec::new();
@@ -75,7 +78,8 @@ pub(crate) async fn run(bench: &Bench, load: Duration) -> Result<()> {
             anyhow::Ok(times)
         })
     });
-    let (clients, mut memory) = (Vec::from_iter(clients), Vec::new());
+    let clients = Vec::from_iter(clients);
+    let mut memory = Vec::new();
     for sixth in 1..=6 {
         tokio::time::sleep_until((began + load * sixth / 6).into()).await;
         memory.push(format!("{:.0}", resident_mib()?));

@@ -21,9 +21,11 @@ pub(crate) async fn run(bench: &Bench) -> Result<()> {
     bench.runtime.workspaces().create("large").upstream(project.to_string_lossy()).await?;
     let began = Instant::now();
     let first = bench.runtime.sandboxes().create(&bench.template).workspace("large").await?;
-    let (checkout, sandboxes) = (began.elapsed(), [first.fork().await?, first]);
+    let checkout = began.elapsed();
+    let sandboxes = [first.fork().await?, first];
 
-    let (mut submits, mut syncs) = (Vec::new(), Vec::new());
+    let mut submits = Vec::new();
+    let mut syncs = Vec::new();
     for (n, sandbox) in (0..bench.samples).zip(sandboxes.iter().cycle()) {
         let file = |n| format!("part{}/module{}/file{}.py", n % 10, n % 250, n % 5000);
         let files = [0, 1, 2].map(|k| file(3 * n + k)).join(" ");

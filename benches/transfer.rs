@@ -15,9 +15,11 @@ use crate::{Bench, raw};
 const BLOCK: usize = 1 << 20;
 
 pub(crate) async fn run(bench: &Bench, size: Size) -> Result<()> {
-    let (bytes, from, back) =
-        (size.as_mib() << 20, bench.home.join("from"), bench.home.join("back"));
-    let (mut block, mut file) = (vec![0; BLOCK], fs::File::create(&from)?);
+    let bytes = size.as_mib() << 20;
+    let from = bench.home.join("from");
+    let back = bench.home.join("back");
+    let mut block = vec![0; BLOCK];
+    let mut file = fs::File::create(&from)?;
     fs::File::open("/dev/urandom")?.read_exact(&mut block)?;
     (0..size.as_mib()).try_for_each(|_| file.write_all(&block))?;
     file.sync_all()?;
@@ -38,11 +40,13 @@ pub(crate) async fn run(bench: &Bench, size: Size) -> Result<()> {
 
     // This makes the peak start again from the present.
     fs::write("/proc/self/clear_refs", "5")?;
-    let (before, start) = (peak_kib()?, Instant::now());
+    let before = peak_kib()?;
+    let start = Instant::now();
     files.upload(&from, "/file").await?;
     let inward = start.elapsed();
     files.download("/file", &back).await?;
-    let (disk, added) = ([inward, start.elapsed() - inward], peak_kib()?.saturating_sub(before));
+    let disk = [inward, start.elapsed() - inward];
+    let added = peak_kib()?.saturating_sub(before);
     ensure!(std::process::Command::new("cmp").args([&from, &back]).status()?.success());
 
     println!("| {:34} | {:>12} | {:>12} |", format!("MB/s for {size}"), "In", "Out");

@@ -40,7 +40,8 @@ async fn blocking(work: impl FnOnce() -> io::Result<()> + Send + 'static) -> Res
 }
 
 fn copy_with_holes(from: &File, to: &File) -> io::Result<()> {
-    let (mut at, mut buffer) = (0, vec![0; 1 << 20]);
+    let mut at = 0;
+    let mut buffer = vec![0; 1 << 20];
     loop {
         at = match seek(from, SeekFrom::Data(at)) {
             Err(Errno::NXIO) => return to.set_len(from.metadata()?.len()),
@@ -68,12 +69,15 @@ impl Storage for Flat {
     }
 
     async fn clone_file(&self, from: &File, to: &Path) -> Result<()> {
-        let (from, to) = (from.try_clone()?, File::create_new(to)?);
+        let from = from.try_clone()?;
+        let to = File::create_new(to)?;
         blocking(move || copy_with_holes(&from, &to)).await
     }
 
     async fn publish(&self, draft: &Volume, volume: &Volume) -> Result<()> {
-        let (from, to, root) = (self.path(draft), self.path(volume), self.root.clone());
+        let from = self.path(draft);
+        let to = self.path(volume);
+        let root = self.root.clone();
         blocking(move || {
             for file in fs::read_dir(&from)? {
                 File::open(file?.path())?.sync_all()?;
@@ -86,7 +90,8 @@ impl Storage for Flat {
     }
 
     async fn remove(&self, volume: &Volume) -> Result<()> {
-        let (path, root) = (self.path(volume), self.root.clone());
+        let path = self.path(volume);
+        let root = self.root.clone();
         blocking(move || {
             // It goes in one step. What a crash leaves of it is scratch, which the runtime clears.
             let bin = tempfile::Builder::new().prefix("scratch.bin-").tempdir_in(root)?;
@@ -99,7 +104,8 @@ impl Storage for Flat {
     }
 
     async fn list(&self, shelf: Shelf) -> Result<Vec<Volume>> {
-        let (prefix, mut volumes) = (format!("{}.", shelf.name()), Vec::new());
+        let prefix = format!("{}.", shelf.name());
+        let mut volumes = Vec::new();
         for entry in fs::read_dir(&self.root)? {
             if let Some(key) = entry?.file_name().to_string_lossy().strip_prefix(&prefix) {
                 volumes.push(Volume::new(shelf, key)?);

@@ -16,7 +16,8 @@ async fn main() -> Result<()> {
     let teammate = Permissions::new().workspaces(["shop"]).notebooks(["team"]);
     runtime.agents().set("alice", teammate.clone().notebooks(["team", "alice"])).await?;
     runtime.agents().set("bob", teammate.paths(["docs"])).await?;
-    let (alice, bob) = (runtime.agent("alice")?, runtime.agent("bob")?);
+    let alice = runtime.agent("alice")?;
+    let bob = runtime.agent("bob")?;
 
     let hers = alice.sandboxes().create(&tools).name("checkout-page").workspace("shop").await?;
     run(&hers, "mkdir docs; echo 'Shipping is free.' > docs/terms").await?;

@@ -28,8 +28,10 @@ pub(crate) fn list(image: &[u8]) -> Listing {
     let superblock = &image[1024..];
     assert_eq!(number(superblock, 0, 4), 0xe0f5_e1e2);
     assert_eq!(number(superblock, 36, 4) * BLOCK, image.len());
-    let (inodes, root) = (number(superblock, 40, 4) * BLOCK, number(superblock, 14, 2));
-    let (mut listing, mut left) = (Listing::new(), vec![(Vec::new(), root, root)]);
+    let inodes = number(superblock, 40, 4) * BLOCK;
+    let root = number(superblock, 14, 2);
+    let mut listing = Listing::new();
+    let mut left = vec![(Vec::new(), root, root)];
     while let Some((path, id, parent)) = left.pop() {
         let (kind, content) = inode(image, inodes + id * 32);
         let entry = match kind {
@@ -56,7 +58,8 @@ pub(crate) fn list(image: &[u8]) -> Listing {
 /// The type and the content of the inode at this offset.
 fn inode(image: &[u8], at: usize) -> (usize, Vec<u8>) {
     let field = |offset, width| number(image, at + offset, width);
-    let (size, is_inline) = (field(8, 8), field(0, 2) >> 1 == 2);
+    let size = field(8, 8);
+    let is_inline = field(0, 2) >> 1 == 2;
     let inline = if is_inline { size % BLOCK } else { 0 };
     let tail = at + 64 + field(2, 2).checked_sub(1).map_or(0, |words| 12 + 4 * words);
     assert!(tail % BLOCK + inline <= BLOCK, "inline data crosses a block");

@@ -58,7 +58,8 @@ pub fn lay_out(directory: &Path, layers: &[Vec<u8>]) {
 
 /// Adds a blob to an OCI layout, and returns its descriptor.
 pub fn store(directory: &Path, blob: &[u8]) -> serde_json::Value {
-    let (path, digest) = (directory.join("blobs/sha256"), digest(blob));
+    let path = directory.join("blobs/sha256");
+    let digest = digest(blob);
     fs::create_dir_all(&path).unwrap();
     fs::write(path.join(&digest["sha256:".len()..]), blob).unwrap();
     serde_json::json!({ "digest": digest, "size": blob.len() })

@@ -98,7 +98,8 @@ fn manifest(package: &Path) -> Result<String, Box<dyn Error>> {
     dependencies["space-protocol"] = toml::toml! { path = "protocol" }.into();
     let version = env::var("CARGO_PKG_VERSION")?;
     let source = |path: &str| package.join(path).to_string_lossy().into_owned();
-    let (library, daemon) = (source("src/lib.rs"), source("src/daemon/main.rs"));
+    let library = source("src/lib.rs");
+    let daemon = source("src/daemon/main.rs");
     let manifest = toml::toml! {
         dependencies = dependencies
         [workspace]

@@ -30,6 +30,8 @@ jobs:
             run: |
               cargo run --bin space -- --backend firecracker setup
               cargo xtask lab
+          - name: Public API
+            run: cargo xtask api
           - name: Packages
             run: cargo xtask package
     steps:

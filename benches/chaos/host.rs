@@ -104,8 +104,9 @@ impl Host {
             .detached(true)
             .spawn()
             .await?;
-        let (port, socket, lab) =
-            (port(child.stdout.take()).await?, self.directory.join("socket"), lab.clone());
+        let port = port(child.stdout.take()).await?;
+        let socket = self.directory.join("socket");
+        let lab = lab.clone();
         let _ = std::fs::remove_file(&socket);
         let listener = UnixListener::bind(&socket)?;
         tokio::spawn(async move {

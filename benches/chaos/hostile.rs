@@ -90,7 +90,8 @@ struct Actor {
 #[async_trait]
 impl Machine for Actor {
     async fn connect(&self) -> Result<Box<dyn Transport>, Error> {
-        let ((host, guest), script) = (tokio::io::duplex(256 << 10), self.script);
+        let (host, guest) = tokio::io::duplex(256 << 10);
+        let script = self.script;
         let act = act(script, guest, self.has_met.swap(true, Ordering::Relaxed));
         tokio::spawn(self.end.clone().run_until_cancelled_owned(act));
         Ok(Box::new(host))
@@ -116,11 +117,13 @@ impl Machine for Actor {
 
 /// Keeps to the protocol until the first call of a user.
 async fn act(script: Script, mut wire: DuplexStream, has_met: bool) -> io::Result<()> {
-    let (tag, cue) = (OnceLock::new(), CancellationToken::new());
+    let tag = OnceLock::new();
+    let cue = CancellationToken::new();
     if !has_met {
         let note_tag = |greeting: &[u8]| _ = tag.get_or_init(|| greeting[52..60].to_vec());
         let started = |channel| _ = tokio::spawn(serve(script, channel, cue.clone()));
-        let (mut listener, wire) = (Listener::default(), InspectWriter::new(&mut wire, note_tag));
+        let mut listener = Listener::default();
+        let wire = InspectWriter::new(&mut wire, note_tag);
         cue.run_until_cancelled(listener.serve(wire, started)).await.transpose()?;
     }
     let flood = match script {
@@ -165,8 +168,8 @@ async fn answer(
     match script {
         Script::HugeReply => return call.write_all(&[0, 255, 255, 255, 255]).await,
         Script::Listing => loop {
-            let (name, (mode, size, owner, modified, changed, target)) =
-                (ZEROS[..255].into(), Default::default());
+            let name = ZEROS[..255].into();
+            let (mode, size, owner, modified, changed, target) = Default::default();
             let entry = Entry { name, mode, size, owner, modified, changed, target };
             packet::send(call, &Reply::Entries(vec![entry; 256])).await?;
         },
@@ -243,7 +246,8 @@ pub(crate) async fn run(home: &Path, plan: &Plan) -> Result<()> {
             cast.push((*script, runtime.sandboxes().create("small").await?));
         }
         footprint::trim()?;
-        let (before, is_over) = (footprint::status("VmRSS")?, AtomicBool::new(false));
+        let before = footprint::status("VmRSS")?;
+        let is_over = AtomicBool::new(false);
         let misbehave = async {
             let endings = try_join_all(cast.iter().map(|(script, it)| provoke(*script, it))).await;
             is_over.store(true, Ordering::Relaxed);
@@ -261,7 +265,8 @@ pub(crate) async fn run(home: &Path, plan: &Plan) -> Result<()> {
         };
         let (endings, times) = tokio::try_join!(misbehave, work)?;
         let cost = footprint::status("VmHWM")?.saturating_sub(before) >> 10;
-        let (cast, slowest) = (format!("{scripts:?}"), times.iter().max().context("none ran")?);
+        let cast = format!("{scripts:?}");
+        let slowest = times.iter().max().context("none ran")?;
         println!(
             "{cast:30}{cost:7} MiB{:10}{:9} ms  {}",
             times.len(),

@@ -113,7 +113,8 @@ impl Expected {
             files.read_to_string("/number"),
             files.read_to_string("/dev/shm/number")
         )?;
-        let (number, has_booted) = (disk.trim().parse()?, memory.trim() == BOOTED);
+        let number = disk.trim().parse()?;
+        let has_booted = memory.trim() == BOOTED;
         ensure!(self.numbers.contains(&number), "its synced file has {number}, and not {self:?}");
         ensure!(has_booted || memory == disk, "its disk has {disk} and its memory {memory}");
         Ok(Self { numbers: [number].into(), may_have_booted: has_booted })
@@ -151,7 +152,8 @@ impl Ledger {
         if random.u8(..8) == 0 {
             return project::edit(runtime, self.last).await.map(|()| Operation::Apply);
         }
-        let (name, has_room) = (format!("box-{}", self.last), self.sandboxes.len() < MAX_SANDBOXES);
+        let name = format!("box-{}", self.last);
+        let has_room = self.sandboxes.len() < MAX_SANDBOXES;
         let has_spare = self.sandboxes.len() > 1;
         let checkpoint = random.choice(&self.checkpoints).map(|(id, _)| *id);
         let Some((chosen, entry)) = random.choice(&mut self.sandboxes) else {
@@ -196,8 +198,8 @@ impl Ledger {
             }
             Operation::Fork { name, .. } => drop(self.sandboxes.insert(name, new(present))),
             Operation::Rewind(name, to) => {
-                let (to, entry) =
-                    (saved(to)?, self.sandboxes.get_mut(&name).context("it is known")?);
+                let to = saved(to)?;
+                let entry = self.sandboxes.get_mut(&name).context("it is known")?;
                 if is_doubtful { entry.expected.allow(&to) } else { entry.expected = to }
             }
             Operation::Checkpoint(_) => {

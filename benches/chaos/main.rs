@@ -157,7 +157,8 @@ struct Run<'a> {
 }
 
 async fn run(host: &Host, plan: &Plan) -> Result<()> {
-    let (began, runtime) = (Instant::now(), host.start().await?);
+    let began = Instant::now();
+    let runtime = host.start().await?;
     println!("seed {}, on {} and {}", plan.seed, runtime.isolation(), runtime.storage().name);
     if !host.can_fill() {
         ensure!(plan.only != Some(Blow::Fill), "a filesystem of its own needs root");
@@ -180,8 +181,8 @@ async fn run(host: &Host, plan: &Plan) -> Result<()> {
                 .map(|(_, count)| count)
                 .sum()
         };
-        let (kills, cuts) =
-            (plan.kills.saturating_sub(count(false)), plan.power_cuts.saturating_sub(count(true)));
+        let kills = plan.kills.saturating_sub(count(false));
+        let cuts = plan.power_cuts.saturating_sub(count(true));
         if kills + cuts == 0 {
             // By chance, a short run may have had no apply that came through, or no recovery.
             if plan.kills < FULL_RUN || plan.only.is_some() || run.has_made_every_check() {
@@ -242,7 +243,8 @@ impl Run<'_> {
             let census: SandboxCount = self.host.perform(Job::SandboxCount).await?;
             ensure!(census.vmms.contains(&pid), "the census does not see a VMM");
         }
-        let (listed, mut subjects) = (self.runtime.sandboxes().list().await?, operation.subjects());
+        let listed = self.runtime.sandboxes().list().await?;
+        let mut subjects = operation.subjects();
         // Only a VMM that the operation uses or starts is killed.
         let bystanders = listed
             .iter()
@@ -251,12 +253,15 @@ impl Run<'_> {
         if blow == Blow::Power {
             subjects.extend(bystanders.filter_map(|info| info.name.clone()).collect::<Vec<_>>());
         }
-        let (kind, share) = (operation.kind(), self.random.f64());
+        let kind = operation.kind();
+        let share = self.random.f64();
         // A missing fsync shows best just after the reply.
         let (reach, strikes_after) =
             if blow == Blow::Power { (2.0, true) } else { (1.25, self.random.u8(..3) == 0) };
         let delay = self.durations.get(&kind).map_or(PATIENCE, |last| last.mul_f64(reach * share));
-        let (runtime, sent, began) = (self.runtime.clone(), operation.clone(), Instant::now());
+        let runtime = self.runtime.clone();
+        let sent = operation.clone();
+        let began = Instant::now();
         let mut work = tokio::spawn(async move { sent.perform(&runtime).await });
         let mut reply = timeout(delay, &mut work).await.ok();
         if let Some(reply) = &reply {

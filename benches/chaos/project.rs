@@ -75,7 +75,8 @@ impl Project {
             listing.into_iter().partition(|(name, _)| name.starts_with("same-"));
         let numbers: BTreeSet<_> = same.values().collect();
         ensure!(same.len() == FILES && numbers.len() == 1, "{} files have {numbers:?}", same.len());
-        let (number, added) = (same["same-1"].parse()?, BTreeSet::from_iter(added.into_keys()));
+        let number = same["same-1"].parse()?;
+        let added = BTreeSet::from_iter(added.into_keys());
         ensure!(added.iter().all(|name| name.starts_with("added-")), "it has {added:?}");
         ensure!(added.is_superset(&self.added), "{:?} are lost", self.added.difference(&added));
         match attempt {

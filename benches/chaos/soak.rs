@@ -42,15 +42,19 @@ const ALLOWED: [(&str, u64); 9] = [
 async fn count(home: &Path, storage: &dyn Storage) -> Result<[u64; 9]> {
     footprint::trim()?;
     // These come first, as looking at the storage starts threads.
-    let (descriptors, threads) = (footprint::descriptors()?, footprint::status("Threads")?);
+    let descriptors = footprint::descriptors()?;
+    let threads = footprint::status("Threads")?;
     let mut volumes = 0;
     for shelf in Shelf::ALL {
         volumes += storage.list(*shelf).await?.len() as u64;
     }
     ensure!(volumes > 0, "the template is not counted");
-    let (children, sqlite) = (footprint::children()?, footprint::sqlite_heap());
-    let (heap, resident) = (footprint::heap() - sqlite, footprint::status("RssAnon")?);
-    let (stored, rest) = (storage.used().await?.as_bytes() >> 10, size(home)? >> 10);
+    let children = footprint::children()?;
+    let sqlite = footprint::sqlite_heap();
+    let heap = footprint::heap() - sqlite;
+    let resident = footprint::status("RssAnon")?;
+    let stored = storage.used().await?.as_bytes() >> 10;
+    let rest = size(home)? >> 10;
     Ok([descriptors, threads, children, volumes, heap, sqlite, resident, stored, rest])
 }
 
@@ -74,9 +78,11 @@ async fn check(sandbox: &Sandbox, mark: &str) -> Result<()> {
 
 /// One sandbox from its creation to its end. Returns what was done to it.
 async fn live(runtime: &Runtime, number: u64, seed: u64) -> Result<Vec<&'static str>> {
-    let (mut random, mark) = (Rng::with_seed(seed << 32 | number), number.to_string());
+    let mut random = Rng::with_seed(seed << 32 | number);
+    let mark = number.to_string();
     let policy = Policy::new().allow(Rule::host(HOST).secret("TOKEN").plain_http());
-    let (create, is_durable) = (runtime.sandboxes().create(TEMPLATE).policy(policy), random.bool());
+    let create = runtime.sandboxes().create(TEMPLATE).policy(policy);
+    let is_durable = random.bool();
     let sandbox = if is_durable { create.name(format!("life-{number}")) } else { create }.await?;
     sandbox.fs().write("/mark", &mark).await?;
     let mut done = Vec::new();
@@ -124,7 +130,8 @@ async fn live(runtime: &Runtime, number: u64, seed: u64) -> Result<Vec<&'static 
 
 pub(crate) async fn run(home: &Path, plan: &Plan, lives: u64) -> Result<()> {
     footprint::keep_no_spare();
-    let (storage, origin) = (space_store::open(home)?, Origin::start("sk-soak").await?);
+    let storage = space_store::open(home)?;
+    let origin = Origin::start("sk-soak").await?;
     let network = Network::new().route(format!("{HOST}:80"), origin.http);
     let network = network.secret("TOKEN", SecretSource::command(["echo", "sk-soak"]));
     let builder = Runtime::builder().home(home).network(network);
@@ -152,7 +159,9 @@ pub(crate) async fn run(home: &Path, plan: &Plan, lives: u64) -> Result<()> {
         count(home, &*storage).await
     };
     pass(0..WARM_UP).await?;
-    let (before, began, mut tally) = (at_rest().await?, Instant::now(), BTreeMap::new());
+    let before = at_rest().await?;
+    let began = Instant::now();
+    let mut tally = BTreeMap::new();
     for step in pass(WARM_UP..WARM_UP + lives).await? {
         *tally.entry(step).or_insert(0) += 1;
     }

@@ -106,7 +106,8 @@ impl Victim {
     }
 
     fn fill(&self) -> Result<()> {
-        let (ballast, mut length) = (fs::File::create(self.ballast())?, 0);
+        let ballast = fs::File::create(self.ballast())?;
+        let mut length = 0;
         let mut part = 1 << 36;
         while part >= 4096 {
             let stat = rustix::fs::fstatvfs(&ballast)?;
@@ -129,13 +130,15 @@ impl Victim {
             .wait(crate::PATIENCE)
             .open()
             .await?;
-        let (server, socket) = (space_server::Server::bind(&runtime)?, self.home.join("socket"));
+        let server = space_server::Server::bind(&runtime)?;
+        let socket = self.home.join("socket");
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         println!("{}", listener.local_addr()?.port());
         let mut relays = JoinSet::new();
         let accept = async {
             while let Ok((mut client, _)) = listener.accept().await {
-                let (_, server) = (client.set_nodelay(true), UnixStream::connect(&socket).await);
+                let _ = client.set_nodelay(true);
+                let server = UnixStream::connect(&socket).await;
                 relays.spawn(async move {
                     tokio::io::copy_bidirectional(&mut client, &mut server?).await
                 });
@@ -157,7 +160,8 @@ impl Victim {
             .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse::<u32>().ok())
         {
             let read = |name| fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap_or_default();
-            let (limits, stat) = (read("limits"), read("stat"));
+            let limits = read("limits");
+            let stat = read("stat");
             let limit = limits.lines().find_map(|line| {
                 line.strip_prefix("Max file locks")?.split_whitespace().next()?.parse().ok()
             });

@@ -26,7 +26,8 @@ fn mend(archive: &mut [u8]) {
 fn export(index: &[u8]) -> Vec<u8> {
     let [index, chunk] = [index, &[1; 4096]].map(|it| zstd::bulk::compress(it, 1).unwrap());
     let index = [format!("space-parcel 1 {}\n", digest(&index)).as_bytes(), &index].concat();
-    let (name, mut archive) = (&digest(&[1; 4096])[7..], tar::Builder::new(Vec::new()));
+    let name = &digest(&[1; 4096])[7..];
+    let mut archive = tar::Builder::new(Vec::new());
     let key = format!("chunks/{}/{name}", &name[..2]);
     for (key, content) in [("sandboxes/exported", index), (&key, chunk)] {
         let mut header = tar::Header::new_ustar();
@@ -49,7 +50,8 @@ async fn receive(archive: &Path) -> space_core::Result<()> {
 
 fn copy_out(stream: &[u8]) {
     let home = scratch();
-    let (outside, to) = (home.path().join("o"), home.path().join("to"));
+    let outside = home.path().join("o");
+    let to = home.path().join("to");
     fs::create_dir(&outside).unwrap();
     let before = outside.metadata().unwrap().permissions().mode();
     // A directory that its owner cannot enter would stay behind.

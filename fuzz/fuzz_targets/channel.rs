@@ -97,7 +97,8 @@ impl Pipe {
 }
 
 libfuzzer_sys::fuzz_target!(|steps: Vec<Step<'_>>| {
-    let (_context, ends) = (TOKIO.enter(), Ends::default());
+    let _context = TOKIO.enter();
+    let ends = Ends::default();
     let [(to_host, hosts), (to_guest, guests)] = [unbounded_channel(), unbounded_channel()];
     let connect = || {
         [&to_host, &to_guest].map(|side| {
@@ -111,13 +112,16 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<Step<'_>>| {
     let mut wires = connect();
     let [_, answer] = [HOST, GUEST].map(|side| (turn(), carry(&mut wires, side, 100)).1);
     turn();
-    let (tag, channels) = (&answer[52..60], ends.take().map(Option::unwrap));
+    let tag = &answer[52..60];
+    let channels = ends.take().map(Option::unwrap);
     let frame = |kind: u8, stream: u8, payload: &[u8]| {
         let length = u32::try_from(payload.len()).unwrap().to_le_bytes();
         [&[kind % 9, stream, 0, 0, 0][..], &length, payload, tag].concat()
     };
 
-    let (mut pipes, mut is_honest, mut guests) = (Vec::<Pipe>::new(), true, 0);
+    let mut pipes = Vec::<Pipe>::new();
+    let mut is_honest = true;
+    let mut guests = 0;
     let accept = |pipes: &mut Vec<Pipe>| {
         for channel in &channels {
             while let Some(Some(stream)) = channel.accept().now_or_never() {

@@ -66,17 +66,20 @@ static WORLD: LazyLock<(Arc<World>, Authority)> = LazyLock::new(|| {
 async fn exchange(world: &Arc<World>, authority: &Authority, port: u16, sent: &[u8]) -> Vec<u8> {
     let hooks =
         Hooks { dialer: Some(world.clone()), credentials: Some(world.clone()), ..Hooks::default() };
-    let (logs, network) = (scratch(), Network::new().proxy("http://unused.test:1").no_proxy("*"));
+    let logs = scratch();
+    let network = Network::new().proxy("http://unused.test:1").no_proxy("*");
     let gateway = Gateway::new(network, hooks, logs.path().into()).await.unwrap();
     let sandbox = SandboxId::from_bytes([1; 16]);
     let subject = Subject { namespace: Name::default(), sandbox, log: "log".into() };
-    let (gate, mut rights) = (Gate::new(gateway, subject, world.clone()), Rights::default());
+    let gate = Gate::new(gateway, subject, world.clone());
+    let mut rights = Rights::default();
     let rule = || Rule::host(HOST).ports(80..=81);
     let echoes = rule().paths(["/echo/**", "/packed/**", "/socket"]).secret("T").plain_http();
     rights.set_policy(Policy::new().allow(echoes).deny(rule().tools(["rm*"])));
     gate.set_rights(&rights);
 
-    let ((mut ours, theirs), mut received) = (tokio::io::duplex(1 << 20), Vec::new());
+    let (mut ours, theirs) = tokio::io::duplex(1 << 20);
+    let mut received = Vec::new();
     ours.write_all(sent).await.unwrap();
     let both = async {
         tokio::join!(gate.carry(authority, HOST, port, theirs), ours.read_to_end(&mut received))

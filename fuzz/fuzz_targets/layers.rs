@@ -82,7 +82,9 @@ fn target(to: Place, is_absolute: bool) -> String {
 fn pack(changes: &[(Place, Change)]) -> Vec<u8> {
     let mut layer = tar::Builder::new(Vec::new());
     for (place, change) in changes {
-        let (mut path, mut content, mut link) = (place.names(), Vec::new(), None);
+        let mut path = place.names();
+        let mut content = Vec::new();
+        let mut link = None;
         let mut header = tar::Header::new_gnu();
         header.set_entry_type(EntryType::Regular);
         match *change {
@@ -110,7 +112,8 @@ fn pack(changes: &[(Place, Change)]) -> Vec<u8> {
 }
 
 libfuzzer_sys::fuzz_target!(|layers: [Vec<(Place, Change)>; 3]| {
-    let (directory, mut model) = (scratch(), Model::new());
+    let directory = scratch();
+    let mut model = Model::new();
     lay_out(directory.path(), &layers.each_ref().map(|changes| pack(changes)));
     let imported = import("oci", directory.path());
     let is_plain = layers.iter().enumerate().all(|(layer, changes)| {

@@ -13,7 +13,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         return;
     }
     let mut layer = tar::Builder::new(Vec::new());
-    let (directory, mut header) = (scratch(), tar::Header::new_gnu());
+    let directory = scratch();
+    let mut header = tar::Header::new_gnu();
     header.set_mode(0o644);
     header.set_size(0);
     layer.append_data(&mut header, "file", &[][..]).unwrap();

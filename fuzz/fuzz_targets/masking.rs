@@ -34,7 +34,8 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<&[u8]>, Vec<Piece<'_>>, Vec<u8>)| {
     let mut masker = Masker::new(masks.collect());
     let whole = masker.whole(&text);
 
-    let (mut rest, mut masked) = (text.clone(), Vec::new());
+    let mut rest = text.clone();
+    let mut masked = Vec::new();
     for cut in cuts {
         masked.extend(masker.push(rest.split_to(usize::from(cut % 32).min(rest.len())), false));
     }

@@ -19,7 +19,8 @@ static ALL_BUT_ADMIN: LazyLock<Policy> =
 /// The first segment as a server finds it, which decodes so often and may do what some servers do.
 fn top(path: &str, decodings: u8, backslashes: bool, parameters: bool, merges: bool) -> Vec<u8> {
     let decode = |text: Vec<u8>, _| percent_decode(&text).collect();
-    let (path, mut segments) = ((0..decodings).fold(path.into(), decode), Vec::new());
+    let path = (0..decodings).fold(path.into(), decode);
+    let mut segments = Vec::new();
     for segment in path.split(|byte| *byte == b'/' || backslashes && *byte == b'\\').skip(1) {
         match segment.split(|byte| parameters && *byte == b';').next().unwrap() {
             b"." => {}
@@ -34,7 +35,8 @@ fn top(path: &str, decodings: u8, backslashes: bool, parameters: bool, merges: b
 fn check_path(path: &str, call: &Call) {
     let question = Question { host: "example.test", port: 443, addresses: &[], call: Some(call) };
     let allows = |policy| judge::verdict(policy, question).effect == Effect::Allow;
-    let (is_public, is_harmless) = (allows(&PUBLIC_ONLY), allows(&ALL_BUT_ADMIN));
+    let is_public = allows(&PUBLIC_ONLY);
+    let is_harmless = allows(&ALL_BUT_ADMIN);
     for way in 0..24 {
         let top = top(path, way / 8, way & 1 > 0, way & 2 > 0, way & 4 > 0);
         assert!(!is_public || way < 8 || top == b"p", "way {way} leads out");

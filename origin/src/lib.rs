@@ -56,12 +56,13 @@ struct State {
 impl Origin {
     /// Starts it, with a new authority. What is below `/private` needs `token`.
     pub async fn start(token: &str) -> Result<Self> {
-        let (mut root, directory) = (CertificateParams::default(), tempfile::tempdir()?);
+        let mut root = CertificateParams::default();
+        let directory = tempfile::tempdir()?;
         root.distinguished_name.push(DnType::CommonName, "Origin authority");
         (root.is_ca, root.key_usages) =
             (IsCa::Ca(BasicConstraints::Unconstrained), vec![KeyUsagePurpose::KeyCertSign]);
-        let (root, key) =
-            (CertifiedIssuer::self_signed(root, KeyPair::generate()?)?, KeyPair::generate()?);
+        let root = CertifiedIssuer::self_signed(root, KeyPair::generate()?)?;
+        let key = KeyPair::generate()?;
         std::fs::write(directory.path().join("ca.pem"), root.pem())?;
         let mut leaf = CertificateParams::new(["*.example.test".into()])?;
         leaf.use_authority_key_identifier_extension = true;
@@ -119,13 +120,15 @@ async fn listen(
     state: &Arc<State>,
     tls: Option<TlsAcceptor>,
 ) -> Result<(SocketAddr, AbortOnDropHandle<()>)> {
-    let (listener, state) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?, state.clone());
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    let state = state.clone();
     let address = listener.local_addr()?;
     let accept = async move {
         let mut connections = JoinSet::new();
         while let Ok((socket, _)) = listener.accept().await {
             while connections.try_join_next().is_some() {}
-            let (state, tls) = (state.clone(), tls.clone());
+            let state = state.clone();
+            let tls = tls.clone();
             connections.spawn(async move {
                 socket.set_nodelay(true)?;
                 match tls {

@@ -71,7 +71,8 @@ pub(crate) async fn answer(
     state: Arc<State>,
     mut request: Request<Incoming>,
 ) -> Result<Response<Body>> {
-    let (response, path) = (Response::builder(), request.uri().path().to_owned());
+    let response = Response::builder();
+    let path = request.uri().path().to_owned();
     let authorization =
         request.headers().get(header::AUTHORIZATION).map_or(Ok(""), |it| it.to_str())?.to_owned();
     let password =
@@ -94,7 +95,8 @@ pub(crate) async fn answer(
             response.header("x-echo", authorization).body(whole(text))?
         }
         "packed" => {
-            let (text, mut packed) = (describe(request).await?, Vec::new());
+            let text = describe(request).await?;
+            let mut packed = Vec::new();
             match rest {
                 "gzip" => GzipEncoder::new(text.as_bytes()).read_to_end(&mut packed).await?,
                 "br" => BrotliEncoder::new(text.as_bytes()).read_to_end(&mut packed).await?,
@@ -183,7 +185,8 @@ async fn describe(request: Request<Incoming>) -> Result<String> {
 
 /// Git's own server, by CGI.
 async fn git(state: &State, path: &str, request: Request<Incoming>) -> Result<Response<Body>> {
-    let ((head, body), mut command) = (request.into_parts(), tokio::process::Command::new("git"));
+    let (head, body) = request.into_parts();
+    let mut command = tokio::process::Command::new("git");
     command
         .arg("http-backend")
         .env("GIT_PROJECT_ROOT", state.directory.path())

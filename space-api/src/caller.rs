@@ -88,10 +88,10 @@ impl Caller {
         Err(Error::new(ErrorKind::PermissionDenied, message))
     }
 
-    /// Refuses an image to an agent, and a file of the host to all but an admin.
+    /// Checks the role for a source: an image needs an operator, and a file of the host an admin.
     pub fn check_source(&self, source: &str) -> Result<()> {
         let least = match image_file(source) {
-            _ if source.parse::<Name>().is_ok() => Role::Agent,
+            _ if source.parse::<Name>().is_ok() && source != "scratch" => Role::Agent,
             None => Role::Operator,
             Some(_) => Role::Admin,
         };
@@ -103,7 +103,7 @@ impl Caller {
         self.role() == Role::Admin || namespace == self.namespace.as_str()
     }
 
-    /// Whether a sandbox that it makes is durable. With no session, nothing could keep another alive.
+    /// Whether a new sandbox is durable: as `asked`, or else if it is named or there is no session.
     pub fn makes_durable(&self, is_named: bool, asked: Option<bool>) -> bool {
         asked.unwrap_or(is_named || self.session.is_none())
     }

@@ -28,7 +28,7 @@ pub(crate) struct Handoff {
     /// The agent that gets it
     #[arg(long, value_name = "AGENT")]
     to: String,
-    /// What that should know
+    /// A note for the receiving agent
     #[arg(short = 'm', long)]
     note: Option<String>,
     /// Pass on no more than the permissions in this TOML file
@@ -74,8 +74,8 @@ pub(crate) async fn manage(agents: &Agents, action: AgentAction, output: &Output
 
 pub(crate) async fn hand_off(runtime: &Runtime, options: Handoff, output: &Output) -> Result<()> {
     let Handoff { name, to, note, only, fork } = options;
-    let (only, sandbox) =
-        (only.as_deref().map(read).transpose()?, runtime.sandboxes().get(name).await?);
+    let only = only.as_deref().map(read).transpose()?;
+    let sandbox = runtime.sandboxes().get(name).await?;
     let request = fork.map_or_else(|| sandbox.hand_off(&to), |fork| sandbox.delegate(&to, fork));
     let request = only.into_iter().fold(request, |it, only| it.only(only));
     let grant = note.into_iter().fold(request, |it, note| it.note(note)).await?;

@@ -14,10 +14,10 @@ use crate::output::{Output, date, plain, print, remark, table};
 pub(crate) enum ApprovalAction {
     /// List them, and do not ask
     Ls,
-    /// Let one go on
+    /// Approve a pending request
     Approve {
         id: ApprovalId,
-        /// And all that its rule holds for the same host, method and tools, until the policy is set again
+        /// Also approve later requests with the same rule, host, method and tools, until the policy is set again
         #[arg(long)]
         always: bool,
     },
@@ -35,7 +35,8 @@ pub(crate) async fn perform(
     let (id, answer) = match action {
         None if is_attended => return attend(runtime).await,
         None | Some(ApprovalAction::Ls) => {
-            let (waiting, mut rows) = (runtime.approvals().list().await?, Vec::new());
+            let waiting = runtime.approvals().list().await?;
+            let mut rows = Vec::new();
             for it in &waiting {
                 rows.push([
                     it.id.to_string(),
@@ -66,8 +67,8 @@ async fn name(runtime: &Runtime, approval: &Approval) -> String {
 
 /// Asks about each request in turn, until the input ends.
 async fn attend(runtime: &Runtime) -> Result<()> {
-    let (mut events, mut lines) =
-        (runtime.events().await?, BufReader::new(tokio::io::stdin()).lines());
+    let mut events = runtime.events().await?;
+    let mut lines = BufReader::new(tokio::io::stdin()).lines();
     remark("waiting for requests; Ctrl-D ends this");
     loop {
         let Some(approval) = runtime.approvals().list().await?.into_iter().next() else {

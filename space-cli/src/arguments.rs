@@ -83,7 +83,7 @@ pub(crate) enum Request {
     /// Make and revoke the API keys of the namespace
     #[command(subcommand)]
     Key(KeyAction),
-    /// Print the path, with a token, at which a server leads to a sandbox's port
+    /// Print a URL path, with an access token, for reaching a sandbox's port through the server
     Token(Token),
     /// Serve MCP on the standard streams, as --agent or else as the agent `mcp`
     ///
@@ -183,7 +183,7 @@ pub(crate) enum Request {
     Timeline { name: Option<String> },
     /// List the files that differ between two checkpoints
     Changes { from: CheckpointId, to: CheckpointId },
-    /// Take a sandbox back, and print the checkpoint that undoes that
+    /// Rewind a sandbox to a checkpoint, and print the checkpoint that undoes the rewind
     Rewind {
         name: String,
         #[arg(required_unless_present = "ago", conflicts_with = "ago")]
@@ -195,7 +195,7 @@ pub(crate) enum Request {
         #[arg(long)]
         discard: bool,
     },
-    /// Make sandboxes that go on from where another is
+    /// Create copies of a sandbox, from its current state or from a checkpoint
     Fork(Fork),
     /// Write a sandbox, with its processes and its image, to one file
     Export { name: String, file: PathBuf },
@@ -234,7 +234,7 @@ pub(crate) enum Request {
         #[arg(long, value_name = "N", default_value_t = 1000)]
         last: usize,
     },
-    /// Answer the requests that ask rules hold. In a terminal, this waits for them and asks
+    /// Approve or deny requests held by `ask` rules. In a terminal, this waits and prompts for each
     Approvals {
         #[command(subcommand)]
         action: Option<ApprovalAction>,
@@ -434,7 +434,7 @@ pub(crate) struct Choices {
     /// How far back those checkpoints reach [default: 7d]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub(crate) reach: Option<Duration>,
-    /// What it goes on from if its VM dies: its disk, or its last checkpoint with memory [default: disk]
+    /// What to recover from if its VM dies: its disk, or its last checkpoint with memory [default: disk]
     #[arg(long, value_name = "disk|memory", value_parser = recover_from)]
     pub(crate) recover_from: Option<RecoverFrom>,
     /// Pause it when it has been idle this long, or never
@@ -459,7 +459,7 @@ pub(crate) struct Quota {
     /// The most sandboxes
     #[arg(long, value_name = "N")]
     pub(crate) sandboxes: Option<u32>,
-    /// The most checkpoints that were asked for
+    /// The maximum number of manual checkpoints
     #[arg(long, value_name = "N")]
     pub(crate) checkpoints: Option<u32>,
     #[command(flatten)]

@@ -40,7 +40,8 @@ fn over(given: Option<Duration>, base: Option<Duration>) -> Option<Duration> {
 /// Gives a builder what `Choices` has, on top of a timeline and an idle policy.
 macro_rules! choose {
     ($builder:expr, $choices:expr, $timeline:expr, $idle:expr) => {{
-        let (builder, choices) = ($builder, &$choices);
+        let builder = $builder;
+        let choices = &$choices;
         let builder = choices.label.iter().fold(builder, |it, (key, value)| it.label(key, value));
         let builder = choices
             .timeline($timeline)

@@ -22,7 +22,8 @@ const GROUPS: [(&str, &str); 9] = [
 pub(crate) fn command() -> Command {
     let command = Arguments::command();
     let styles = command.get_styles();
-    let (header, literal) = (styles.get_header(), styles.get_literal());
+    let header = styles.get_header();
+    let literal = styles.get_literal();
     let mut template = String::from("{about-with-newline}\n{usage-heading} {usage}\n");
     for (heading, names) in GROUPS {
         let _ = write!(template, "\n{header}{heading}:{header:#}\n");

@@ -41,7 +41,8 @@ pub(crate) async fn manage(keys: &Keys, action: KeyAction, output: &Output) -> R
         KeyAction::Ls => {
             let all = keys.list().await?;
             let rows = all.iter().cloned().map(|key| {
-                let (agent, label) = (key.agent.unwrap_or_default(), key.label.unwrap_or_default());
+                let agent = key.agent.unwrap_or_default();
+                let label = key.label.unwrap_or_default();
                 let expires = key.expires.map_or("never".into(), date);
                 [key.id.to_string(), key.role.to_string(), agent, expires, label]
             });

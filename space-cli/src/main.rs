@@ -55,7 +55,7 @@ fn main() -> ExitCode {
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
     log.with_max_level(arguments.log).init();
     let output = Output { json: arguments.json, reporter: Default::default() };
-    // A client is over in milliseconds, of which threads and their hand-overs would be a good part.
+    // Client commands take milliseconds, so a multi-threaded runtime would add noticeable overhead.
     let mut tokio = match &arguments.action {
         Action::Local(action) if action.is_server() => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),

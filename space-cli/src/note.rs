@@ -47,7 +47,8 @@ pub(crate) enum NoteAction {
 fn list(notes: &Vec<Note>, output: &Output) {
     let row = |it: &Note| {
         let start = it.text.trim().lines().next().unwrap_or_default().chars().take(60).collect();
-        let (version, author) = (it.version.to_string(), it.author.clone().unwrap_or_default());
+        let version = it.version.to_string();
+        let author = it.author.clone().unwrap_or_default();
         [
             it.notebook.clone(),
             it.key.clone(),
@@ -65,7 +66,8 @@ fn list(notes: &Vec<Note>, output: &Output) {
 pub(crate) async fn perform(notes: &Notes, action: NoteAction, output: &Output) -> Result<()> {
     match action {
         NoteAction::Put { notebook, key, text, tag, if_version } => {
-            let (is_piped, mut text) = (text.is_none(), text.unwrap_or_default());
+            let is_piped = text.is_none();
+            let mut text = text.unwrap_or_default();
             if is_piped {
                 tokio::io::stdin().take(MOST_READ).read_to_string(&mut text).await?;
             }

@@ -23,7 +23,7 @@ impl Output {
         }
     }
 
-    /// Says on standard error what has happened to a sandbox that nobody has been told of.
+    /// Prints a sandbox's unread notices on standard error.
     pub(crate) async fn notices(&self, sandbox: &Sandbox) {
         // They stay for the next caller if they cannot be had.
         for notice in sandbox.take_notices().await.unwrap_or_default() {
@@ -76,7 +76,7 @@ pub(crate) fn table<const N: usize>(
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-/// Text from a guest or a tenant must not steer the terminal.
+/// Escapes control characters, so that untrusted text cannot inject terminal escape sequences.
 pub(crate) fn plain(text: &str) -> String {
     text.chars()
         .flat_map(|c| if c.is_control() { c.escape_default().collect() } else { vec![c] })

@@ -41,7 +41,8 @@ pub(crate) async fn execute(
     if !options.detach {
         return follow(child, options.streams, output).await.map(exit_code);
     }
-    let (name, id) = (sandbox.name().map_or(sandbox.id().to_string(), String::from), child.id());
+    let name = sandbox.name().map_or(sandbox.id().to_string(), String::from);
+    let id = child.id();
     output.show(
         &json!({ "sandbox": name, "process": id }),
         if is_new { format!("{name} {id}") } else { id.to_string() },
@@ -107,7 +108,8 @@ async fn follow(mut child: Child, options: Streams, output: &Output) -> Result<E
         print(result);
         return Ok(output.status);
     }
-    let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
+    let stdout = child.stdout.take();
+    let stderr = child.stderr.take();
     let follow_window = async {
         while options.tty && resized.recv().await.is_some() {
             let (rows, columns) = terminal::size();

@@ -206,8 +206,8 @@ async fn dispatch(runtime: &Runtime, request: Request, output: &Output) -> Resul
 }
 
 fn row(info: &SandboxInfo) -> [String; 7] {
-    let (size, labels) =
-        (info.resources, info.labels.iter().map(|(key, value)| format!("{key}={value}")));
+    let size = info.resources;
+    let labels = info.labels.iter().map(|(key, value)| format!("{key}={value}"));
     [
         output::name(info),
         match info.pause_reason {

@@ -19,7 +19,8 @@ pub(crate) async fn run(
     output: &Output,
     signals: &mut Signals,
 ) -> Result<u8> {
-    let (is_named, detach) = (options.name.is_some(), exec.detach);
+    let is_named = options.name.is_some();
+    let detach = exec.detach;
     let checkout = options.checkout.clone();
     let create =
         options.configure(runtime, runtime.sandboxes().create(source), is_named || detach)?;

@@ -66,7 +66,8 @@ fn build(templates: &Templates, options: Build, reporter: Reporter) -> Result<Bu
 }
 
 fn row(template: &Template) -> [String; 5] {
-    let (image, size) = (template.image().hex(), template.resources());
+    let image = template.image().hex();
+    let size = template.resources();
     [
         template.name().into(),
         format!("{image:.12}"),

@@ -19,8 +19,8 @@ pub(crate) async fn show(runtime: &Runtime, name: Option<String>, output: &Outpu
         Some(name) => Some(runtime.sandboxes().get(name).await?.id()),
         None => None,
     };
-    let (checkpoints, sandboxes) =
-        (runtime.checkpoints().list().await?, runtime.sandboxes().list().await?);
+    let checkpoints = runtime.checkpoints().list().await?;
+    let sandboxes = runtime.sandboxes().list().await?;
     let nodes = nodes(&checkpoints, &sandboxes);
     let mut roots = Vec::<usize>::new();
     for (index, node) in nodes.iter().enumerate() {
@@ -39,7 +39,7 @@ pub(crate) async fn show(runtime: &Runtime, name: Option<String>, output: &Outpu
     Ok(())
 }
 
-/// In place of a parent that was removed stands the checkpoint of its sandbox before it, or else
+/// If a node's parent was removed, it attaches to that sandbox's previous checkpoint, or else to
 /// what that sandbox was forked from.
 fn nodes(checkpoints: &[Checkpoint], sandboxes: &[SandboxInfo]) -> Vec<Node> {
     let origins: BTreeMap<_, _> =
@@ -59,7 +59,8 @@ fn nodes(checkpoints: &[Checkpoint], sandboxes: &[SandboxInfo]) -> Vec<Node> {
             )
         })
     };
-    let (mut nodes, mut earlier) = (Vec::new(), BTreeMap::new());
+    let mut nodes = Vec::new();
+    let mut earlier = BTreeMap::new();
     for checkpoint in checkpoints {
         let content = if checkpoint.has_memory() { "" } else { ", disk only" };
         let place = if checkpoint.is_uploaded() { ", uploaded" } else { "" };
@@ -89,8 +90,8 @@ fn nodes(checkpoints: &[Checkpoint], sandboxes: &[SandboxInfo]) -> Vec<Node> {
 
 /// The line that leads to the newest node of the same sandbox goes straight down.
 fn draw(nodes: &[Node], root: usize) -> String {
-    let (mut children, mut newest) =
-        (vec![Vec::new(); nodes.len()], Vec::from_iter(0..nodes.len()));
+    let mut children = vec![Vec::new(); nodes.len()];
+    let mut newest = Vec::from_iter(0..nodes.len());
     for (index, node) in nodes.iter().enumerate().rev() {
         if let Some(parent) = node.parent {
             children[parent].push(index);
@@ -99,7 +100,8 @@ fn draw(nodes: &[Node], root: usize) -> String {
             }
         }
     }
-    let (mut lines, mut stack) = (Vec::new(), vec![(root, String::new(), String::new())]);
+    let mut lines = Vec::new();
+    let mut stack = vec![(root, String::new(), String::new())];
     while let Some((index, lead, indent)) = stack.pop() {
         lines.push(format!("{lead}{}", nodes[index].text));
         let straight = children[index].iter().find(|child| newest[**child] == newest[index]);

@@ -52,9 +52,9 @@ pub(crate) enum WorkspaceAction {
     Ls,
     /// Remove a workspace, with all the work that is saved in it
     Rm { name: String },
-    /// Land a branch of the upstream
+    /// Merge a branch of the upstream repository into the workspace
     Pull(Exchange),
-    /// Move a branch of the upstream forward
+    /// Push a branch to the upstream repository (fast-forward only)
     Push(Exchange),
 }
 
@@ -63,7 +63,7 @@ const TOKEN: &str = "This shell's variable that has the upstream's password";
 #[derive(Debug, Args)]
 pub(crate) struct Exchange {
     name: String,
-    /// By default the workspace's own
+    /// The branch [default: the workspace's default branch]
     #[arg(long)]
     branch: Option<String>,
     #[arg(long = "token-env", value_name = "VARIABLE", help = TOKEN)]

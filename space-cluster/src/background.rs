@@ -1,4 +1,4 @@
-//! The work that a member does again and again.
+//! Periodic background tasks of nodes and control planes.
 
 use std::{sync::Arc, time::Duration};
 

@@ -6,8 +6,8 @@ use space_api::requests::{Build, Instruction};
 use space_core::{Error, ErrorKind, Name, Result, Storage, random};
 use space_store::{Draft, fleet::ClusterBucket};
 
-/// What a path begins with if it stands for the upload with the name that follows.
-const SENT: &str = "in the bucket:";
+/// The prefix of a path that refers to an upload in the bucket. The upload's name follows.
+const UPLOAD_PREFIX: &str = "in the bucket:";
 const FILE: &str = "file";
 
 /// Uploads the files, and has the request name the uploads. Those are collected as images are.
@@ -22,7 +22,7 @@ pub(crate) async fn send(
         std::fs::hard_link(&from, directory.path().join(FILE))?;
         let name = format!("files-{:032x}", u128::from_ne_bytes(random()));
         cluster_bucket.send((namespace, &name), directory.path(), &[], &|| Ok(())).await?;
-        *from = format!("{SENT}{name}").into();
+        *from = format!("{UPLOAD_PREFIX}{name}").into();
     }
     Ok(())
 }
@@ -37,7 +37,9 @@ pub(crate) async fn receive(
     let mut drafts = Vec::new();
     for step in &mut request.steps {
         let Instruction::Copy { from, .. } = step else { continue };
-        let Some(name) = from.to_str().and_then(|it| it.strip_prefix(SENT)) else { continue };
+        let Some(name) = from.to_str().and_then(|it| it.strip_prefix(UPLOAD_PREFIX)) else {
+            continue;
+        };
         let gone = || Error::new(ErrorKind::NotFound, "the files of the build are gone");
         let upload = cluster_bucket.find(namespace, name).await?.ok_or_else(gone)?;
         let draft = Draft::create(storage).await?;

@@ -26,7 +26,7 @@ pub(crate) fn key(row: &CheckpointRow) -> Option<CheckpointKey> {
     CheckpointKey::parse(&row.volume)
 }
 
-/// Its pins keep nothing, as it has no files.
+/// The checkpoint index in the database. It has no local files, so its pins have no effect.
 #[derive(Debug)]
 pub(crate) struct AllCheckpoints(pub(crate) Arc<Shared>);
 

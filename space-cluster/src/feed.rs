@@ -22,7 +22,7 @@ pub(crate) struct Feed {
 
 #[derive(Debug, Default)]
 struct Position {
-    /// That of the last document that was applied.
+    /// The version of the last document that was applied.
     version: i64,
     /// When the last query that succeeded began.
     asked: Option<Instant>,

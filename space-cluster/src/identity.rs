@@ -1,4 +1,4 @@
-//! How control planes and nodes know each other. Both follow from the cluster's key and id.
+//! Mutual authentication of control planes and nodes, derived from the cluster's key and id.
 //!
 //! A node shows a certificate of the cluster's authority. Only then does a control plane send its
 //! password.

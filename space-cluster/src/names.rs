@@ -20,12 +20,12 @@ pub(crate) fn saved(saved: Saved) -> Result<String> {
     }
 }
 
-/// What a node says that it has while a member of this pool is ready.
+/// The inventory entry that a node reports while this pool has a member ready.
 pub(crate) fn pool(namespace: &Name, template: &Name) -> String {
     format!("pool {namespace}/{template}")
 }
 
-/// A word by which the rows of sandboxes are searched.
+/// The search tag that is stored in a sandbox's row for this reference.
 pub(crate) fn mention(mention: Mention<'_>) -> String {
     match mention {
         Mention::Agent(name) => format!("agent {name}"),

@@ -40,7 +40,7 @@ fn state_of(record: &Record) -> State {
     }
 }
 
-/// What it can be searched by. That also keeps what it needs in the bucket.
+/// The row's search tags. They also protect its image and heads from the bucket's garbage collection.
 fn mentions(record: &Record) -> Result<Vec<String>> {
     let mut mentions = Vec::from_iter(record.mentions().map(names::mention));
     let fallback = record.migration.fallback.iter().map(|it| (Some(it.0), &it.1));
@@ -54,7 +54,7 @@ fn mentions(record: &Record) -> Result<Vec<String>> {
     Ok(mentions)
 }
 
-/// From when it needs a node. One that has no VM needs one only to be removed.
+/// When it next needs a node: at once, unless it is durable and saved, and then at its removal time.
 fn due(record: &Record) -> Option<SystemTime> {
     let is_saved = matches!(state_of(record), State::Suspended | State::Stopped | State::Failed);
     if !(record.durable && is_saved) {

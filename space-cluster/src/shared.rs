@@ -21,8 +21,8 @@ pub(crate) fn timeline_without_reflinks() -> Timeline {
     Timeline::off().every(Duration::from_secs(600))
 }
 
-/// Runs an operation with what must come before it. It goes on without its caller, unless its row of
-/// the table says that it ends with that.
+/// Runs an operation, including its preparation. It keeps running if the caller drops the future,
+/// unless `completion` is `Abort`.
 pub(crate) fn complete<T: Send + 'static>(
     completion: Completion,
     operation: impl Future<Output = Result<T>> + Send + 'static,
@@ -41,7 +41,7 @@ pub(crate) struct Shared {
     /// The cluster's id.
     pub(crate) id: String,
     pub(crate) db: Postgres,
-    /// The same database, on a connection that no load can take from the lease.
+    /// A dedicated connection to the same database, so that load cannot delay lease renewals.
     pub(crate) lease_db: Postgres,
     pub(crate) cluster_bucket: ClusterBucket,
     pub(crate) key: Key,

@@ -67,7 +67,9 @@ impl Note {
         key: impl Into<String>,
         text: impl Into<String>,
     ) -> Self {
-        let (notebook, key, text) = (notebook.into(), key.into(), text.into());
+        let notebook = notebook.into();
+        let key = key.into();
+        let text = text.into();
         Self {
             notebook,
             key,

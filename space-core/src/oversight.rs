@@ -85,8 +85,10 @@ impl Approval {
         attempt: Attempt,
         rule: impl Into<String>,
     ) -> Self {
-        let (namespace, rule) = (namespace.into(), rule.into());
-        let (id, expires) = (ApprovalId::from_bytes(crate::random()), SystemTime::now());
+        let namespace = namespace.into();
+        let rule = rule.into();
+        let id = ApprovalId::from_bytes(crate::random());
+        let expires = SystemTime::now();
         Self { id, namespace, sandbox, attempt, body: None, rule, needs_admin: false, expires }
     }
 }

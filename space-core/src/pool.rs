@@ -32,7 +32,8 @@ impl Survey {
     /// As much of `wanted` as bounds and budget allow. The stocks get one member each in turn, first
     /// up to their lower bounds and then beyond.
     pub fn fit(&self, wanted: &[u32]) -> Vec<u32> {
-        let (mut counts, mut left) = (vec![0; self.stocks.len()], self.budget.as_bytes());
+        let mut counts = vec![0; self.stocks.len()];
+        let mut left = self.budget.as_bytes();
         for beyond in [false, true] {
             let mut has_grown = true;
             while std::mem::take(&mut has_grown) {

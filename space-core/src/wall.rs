@@ -79,7 +79,8 @@ impl FromStr for Wall {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (name, mut all) = (text.trim().replace('-', "_"), Self::ALL.iter().copied());
+        let name = text.trim().replace('-', "_");
+        let mut all = Self::ALL.iter().copied();
         all.find(|wall| wall.name().eq_ignore_ascii_case(&name)).ok_or_else(|| {
             let names: Vec<_> = Self::ALL.iter().map(|wall| wall.name()).collect();
             Error::new(ErrorKind::InvalidInput, format!("{text:?} is not a wall"))

@@ -81,7 +81,7 @@ impl Handoffs {
         let action = format!("pass {} to {}, as {}", grant.sandbox, grant.agent, grant.id);
         let fork = self.sandboxes.get(grant.sandbox).filter(|it| it.id != original.id);
         for entry in [&original].into_iter().chain(&fork) {
-            // It has happened, whether or not the log can be written.
+            // The hand-off is already committed, so a failure to write the audit log is ignored.
             let _ = entry.gate.log(action.clone(), Outcome::Allowed, by(caller) + &dropped);
         }
         self.sandboxes.emit(&fork.unwrap_or(original), event::handed_off(grant.clone()));

@@ -109,7 +109,7 @@ impl History {
         Ok(RewoundFields { to, processes_lost, skipped, undo }.build())
     }
 
-    /// Saves what a rewind is about to leave. A state that is damaged must not stand in its way.
+    /// Takes the undo checkpoint before a rewind. A corrupt or failed state gives `None`, not an error.
     async fn save_for_undo(&self, lock: &OperationLock) -> Result<Option<(Pin, Checkpoint)>> {
         // If the VM dies as it is saved, the second try keeps its disk.
         let saved = match self.try_save_for_undo(lock).await {
@@ -127,7 +127,7 @@ impl History {
         }
     }
 
-    /// Of a VM that has died, this saves the disk.
+    /// One attempt at the undo checkpoint. If the VM has died, only its disk is saved.
     async fn try_save_for_undo(&self, lock: &OperationLock) -> Result<(Pin, Checkpoint)> {
         let observed = lock.entry.state().observed();
         let settled = match observed {

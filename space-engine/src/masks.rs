@@ -113,13 +113,13 @@ impl Lineages {
         masks
     }
 
-    /// All that a lineage has sent until now.
+    /// The masks of all secrets that a lineage has sent so far.
     pub(crate) async fn sent_by(&self, lineage: SandboxId) -> Result<SentSecrets> {
         let masks = self.masks(lineage);
         masks.catch_up().await.map(|()| masks.known())
     }
 
-    /// What a checkpoint must carry. A shared one can be read by hosts that lack this state store.
+    /// The masks to embed in a manifest. Only shared checkpoints, read without this store, need any.
     pub(crate) async fn for_manifest(&self, lineage: SandboxId) -> Result<SentSecrets> {
         if self.documents.is_shared() {
             self.sent_by(lineage).await
@@ -128,7 +128,7 @@ impl Lineages {
         }
     }
 
-    /// Has one lineage mask what another has sent, as it is about to have that one's memory and files.
+    /// Copies the masks of `other` to `lineage`, which is about to get the other's memory and files.
     pub(crate) async fn inherit(&self, lineage: SandboxId, other: SandboxId) -> Result<()> {
         if lineage == other {
             return Ok(());
@@ -137,7 +137,7 @@ impl Lineages {
     }
 
     /// Removes the masks of each lineage that has no sandbox, and is not among the `saved` ones.
-    /// No single host can tell that of a shared store.
+    /// Does nothing on a shared store, where no single host knows which lineages are unused.
     pub(crate) async fn sweep(
         &self,
         saved: impl Future<Output = Result<HashSet<SandboxId>>>,

@@ -70,7 +70,7 @@ pub struct Metadata {
 }
 
 impl Metadata {
-    /// With an `only_key`, that is an admin's, and no stored key or token is accepted.
+    /// If `only_key` is set, it is the only key accepted (as an admin key), and tokens are refused.
     pub fn new(
         foundation: &Foundation,
         sources: Sources,
@@ -138,7 +138,8 @@ impl Metadata {
 
     /// Makes a token that lasts as long as the caller's key.
     pub async fn token(&self, caller: &Caller, sandbox: SandboxId, scope: Scope) -> Result<String> {
-        let (keys, caller) = (self.keys.clone(), caller.clone());
+        let keys = self.keys.clone();
+        let caller = caller.clone();
         let sandbox = sandbox.to_string().parse()?;
         self.tasks.finish(async move { keys.sign(&caller, &sandbox, scope, None).await }).await
     }

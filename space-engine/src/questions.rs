@@ -51,7 +51,7 @@ pub(crate) struct Questions {
     changed: watch::Sender<()>,
 }
 
-/// Takes a question off the list, however its wait ends.
+/// A guard that removes a pending request from the list when it is dropped.
 pub(crate) struct Posted {
     questions: Arc<Questions>,
     id: ApprovalId,

@@ -16,9 +16,9 @@ use crate::{
     vm::Vms,
 };
 
-/// How many checkpoints from before a rewind or a crash are kept, where they share their blocks.
+/// How many undo checkpoints, and how many crash checkpoints, are kept on storage with reflinks.
 const SAFETY_COPIES: usize = 16;
-/// The same where each is a whole copy.
+/// The limits on storage without reflinks, where each checkpoint is a full copy.
 const WHOLE_SAFETY_COPIES: [(Reason, usize); 2] = [(Reason::Undo, 2), (Reason::Crash, 4)];
 
 /// What kind of checkpoint to take.
@@ -161,12 +161,12 @@ impl Saver {
         state.activity.thinned = now();
         let timeline = state.record.timeline(self.sandboxes.default_timeline);
         let is_chosen = state.record.options.timeline.is_some();
-        // A recovery names the checkpoint that has the processes which it has lost.
+        // Keep the last checkpoint with memory from before a crash: the recovery report refers to it.
         let recovery = state.record.recovery.as_ref().filter(|it| since(it.time) <= timeline.reach);
         let promised = recovery.and_then(|it| it.memory);
         drop(state);
 
-        // On a full disk a storage may seem to have no reflinks, which must not cost a week of history.
+        // A full disk can make reflinks look unsupported, turning the default timeline off. Keep history.
         let has_history = history.iter().any(|key| key.reason == Reason::Timeline);
         let is_unwanted = is_off(timeline) && (is_chosen || !has_history);
         let automatic =

@@ -40,7 +40,8 @@ impl StartingPoint {
     ) -> Result<Self> {
         let prepared =
             templates.tasks.while_open(templates.prepare(job, template, None, sizes)).await?;
-        let (key, manifest) = (prepared.key, prepared.manifest);
+        let key = prepared.key;
+        let manifest = prepared.manifest;
         let directory = templates.vms.volumes.path(&template_volume(key)?);
         let origin = templates.checkpoints.origin(&manifest, directory, memory)?;
         let authority =

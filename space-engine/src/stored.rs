@@ -29,7 +29,8 @@ pub fn decode<T: DeserializeOwned>(text: &[u8], name: impl Display) -> Result<T>
             );
         }
     }
-    let (noted, mut content) = (fields.remove("checksum"), Value::Object(fields));
+    let noted = fields.remove("checksum");
+    let mut content = Value::Object(fields);
     let actual = checksum(&mut content)?;
     if noted.is_some_and(|noted| noted != actual) {
         return Err(damaged().caused_by("its checksum is wrong"));

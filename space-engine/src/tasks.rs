@@ -47,7 +47,7 @@ impl Tasks {
         work.await.unwrap_or_else(|| Err(closed()))
     }
 
-    /// Runs an operation as its row of the table says.
+    /// Runs an operation with the cancellation behavior that its `Completion` specifies.
     pub fn run<T: Send + 'static>(
         self: Arc<Self>,
         completion: Completion,

@@ -51,7 +51,7 @@ struct OpenCheckout<'a> {
 struct SavedWork {
     repository: Repository,
     commit: Commit,
-    /// The mark of the applied work that it descends from.
+    /// The marker of the last apply that this work descends from.
     mark: Option<Mark>,
 }
 
@@ -71,7 +71,7 @@ impl OpenCheckout<'_> {
         self.checkouts.base(&self.entry, &work.repository, &work.commit).await
     }
 
-    /// The second after its last crash, as the script takes that.
+    /// The Unix time one second after the last crash, as an argument for `checkout.sh`.
     fn last_crash(&self) -> Option<String> {
         let time = self.entry.state().record.recovery.as_ref()?.time;
         Some((time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() + 1).to_string())
@@ -83,8 +83,8 @@ impl OpenCheckout<'_> {
         printed(self.run("torn", &crash, "").await?).map(drop)
     }
 
-    /// Asks the guest about the files that would lose their content on the host, and returns the base
-    /// to apply from. That lacks the files which are only ignored now, so they are not deleted.
+    /// Checks the files that an apply would empty or delete on the host, and returns the base to apply
+    /// from. The base omits files that the guest still has but now ignores, so they are not deleted.
     async fn verify_deletions(
         &self,
         work: &SavedWork,
@@ -225,7 +225,7 @@ impl Work {
             return Ok(None);
         }
         let entry = &checkout.entry;
-        // A branch replaces nothing, so the work is kept with such files too.
+        // A new branch overwrites nothing, so files damaged by a crash give a notice and not an error.
         match checkout.check_no_file_is_torn().await {
             Err(torn) if torn.kind() == ErrorKind::Conflict => {
                 let files = torn.message().split_once('\n').unwrap_or_default().1;

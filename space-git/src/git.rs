@@ -15,15 +15,15 @@ use tokio::{
 };
 
 const MAX_OUTPUT: u64 = 512 << 20;
-const MAX_COMPLAINT: usize = 4096;
-/// For work on a client's objects, of which a few can stand for billions of paths.
-const PATIENCE: Duration = Duration::from_secs(120);
+const MAX_STDERR: usize = 4096;
+/// Timeout for commands on a client's objects, a few of which can expand to billions of paths.
+const TIMEOUT: Duration = Duration::from_secs(120);
 /// For work with a server, or with a user's own files.
-const LONG_PATIENCE: Duration = Duration::from_secs(3600);
+const LONG_TIMEOUT: Duration = Duration::from_secs(3600);
 const EMPTY_TREE: &str = "4b825dc642cb6eb9a060e54bf8d69288fbee4904";
 
 const SETTINGS: [&str; 8] = [
-    // `apply` could otherwise write the files that make a directory one, with its configuration.
+    // Otherwise `apply` could write files that turn a directory into a bare repository with its own config.
     "safe.bareRepository=explicit",
     "core.hooksPath=/dev/null",
     "core.fsmonitor=false",
@@ -48,13 +48,13 @@ pub(crate) struct Git {
     command: Command,
     verb: String,
     input: Vec<u8>,
-    patience: Duration,
+    time_limit: Duration,
 }
 
 impl Git {
     /// Git in a bare repository, with no configuration but that repository's.
     pub(crate) fn sealed(repository: &Path) -> Self {
-        let mut git = Self::new(PATIENCE);
+        let mut git = Self::new(TIMEOUT);
         // With `env_clear`, each spawn would be a `fork` of the whole embedding process.
         let others = std::env::vars_os().filter(|(name, _)| name != "PATH");
         others.for_each(|(name, _)| _ = git.command.env_remove(name));
@@ -70,7 +70,7 @@ impl Git {
 
     /// Git in `directory`, with the credentials, filters and ignore rules of this process's user.
     pub(crate) fn as_user(directory: &Path) -> Self {
-        let mut git = Self::new(LONG_PATIENCE);
+        let mut git = Self::new(LONG_TIMEOUT);
         INHERITED.iter().for_each(|name| _ = git.command.env_remove(name));
         git.command.arg("-C").arg(directory);
         git.env("GIT_TERMINAL_PROMPT", "0")
@@ -78,15 +78,15 @@ impl Git {
             .env("LC_ALL", "C")
     }
 
-    fn new(patience: Duration) -> Self {
+    fn new(time_limit: Duration) -> Self {
         let mut command = Command::new("git");
         command.args(SETTINGS.iter().flat_map(|setting| ["-c", setting])).kill_on_drop(true);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        Self { command, verb: String::new(), input: Vec::new(), patience }
+        Self { command, verb: String::new(), input: Vec::new(), time_limit }
     }
 
-    pub(crate) fn patient(self) -> Self {
-        Self { patience: LONG_PATIENCE, ..self }
+    pub(crate) fn with_long_timeout(self) -> Self {
+        Self { time_limit: LONG_TIMEOUT, ..self }
     }
 
     pub(crate) fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
@@ -169,7 +169,7 @@ impl Git {
         Ok(String::from_utf8_lossy(&self.run().await?).trim_end_matches('\n').into())
     }
 
-    /// Whether it says yes, with its output. Status 1 is its way to say no.
+    /// Runs a yes/no command. Returns `true` for exit status 0 and `false` for 1, with the output.
     pub(crate) async fn ask(mut self) -> Result<(bool, Vec<u8>)> {
         match self.finish(tokio::io::empty()).await? {
             (status, output, _) if matches!(status.code(), Some(0 | 1)) => {
@@ -184,8 +184,9 @@ impl Git {
         mut input: impl AsyncRead + Unpin,
     ) -> Result<(ExitStatus, Vec<u8>, Vec<u8>)> {
         let mut child = self.spawn()?;
-        let (stdin, stdout, stderr) =
-            (child.stdin.take(), child.stdout.take(), child.stderr.take());
+        let stdin = child.stdin.take();
+        let stdout = child.stdout.take();
+        let stderr = child.stderr.take();
         let write = async {
             if let Some(mut stdin) = stdin {
                 // Its status says why it stopped reading.
@@ -198,17 +199,17 @@ impl Git {
             let (output, complaint) = tokio::try_join!(read(stdout), read(stderr))?;
             Ok((child.wait().await?, output, complaint))
         };
-        let late = || format!("git {} took over {:?}", self.verb, self.patience);
+        let late = || format!("git {} took over {:?}", self.verb, self.time_limit);
         tokio::select! {
             never = write => never,
-            outcome = tokio::time::timeout(self.patience, read) => {
+            outcome = tokio::time::timeout(self.time_limit, read) => {
                 outcome.map_err(|_| Error::new(ErrorKind::TimedOut, late()))?
             }
         }
     }
 
     fn failure(&self, status: ExitStatus, complaint: &[u8]) -> Error {
-        let complaint = &complaint[complaint.len().saturating_sub(MAX_COMPLAINT)..];
+        let complaint = &complaint[complaint.len().saturating_sub(MAX_STDERR)..];
         let complaint = String::from_utf8_lossy(complaint);
         let lines = complaint.lines().filter(|line| !line.is_empty() && !line.starts_with("hint:"));
         let kind = match complaint.contains("No space left on device") {

@@ -56,9 +56,12 @@ impl Repository {
 
 /// Git labels its markers with the commits' ids, which no file in those commits can contain.
 fn hunks(text: &str, present: &Commit, proposed: &Commit) -> Vec<Hunk> {
-    let (begin, end) = (format!("<<<<<<< {present}"), format!(">>>>>>> {proposed}"));
-    let (mut lines, mut hunks) = (text.split_inclusive('\n'), Vec::new());
-    let (mut line, mut room) = (1, MAX_TEXT);
+    let begin = format!("<<<<<<< {present}");
+    let end = format!(">>>>>>> {proposed}");
+    let mut lines = text.split_inclusive('\n');
+    let mut hunks = Vec::new();
+    let mut line = 1;
+    let mut room = MAX_TEXT;
     while room > 0 {
         line += lines.by_ref().take_while(|it| !it.starts_with(&begin)).count();
         let both: Vec<_> = lines.by_ref().take_while(|it| !it.starts_with(&end)).collect();

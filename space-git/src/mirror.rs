@@ -17,7 +17,7 @@ impl Repository {
         mirror.git().verb("init --quiet --bare --template=").run().await.map(|_| mirror)
     }
 
-    /// Brings a mirror up to date. Any other repository is that.
+    /// Brings a mirror up to date. Does nothing for any other repository.
     pub async fn catch_up(&self) -> Result<()> {
         match &self.0.ref_store {
             Some(ref_store) => ref_store.catch_up(self).await,
@@ -25,7 +25,7 @@ impl Repository {
         }
     }
 
-    /// Each ref that a ref_store keeps, with its target. That of `HEAD` is a name.
+    /// Every ref that a [`RefStore`] tracks, with its target. The target of `HEAD` is a ref name.
     pub async fn refs(&self) -> Result<Vec<(String, String)>> {
         let list = self.git().verb("for-each-ref --format=%(objectname):%(refname)");
         let list = list.args(["refs/heads", "refs/tags", "refs/space"]).text().await?;
@@ -39,7 +39,7 @@ impl Repository {
         let (head, refs): (Vec<_>, Vec<_>) = refs.iter().partition(|(name, _)| name == "HEAD");
         let updates: String =
             refs.iter().map(|(name, id)| format!("update {name}\0{id}\0\0")).collect();
-        let update = self.git().patient().setting("core.filesRefLockTimeout=10000");
+        let update = self.git().with_long_timeout().setting("core.filesRefLockTimeout=10000");
         update.verb("update-ref --stdin -z").input(updates).run().await?;
         for (_, branch) in head {
             self.git().verb("symbolic-ref HEAD").arg(branch).run().await?;
@@ -53,7 +53,7 @@ impl Repository {
             .iter()
             .map(|id| format!("{id}\n"))
             .chain(had.iter().map(|id| format!("^{id}\n")));
-        let pack = self.git().patient().setting("pack.writeReverseIndex=false");
+        let pack = self.git().with_long_timeout().setting("pack.writeReverseIndex=false");
         let pack = pack.verb("pack-objects --quiet --revs --non-empty --delta-base-offset");
         pack.arg(directory.join("pack")).input(lines.collect::<String>()).run().await?;
         match fs::copy(self.path().join(SHALLOW), directory.join(SHALLOW)) {

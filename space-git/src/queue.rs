@@ -16,17 +16,17 @@ use crate::{
 };
 
 /// How many paths a refusal names.
-const NAMED: usize = 20;
+const MAX_PATHS_SHOWN: usize = 20;
 
 /// Where work comes from.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Source {
     Guest,
-    /// Its very commits must be on the branch, or nothing could be pushed back.
+    /// Its exact commits must land on the branch, or the branch could not be pushed back upstream.
     Upstream,
 }
 
-/// How work stands to a branch.
+/// How a submitted commit relates to a branch's head.
 enum Relation {
     Within(Commit),
     Ahead,
@@ -169,16 +169,16 @@ impl Repository {
     }
 }
 
-/// It is the change to the branch that is judged, however the history came to it.
+/// Checks path permissions against the net change to the branch, not against each commit.
 fn check_paths(differences: &[Difference], client: &dyn GitClient) -> Result<()> {
     let changed = differences.iter().map(|it| it.path.to_string_lossy());
     let refused: Vec<_> = changed.filter(|path| !client.may_change(path)).collect();
     let more = match refused.len() {
         0 => return Ok(()),
-        1..=NAMED => String::new(),
-        count => format!(" and {} more", count - NAMED),
+        1..=MAX_PATHS_SHOWN => String::new(),
+        count => format!(" and {} more", count - MAX_PATHS_SHOWN),
     };
-    let named = &refused[..refused.len().min(NAMED)];
+    let named = &refused[..refused.len().min(MAX_PATHS_SHOWN)];
     let message = format!("{} may not change {named:?}{more}", client.name());
     Err(Error::new(ErrorKind::PermissionDenied, message))
 }

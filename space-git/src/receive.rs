@@ -49,7 +49,8 @@ impl Repository {
         if updates.is_empty() {
             return Ok(());
         }
-        let (mut status, mut reply) = (Vec::new(), Vec::new());
+        let mut status = Vec::new();
+        let mut reply = Vec::new();
         let unpacked = self.unpack(stream).await;
         let outcome = unpacked.as_ref().map_or_else(Error::message, |()| "ok");
         packet::line(&mut status, &format!("unpack {outcome}"));
@@ -89,7 +90,8 @@ impl Repository {
         let history = list.input(heads.as_str()).text().await?;
         let thinned = history.lines().enumerate().filter(|(age, _)| *age < RECENT || age % 16 == 0);
         let offered = thinned.map(|(_, id)| id).chain(heads.lines()).chain(history.lines().last());
-        let (mut lines, mut packets) = (offered.map(|id| format!("{id} .have")), Vec::new());
+        let mut lines = offered.map(|id| format!("{id} .have"));
+        let mut packets = Vec::new();
         let first = lines.next().unwrap_or(format!("{NONE} capabilities^{{}}"));
         packet::line(&mut packets, &format!("{first}\0{CAPABILITIES}"));
         lines.for_each(|line| packet::line(&mut packets, &line));
@@ -113,7 +115,7 @@ impl Repository {
             }
         };
         tokio::select! {
-            fed = git.arg(MAX_PACK).patient().feed(header.as_slice().chain(stream)) => fed.map(drop),
+            fed = git.arg(MAX_PACK).with_long_timeout().feed(header.as_slice().chain(stream)) => fed.map(drop),
             full = watch => full,
         }
     }
@@ -156,7 +158,8 @@ impl Repository {
 
     pub(crate) fn tidy(&self) {
         if (self.0.pushes.fetch_add(1, Relaxed) + 1).is_multiple_of(PUSHES_BETWEEN_TIDYING) {
-            let tidy = self.git().patient().setting("gc.auto=1024").verb("gc --auto --quiet");
+            let tidy =
+                self.git().with_long_timeout().setting("gc.auto=1024").verb("gc --auto --quiet");
             tokio::spawn(async move {
                 if let Err(error) = tidy.run().await {
                     tracing::warn!(%error, "a workspace cannot be packed");
@@ -179,7 +182,8 @@ fn size(path: &Path) -> u64 {
 pub async fn updates(
     stream: &mut (impl AsyncRead + Unpin),
 ) -> Result<(Vec<(String, Commit)>, bool)> {
-    let (mut updates, mut has_bands) = (Vec::new(), false);
+    let mut updates = Vec::new();
+    let mut has_bands = false;
     while let Some(line) = packet::read(stream).await? {
         let (command, capabilities) = line.split_once('\0').unwrap_or((&line, ""));
         has_bands |= capabilities.split(' ').any(|it| it == "side-band-64k");

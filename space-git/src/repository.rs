@@ -65,8 +65,9 @@ impl Repository {
         }
         repository.git().verb("symbolic-ref HEAD").arg(branch.reference()).run().await?;
         // Each push walks the history, which is several times as fast with this. `gc` keeps it up.
-        repository.git().patient().verb("commit-graph write --reachable").run().await?;
-        let (parent, target) = (parent.to_owned(), path.clone());
+        repository.git().with_long_timeout().verb("commit-graph write --reachable").run().await?;
+        let parent = parent.to_owned();
+        let target = path.clone();
         let publish = move || {
             walk(draft.path(), &mut |path| fs::File::open(path)?.sync_all())?;
             fs::rename(draft.path(), target)?;
@@ -142,7 +143,7 @@ impl Repository {
         self.resolve(&saved_reference(sandbox)).await
     }
 
-    /// Puts that on a ref of its own, for a mirror has no log of its refs.
+    /// Copies the saved work to a ref of its own, because a mirror has no reflog.
     pub async fn keep_saved_work(&self, sandbox: SandboxId) -> Result<()> {
         let Some(work) = self.saved_work(sandbox).await? else { return Ok(()) };
         self.set(&format!("refs/space/{sandbox}/kept/{work}"), &work).await

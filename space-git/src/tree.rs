@@ -80,8 +80,8 @@ impl Repository {
         Ok(differences.into_iter().filter(|it| it.new.is_none()).map(|it| it.path).collect())
     }
 
-    /// Fails if `work` has left the history of `taken`, and has so taken back what the user had not
-    /// committed. To a sandbox that is only the last commit, and the user has no other copy.
+    /// Fails if `work` does not descend from `taken` and reverts the user's uncommitted changes. The
+    /// sandbox sees those as an ordinary last commit, but the user has no other copy.
     pub async fn check_uncommitted_work_is_kept(
         &self,
         taken: &Commit,
@@ -118,7 +118,7 @@ impl Repository {
         self.differences(from, taken).await.map(|differences| (parent, differences))
     }
 
-    /// A commit on `parents` that has the files of `commit` but for these, or with none `commit`.
+    /// A commit on `parents` with the tree of `commit` minus `paths`, or `commit` if `paths` is empty.
     pub async fn without(
         &self,
         commit: &Commit,

@@ -76,7 +76,8 @@ impl Repository {
         theirs: &Branch,
         ours: &Branch,
     ) -> Result<Option<Submission>> {
-        let (reference, tracking) = (theirs.reference(), format!("refs/remotes/upstream/{theirs}"));
+        let reference = theirs.reference();
+        let tracking = format!("refs/remotes/upstream/{theirs}");
         let listed = upstream.list(self, &reference).await?;
         if !listed.lines().any(|line| line.split('\t').nth(1) == Some(&reference)) {
             return Ok(None);
@@ -84,7 +85,8 @@ impl Repository {
         upstream.fetch(self, &[&format!("+{reference}:{tracking}")]).await?;
         let gone = || Error::new(ErrorKind::NotFound, format!("the upstream has no {theirs}"));
         let work = self.resolve(&tracking).await?.ok_or_else(gone)?;
-        let (repository, ours) = (self.clone(), ours.clone());
+        let repository = self.clone();
+        let ours = ours.clone();
         uninterrupted(async move { repository.land(&ours, &work, &Host, Source::Upstream).await })
             .await
             .map(Some)

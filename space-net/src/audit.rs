@@ -18,7 +18,7 @@ use space_core::{
 };
 
 const FORMAT: u64 = 1;
-/// At this size a log takes the place of the one before it, and a new one is begun.
+/// Size at which the log is rotated. Only one previous file is kept.
 const ROTATION: u64 = if cfg!(test) { 4096 } else { 64 << 20 };
 const MAX_TOOLS: usize = 64;
 
@@ -53,7 +53,7 @@ fn shorten(text: &mut String, limit: usize) {
     }
 }
 
-/// An entry for the log, without the query, and with its texts cut to length.
+/// Builds a log entry, with the query string removed and long fields truncated.
 pub(crate) fn decision(attempt: &Attempt, outcome: Outcome, mut reason: String) -> Decision {
     let mut attempt = attempt.clone();
     attempt.query = None;
@@ -99,7 +99,8 @@ impl Log {
         let make_directory =
             |_| DirBuilder::new().recursive(true).mode(0o700).create(self.path.with_file_name(""));
         let mut file = open().or_else(|error| make_directory(error).and_then(|()| open()))?;
-        let (length, mut last) = (file.metadata()?.len(), *b"\n");
+        let length = file.metadata()?.len();
+        let mut last = *b"\n";
         file.read_at(&mut last, length.saturating_sub(1))?;
         // A full disk or a power cut has left half a line.
         if last != *b"\n" {
@@ -130,7 +131,8 @@ pub(crate) fn sweep(root: &Path, age: Duration, is_kept: impl Fn(&str) -> bool) 
 
 /// The `last` entries, the oldest first, or `None` if there is no log. This blocks.
 pub(crate) fn read(path: &Path, last: usize) -> Result<Option<Vec<Decision>>> {
-    let (mut lines, mut exists) = (VecDeque::new(), false);
+    let mut lines = VecDeque::new();
+    let mut exists = false;
     for path in [older(path), path.into()] {
         let file = match File::open(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,

@@ -16,7 +16,7 @@ use tokio_rustls::rustls::{
 };
 
 /// How far a guest's clock may be off.
-const SLACK: Duration = Duration::from_secs(30 * 86_400);
+const MAX_CLOCK_SKEW: Duration = Duration::from_secs(30 * 86_400);
 
 /// A certificate authority, in PEM. Only its certificate is for a guest.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,9 +57,10 @@ impl Authority {
     /// The settings of a server for `names`, with a new key, that offers HTTP/2 and HTTP/1.
     pub fn server(&self, names: Vec<String>) -> io::Result<ServerConfig> {
         let sign = || {
-            let (mut leaf, key) = (CertificateParams::new(names)?, KeyPair::generate()?);
+            let mut leaf = CertificateParams::new(names)?;
+            let key = KeyPair::generate()?;
             let now = date_time_ymd(1970, 1, 1) + UNIX_EPOCH.elapsed().unwrap_or_default();
-            (leaf.not_before, leaf.not_after) = (now - SLACK, now + SLACK);
+            (leaf.not_before, leaf.not_after) = (now - MAX_CLOCK_SKEW, now + MAX_CLOCK_SKEW);
             leaf.distinguished_name = named("SPACE gateway");
             leaf.is_ca = IsCa::ExplicitNoCa;
             leaf.use_authority_key_identifier_extension = true;

@@ -44,7 +44,8 @@ impl Cache {
             slots.entry((request.name.clone(), scope.into())).or_default().clone()
         };
         let fetch = async || {
-            let (since, slots) = (SystemTime::now(), Arc::downgrade(&self.0));
+            let since = SystemTime::now();
+            let slots = Arc::downgrade(&self.0);
             let secret = source.fetch(request).await?;
             if let Some(lifetime) = secret.as_ref().map(Secret::lifetime).filter(|it| !it.is_zero())
             {

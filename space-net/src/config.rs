@@ -1,4 +1,4 @@
-//! What the operator alone sets.
+//! The operator's network configuration.
 
 use std::{
     collections::BTreeMap,
@@ -128,8 +128,8 @@ impl Network {
 
     /// Reads the content of a `config.toml`, whose paths start at `directory`.
     pub fn from_toml(content: impl AsRef<[u8]>, directory: impl AsRef<Path>) -> Result<Self> {
-        let (mut network, directory) =
-            (space_core::from_toml::<Self>(content.as_ref())?, directory.as_ref());
+        let mut network = space_core::from_toml::<Self>(content.as_ref())?;
+        let directory = directory.as_ref();
         network.secrets.0.values_mut().for_each(|source| source.anchor(directory));
         network.upstream.extra_ca = network.upstream.extra_ca.map(|path| directory.join(path));
         network.check().map(|()| network)

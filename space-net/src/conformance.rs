@@ -82,7 +82,8 @@ async fn fetches_may_overlap_and_be_dropped(provider: Provider) -> Result<()> {
 async fn debug_hides_the_value(provider: Provider) -> Result<()> {
     let value = provider.rotate()?;
     let secret = provider.credentials.fetch(&request(&provider.name)).await?;
-    let (shown, bytes) = (format!("{provider:?} {secret:?}"), format!("{:?}", value.as_bytes()));
+    let shown = format!("{provider:?} {secret:?}");
+    let bytes = format!("{:?}", value.as_bytes());
     assert!(secret.is_some() && !shown.contains(&value) && !shown.contains(&bytes), "{shown}");
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! One connection of a guest: it passes untouched, or is opened as HTTP.
+//! Handles one guest connection: either tunnels it unchanged or intercepts it as HTTP.
 
 use std::{sync::Arc, time::Duration};
 
@@ -22,10 +22,10 @@ use crate::{
 };
 
 const BUFFER: usize = 128 << 10;
-/// A client that is silent this long, on a port that cannot pass unseen, is waiting for the server.
-const SILENCE: Duration = Duration::from_secs(3);
+/// If passthrough is not allowed, a client that is silent this long is assumed to await the server.
+const SNIFF_TIMEOUT: Duration = Duration::from_secs(3);
 /// The same where a rule expects HTTP. A client may load its trust store after it has connected.
-const LONG_SILENCE: Duration = Duration::from_secs(20);
+const HTTP_SNIFF_TIMEOUT: Duration = Duration::from_secs(20);
 
 type Tunnel = Result<(Arc<Permit>, Socket), Refusal>;
 
@@ -79,7 +79,7 @@ struct Connection {
     guard: Arc<ConnectionGuard>,
     attempt: Attempt,
     client: Client,
-    /// Made before the client spoke, in case the server speaks first.
+    /// An upstream connection opened before the client sent data, for server-first protocols.
     early: Option<Tunnel>,
 }
 
@@ -104,10 +104,11 @@ impl Connection {
         }
     }
 
-    /// Waits until it is known who speaks first. Says whether the client is still there.
+    /// Waits for the first bytes from either side, or a timeout. Returns whether the client is still there.
     async fn listen(&mut self, is_web: bool) -> bool {
         let (passes, minds_http) = {
-            let (rules, question) = (self.guard.gate.rules(), self.guard.question(None));
+            let rules = self.guard.gate.rules();
+            let question = self.guard.question(None);
             (rules.passes(question), rules.minds_http(question))
         };
         if is_web {
@@ -120,7 +121,7 @@ impl Connection {
                 Some(Ok((_, socket))) => _ = socket.stream.tcp.peek(&mut [0]).await,
                 _ => {
                     _ = timeout(
-                        if minds_http { LONG_SILENCE } else { SILENCE },
+                        if minds_http { HTTP_SNIFF_TIMEOUT } else { SNIFF_TIMEOUT },
                         std::future::pending::<()>(),
                     )
                     .await
@@ -148,15 +149,16 @@ impl Connection {
             let reason = format!("it connected to {} and its TLS names {name}", self.attempt.host);
             Refusal::new(StatusCode::MISDIRECTED_REQUEST, reason)
         });
-        let stays_shut = {
-            let (rules, question) = (self.guard.gate.rules(), self.guard.question(None));
+        let is_passthrough = {
+            let rules = self.guard.gate.rules();
+            let question = self.guard.question(None);
             let is_asked = rules.verdict(question).0 == Effect::Ask;
             // Another port of a host may be the same web server.
             let may_echo = offers_http == Some(true) && rules.has_sent_to(question.host);
             rules.passes(question) && !may_echo
                 || !offers_http.unwrap_or(is_web || !is_asked || rules.minds_http(question))
         };
-        if fault.is_none() && stays_shut {
+        if fault.is_none() && is_passthrough {
             match self.take_tunnel().await {
                 Ok(tunnel) => return self.relay(tunnel).await,
                 // A range in a rule may have matched, and each request may still be allowed.
@@ -171,7 +173,7 @@ impl Connection {
             self.refuse(refusal);
         }
 
-        // What is refused is opened too, so that the client can be told why.
+        // Terminate TLS even for a denied connection, so that the client gets an HTTP error with the reason.
         let Self { guard, attempt, client, .. } = self;
         let accept = async {
             let config =

@@ -17,7 +17,7 @@ use crate::{
 };
 
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
-/// The head start that each address has on the next.
+/// Delay between connection attempts to successive addresses (Happy Eyeballs).
 const STAGGER: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: usize = 8;
 const MAX_PROXY_HEAD: usize = 16 << 10;
@@ -29,7 +29,7 @@ pub(crate) struct Destination {
     route: Option<Endpoint>,
     proxy: Option<Intercept>,
     addresses: Vec<IpAddr>,
-    /// What policy is to judge them as.
+    /// The addresses for policy checks, with IPv4-mapped and NAT64 addresses converted to IPv4.
     pub(crate) real: Vec<IpAddr>,
 }
 
@@ -98,7 +98,7 @@ impl Destination {
         }
     }
 
-    /// If there is a proxy, what it is to be told.
+    /// `None` without a proxy. Otherwise its `Proxy-Authorization` value, if it has one.
     pub(crate) fn proxy_authorization(&self) -> Option<Option<&HeaderValue>> {
         self.proxy.as_ref().map(Intercept::basic_auth)
     }
@@ -152,7 +152,7 @@ impl Destination {
         Ok(stream)
     }
 
-    /// The answer is read a byte at a time, as the server's first words may follow it.
+    /// Sends `CONNECT`. Reads the reply byte by byte, to avoid consuming the server data that follows.
     async fn tunnel(
         &self,
         proxy: &mut Leased,

@@ -1,7 +1,7 @@
 //! Finds a secret in a response without having its value.
 //!
-//! A salted SHA-256 identifies each form of the secret. One byte of a rolling hash spares all but one
-//! in 256 places from being hashed, and says too little to help a search for the value.
+//! A salted SHA-256 identifies each encoding of the secret. One byte of a rolling hash is a prefilter
+//! that skips 255 of 256 offsets, and leaks too little to help brute-force the value.
 
 use base64::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use space_core::random;
 
 /// A shorter value may be a password, which whoever has its fingerprint could guess.
-const UNGUESSABLE: usize = 20;
+const MIN_UNGUESSABLE_LEN: usize = 20;
 
 /// What is stored of a secret that has been sent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,7 +39,8 @@ impl Fingerprint {
             Self { salt: u64::from_ne_bytes(random()), is_token: true, forms: Vec::new() };
         for form in forms {
             print.is_token &= form.iter().copied().all(is_in_token);
-            let (filter, digest) = (print.roll(form).to_be_bytes()[0], print.digest(form));
+            let filter = print.roll(form).to_be_bytes()[0];
+            let digest = print.digest(form);
             print.forms.push(Form { length: form.len(), filter, digest });
         }
         print
@@ -68,7 +69,7 @@ impl Fingerprint {
     }
 
     pub(crate) fn is_guessable(&self) -> bool {
-        self.forms.first().is_none_or(|value| value.length < UNGUESSABLE)
+        self.forms.first().is_none_or(|value| value.length < MIN_UNGUESSABLE_LEN)
     }
 
     pub(crate) fn longest(&self) -> usize {

@@ -1,4 +1,4 @@
-//! One sandbox's way out.
+//! The per-sandbox part of the gateway.
 
 use std::{
     collections::BTreeMap,
@@ -26,14 +26,14 @@ use crate::{
 pub const MAX_CONNECTIONS: usize = 512;
 pub(crate) const MAX_REQUESTS: usize = 1024;
 pub(crate) const MAX_APPROVALS: usize = 32;
-/// How many bodies may be in memory, to be judged.
+/// How many request bodies may be buffered at once for inspection.
 const MAX_BODIES: usize = 48;
 const MAX_SECRET: usize = 16 << 10;
 /// A TLS passthrough tunnel hides pending requests, so it counts as active this long (an LLM can be slow).
 const TUNNEL_IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 const LINGER: Duration = Duration::from_secs(2);
 
-/// One sandbox's way out. It outlives that sandbox's VMs, so no rewind takes it back in time.
+/// One sandbox's egress state. It outlives the sandbox's VMs, so a rewind does not roll it back.
 ///
 /// Each change applies at once, and cuts the connections that it no longer permits.
 #[derive(Debug)]
@@ -81,7 +81,7 @@ impl Gate {
         self.held.send_modify(|held| change(Arc::make_mut(held)));
     }
 
-    /// The first secret for want of whose value it has refused a request.
+    /// The first secret whose value was missing or could not be fetched, so that a request was denied.
     pub fn lacked_secret(&self) -> Option<&str> {
         self.lacked_secret.get().map(String::as_str)
     }
@@ -116,7 +116,7 @@ impl Gate {
         }
     }
 
-    /// Has it mask what all gates with these masks have sent. Do this before it sends a secret.
+    /// Sets the masks, which are shared with other gates. Call this before the gate sends a secret.
     pub fn set_masks(&self, masks: Arc<Masks>) {
         self.change(|held| held.masks = masks);
     }
@@ -136,13 +136,14 @@ impl Gate {
         self.held.borrow().rights.check(aspect, name)
     }
 
-    /// Waits until it has other bounds than now.
+    /// Waits until the gate's bounds change.
     pub fn rebound(&self) -> impl Future<Output = ()> + use<> {
-        let (mut held, bounds) = (self.held.subscribe(), self.held.borrow().rights.bounds.clone());
+        let mut held = self.held.subscribe();
+        let bounds = self.held.borrow().rights.bounds.clone();
         async move { drop(held.wait_for(|held| held.rights.bounds != bounds).await) }
     }
 
-    /// Ends its loans, cuts what was approved, and wipes the values of the secrets that are revoked.
+    /// For a hand-off: ends loans, closes approved connections, and wipes the values of revoked secrets.
     pub fn change_hands(&self) {
         self.change(|GateState { rights, loans, values, term, .. }| {
             values.retain(|name, _| rights.grants.get(name) != Some(&Grant::Revoked));
@@ -150,7 +151,7 @@ impl Gate {
         });
     }
 
-    /// Logs something that is no traffic.
+    /// Writes an audit entry for an action other than network traffic.
     pub fn log(&self, action: String, outcome: Outcome, reason: impl ToString) -> Result<()> {
         let mut attempt = Attempt::default();
         attempt.action = Some(action);
@@ -225,11 +226,12 @@ impl Gate {
     }
 
     pub(crate) fn rules(&self) -> Rules<'_> {
-        let (settings, held) = (self.gateway.settings.borrow().clone(), self.held.borrow().clone());
+        let settings = self.gateway.settings.borrow().clone();
+        let held = self.held.borrow().clone();
         Rules { gateway: &self.gateway, settings, held }
     }
 
-    /// Its own value, the operator's, or the embedder's, in that order.
+    /// Looks up a secret: first in the sandbox, then in the configured sources, then from the provider.
     pub(crate) async fn secret(&self, name: &str, host: &str) -> Result<Secret, Refusal> {
         self.gateway.check_lease().map_err(|error| Refusal::failed(error.to_string()))?;
         let Rules { settings, held, .. } = self.rules();
@@ -270,10 +272,10 @@ impl Gate {
         self.gateway.settings.borrow().cache.forget(name);
     }
 
-    /// What cannot be logged does not go out.
+    /// Writes an audit entry. If that fails, the request must be denied.
     pub(crate) fn record(&self, decision: &Decision) -> Result<(), Refusal> {
-        let (Decision { attempt, outcome, reason, secrets, .. }, sandbox) =
-            (decision, self.subject.sandbox);
+        let Decision { attempt, outcome, reason, secrets, .. } = decision;
+        let sandbox = self.subject.sandbox;
         tracing::debug!(target: "space_net::audit", %sandbox, %attempt, %outcome, reason, ?secrets);
         let share =
             |()| self.gateway.lease.iter().try_for_each(|it| it.record(&self.subject, decision));

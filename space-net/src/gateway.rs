@@ -17,16 +17,16 @@ use tokio_rustls::rustls::{
 
 use crate::{Decision, Dialer, Lease, Network, audit, cache::Cache, dialer::System};
 
-/// The embedder's own code.
+/// Extension points for the program that embeds the runtime.
 #[derive(Clone, Debug, Default)]
 pub struct Hooks {
     /// Asked for the secrets that the [`Network`] has no source for.
     pub credentials: Option<Arc<dyn Credentials>>,
-    /// Each is shown the requests that its rule would deny.
+    /// Request inspectors, each with a rule that selects its requests (matched as a deny rule would be).
     pub inspectors: Vec<(Rule, Arc<dyn Inspector>)>,
     /// Takes the place of the system's resolver and sockets.
     pub dialer: Option<Arc<dyn Dialer>>,
-    /// Without it, nothing goes out.
+    /// If set, outbound traffic is allowed only while this lease is valid.
     pub lease: Option<Arc<dyn Lease>>,
 }
 
@@ -73,12 +73,14 @@ impl Settings {
             Some(path) => blocking(move || read(path)).await?,
             None => Vec::new(),
         };
-        let (proxies, cache, tls) = (network.proxies(), Cache::default(), OnceCell::new());
+        let proxies = network.proxies();
+        let cache = Cache::default();
+        let tls = OnceCell::new();
         Ok(Arc::new(Self { network, proxies, cache, extra_roots, tls }))
     }
 }
 
-/// Written anew, so that a key in the same file as a certificate goes no further.
+/// Re-encodes certificates as PEM, so that a private key in the same source file is not passed on.
 fn pem(certificates: &[CertificateDer<'_>]) -> String {
     let one = |der: &CertificateDer<'_>| {
         let lines: String =
@@ -156,7 +158,8 @@ impl Gateway {
 
     /// Removes the logs that have not been written for 30 days, unless they are among `kept`.
     pub async fn sweep(&self, kept: std::collections::HashSet<String>) {
-        let (logs, age) = (self.logs.clone(), std::time::Duration::from_secs(30 * 86_400));
+        let logs = self.logs.clone();
+        let age = std::time::Duration::from_secs(30 * 86_400);
         blocking(move || audit::sweep(&logs, age, |name| kept.contains(name))).await
     }
 

@@ -1,4 +1,4 @@
-//! The way out of a host that may lose its authority, as a node of a cluster does.
+//! Lease checks on outbound traffic, for a host that can lose its sandboxes, such as a cluster node.
 
 use std::{
     fmt, io,
@@ -20,7 +20,7 @@ pub trait Lease: fmt::Debug + Send + Sync {
     /// suspended process cannot send anything after resuming until it has checked its lease.
     fn check(&self) -> io::Result<()>;
 
-    /// Told of each decision. If this fails, nothing goes out.
+    /// Called with each audit decision. If this fails, the request is denied.
     fn record(&self, subject: &Subject, decision: &Decision) -> io::Result<()>;
 }
 

@@ -110,7 +110,8 @@ impl ConnectionGuard {
         body: Option<&[u8]>,
         is_tunnel: bool,
     ) -> Result<Arc<Permit>, Refusal> {
-        let (mut approved, mut reason) = (None, String::new());
+        let mut approved = None;
+        let mut reason = String::new();
         let term = self.gate.held.borrow().term;
         self.gate.gateway.check_lease().map_err(|error| Refusal::failed(error.to_string()))?;
         for is_looked_up in [false, true] {
@@ -157,7 +158,8 @@ impl ConnectionGuard {
     }
 
     fn check_secrets(&self, rules: &Rules<'_>, outbound: &OutboundRequest) -> Result<(), Refusal> {
-        let (question, is_tls) = (self.question(outbound.call.as_ref()), outbound.attempt.tls);
+        let question = self.question(outbound.call.as_ref());
+        let is_tls = outbound.attempt.tls;
         outbound
             .secrets
             .iter()
@@ -166,7 +168,8 @@ impl ConnectionGuard {
     }
 
     fn check(&self, Permit { outbound, approved, .. }: &Permit) -> Result<(), Refusal> {
-        let (rules, question) = (self.gate.rules(), self.question(outbound.call.as_ref()));
+        let rules = self.gate.rules();
+        let question = self.question(outbound.call.as_ref());
         match rules.verdict(question) {
             (Effect::Deny, rule) => return Err(Refusal::forbidden(rule)),
             (Effect::Ask, rule) if *approved != Some(rules.held.term) => {
@@ -188,7 +191,7 @@ impl ConnectionGuard {
         };
         if may_echo && !outbound.is_masked {
             return Err(Refusal::forbidden(
-                "this host has received a secret, and could echo it in a response that cannot be redacted",
+                "this host has received a secret, and could echo it unmasked",
             ));
         }
         let is_unread = outbound.inspectors.is_none() && rules.minds_tools(question);
@@ -205,8 +208,8 @@ impl ConnectionGuard {
 
     /// Calls `look` now and after each change of the rules, until it finds something.
     async fn watch<T>(&self, mut look: impl FnMut() -> Option<T>) -> T {
-        let (mut held, mut settings) =
-            (self.gate.held.subscribe(), self.gate.gateway.settings.subscribe());
+        let mut held = self.gate.held.subscribe();
+        let mut settings = self.gate.gateway.settings.subscribe();
         loop {
             let masks = self.gate.masks();
             let mut sent = masks.sent.subscribe();
@@ -248,7 +251,8 @@ impl ConnectionGuard {
         rule: &str,
         body: Option<&[u8]>,
     ) -> Result<bool, Refusal> {
-        let (gate, attempt) = (&self.gate, &outbound.attempt);
+        let gate = &self.gate;
+        let attempt = &outbound.attempt;
         let settled = self.watch(|| {
             let rules = gate.rules();
             match rules.verdict(self.question(outbound.call.as_ref())) {
@@ -263,22 +267,20 @@ impl ConnectionGuard {
             let _room = gate.approvals.try_acquire().map_err(|_| {
                 Refusal::over_limit(MAX_APPROVALS, "requests that wait for approval")
             })?;
-            let (_busy, patience) = (
-                ActivityGuard::new(gate, |gate| &gate.requests),
-                gate.rules().settings.network.approvals.timeout,
-            );
+            let _busy = ActivityGuard::new(gate, |gate| &gate.requests);
+            let approval_wait = gate.rules().settings.network.approvals.timeout;
             let mut approval = Approval::new(
                 gate.subject.namespace.as_str(),
                 gate.subject.sandbox,
                 attempt.clone(),
                 rule,
             );
-            // A rule that is named after the ceiling only makes itself harder to approve.
+            // A rule whose name imitates the ceiling's gains nothing: it only needs an admin's approval.
             approval.needs_admin = rule.contains(crate::rules::CEILING);
-            approval.expires += patience;
+            approval.expires += approval_wait;
             approval.body =
                 body.map(|body| String::from_utf8_lossy(&body[..body.len().min(EXCERPT)]).into());
-            match timeout(patience, gate.approver.decide(&approval)).await {
+            match timeout(approval_wait, gate.approver.decide(&approval)).await {
                 Ok(Answer::Approve) => {}
                 Ok(Answer::Always) => gate.change(|held| held.rights.always(&approval)),
                 Ok(_) => {
@@ -286,7 +288,7 @@ impl ConnectionGuard {
                 }
                 Err(_) => {
                     return Err(Refusal::forbidden(format!(
-                        "{rule}, and nobody approved it in {patience:?}"
+                        "{rule}, and nobody approved it in {approval_wait:?}"
                     )));
                 }
             }

@@ -4,7 +4,7 @@ use hyper::StatusCode;
 
 use crate::Outcome;
 
-/// Why an attempt goes no further.
+/// Why a connection or request was denied or failed.
 #[derive(Clone, Debug)]
 pub(crate) struct Refusal {
     pub(crate) status: StatusCode,
@@ -15,7 +15,7 @@ pub(crate) struct Refusal {
 }
 
 impl Refusal {
-    /// Nothing passes while it is not known, or cannot be stored, what must be masked.
+    /// The masks cannot be loaded or saved, so traffic is refused (fail closed).
     pub(crate) fn unmaskable(error: space_core::Error) -> Self {
         Self::failed("the masks of its secrets cannot be read or stored").because(error)
     }

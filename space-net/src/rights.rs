@@ -16,9 +16,9 @@ const MAX_STANDING: usize = 1024;
 pub struct Rights {
     /// Its policy.
     pub policy: Arc<Policy>,
-    /// By the name of the secret. One that has none is granted, unless its rule needs a grant.
+    /// Grants by secret name. A secret with no entry is allowed, unless its rule requires a grant.
     pub grants: BTreeMap<String, Grant>,
-    /// The secrets that it was given values of. The operator's of the same name never stand in.
+    /// Names of the sandbox's own secrets. These never fall back to an operator's secret of the same name.
     pub own: BTreeSet<String>,
     /// Limits that no change of its policy lifts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -29,14 +29,14 @@ pub struct Rights {
 /// A limit on a sandbox.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Bound {
-    /// What a refusal calls it.
+    /// Its name in error messages.
     pub name: String,
     /// The most that it lets the sandbox do.
     pub permissions: Arc<Permissions>,
 }
 
 impl Bound {
-    /// Says so, if it has expired.
+    /// An error message if the bound has expired.
     pub(crate) fn expiry(&self) -> Option<String> {
         let left = self.permissions.time_left();
         left.filter(Duration::is_zero).map(|_| format!("{} has expired", self.name))
@@ -55,7 +55,7 @@ pub enum Grant {
     Revoked,
 }
 
-/// What was approved for good.
+/// A remembered "always" approval.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct StandingApproval {
     rule: String,
@@ -83,8 +83,8 @@ impl Rights {
         }
     }
 
-    /// Says why not, if it may not use a workspace, a branch, a path or a notebook. A workspace that
-    /// it was given is its to use until a bound says otherwise, while notebooks need a bound.
+    /// Checks access to a workspace, branch, path or notebook, and returns the reason for a denial. With no
+    /// bounds, the sandbox's workspace is allowed and notebooks are denied.
     pub fn check(&self, aspect: Aspect, name: &str) -> Result<(), String> {
         if self.bounds.is_empty() && matches!(aspect, Aspect::ReadNotes | Aspect::WriteNotes) {
             return Err("the sandbox was given no permissions".into());
@@ -97,7 +97,7 @@ impl Rights {
         }
     }
 
-    /// Approves the likes of `approval` from now on.
+    /// From now on, approves requests that differ from `approval` only in path and query.
     pub fn always(&mut self, approval: &Approval) {
         if !self.is_standing(&approval.rule, &approval.attempt) {
             self.standing.drain(..self.standing.len().saturating_sub(MAX_STANDING - 1));

@@ -1,4 +1,4 @@
-//! All that bears on a decision at one instant: policy, ceiling, grants and inspectors.
+//! A snapshot of the inputs to a decision: policy, ceiling, grants and inspectors.
 
 use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 
@@ -12,7 +12,7 @@ use crate::{Bound, Gateway, Grant, Masks, Rights, gateway::Settings};
 const OWN: &str = "the sandbox's policy";
 pub(crate) const CEILING: &str = "the operator's ceiling";
 
-/// What a gate has been given.
+/// A gate's mutable state.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct GateState {
     pub(crate) rights: Rights,
@@ -20,7 +20,7 @@ pub(crate) struct GateState {
     pub(crate) loans: BTreeMap<u64, String>,
     /// The sandbox's own secrets.
     pub(crate) values: BTreeMap<String, Secret>,
-    /// How often the sandbox has changed hands. An approval counts in its own term alone.
+    /// The ownership epoch, incremented by each hand-off. An approval is valid only in its own epoch.
     pub(crate) term: u64,
     pub(crate) masks: Arc<Masks>,
     /// The agent that holds the sandbox.
@@ -51,7 +51,7 @@ impl Rules<'_> {
         self.layers().map(|(policy, _)| policy)
     }
 
-    /// With the reason, in words.
+    /// The strictest effect of all policy layers, with a human-readable reason.
     pub(crate) fn verdict(&self, question: Question<'_>) -> (Effect, String) {
         if let Some(expiry) = self.held.rights.bounds.iter().find_map(Bound::expiry) {
             return (Effect::Deny, expiry);
@@ -63,7 +63,7 @@ impl Rules<'_> {
                 Some(rule) => format!("{rule} of {whose} matches it"),
                 None => format!("no rule of {whose} allows it"),
             };
-            // The operator's refusal is the one to tell, as no other change would help.
+            // Prefer to report a denial by the ceiling, because changing another policy would not lift it.
             if whose == OWN || effect > stricter.0 || effect == Effect::Deny && whose == CEILING {
                 stricter = (effect, reason());
             } else if (effect, stricter.0) == (Effect::Ask, Effect::Ask) {
@@ -83,14 +83,14 @@ impl Rules<'_> {
         }
     }
 
-    /// Whether TLS to this host and port can go unopened.
+    /// Whether TLS to this host and port can pass through without interception.
     pub(crate) fn passes(&self, question: Question<'_>) -> bool {
         self.verdict(question).0 == Effect::Allow
             && !self.has_secret(question)
             && !self.may_echo(question)
     }
 
-    /// Whether this is a web server that has been sent a secret, so that all it says must be read.
+    /// Whether this server has been sent a secret, so that its responses must be intercepted and masked.
     pub(crate) fn may_echo(&self, Question { host, port, .. }: Question<'_>) -> bool {
         let port = Some(port).filter(|port| !matches!(port, 80 | 443));
         self.held.masks.sent.borrow().went_to(host, port)
@@ -138,7 +138,8 @@ impl Rules<'_> {
                 .filter(|swap| swap.secret == name)
                 .collect()
         };
-        let (is_own, mut needs_grant) = (self.held.rights.own.contains(name), false);
+        let is_own = self.held.rights.own.contains(name);
+        let mut needs_grant = false;
         for (policy, whose) in self.layers().filter(|(_, whose)| !is_own || *whose != CEILING) {
             let swaps = naming(policy);
             if swaps.is_empty() {

@@ -1,4 +1,4 @@
-//! Tells from a client's first bytes what it speaks, and then gives those bytes back.
+//! Detects the protocol from a client's first bytes, then replays those bytes to the reader.
 
 use std::{
     io,
@@ -19,7 +19,7 @@ const MAX_HELLO: usize = 128 << 10;
 pub(crate) enum Protocol {
     Tls {
         name: Option<String>,
-        /// What it offers by ALPN, if it offers anything.
+        /// Whether its ALPN list includes HTTP. `None` if it sends no ALPN.
         offers_http: Option<bool>,
     },
     Http {
@@ -44,7 +44,7 @@ impl Client {
         Ok(self.stream.read_buf(&mut self.unread).await? > 0)
     }
 
-    /// On a port of the web, all but TLS is taken for HTTP, so nothing there escapes the check on names.
+    /// On ports 80 and 443, anything but TLS is treated as HTTP, so nothing bypasses the `Host` check.
     pub(crate) async fn protocol(&mut self, is_web: bool) -> io::Result<Protocol> {
         let line =
             self.unread.trim_ascii_start().split(|byte| *byte == b'\n').next().unwrap_or_default();
@@ -60,7 +60,8 @@ impl Client {
     }
 
     async fn hello(&mut self) -> io::Result<Protocol> {
-        let (mut acceptor, mut fed) = (Acceptor::default(), 0);
+        let mut acceptor = Acceptor::default();
+        let mut fed = 0;
         loop {
             if fed == self.unread.len() && (fed > MAX_HELLO || !self.listen().await?) {
                 return Err(io::Error::other("it is cut short, or too long"));

@@ -172,7 +172,8 @@ mod tests {
         ];
         for source in &mut sources {
             source.anchor(directory.path());
-            let (path, sources) = (path.clone(), Sources([("T".into(), source.clone())].into()));
+            let path = path.clone();
+            let sources = Sources([("T".into(), source.clone())].into());
             let provider = Provider::new(Arc::new(sources), "T", move |value| {
                 // SAFETY: no test of this crate reads the environment but through `std`, which locks it.
                 unsafe { std::env::set_var("SPACE_TEST_TOKEN", value) };

@@ -19,7 +19,7 @@ pub const MAX_RANGES: usize = 32_768;
 /// From host to guest.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
-    /// Makes a started VM one of a kind. Answered by `Done`.
+    /// Gives a booted or restored VM its own clock, entropy, host name and machine id. Answered by `Done`.
     Awaken(Identity),
     /// Moves the clock forward to this time since the epoch, after a pause. Answered by `Done`.
     CatchUp(Duration),
@@ -265,7 +265,7 @@ pub struct Identity {
     pub hostname: String,
     /// The content of `/etc/machine-id`.
     pub machine_id: String,
-    /// Whether the workload is to stand still for good.
+    /// Whether to freeze the workload's cgroup permanently.
     #[serde(default)]
     pub frozen: bool,
     /// The authorities that its programs are to trust.

@@ -62,7 +62,8 @@ pub async fn send_data(
 pub async fn receive<M: DeserializeOwned>(
     stream: &mut (impl AsyncRead + Unpin),
 ) -> io::Result<Packet<M>> {
-    let (lane, length) = (stream.read_u8().await?, stream.read_u32_le().await? as usize);
+    let lane = stream.read_u8().await?;
+    let length = stream.read_u32_le().await? as usize;
     check_length(length, io::ErrorKind::InvalidData)?;
     let mut body = BytesMut::with_capacity(length).limit(length);
     while body.has_remaining_mut() {

@@ -121,7 +121,8 @@ impl Unpack {
         let mut path = root.to_owned();
         fs::create_dir_all(root.parent().unwrap_or(root)).map_err(|error| about(root, error))?;
         loop {
-            let (is_root, mode) = (open.is_empty(), self.mode(&entry));
+            let is_root = open.is_empty();
+            let mode = self.mode(&entry);
             let is_new = self
                 .place(&entry, &path, is_root, &mut input)
                 .map_err(|error| about(&path, error))?;
@@ -165,7 +166,8 @@ impl Unpack {
         let own = |path: &Path| {
             self.owner.map_or(Ok(()), |(user, group)| lchown(path, Some(user), Some(group)))
         };
-        let (mut draft, parent) = (tempfile::Builder::new(), path.parent().unwrap_or(path));
+        let mut draft = tempfile::Builder::new();
+        let parent = path.parent().unwrap_or(path);
         draft.prefix(DRAFT);
         let finished = match &entry.content {
             Content::Directory => {
@@ -273,7 +275,8 @@ mod tests {
     #[test]
     fn a_stream_cut_at_any_byte_leaves_the_old_file_or_the_new() {
         let home = tempfile::tempdir().unwrap();
-        let (from, to) = (home.path().join("from"), home.path().join("to"));
+        let from = home.path().join("from");
+        let to = home.path().join("to");
         fs::write(&from, "new content").unwrap();
         fs::set_permissions(&from, Permissions::from_mode(0o4755)).unwrap();
         let mut stream = Vec::new();

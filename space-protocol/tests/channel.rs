@@ -43,12 +43,14 @@ fn echoing_guest() -> mpsc::UnboundedSender<DuplexStream> {
 
 /// A pipe that breaks once it has carried `up` bytes to the guest or `down` bytes from it.
 fn brittle(guest: &mpsc::UnboundedSender<DuplexStream>, up: u64, down: u64) -> DuplexStream {
-    let ((host_end, near), (far, guest_end)) = (duplex(8192), duplex(8192));
+    let (host_end, near) = duplex(8192);
+    let (far, guest_end) = duplex(8192);
     guest.send(guest_end).unwrap();
     tokio::spawn(async move {
-        let ((near_in, mut near_out), (far_in, mut far_out)) =
-            (tokio::io::split(near), tokio::io::split(far));
-        let (mut near_in, mut far_in) = (near_in.take(up), far_in.take(down));
+        let (near_in, mut near_out) = tokio::io::split(near);
+        let (far_in, mut far_out) = tokio::io::split(far);
+        let mut near_in = near_in.take(up);
+        let mut far_in = far_in.take(down);
         tokio::select! {
             _ = tokio::io::copy(&mut near_in, &mut far_out) => {}
             _ = tokio::io::copy(&mut far_in, &mut near_out) => {}
@@ -111,7 +113,8 @@ fn a_stream_that_is_not_read_holds_up_no_other() {
         let link = Link::start(brittle(&echoing_guest(), u64::MAX, u64::MAX)).await.unwrap();
         let channel = link.channel().clone();
         tokio::spawn(link.run());
-        let (mut stuck, flood) = (channel.open().unwrap(), pattern(8 << 20));
+        let mut stuck = channel.open().unwrap();
+        let flood = pattern(8 << 20);
         assert!(timeout(Duration::from_secs(1), stuck.write_all(&flood)).await.is_err());
         assert!(echo(&channel, &flood).await.unwrap() == flood);
     });
@@ -121,9 +124,11 @@ fn a_stream_that_is_not_read_holds_up_no_other() {
 fn a_recall_ends_only_what_was_lent() {
     run(async {
         let link = Link::start(brittle(&echoing_guest(), u64::MAX, u64::MAX)).await.unwrap();
-        let (own, lent) = (link.channel().clone(), link.channel().lend());
+        let own = link.channel().clone();
+        let lent = link.channel().lend();
         tokio::spawn(link.run());
-        let (mut kept, mut lost) = (own.open().unwrap(), lent.open().unwrap());
+        let mut kept = own.open().unwrap();
+        let mut lost = lent.open().unwrap();
         own.recall(Arc::new(io::Error::other("recalled")));
         assert_eq!(lost.read_u8().await.unwrap_err().to_string(), "recalled");
         assert_eq!(lent.open().unwrap_err().to_string(), "recalled");
@@ -196,13 +201,15 @@ proptest! {
             let (old_end, near) = duplex(8192);
             let old_host = tokio::spawn(async move {
                 let link = Link::start(old_end).await?;
-                let (channel, data) = (link.channel().clone(), pattern(300_000));
+let channel = link.channel().clone();
+let data = pattern(300_000);
                 tokio::spawn(async move { echo(&channel, &data).await });
                 Err::<(), _>(link.run().await)
             });
-            let ((near_in, mut near_out), (port_in, mut port_out)) =
-                (tokio::io::split(near), tokio::io::split(&mut port));
-            let (mut near_in, mut port_in) = (near_in.take(up), port_in.take(down));
+let (near_in, mut near_out) = tokio::io::split(near);
+let (port_in, mut port_out) = tokio::io::split(&mut port);
+let mut near_in = near_in.take(up);
+let mut port_in = port_in.take(down);
             tokio::select! {
                 _ = tokio::io::copy(&mut near_in, &mut port_out) => {}
                 _ = tokio::io::copy(&mut port_in, &mut near_out) => {}
@@ -210,7 +217,8 @@ proptest! {
             old_host.abort();
 
             let link = Link::start(port).await.unwrap();
-            let (channel, data) = (link.channel().clone(), pattern(100_000));
+let channel = link.channel().clone();
+let data = pattern(100_000);
             tokio::spawn(link.run());
             assert!(echo(&channel, &data).await.unwrap() == data);
         });

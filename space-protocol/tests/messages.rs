@@ -87,7 +87,8 @@ fn names_and_types_are_frozen() {
 
 #[tokio::test]
 async fn the_packet_layout_is_frozen() {
-    let (request, mut wire) = (Request::Signal { id: 1, signal: 9 }, Vec::new());
+    let request = Request::Signal { id: 1, signal: 9 };
+    let mut wire = Vec::new();
     packet::send(&mut wire, &request).await.unwrap();
     packet::send_data(&mut wire, Lane::Stderr, b"hi").await.unwrap();
     assert_eq!(wire, b"\0\x15\0\0\0\xa1\x66Signal\xa2\x62id\x01\x66signal\x09\x02\x02\0\0\0hi");

@@ -50,7 +50,7 @@ impl Sandbox {
     /// # async fn example(sandbox: space_sandbox::Sandbox) -> space_sandbox::Result<()> {
     /// use space_sandbox::{Policy, Rule};
     ///
-    /// let rule = Rule::new("api.example.test").secret("API_TOKEN");
+    /// let rule = Rule::host("api.example.test").secret("API_TOKEN");
     /// sandbox.set_policy(Policy::new().allow(rule)).await?;
     /// sandbox.secret("API_TOKEN").set("the real value").await?;
     /// // The variable holds a placeholder, which the gateway replaces on the way to that host.

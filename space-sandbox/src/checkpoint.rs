@@ -70,6 +70,6 @@ impl Checkpoints {
     }
 
     async fn fork(&self, id: CheckpointId) -> Result<Sandbox> {
-        self.0.hand_out::<op::BrowseCheckpoint>(OnCheckpoint { checkpoint: id }).await
+        self.0.call_for_handle::<op::BrowseCheckpoint>(OnCheckpoint { checkpoint: id }).await
     }
 }

@@ -113,7 +113,7 @@ impl IntoFuture for Connect {
             let hooks = self.hooks;
             let about = client.perform::<op::GetRuntime>(None, Nothing {}, None).await?;
             if hooks.approver.is_some() || hooks.credentials.is_some() {
-                // This reports a role that is too low, and makes the runtime count on the hooks.
+                // Poll once now: this fails if the role is too low, and registers the hooks with the runtime.
                 client.perform::<op::AwaitQuestions>(None, hooks.request(None), None).await?;
                 let answer_questions = hooks.answer_questions(client.http.clone());
                 tokio::spawn(client.closed().run_until_cancelled_owned(answer_questions));
@@ -148,7 +148,8 @@ impl Hooks {
             let mut before = std::mem::take(&mut tasks);
             for question in open {
                 let id = question.id();
-                let (hooks, http) = (self.clone(), http.clone());
+                let hooks = self.clone();
+                let http = http.clone();
                 let answer = async move {
                     if let Err(error) = hooks.answer(question, &http).await {
                         tracing::debug!(%error, "an answer was not taken");
@@ -186,7 +187,7 @@ impl Hooks {
     }
 }
 
-/// Tries for as long as the question is open, as its task is then ended.
+/// Retries until the answer is delivered. The task is aborted when the request is no longer pending.
 async fn deliver<O: Operation<Reply = ()>>(
     http: &HttpClient,
     principal: Option<&Principal>,

@@ -1,4 +1,4 @@
-//! Leads to a browser's DevTools, for those who know a secret path. Whoever has DevTools has the
+//! Proxies a browser's DevTools behind a secret URL path. DevTools gives access to the
 //! browser's logins and the sandbox's files, and every user of the host can reach its loopback.
 
 use std::{
@@ -23,8 +23,8 @@ use tokio::net::TcpStream;
 
 use crate::{Forward, Sandbox};
 
-/// How long a connection may keep its place without a request.
-const SILENCE: Duration = Duration::from_secs(5);
+/// How long a connection may stay open without sending a request's headers.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A host address that leads to the DevTools of a sandbox's browser, until this is dropped.
 #[must_use = "forwarding ends when this is dropped"]
@@ -72,10 +72,11 @@ type Upgrade = Mutex<Option<(OnUpgrade, OnUpgrade)>>;
 impl Proxy {
     async fn serve(self, client: TcpStream) -> Result<()> {
         client.set_nodelay(true)?;
-        let (address, upgrade) = (client.local_addr()?, Upgrade::default());
+        let address = client.local_addr()?;
+        let upgrade = Upgrade::default();
         let service = service_fn(|request| self.answer(request, address, &upgrade));
         let mut server = hyper::server::conn::http1::Builder::new();
-        server.timer(TokioTimer::new()).header_read_timeout(SILENCE);
+        server.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
         let connection = server.serve_connection(TokioIo::new(client), service);
         connection.with_upgrades().await.map_err(io::Error::other)?;
         let Some((client, browser)) = lock(&upgrade).take() else { return Ok(()) };

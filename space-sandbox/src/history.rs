@@ -46,9 +46,9 @@ impl Sandbox {
         self.call::<op::GetTimeline>().await
     }
 
-    /// Makes it what it was at a checkpoint or a time, and runs it. If that fails, it stays as it is.
-    /// The result is a checkpoint of the present that it left, unless that was damaged.
-    /// [`Rewind::report`] also says where it has landed.
+    /// Restores it to a checkpoint or a time, and runs it. If that fails, it stays as it is.
+    /// Returns an undo checkpoint of the state before the rewind, unless that state was damaged.
+    /// [`Rewind::report`] also says which checkpoint was restored.
     ///
     /// It keeps its name, labels, user, directory and environment. Calls and streams from before end
     /// with [`Interrupted`](crate::ErrorKind::Interrupted), and [`attach`](Self::attach) finds the
@@ -164,13 +164,13 @@ pub struct Rewind {
 }
 
 impl Rewind {
-    /// Does not save the present first. That is faster, and cannot be undone.
+    /// Skips the undo checkpoint. That is faster, but the rewind cannot be undone.
     pub fn discard(mut self) -> Self {
         self.request.discard = true;
         self
     }
 
-    /// Rewinds, and says where it has landed and whether it has processes there.
+    /// Rewinds, and reports which checkpoint was restored and whether processes were lost.
     pub async fn report(self) -> Result<Rewound> {
         self.sandbox.runtime().call::<op::RewindSandbox>(self.request).await
     }

@@ -38,7 +38,9 @@ impl Notes {
     ///
     /// `QuotaExceeded` if the notebook is full, and `PermissionDenied` if an agent may not write the notebook.
     pub fn put(&self, notebook: &str, key: &str, text: impl Into<String>) -> PutNote {
-        let (notebook, key, text) = (notebook.into(), key.into(), text.into());
+        let notebook = notebook.into();
+        let key = key.into();
+        let text = text.into();
         let request = requests::PutNote { notebook, key, text, tags: Vec::new(), if_version: None };
         PutNote { runtime: self.0.clone(), request }
     }

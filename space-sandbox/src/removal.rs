@@ -42,7 +42,7 @@ pub struct Removal {
 }
 
 impl Removal {
-    /// If its work cannot be saved, destroys that.
+    /// Removes it even if its work cannot be saved. That work is then lost.
     pub fn force(mut self) -> Self {
         self.request.force = true;
         self

@@ -188,7 +188,7 @@ impl Runtime {
         }
     }
 
-    /// A source's text, such that any path in it means the same to a runtime in another process.
+    /// Makes the path in an image source absolute, if the runtime is in another process.
     pub(crate) fn locate(&self, source: String) -> String {
         let is_remote = !matches!(self.link, Link::Embedded(_));
         let file = image_file(&source).filter(|(_, path)| is_remote && !path.is_empty());
@@ -218,7 +218,8 @@ impl Runtime {
             }
             #[cfg(feature = "client")]
             Link::Remote(client) => {
-                let (client, principal) = (client.clone(), self.principal.clone());
+                let client = client.clone();
+                let principal = self.principal.clone();
                 let call =
                     async move { client.perform::<O>(Some(&principal), request, output).await };
                 match O::ROUTE.completion {

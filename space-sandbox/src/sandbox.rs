@@ -29,13 +29,13 @@ struct Handle {
     /// The id, as requests name it.
     key: Name,
     runtime: Runtime,
-    /// Where to give back the runtime's count of this handle. A durable sandbox has none.
+    /// The Tokio runtime on which `Drop` releases this handle. `None` for a durable sandbox.
     counted: Option<tokio::runtime::Handle>,
     connections: Arc<Connections>,
 }
 
 impl Sandbox {
-    /// Takes on the handle that the runtime counted when it gave out `info`.
+    /// Wraps `info` in a handle, which takes over the reference that the runtime has counted for it.
     pub(crate) fn new(runtime: &Runtime, info: SandboxInfo) -> Result<Self> {
         let SandboxInfo { id, name, durable, .. } = info;
         let counted = (!durable).then(tokio::runtime::Handle::current);
@@ -291,7 +291,8 @@ impl fmt::Debug for Sandbox {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        let (runtime, sandbox) = (self.runtime.clone(), self.key.clone());
+        let runtime = self.runtime.clone();
+        let sandbox = self.key.clone();
         if let Some(tokio) = &self.counted {
             // If this fails, the sandbox goes with the session.
             tokio.spawn(

@@ -23,8 +23,8 @@ impl Runtime {
         Sandboxes(self.clone())
     }
 
-    /// Makes a call that counts a handle. The handle is made, and dropped, even if the caller has gone.
-    pub(crate) async fn hand_out<O: Operation<Reply = SandboxInfo>>(
+    /// Makes a call that returns a counted handle. It cannot be cancelled, so the count never leaks.
+    pub(crate) async fn call_for_handle<O: Operation<Reply = SandboxInfo>>(
         &self,
         request: O::Request,
     ) -> Result<Sandbox> {
@@ -74,7 +74,7 @@ impl Sandboxes {
     /// it.
     pub async fn get(&self, sandbox: impl Display) -> Result<Sandbox> {
         let request = OnSandbox { sandbox: sandbox.to_string().parse()? };
-        self.0.hand_out::<op::AcquireHandle>(request).await
+        self.0.call_for_handle::<op::AcquireHandle>(request).await
     }
 
     /// Every sandbox, the oldest first.
@@ -247,6 +247,8 @@ impl IntoFuture for CreateSandbox {
     type IntoFuture = Pending<Sandbox>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move { self.runtime.hand_out::<op::CreateSandbox>(self.request).await })
+        Box::pin(
+            async move { self.runtime.call_for_handle::<op::CreateSandbox>(self.request).await },
+        )
     }
 }

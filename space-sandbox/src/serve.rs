@@ -43,7 +43,7 @@ impl Served {
         Ok(self.with_caller(self.0.service.with_key(&self.0.caller, key)?))
     }
 
-    /// For the maker of this token. The server must keep its bearer to that sandbox and scope.
+    /// Authenticates a token as its issuer. The server must limit it to the returned sandbox and scope.
     pub fn with_token(&self, token: &str) -> Result<(Self, SandboxId, Scope)> {
         let (caller, sandbox, scope) = self.0.service.with_token(&self.0.caller, token)?;
         Ok((self.with_caller(caller), sandbox, scope))
@@ -184,7 +184,7 @@ impl Served {
         route.perform(self.0.service, self.0.caller, request)
     }
 
-    /// The id of a new session, and what ends it. Until that is polled, it lasts.
+    /// Opens a session. Returns its id, and a future that ends the session when it is awaited.
     pub async fn open_session(&self) -> Result<(String, Pending<()>)> {
         let service = self.0.service.clone();
         service.check_open()?;

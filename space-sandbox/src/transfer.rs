@@ -12,7 +12,7 @@ use space_core::Result;
 use crate::{Bucket, CreateSandbox, Sandbox, Sandboxes, Sent};
 
 impl Sandbox {
-    /// Writes its present, with its image, to one file on the runtime's host. It goes on as it was.
+    /// Writes its current state and its image to one file on the runtime's host. It is not affected.
     ///
     /// The file has all that is in its memory. Dropping the future leaves no file.
     ///
@@ -34,8 +34,8 @@ impl Sandbox {
             .await
     }
 
-    /// Sends its present, with its image, in place of what the bucket has under its name. Only the
-    /// chunks that the bucket lacks travel. It goes on as it was.
+    /// Uploads its current state and its image, replacing what the bucket has under its name. Only the
+    /// chunks that the bucket lacks are sent. The sandbox is not affected.
     pub async fn push(&self, bucket: &Bucket) -> Result<Sent> {
         self.runtime()
             .call::<op::PushSandbox>(Push { sandbox: self.key(), bucket: bucket.clone() })

@@ -1,4 +1,4 @@
-//! Limits the connections to one address, so that descriptors are left for the VMs.
+//! Limits the connections on each listener, so that file descriptors are left for the VMs.
 //!
 //! At the limit, a new connection takes the place of one that has shown no key: the oldest of the
 //! client address that has the most of those. So clients with no key cannot keep anyone out.
@@ -37,7 +37,7 @@ struct Unauthenticated {
     count: u64,
 }
 
-/// One client has a whole IPv6 network.
+/// Groups IPv6 addresses by /64, because one client usually controls a whole prefix.
 fn client_of(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
@@ -64,7 +64,7 @@ impl Unauthenticated {
     }
 }
 
-/// In each request, the connection that it came on.
+/// A request extension that identifies the request's connection.
 #[derive(Clone, Debug)]
 pub(crate) struct Ticket {
     unauthenticated: Arc<Mutex<Unauthenticated>>,
@@ -73,7 +73,7 @@ pub(crate) struct Ticket {
 }
 
 impl Ticket {
-    /// From now on no other connection takes its place.
+    /// Marks the connection as authenticated, so that it is never evicted.
     pub(crate) fn keep(&self) {
         lock(&self.unauthenticated).remove(self.address, self.number);
     }
@@ -128,7 +128,7 @@ impl<S: Send + 'static> Accept<TcpStream, S> for Admission {
     }
 }
 
-/// The stream keeps the place, as one that is upgraded outlives its service.
+/// A stream that holds its connection permit, because an upgraded stream outlives its service.
 #[derive(Debug)]
 pub(crate) struct Admitted {
     stream: TcpStream,

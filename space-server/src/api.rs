@@ -63,7 +63,7 @@ impl Api {
     }
 
     /// The routes, as a router of axum 0.8, and so as a Tower service for any other framework. Its
-    /// server must allow upgrades, and gives the keys the only protection that they have on the way.
+    /// server must allow upgrades, and must provide TLS to protect the keys in transit.
     pub fn router(&self) -> Router {
         self.router_for(Keyless::Nobody)
     }
@@ -85,9 +85,11 @@ impl Api {
                 None => router.route(&path, routing::any(handler)),
             };
         }
-        let (shared, port) = (self.shared.clone(), Arc::new(ports::by_name()));
+        let shared = self.shared.clone();
+        let port = Arc::new(ports::by_name());
         let divert = move |request: Request, next: Next| {
-            let (shared, port) = (shared.clone(), port.clone());
+            let shared = shared.clone();
+            let port = port.clone();
             async move {
                 match ports::named(&request) {
                     Some(target) => guard::serve(shared, keyless, &port, target, request).await,
@@ -122,7 +124,8 @@ impl Api {
 }
 
 fn unknown(request: &Request, status: StatusCode) -> axum::response::Response {
-    let (method, path) = (request.method(), request.uri().path());
+    let method = request.method();
+    let path = request.uri().path();
     let unsupported = |message| Refusal::from(Error::new(ErrorKind::Unsupported, message));
     let is_own = ["/healthz", "/readyz", "/metrics", "/openapi.json", "/mcp"].contains(&path);
     match is_own || path.starts_with("/v1/") {

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// How long a connection may be idle, or take to send a head, or a body that is read into memory.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const IO_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) type Answer = Result<Response, Refusal>;
 
@@ -81,8 +81,8 @@ impl Call {
     pub(crate) async fn bytes(&self) -> Result<Bytes, Refusal> {
         let most = self.server.max_body;
         let body =
-            tokio::time::timeout(PATIENCE, axum::body::to_bytes(self.take_body(), most)).await;
-        let late = |_| invalid(format!("the body took over {PATIENCE:?} to arrive"));
+            tokio::time::timeout(IO_TIMEOUT, axum::body::to_bytes(self.take_body(), most)).await;
+        let late = |_| invalid(format!("the body took over {IO_TIMEOUT:?} to arrive"));
         body.map_err(late)?.map_err(|error| {
             match error.into_inner().is::<http_body_util::LengthLimitError>() {
                 true => Refusal::from(invalid(format!("the body is over {most} bytes")))

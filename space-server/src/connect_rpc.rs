@@ -32,7 +32,8 @@ pub(crate) fn failure(error: &Error) -> Value {
 }
 
 fn envelope(flags: u8, message: &Value) -> Bytes {
-    let (text, mut envelope) = (message.to_string(), vec![flags]);
+    let text = message.to_string();
+    let mut envelope = vec![flags];
     envelope.put_u32(text.len().try_into().expect("a message is small"));
     envelope.extend(text.as_bytes());
     envelope.into()

@@ -70,7 +70,8 @@ struct OnFile {
 }
 
 pub(crate) fn routes() -> Vec<Route> {
-    let (need, files) = (Need::Key(Role::Agent), "/v1/sandboxes/{sandbox}/file");
+    let need = Need::Key(Role::Agent);
+    let files = "/v1/sandboxes/{sandbox}/file";
     let about = |name, about| About {
         request: Some(OnFile::json_schema),
         ..About::other(name, about, BYTES)
@@ -145,7 +146,8 @@ pub(crate) fn download(file: FileReader) -> Response {
 
 /// An upload that is cut short leaves the old file.
 pub(crate) async fn upload(files: &Files, path: &Path, content: impl AsyncRead) -> Result<()> {
-    let (mut file, content) = (files.create(path).await?, std::pin::pin!(content));
+    let mut file = files.create(path).await?;
+    let content = std::pin::pin!(content);
     tokio::io::copy_buf(&mut tokio::io::BufReader::with_capacity(64 << 10, content), &mut file)
         .await?;
     file.finish().await

@@ -1,4 +1,4 @@
-//! What every request goes through: who sent it, whether they may, and for how long.
+//! Authentication, authorization and rate limiting for every request.
 
 use std::{collections::BTreeMap, io, time::Instant};
 
@@ -25,10 +25,10 @@ use crate::{
 
 /// Past this many, the keys that have been quiet for a second are forgotten.
 const MAX_RATES: usize = 10_000;
-/// No request that only looks needs more.
-const MAX_VIEW: usize = 64 << 10;
+/// The body size limit for routes that need only the viewer role.
+const MAX_VIEWER_BODY: usize = 64 << 10;
 
-/// Whom a request with no key is taken for.
+/// The identity given to a request that has no key.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Keyless {
     Nobody,
@@ -49,13 +49,14 @@ pub(crate) async fn serve(
     let work = (!route.is_endless).then(|| state.work.token());
     let mut call = Call { served: server.served.clone(), server, path, head, body: body.into() };
     if route.need == Need::Key(Role::Viewer) {
-        call.server.max_body = call.server.max_body.min(MAX_VIEW);
+        call.server.max_body = call.server.max_body.min(MAX_VIEWER_BODY);
     }
     // The home's own user needs no key, and can end a control plane whose database is away.
     let is_keyless = route.need == Need::Nothing || keyless == Keyless::Owner;
     let fresh = if is_keyless { Ok(()) } else { call.served.refresh().await };
     let identified = fresh.and_then(|()| identify(&mut call, route.need, keyless));
-    let (served, mut namespace) = (call.served.clone(), String::new());
+    let served = call.served.clone();
+    let mut namespace = String::new();
     if identified.is_ok() && route.need != Need::Nothing {
         namespace = served.namespace().into();
         call.head.extensions.get().into_iter().for_each(Ticket::keep);
@@ -100,7 +101,7 @@ fn while_valid(body: Body, served: Served, work: Option<TaskTrackerToken>) -> Bo
     }))
 }
 
-/// Makes the call act for whoever has sent it, and for no one else.
+/// Authenticates the request, and restricts the call to that identity.
 fn identify(call: &mut Call, need: Need, keyless: Keyless) -> Result<()> {
     call.served = match need {
         Need::Nothing => return Ok(()),

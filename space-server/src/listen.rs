@@ -21,7 +21,7 @@ use tokio_rustls::rustls::{
 
 use crate::{
     admission::Admission,
-    call::{PATIENCE, invalid},
+    call::{IO_TIMEOUT, invalid},
 };
 
 const MAX_CONNECTIONS: usize = 65_536;
@@ -100,7 +100,7 @@ impl Listen {
             (None, None) => None,
         };
         let allows_plain = self.allows_plain || pems.is_some();
-        // A control plane looks at its nodes instead, from the next line on.
+        // A control plane runs no VMs itself. `require_hardware` below applies the check to its nodes.
         let level = served.own_isolation().unwrap_or(IsolationLevel::Hardware);
         Self { allows_plain, ..self.clone() }.check(level)?;
         if !self.allows_emulation && !self.address.ip().to_canonical().is_loopback() {
@@ -159,9 +159,9 @@ pub(crate) struct Listener {
 impl Listener {
     pub(crate) async fn serve(self, router: Router, handle: Handle<SocketAddr>) -> Result<()> {
         let mut server =
-            axum_server::from_tcp(self.socket)?.handle(handle).first_request_timeout(PATIENCE);
-        server.http_builder().http1().timer(TokioTimer::new()).header_read_timeout(PATIENCE);
-        server.http_builder().http2().timer(TokioTimer::new()).keep_alive_interval(PATIENCE);
+            axum_server::from_tcp(self.socket)?.handle(handle).first_request_timeout(IO_TIMEOUT);
+        server.http_builder().http1().timer(TokioTimer::new()).header_read_timeout(IO_TIMEOUT);
+        server.http_builder().http2().timer(TokioTimer::new()).keep_alive_interval(IO_TIMEOUT);
         Ok(match self.tls {
             Some(tls) => {
                 let server = server.acceptor(RustlsAcceptor::new(tls).acceptor(self.admission));

@@ -57,8 +57,8 @@ async fn scrape(Call { server, served, .. }: Call) -> Answer {
             cpus.get_or_create(&labels).inc_by(some.cpus.cast_signed());
         }
     }
-    let (requests, mut registry) =
-        (Family::<Labels, Counter>::default(), Registry::with_prefix("space"));
+    let requests = Family::<Labels, Counter>::default();
+    let mut registry = Registry::with_prefix("space");
     // A family makes its own histograms, so this one is handed each that exists, in turn.
     let next = std::sync::Arc::new(Mutex::new(Histogram::new([])));
     let seconds = Family::<Labels, _, _>::new_with_constructor(Next(next.clone()));

@@ -22,7 +22,8 @@ pub(crate) fn route(make: fn() -> Value) -> Route {
 pub(crate) fn document(routes: &[Route]) -> Value {
     let settings = SchemaSettings::draft2020_12()
         .with(|settings| settings.definitions_path = "/components/schemas".into());
-    let (mut generator, mut paths) = (settings.into_generator(), json!({}));
+    let mut generator = settings.into_generator();
+    let mut paths = json!({});
     for route in routes {
         if let Some(about) = &route.about {
             paths[&route.path][route.method.to_lowercase()] =
@@ -110,7 +111,8 @@ pub(crate) fn from_query(
     request: Describe,
     query: impl Iterator<Item = (String, String)>,
 ) -> Map<String, Value> {
-    let (request, mut fields) = (request(&mut SchemaGenerator::default()).to_value(), Map::new());
+    let request = request(&mut SchemaGenerator::default()).to_value();
+    let mut fields = Map::new();
     for (name, text) in query {
         let kind = &request["properties"][&name]["type"];
         match kind.as_str().or(kind[0].as_str()) {

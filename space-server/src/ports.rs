@@ -31,7 +31,7 @@ pub(crate) fn routes() -> Vec<Route> {
 
 /// The route of any request that [`named`] finds a port in.
 pub(crate) fn by_name() -> Route {
-    Route::new("*", "{port}-{sandbox}", Need::Port, forward).speaking(ErrorFormat::E2b)
+    Route::new("*", "{port}-{sandbox}", Need::Port, forward).with_error_format(ErrorFormat::E2b)
 }
 
 /// The sandbox and port in a host name such as `8080-sb-ID.example.test`.
@@ -145,7 +145,7 @@ fn drop_hop_headers(headers: &mut HeaderMap) {
     }
 }
 
-/// The guest never sees what let the request in.
+/// The headers to forward, without this server's keys and tokens.
 fn headers(call: &Call) -> HeaderMap {
     let mut headers = call.head.headers.clone();
     let is_ours = |name: &str| {

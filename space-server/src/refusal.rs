@@ -69,7 +69,8 @@ impl Refusal {
     }
 
     pub(crate) fn render(self, error_format: ErrorFormat) -> Response {
-        let (status, kind) = (self.status(error_format), self.error.kind());
+        let status = self.status(error_format);
+        let kind = self.error.kind();
         let mut response = match error_format {
             ErrorFormat::Native => json(status, Notice::Error(self.error)),
             ErrorFormat::E2b => json(status, self.for_e2b()),

@@ -55,7 +55,8 @@ impl Route {
         need: Need,
         handler: impl Fn(Call) -> F + Send + Sync + 'static,
     ) -> Self {
-        let (path, handler) = (path.into(), Arc::new(move |call| Box::pin(handler(call)) as _));
+        let path = path.into();
+        let handler = Arc::new(move |call| Box::pin(handler(call)) as _);
         Self {
             method,
             path,
@@ -68,7 +69,7 @@ impl Route {
         }
     }
 
-    pub(crate) fn speaking(self, error_format: ErrorFormat) -> Self {
+    pub(crate) fn with_error_format(self, error_format: ErrorFormat) -> Self {
         Self { error_format, ..self }
     }
 

@@ -67,8 +67,10 @@ impl Server {
 
     /// Serves until the runtime is closed or detached, from here or by a client.
     pub async fn run(self) -> Result<()> {
-        let (Self { api, socket, listeners, until_idle }, handle) = (self, Handle::new());
-        let (served, watched) = (&api.shared.served, api.shared.served.clone());
+        let Self { api, socket, listeners, until_idle } = self;
+        let handle = Handle::new();
+        let served = &api.shared.served;
+        let watched = api.shared.served.clone();
         let local = axum::serve(socket, api.router_for(Keyless::Owner))
             .with_graceful_shutdown(async move { watched.closed().await });
         let local = async { Ok(local.await?) };

@@ -7,10 +7,10 @@ use tokio::sync::watch;
 
 /// How long the client that started the server has to connect.
 const FIRST: Duration = Duration::from_secs(10);
-/// How often it is looked at whether the last VM has gone by itself.
+/// How often to check whether the last VM has exited.
 const TICK: Duration = Duration::from_secs(1);
 
-/// `None` once no more are let in.
+/// The number of open sessions, or `None` once new ones are refused.
 #[derive(Debug)]
 pub(crate) struct Sessions(watch::Sender<Option<usize>>);
 
@@ -43,7 +43,8 @@ impl Sessions {
 
     /// Waits until there is neither a session nor work, and lets no more in.
     pub(crate) async fn idle(&self, has_work: impl Fn() -> bool) {
-        let (mut changes, mut patience) = (self.0.subscribe(), FIRST);
+        let mut changes = self.0.subscribe();
+        let mut patience = FIRST;
         loop {
             let _ = tokio::time::timeout(std::mem::replace(&mut patience, TICK), changes.changed())
                 .await;

@@ -18,7 +18,7 @@ use space_core::{
 
 use crate::{Directory, btrfs_space, defragment::defragment, loop_image, reservation::Reservation};
 
-const CLEANER_PATIENCE: Duration = Duration::from_secs(2);
+const CLEANER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Volumes as Btrfs subvolumes. Published ones are read-only, and every copy is a reflink.
 #[derive(Debug)]
@@ -65,9 +65,10 @@ impl Btrfs {
         Ok(Self { reservation, _mount: Some(mount), ..Self::open(Path::new(&root))? })
     }
 
-    /// Waits for Btrfs to free what was removed, and then does `then` with a loop image.
+    /// Waits for Btrfs to free deleted subvolumes, then runs `then` if the storage is a loop image.
     async fn settle(&self, then: fn(&Reservation) -> io::Result<()>) {
-        let (root, reservation) = (self.root.clone(), self.reservation.clone());
+        let root = self.root.clone();
+        let reservation = self.reservation.clone();
         let settle = move || {
             wait_for_cleaner(&root)?;
             reservation.as_deref().map_or(Ok(()), then)
@@ -115,12 +116,13 @@ impl Storage for Btrfs {
     }
 
     async fn publish(&self, draft: &Volume, volume: &Volume) -> Result<()> {
-        let (from, to) = (self.path(draft), self.path(volume));
+        let from = self.path(draft);
+        let to = self.path(volume);
         let publish = move || {
             // A snapshot commits everything in one transaction, but reports no failed write.
             for entry in fs::read_dir(&from)? {
                 let file = File::open(entry?.path())?;
-                // Whatever the umask. In a snapshot it would be too late.
+                // Set the mode regardless of the umask now, because the snapshot is read-only.
                 file.set_permissions(PermissionsExt::from_mode(0o644))?;
                 write_out(&file)?;
             }
@@ -128,7 +130,7 @@ impl Storage for Btrfs {
         };
         blocking(publish).await.context(|| format!("cannot publish {volume}"))?;
         if let Err(error) = self.remove(draft).await {
-            tracing::warn!(%error, "a draft stays until the next start");
+            tracing::warn!(%error, "cannot remove a temporary volume until the next start");
         }
         Ok(())
     }
@@ -180,12 +182,13 @@ impl Storage for Btrfs {
 /// A deleted subvolume keeps its blocks for as long as a VM has one of its files open, so this ends
 /// once there is no more progress.
 fn wait_for_cleaner(root: &File) -> io::Result<()> {
-    let (mut last, mut since) = (None, Instant::now());
+    let mut last = None;
+    let mut since = Instant::now();
     loop {
         btrfs_space::commit(root)?;
         // Only root can tell, and only root deletes subvolumes that are not empty.
         let left = btrfs_space::uncleaned(root).unwrap_or(0);
-        if left == 0 || since.elapsed() > CLEANER_PATIENCE {
+        if left == 0 || since.elapsed() > CLEANER_TIMEOUT {
             return btrfs_space::commit(root);
         } else if last.replace(left) != Some(left) {
             since = Instant::now();

@@ -53,7 +53,8 @@ fn get(bytes: &[u8], at: usize, width: usize) -> u64 {
 
 /// The content of each item of one object and type in a tree.
 fn search(root: &File, tree: u64, (object, kind): (u64, u32)) -> io::Result<Vec<Vec<u8>>> {
-    let (mut items, mut from) = (Vec::new(), 0);
+    let mut items = Vec::new();
+    let mut from = 0;
     loop {
         // A `btrfs_ioctl_search_key`, and then a `btrfs_ioctl_search_header` before each item.
         let mut buffer = [0; 4096];
@@ -61,7 +62,8 @@ fn search(root: &File, tree: u64, (object, kind): (u64, u32)) -> io::Result<Vec<
         let key = [tree, object, object, from, u64::MAX, 0, u64::MAX, kinds, 4096];
         key.into_iter().enumerate().for_each(|(n, value)| put(&mut buffer, 8 * n, value));
         call(root, TREE_SEARCH, &mut buffer)?;
-        let (count, mut rest) = (get(&buffer, 64, 4), &buffer[104..]);
+        let count = get(&buffer, 64, 4);
+        let mut rest = &buffer[104..];
         if count == 0 {
             return Ok(items);
         }
@@ -79,7 +81,8 @@ pub(crate) fn chunks(root: &File) -> io::Result<Vec<Chunk>> {
     let mut chunks = Vec::new();
     for item in search(root, CHUNK_TREE, CHUNKS)? {
         // A `btrfs_chunk` of 48 bytes, and a `btrfs_stripe` of 32 for each copy.
-        let (length, has_data) = (get(&item, 0, 8), get(&item, 24, 8) & DATA != 0);
+        let length = get(&item, 0, 8);
+        let has_data = get(&item, 24, 8) & DATA != 0;
         let starts = item.get(48..).unwrap_or_default().chunks(32).map(|stripe| get(stripe, 8, 8));
         chunks.extend(starts.map(|start| Chunk { place: start..start + length, has_data }));
     }
@@ -99,14 +102,15 @@ pub(crate) fn commit(root: &File) -> io::Result<()> {
 
 /// Has it use this much of its device, or with `None` all.
 pub(crate) fn resize(root: &File, size: Option<u64>) -> io::Result<()> {
-    let (mut argument, size) = ([0; 4096], size.map_or("max".into(), |size| size.to_string()));
+    let mut argument = [0; 4096];
+    let size = size.map_or("max".into(), |size| size.to_string());
     argument[8..8 + size.len()].copy_from_slice(size.as_bytes());
     call(root, RESIZE, &mut argument)
 }
 
 /// Moves the data out of a chunk that is less than half full. Snapshots may have to wait for that,
-/// and Btrfs can take minutes over it, so it is cancelled after `patience`.
-pub(crate) fn compact(root: &File, patience: Duration) -> io::Result<()> {
+/// and Btrfs can take minutes over it, so it is cancelled after `time_limit`.
+pub(crate) fn compact(root: &File, time_limit: Duration) -> io::Result<()> {
     const BY_USAGE_AND_LIMIT: u64 = 1 << 1 | 1 << 5;
     // The flags, and of the `btrfs_balance_args` for data its `usage`, `flags` and `limit`.
     let mut argument = [0; 1024];
@@ -116,7 +120,7 @@ pub(crate) fn compact(root: &File, patience: Duration) -> io::Result<()> {
     let (running, ended) = mpsc::channel::<()>();
     thread::scope(|scope| {
         scope.spawn(move || {
-            while ended.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Timeout) {
+            while ended.recv_timeout(time_limit) == Err(mpsc::RecvTimeoutError::Timeout) {
                 // SAFETY: the argument is a number.
                 unsafe { libc::ioctl(root.as_raw_fd(), BALANCE_CONTROL, CANCEL) };
             }
@@ -142,7 +146,7 @@ pub(crate) fn settings(root: &File) -> io::Result<PathBuf> {
     Ok(format!("/sys/fs/btrfs/{}", id.join("-")).into())
 }
 
-/// A figure of its data chunks, or 0 where there is no sysfs.
+/// Reads a counter from `allocation/data` in sysfs, or 0 if that is unavailable.
 fn figure(root: &File, name: &str) -> u64 {
     let read = || fs::read_to_string(settings(root).ok()?.join("allocation/data").join(name)).ok();
     read().and_then(|text| text.trim().parse().ok()).unwrap_or(0)

@@ -8,17 +8,17 @@ use std::{cmp::Reverse, fs::File, io, os::fd::AsRawFd};
 use crate::extents::{self, Extent};
 
 /// A file may have this many extents.
-const TOLERATED: usize = 4096;
+const MAX_EXTENTS: usize = 4096;
 const REGION: u32 = 1 << 20;
 /// A region is left alone unless rewriting it saves this many. One write adds at most two, so at
 /// most 64 KiB are rewritten for each write.
-const WORTHWHILE: usize = 32;
+const MIN_EXTENTS_SAVED: usize = 32;
 
 /// The most that one call rewrites.
 const MAX_REGIONS: usize = 256;
 
 pub(crate) fn defragment(file: &File) -> io::Result<()> {
-    if extents::count(file)? <= TOLERATED {
+    if extents::count(file)? <= MAX_EXTENTS {
         return Ok(());
     }
     worst_regions(&extents::list(file)?)
@@ -34,7 +34,7 @@ fn worst_regions(extents: &[Extent]) -> impl Iterator<Item = u64> + use<> {
     regions.sort_by_key(|(_, seams)| Reverse(*seams));
     let mut left = seams.len();
     regions.into_iter().map_while(move |(start, seams)| {
-        let is_needed = left > TOLERATED && seams >= WORTHWHILE;
+        let is_needed = left > MAX_EXTENTS && seams >= MIN_EXTENTS_SAVED;
         left -= seams;
         is_needed.then_some(start)
     })

@@ -62,7 +62,8 @@ impl Storage for Directory {
     }
 
     async fn clone_file(&self, from: &File, to: &Path) -> Result<()> {
-        let (from, path) = (from.try_clone()?, to.to_owned());
+        let from = from.try_clone()?;
+        let path = to.to_owned();
         let name = to.file_name().unwrap_or_default().display();
         blocking(move || clone(&from, &File::create_new(path)?))
             .await
@@ -70,7 +71,8 @@ impl Storage for Directory {
     }
 
     async fn publish(&self, draft: &Volume, volume: &Volume) -> Result<()> {
-        let (from, to) = (self.path(draft), self.path(volume));
+        let from = self.path(draft);
+        let to = self.path(volume);
         let publish = move || {
             for entry in fs::read_dir(&from)? {
                 File::open(entry?.path())?.sync_all()?;
@@ -83,7 +85,8 @@ impl Storage for Directory {
     }
 
     async fn remove(&self, volume: &Volume) -> Result<()> {
-        let (path, is_scratch) = (self.path(volume), volume.shelf() == Shelf::Scratch);
+        let path = self.path(volume);
+        let is_scratch = volume.shelf() == Shelf::Scratch;
         let garbage = if is_scratch { path.clone() } else { self.path(&scratch_volume()?) };
         let remove = move || fs::rename(path, &garbage).and_then(|()| fs::remove_dir_all(garbage));
         match blocking(remove).await {
@@ -102,7 +105,8 @@ impl Storage for Directory {
     }
 
     async fn used(&self) -> Result<Size> {
-        let (root, reflinks) = (self.root.clone(), self.info.reflinks);
+        let root = self.root.clone();
+        let reflinks = self.info.reflinks;
         Ok(Size::bytes(blocking(move || measure(&root, reflinks)).await))
     }
 
@@ -120,7 +124,8 @@ fn measure(root: &Path, reflinks: bool) -> u64 {
     if !reflinks {
         return files.filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum();
     }
-    let (mut placed, mut total) = (BTreeSet::new(), 0);
+    let mut placed = BTreeSet::new();
+    let mut total = 0;
     let extents = files.filter_map(|file| extents::list(&File::open(file.path()).ok()?).ok());
     for extent in extents.flatten() {
         match extent.place {

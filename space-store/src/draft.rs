@@ -60,7 +60,7 @@ impl Drop for Draft {
 
 async fn remove(storage: Arc<dyn Storage>, volume: Volume) {
     if let Err(error) = storage.remove(&volume).await {
-        tracing::warn!(%error, "a draft stays until the next start");
+        tracing::warn!(%error, "cannot remove a temporary volume until the next start");
     }
 }
 

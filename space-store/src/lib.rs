@@ -48,7 +48,8 @@ pub use sqlite::Sqlite;
 /// what a loop image needs, and a plain directory if not. This blocks.
 pub fn open(home: &Path) -> Result<Arc<dyn Storage>> {
     std::fs::create_dir_all(home).context(|| format!("cannot create {}", home.display()))?;
-    let (directory, image) = (home.join("storage"), home.join("storage.btrfs"));
+    let directory = home.join("storage");
+    let image = home.join("storage.btrfs");
     #[cfg(feature = "btrfs")]
     if image.exists() {
         return Ok(Arc::new(Btrfs::mount(&image)?));
@@ -56,7 +57,7 @@ pub fn open(home: &Path) -> Result<Arc<dyn Storage>> {
         return Ok(Arc::new(Btrfs::open(&directory)?));
     } else if !directory.exists() {
         let Err(lack) = loop_image::check_host() else {
-            // The choice is for good, so a failure that may pass must not make it.
+            // The choice is permanent, so do not fall back to a directory on what may be a transient error.
             let remedy = format!("for a plain directory instead, make {}", directory.display());
             return Ok(Arc::new(Btrfs::create(&image, None).map_err(|it| it.with_remedy(remedy))?));
         };

@@ -119,8 +119,8 @@ fn device_of(image: &File) -> io::Result<LoopDevice> {
 /// A device cannot come loose from its file while it is open.
 fn existing_device(image: &File) -> io::Result<Option<LoopDevice>> {
     const LOOP_GET_STATUS64: libc::Ioctl = 0x4c05;
-    let (name, image) =
-        (fs::read_link(format!("/proc/self/fd/{}", image.as_raw_fd()))?, image.metadata()?);
+    let name = fs::read_link(format!("/proc/self/fd/{}", image.as_raw_fd()))?;
+    let image = image.metadata()?;
     let name = name.file_name().unwrap_or_default().to_string_lossy();
     let devices = fs::read_dir("/sys/block")?.flatten().filter(|device| {
         let backing = fs::read(device.path().join("loop/backing_file"));
@@ -144,7 +144,8 @@ fn open_device(name: &Path) -> io::Result<LoopDevice> {
         let mut numbers = numbers.trim().split(':').flat_map(str::parse);
         let (major, minor) =
             numbers.next().zip(numbers.next()).ok_or(io::ErrorKind::InvalidData)?;
-        let (device, mode) = (rustix::fs::makedev(major, minor), Mode::RUSR | Mode::WUSR);
+        let device = rustix::fs::makedev(major, minor);
+        let mode = Mode::RUSR | Mode::WUSR;
         match rustix::fs::mknodat(CWD, &path, FileType::BlockDevice, mode, device) {
             Err(Errno::EXIST) => {}
             made => made?,

@@ -1,4 +1,4 @@
-//! Keeps blocks of the host's filesystem under all that Btrfs in a loop image may write next.
+//! Preallocates host blocks for the parts of a Btrfs loop image that may be written next.
 //!
 //! A write into a hole of the image fails if the host is full. Btrfs takes that for a broken disk,
 //! and stays read-only. So its chunks, and the place of the next one, are allocated ahead. If the
@@ -52,28 +52,29 @@ struct State {
     is_shrunk: bool,
 }
 
-/// How moving the data out of chunks has gone.
+/// The timeout and backoff state of Btrfs balance attempts.
 #[derive(Debug)]
 struct Moves {
-    patience: Duration,
+    time_limit: Duration,
     not_before: Instant,
 }
 
 impl Moves {
-    fn are_resting(&self) -> bool {
+    fn in_backoff(&self) -> bool {
         Instant::now() < self.not_before
     }
 
     fn note_failure(&mut self) {
-        self.not_before = Instant::now() + self.patience * BALANCE_BACKOFF_FACTOR;
-        self.patience = BALANCE_TIMEOUT.end.min(self.patience * 2);
+        self.not_before = Instant::now() + self.time_limit * BALANCE_BACKOFF_FACTOR;
+        self.time_limit = BALANCE_TIMEOUT.end.min(self.time_limit * 2);
     }
 }
 
 /// What is left of a device beside these ranges.
 fn gaps(mut taken: Vec<Range<u64>>, size: u64) -> Vec<Range<u64>> {
     taken.sort_by_key(|range| range.start);
-    let (mut gaps, mut end) = (Vec::new(), 0);
+    let mut gaps = Vec::new();
+    let mut end = 0;
     for range in taken.into_iter().chain(std::iter::once(size..size)) {
         gaps.push(end..range.start.min(size).max(end));
         end = end.max(range.end);
@@ -105,20 +106,21 @@ impl Reservation {
             (Ok(room), Ok(image)) => room.capacity.as_bytes() + PIECE < image.len(),
             _ => true,
         };
-        let moves = Moves { patience: BALANCE_TIMEOUT.start, not_before: Instant::now() }.into();
+        let moves = Moves { time_limit: BALANCE_TIMEOUT.start, not_before: Instant::now() }.into();
         Self { root, image, state: State { is_shrunk, ..State::default() }.into(), moves }
     }
 
-    /// The lesser of the room within the filesystem and beneath it.
+    /// The lesser of the free space in the Btrfs filesystem and on the host's filesystem.
     pub(crate) fn room(&self) -> io::Result<Room> {
-        let (inner, host, image) =
-            (btrfs_space::room(&self.root)?, crate::room_of(&self.image)?, self.image.metadata()?);
+        let inner = btrfs_space::room(&self.root)?;
+        let host = crate::room_of(&self.image)?;
+        let image = self.image.metadata()?;
         // What Btrfs calls free is an estimate, and can be more than all that it has.
         let used = inner.capacity.as_bytes().saturating_sub(inner.free.as_bytes());
         let mut room =
             Room::new(inner.free.min(host.free), host.capacity.min(Size::bytes(image.len())));
         // Not reported during the backoff, so that its reappearance triggers the next attempt.
-        if !lock(&self.moves).are_resting() {
+        if !lock(&self.moves).in_backoff() {
             // It needs a chunk of data, one of metadata and the next, however little is in them.
             room.unreleased = Size::bytes((image.blocks() * 512).saturating_sub(used + 3 * CHUNK));
         }
@@ -135,7 +137,8 @@ impl Reservation {
     pub(crate) fn renew(&self) -> io::Result<()> {
         let mut state = lock(&self.state);
         let free = Some(btrfs_space::room(&self.root)?.free);
-        let (chunks, size) = (btrfs_space::chunks(&self.root)?, self.image.metadata()?.len());
+        let chunks = btrfs_space::chunks(&self.root)?;
+        let size = self.image.metadata()?.len();
         let ranges = wanted(&chunks, size, CHUNK.min(size / 10));
         let mut is_whole = true;
         for range in &ranges {
@@ -152,11 +155,12 @@ impl Reservation {
         Ok(())
     }
 
-    /// Says whether the host had room. It keeps some for others, the state store among them.
+    /// Preallocates `range`, leaving headroom for the state store and others. Returns whether it fitted.
     fn allocate(&self, range: Range<u64>) -> io::Result<bool> {
         let mut start = range.start;
         while start < range.end {
-            let (host, length) = (crate::room_of(&self.image)?, PIECE.min(range.end - start));
+            let host = crate::room_of(&self.image)?;
+            let length = PIECE.min(range.end - start);
             if host.free.as_bytes() < host.floor().as_bytes() / 2 + length {
                 return Ok(false);
             }
@@ -180,12 +184,13 @@ impl Reservation {
     }
 
     fn compact(&self) {
-        // Moving data may make a chunk, and a host that is full has nothing to put under it.
-        let may_move = || !lock(&self.state).is_shrunk && !lock(&self.moves).are_resting();
+        // A balance may allocate a new chunk, which a full host has no blocks for.
+        let may_move = || !lock(&self.state).is_shrunk && !lock(&self.moves).in_backoff();
         let mut misses = 0;
         while misses < 2 && btrfs_space::slack(&self.root) > CHUNK && may_move() {
-            let (before, patience) = (btrfs_space::slack(&self.root), lock(&self.moves).patience);
-            if btrfs_space::compact(&self.root, patience).is_err() {
+            let before = btrfs_space::slack(&self.root);
+            let time_limit = lock(&self.moves).time_limit;
+            if btrfs_space::compact(&self.root, time_limit).is_err() {
                 lock(&self.moves).note_failure();
             }
             // Btrfs may move the data into a new chunk, and a guest's writes lessen the slack anyway.

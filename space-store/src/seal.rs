@@ -5,7 +5,7 @@ use std::fmt;
 use aws_lc_rs::{aead, hmac};
 use space_core::{Error, ErrorKind, Result, random};
 
-const LEAST: usize = 32;
+const MIN_SECRET_LEN: usize = 32;
 const SALT: usize = 32;
 
 /// The key of a cluster, or one that homes share to move sandboxes.
@@ -16,8 +16,8 @@ impl Key {
     /// From at least 32 random characters, as a file has them.
     pub fn new(secret: &[u8]) -> Result<Self> {
         let secret = secret.strip_prefix("\u{feff}".as_bytes()).unwrap_or(secret).trim_ascii();
-        if secret.len() < LEAST {
-            let message = format!("a key has at least {LEAST} random characters");
+        if secret.len() < MIN_SECRET_LEN {
+            let message = format!("a key has at least {MIN_SECRET_LEN} random characters");
             return Err(Error::new(ErrorKind::InvalidInput, message)
                 .with_remedy("make one with `openssl rand -hex 32`"));
         }

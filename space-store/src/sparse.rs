@@ -9,7 +9,8 @@ use crate::extents;
 
 /// The offsets of the aligned blocks of `size` bytes that are not wholly in a hole.
 pub(crate) fn blocks(file: &File, size: u64) -> io::Result<Vec<u64>> {
-    let (mut offsets, mut end) = (Vec::new(), 0);
+    let mut offsets = Vec::new();
+    let mut end = 0;
     loop {
         let start = match rustix::fs::seek(file, SeekFrom::Data(end)) {
             Err(Errno::NXIO) => return Ok(offsets),
@@ -69,7 +70,8 @@ pub fn same_content(one: &File, other: &File) -> io::Result<bool> {
 
 /// The parts of `range` that are not holes. This blocks, and moves the file's position.
 pub fn data_within(file: &File, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
-    let (mut parts, mut end) = (Vec::new(), range.start);
+    let mut parts = Vec::new();
+    let mut end = range.start;
     while end < range.end {
         let start = match rustix::fs::seek(file, SeekFrom::Data(end)) {
             Err(Errno::NXIO) => break,

@@ -54,10 +54,8 @@ async fn a_wrong_region_is_named() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = [("AWS_ENDPOINT", format!("http://{}", listener.local_addr().unwrap()))];
         std::thread::spawn(move || {
-            let (mut client, body) = (
-                listener.accept()?.0,
-                format!("<Error><Code>{code}</Code><Token-0>hunter2</Token-0></Error>"),
-            );
+            let mut client = listener.accept()?.0;
+            let body = format!("<Error><Code>{code}</Code><Token-0>hunter2</Token-0></Error>");
             let _ = client.read(&mut [0; 4096])?;
             write!(client, "HTTP/1.1 {status} \r\ncontent-length: {}\r\n\r\n{body}", body.len())?;
             client.read_to_end(&mut Vec::new())

@@ -32,7 +32,8 @@ fn as_user(directory: &Path, test: impl FnOnce() + Send) {
         scope.spawn(|| {
             if geteuid().is_root() {
                 chown(directory, Some(NOBODY), Some(NOBODY)).unwrap();
-                let (uid, gid) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
+                let uid = Uid::from_raw(NOBODY);
+                let gid = Gid::from_raw(NOBODY);
                 thread::set_thread_res_gid(gid, gid, gid).unwrap();
                 thread::set_thread_res_uid(uid, uid, uid).unwrap();
             }
@@ -148,11 +149,12 @@ fn in_a_container(home: &Path) {
 fn stays_compact(home: &Path) {
     let storage: Arc<dyn Storage> = Arc::new(btrfs(home));
     let draft = block_on(Draft::create(&storage)).unwrap();
-    let (path, clone) = (draft.path().join("disk"), draft.path().join("clone"));
+    let path = draft.path().join("disk");
+    let clone = draft.path().join("clone");
     let mut content = vec![1; 64 << 20];
     fs::write(&path, &content).unwrap();
-    let (writer, reader) =
-        (fs::File::options().write(true).open(&path).unwrap(), fs::File::open(&path).unwrap());
+    let writer = fs::File::options().write(true).open(&path).unwrap();
+    let reader = fs::File::open(&path).unwrap();
     let extents = || {
         let report = Command::new("/usr/sbin/filefrag").arg("-sv").arg(&path).output().unwrap();
         report.stdout.split(|byte| *byte == b'\n').count()
@@ -163,7 +165,8 @@ fn stays_compact(home: &Path) {
             content[at] = 2;
             writer.write_all_at(&[2], at as u64).unwrap();
         }
-        let (before, modified) = (extents(), reader.metadata().unwrap().modified().unwrap());
+        let before = extents();
+        let modified = reader.metadata().unwrap().modified().unwrap();
         block_on(storage.defragment(&reader));
         assert_eq!(reader.metadata().unwrap().modified().unwrap(), modified);
         (before, extents())

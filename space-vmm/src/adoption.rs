@@ -1,4 +1,4 @@
-//! How a later runtime finds a VMM process again: by a note in the VM's directory.
+//! Lets a later runtime adopt a VMM process, through a metadata file in the VM's directory.
 
 use std::{
     fs::{self, File},
@@ -25,7 +25,7 @@ pub(crate) struct Note {
     pub(crate) process: ConfinedProcess,
     /// The size of the guest's memory.
     pub(crate) memory: u64,
-    /// Tells the process from any other that has had its id.
+    /// Boot id and start time, to detect PID reuse.
     birth: String,
 }
 
@@ -41,8 +41,8 @@ impl Note {
         fs::write(directory.join(NOTE), serde_json::to_vec(&note)?)
     }
 
-    /// The note in `directory` and a descriptor of its process, if that still exists. A note that a
-    /// power cut has damaged is of a process that does not.
+    /// Reads the metadata in `directory` and opens a pidfd, if the process still exists. A file that was
+    /// corrupted by a power loss means that the process is gone.
     pub(crate) fn find(directory: &Path) -> io::Result<Option<(Self, OwnedFd)>> {
         let find = || {
             let note: serde_json::Value = serde_json::from_slice(&fs::read(directory.join(NOTE))?)?;
@@ -72,8 +72,8 @@ impl Note {
         File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
     }
 
-    /// The same for writing too. A VMM that was taken over could have put a file there that it
-    /// may only read, so anything but a file in RAM is refused.
+    /// Like `open`, but read-write. A compromised VMM could have substituted a file that it is only
+    /// allowed to read, so anything but a memfd is rejected.
     pub(crate) fn open_in_ram(&self, descriptor: i32) -> io::Result<File> {
         let file = self.open(descriptor)?;
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
@@ -84,7 +84,7 @@ impl Note {
     }
 }
 
-/// The boot of the host, and the tick of that boot at which the process started.
+/// The host's boot id, and the process's start time in clock ticks.
 fn birth(pid: u32) -> io::Result<String> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
     let tick = stat.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(19));
@@ -98,7 +98,8 @@ mod tests {
 
     #[test]
     fn a_note_of_format_1_leads_to_its_process_and_a_later_one_is_refused() {
-        let (directory, pid) = (tempfile::tempdir().unwrap(), std::process::id());
+        let directory = tempfile::tempdir().unwrap();
+        let pid = std::process::id();
         let find = |format: u64| {
             let note = serde_json::json!({
                 "format": format, "vmm": "qemu", "memory": 7, "birth": birth(pid).unwrap(),

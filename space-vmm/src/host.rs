@@ -85,7 +85,7 @@ impl Host {
                         kept,
                     )?));
                 }
-                // A Firecracker that was asked for by name is never passed over in silence.
+                // Never fall back to QEMU silently if Firecracker was requested explicitly.
                 Err(error)
                     if self.backend == Backend::Firecracker
                         || kvm.is_ok()
@@ -105,7 +105,9 @@ impl Host {
     pub fn inspect(&self) -> Vec<(&'static str, Result<String>)> {
         let found =
             |(program, version): (PathBuf, _)| format!("{version} at {}", program.display());
-        let (kvm, firecracker, qemu) = (kvm::probe(), self.firecracker(), qemu());
+        let kvm = kvm::probe();
+        let firecracker = self.firecracker();
+        let qemu = qemu();
         let usable =
             firecracker.as_ref().ok().filter(|_| kvm.is_ok() && self.backend != Backend::Qemu);
         let walls = usable.or(qemu.as_ref().ok()).map(|(program, _)| Walls::probe(program));

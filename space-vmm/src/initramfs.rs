@@ -80,7 +80,8 @@ fn gather(
     if found.contains_key(name) || !path.exists() {
         return Ok(found.get(name).map(|module| module.chain.clone()).unwrap_or_default());
     }
-    let (packed, mut plain) = (fs::read(path)?, Vec::new());
+    let packed = fs::read(path)?;
+    let mut plain = Vec::new();
     niffler::get_reader(Box::new(&packed[..]))
         .map_err(io::Error::other)?
         .0

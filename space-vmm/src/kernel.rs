@@ -129,7 +129,8 @@ mod tests {
         write("modules/erofs", "the first module");
         let kernel = Kernel::open(directory.path()).unwrap();
         let has = |text: &str| {
-            let (mut file, mut content) = (kernel.initramfs().unwrap(), Vec::new());
+            let mut file = kernel.initramfs().unwrap();
+            let mut content = Vec::new();
             file.rewind().and_then(|()| file.read_to_end(&mut content)).unwrap();
             file.set_len(0).unwrap();
             String::from_utf8_lossy(&content).contains(text)

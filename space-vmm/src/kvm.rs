@@ -55,7 +55,8 @@ fn run_guest(kvm: &Kvm) -> Result<bool, errno::Error> {
     let mut cpu = vm.create_vcpu(0)?;
     #[cfg(target_arch = "x86_64")]
     {
-        let (mut segments, mut registers) = (cpu.get_sregs()?, cpu.get_regs()?);
+        let mut segments = cpu.get_sregs()?;
+        let mut registers = cpu.get_regs()?;
         (segments.cs.base, segments.cs.selector, registers.rip) = (0, 0, 0);
         cpu.set_sregs(&segments)?;
         cpu.set_regs(&registers)?;
@@ -116,7 +117,8 @@ mod tests {
             describe_processor(&mut info, &format!("{first}\nmodel\t\t: 1\n"));
             info
         };
-        let (whole, masked) = (host("sse2 avx512f md_clear aes"), host("aes ibpb sse2"));
+        let whole = host("sse2 avx512f md_clear aes");
+        let masked = host("aes ibpb sse2");
         assert_eq!((&*whole.cpu, &*whole.cpu_flags), ("Intel 106", "aes avx512f sse2"));
         assert_eq!(masked.missing_flags(&whole), ["avx512f"]);
         assert!(whole.is_like(&masked) && !masked.is_like(&whole));

@@ -33,7 +33,8 @@ pub(crate) struct Page {
 pub(crate) fn list(pid: u32) -> io::Result<Vec<Mapping>> {
     let parse = |line: &str| {
         let (range, rest) = line.split_once(" rw-p ")?;
-        let ((start, end), (offset, _)) = (range.split_once('-')?, rest.split_once(' ')?);
+        let (start, end) = range.split_once('-')?;
+        let (offset, _) = rest.split_once(' ')?;
         let [start, end, offset] =
             [start, end, offset].map(|hex| u64::from_str_radix(hex, 16).ok());
         let mapping = Mapping { address: start?, length: end? - start?, offset: offset? };
@@ -46,8 +47,8 @@ pub(crate) fn list(pid: u32) -> io::Result<Vec<Mapping>> {
 impl Mapping {
     /// Visits the pages that have been touched, in order.
     pub(crate) fn scan(&self, pid: u32, mut visit: impl FnMut(Page)) -> io::Result<()> {
-        let (table, mut entries) =
-            (File::open(format!("/proc/{pid}/pagemap"))?, vec![0; STRIDE * 8]);
+        let table = File::open(format!("/proc/{pid}/pagemap"))?;
+        let mut entries = vec![0; STRIDE * 8];
         for start in (0..self.length).step_by(STRIDE * PAGE) {
             let left = usize::try_from((self.length - start) / PAGE as u64).unwrap_or(STRIDE);
             let entries = &mut entries[..left.min(STRIDE) * 8];

@@ -26,7 +26,7 @@ pub(crate) struct Memory {
     pub(crate) changes: Arc<File>,
     /// Whether a hole in `changes` can be as small as a page. Huge pages would blur the changes.
     exact: bool,
-    /// Whether baseline and changes may not add up to the VM's memory.
+    /// Whether dirty-page tracking is unreliable, so that the next capture must write every page.
     lost: bool,
 }
 
@@ -35,7 +35,8 @@ impl Memory {
         changes.set_len(0).and_then(|()| changes.set_len(size))?;
         changes.write_all_at(&[1], 0)?;
         let exact = changes.seek_hole(0)? == Some(PAGE as u64);
-        let (baseline, changes) = (baseline.map(Arc::new), Arc::new(changes));
+        let baseline = baseline.map(Arc::new);
+        let changes = Arc::new(changes);
         let memory = Self { size, baseline, changes, exact, lost: false };
         memory.clear_changes().map(|()| memory)
     }
@@ -49,8 +50,8 @@ impl Memory {
         self.changes.set_len(0).and_then(|()| self.changes.set_len(self.size))
     }
 
-    /// Says whether this capture must write every page. One that never ends may have reset the
-    /// VMM's record of changed pages, so the next one must.
+    /// Returns whether this capture must write every page. An unfinished capture may have reset the
+    /// VMM's dirty-page log, so it forces the next one to be full.
     pub(crate) fn begin_capture(&mut self) -> bool {
         let whole = std::mem::replace(&mut self.lost, true) || !self.exact;
         if whole {
@@ -73,7 +74,9 @@ impl Memory {
             storage.clone_file(&baseline, path).await?;
             storage.defragment(&File::open(path).context(failed)?).await;
         }
-        let (changes, path, size) = (self.changes.try_clone()?, path.to_owned(), self.size);
+        let changes = self.changes.try_clone()?;
+        let path = path.to_owned();
+        let size = self.size;
         let onto_zeros = self.baseline.is_none();
         let merge = move || {
             let file = File::options().read(true).write(true).create_new(onto_zeros).open(path)?;

@@ -24,7 +24,8 @@ const MAX_BLOCKS: usize = 1024;
 
 /// Notes in `directory` what the process has touched of the memory file that it was restored from.
 pub(crate) fn record(pid: u32, size: u64, directory: &Path) -> io::Result<()> {
-    let (mut read, mut written) = (Vec::new(), Vec::new());
+    let mut read = Vec::new();
+    let mut written = Vec::new();
     // A VMM that has died since the capture leaves a checkpoint that is whole without this.
     for mapping in mapping::list(pid).unwrap_or_default() {
         let _ = mapping.scan(pid, |page| {
@@ -70,10 +71,13 @@ mod tests {
 
     #[test]
     fn the_blocks_that_a_process_touched_are_noted() {
-        let (directory, size) = (tempfile::tempdir().unwrap(), 64 * BLOCK);
-        let (file, length) = (directory.path().join("memory"), usize::try_from(size).unwrap());
+        let directory = tempfile::tempdir().unwrap();
+        let size = 64 * BLOCK;
+        let file = directory.path().join("memory");
+        let length = usize::try_from(size).unwrap();
         File::create(&file).unwrap().set_len(size).unwrap();
-        let (file, access) = (File::open(file).unwrap(), ProtFlags::READ | ProtFlags::WRITE);
+        let file = File::open(file).unwrap();
+        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the mapping is new, and is written within its bounds until it is unmapped.
         unsafe {
             let memory = mmap(std::ptr::null_mut(), length, access, MapFlags::PRIVATE, &file, 0);

@@ -58,7 +58,7 @@ pub enum Slot {
     Extra = 112,
 }
 
-/// The pipe that ties a VMM to its owner.
+/// The pipe that makes the kernel kill the VMM when its runtime exits.
 const LIFELINE: RawFd = 110;
 /// The reading end of its console.
 const OUTPUT: RawFd = 111;
@@ -91,7 +91,8 @@ impl Launcher {
         mut plan: Plan,
     ) -> Result<Self> {
         plan.allow(directory, walls::LISTEN)?;
-        let (program, directory) = (program.to_owned(), directory.try_clone()?);
+        let program = program.to_owned();
+        let directory = directory.try_clone()?;
         Ok(Self { name, program, directory, plan, descriptors: Vec::new() })
     }
 
@@ -155,7 +156,7 @@ impl Launcher {
         let pid = pid.as_raw_pid().cast_unsigned();
         let confined =
             ConfinedProcess { pid, walls: limits.walls.clone(), cgroups: limits.cgroups(pid) };
-        // The guest does not wait for its cgroups, and does not live on without them.
+        // Apply the cgroups while the guest starts, and kill the VMM if that fails.
         let status = async move {
             let imposed = blocking(move || limits.impose(pid)).await;
             let is_running = imposed.is_err() && matches!(child.try_wait(), Ok(None));
@@ -222,7 +223,8 @@ impl Process {
         output: pipe::Receiver,
         status: impl Future<Output = io::Result<ExitStatus>> + Send + 'static,
     ) -> Self {
-        let (console, (exit, exited)) = (Console::default(), watch::channel(None));
+        let console = Console::default();
+        let (exit, exited) = watch::channel(None);
         let cgroups = confined.cgroups.clone();
         let process =
             Self { name, confined, console: console.clone(), handle, exited, lifeline: None };
@@ -255,7 +257,7 @@ impl Process {
         Ok(Self::watch(name, confined, handle, output, status))
     }
 
-    /// Disarms the lifeline. Both processes share the flags of its reading end.
+    /// Lets the VMM outlive this process, by clearing `O_ASYNC` on the pipe's shared read end.
     pub(crate) fn release(&self) -> io::Result<()> {
         let Some((tether, _)) = &self.lifeline else { return Ok(()) };
         Ok(rustix::fs::fcntl_setfl(tether, rustix::fs::OFlags::empty())?)

@@ -68,7 +68,8 @@ mod tests {
     fn a_setting_is_named_only_where_it_helps_and_is_safe() {
         let plain = "cgroup2 /sys/fs/cgroup cgroup2 rw,nsdelegate 0 0";
         let tuned = "cgroup2 /sys/fs/cgroup cgroup2 rw,favordynmods 0 0";
-        let (safe, affected) = ("Not affected", "KVM: Mitigation: Split huge pages");
+        let safe = "Not affected";
+        let affected = "KVM: Mitigation: Split huge pages";
         assert_eq!(
             findings(["6.1.0", plain, "N", safe, "0"]),
             "favordynmods! nx_huge_pages! aslr!"

@@ -150,7 +150,8 @@ impl<D: Driver> Vmm<D> {
 
     /// Opens the files that the VMM of a launch inherits.
     pub async fn prepare(&self, launch: &Launch) -> Result<NewVm<D>> {
-        let (vmm, launch) = (self.with_program(self.program.clone()), launch.clone());
+        let vmm = self.with_program(self.program.clone());
+        let launch = launch.clone();
         blocking(move || vmm.open_files(launch)).await
     }
 
@@ -187,7 +188,8 @@ impl<D: Driver> Vmm<D> {
             }
             launcher.share(Slot::Memory, file.try_clone()?, READ)?;
             launcher.share(Slot::SavedState, self.open(&checkpoint.join(STATE), false)?, READ)?;
-            let (checkpoint, memory) = (checkpoint.clone(), file.try_clone()?);
+            let checkpoint = checkpoint.clone();
+            let memory = file.try_clone()?;
             tokio::task::spawn_blocking(move || prefetch::start(&checkpoint, &memory));
             baseline = Some(file);
         } else {
@@ -245,7 +247,7 @@ impl<D: Driver> NewVm<D> {
         let process = launcher.spawn(arguments).await?;
         let memory = launch.resources.memory().as_bytes();
         let driver = D::new(VmmProcess { pid: process.confined.pid, memory, sockets });
-        // A driver that cannot be made is best explained by the end of its process.
+        // If creating the driver failed because the VMM exited, report the exit instead.
         let mut driver = process.within(Duration::MAX, async { Ok(driver?) }).await?;
         init(&mut driver);
         let vm = Vm { process, driver, saved, directory: launch.dir.clone(), memory };
@@ -275,7 +277,8 @@ struct Vm<D> {
 impl<D: Driver> Vm<D> {
     fn adopt(Adopt { dir: directory, .. }: Adopt) -> Result<Option<Box<dyn Machine>>> {
         let Some((note, handle)) = Note::find(&directory)? else { return Ok(None) };
-        let (pid, memory) = (note.process.pid, note.memory);
+        let pid = note.process.pid;
+        let memory = note.memory;
         let adopt = || {
             let baseline = note.open(Slot::Memory.fd())?;
             let state = note.open_in_ram(Slot::NewState.fd())?;
@@ -336,7 +339,8 @@ impl<D: Driver> Machine for Vm<D> {
 
     async fn save(&self, request: Save<'_>) -> Result<()> {
         self.saved.memory.lock().await.save(request.storage, &request.dir.join(MEMORY)).await?;
-        let (mut state, path) = (self.saved.state.try_clone()?, request.dir.join(STATE));
+        let mut state = self.saved.state.try_clone()?;
+        let path = request.dir.join(STATE);
         let copy = move || {
             state.rewind()?;
             match io::copy(&mut state.take(MAX_STATE), &mut File::create_new(path)?)? {
@@ -345,8 +349,9 @@ impl<D: Driver> Machine for Vm<D> {
             }
         };
         blocking(copy).await.context(|| "cannot save the VM's devices")?;
-        let (pid, size, directory) =
-            (self.process.confined.pid, self.memory, request.dir.to_owned());
+        let pid = self.process.confined.pid;
+        let size = self.memory;
+        let directory = request.dir.to_owned();
         let record = blocking(move || prefetch::record(pid, size, &directory));
         record.await.context(|| "cannot note which memory the VM has touched")
     }

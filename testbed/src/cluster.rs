@@ -103,8 +103,10 @@ impl Cluster {
             directory.path().join("key"),
             run(Command::new("openssl").args(["rand", "-hex", "32"]))?,
         )?;
-        let (postgres, s3, space, lease) =
-            (Postgres::start()?, S3::start()?, space.into(), lease.into());
+        let postgres = Postgres::start()?;
+        let s3 = S3::start()?;
+        let space = space.into();
+        let lease = lease.into();
         Ok(Self { controls: Vec::new(), nodes: Vec::new(), postgres, s3, space, lease, directory })
     }
 
@@ -139,7 +141,8 @@ impl Cluster {
         database: &str,
         options: &[&str],
     ) -> Result<Member> {
-        let ([port], mut command) = (ports(), self.serve(role, name, database));
+        let [port] = ports();
+        let mut command = self.serve(role, name, database);
         command.arg(format!("--listen=127.0.0.1:{port}")).args(options);
         let url = format!("{}://127.0.0.1:{port}", if role == "node" { "https" } else { "http" });
         let service = Service::start(command, self.home(&format!("{name}.log")))?;

@@ -24,7 +24,8 @@ impl SmallDisk {
 
     /// It holds so many GiB.
     pub fn mount(gib: u32) -> io::Result<Self> {
-        let (directory, options) = (tempfile::tempdir()?, CString::new(format!("size={gib}G"))?);
+        let directory = tempfile::tempdir()?;
+        let options = CString::new(format!("size={gib}G"))?;
         mount::mount("tmpfs", directory.path(), "tmpfs", MountFlags::empty(), &*options)?;
         Ok(Self(directory))
     }

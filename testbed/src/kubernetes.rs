@@ -27,7 +27,8 @@ fn tool(name: &str) -> Result<Command> {
 impl Kubernetes {
     /// Starts both, and waits until the API server is ready.
     pub fn start() -> Result<Self> {
-        let (directory, [port, clients, peers]) = (tempfile::tempdir()?, ports());
+        let directory = tempfile::tempdir()?;
+        let [port, clients, peers] = ports();
         let path = directory.path();
         let [clients, peers] = [clients, peers].map(|port| format!("http://127.0.0.1:{port}"));
         let mut etcd = tool("etcd")?;
@@ -81,8 +82,8 @@ impl Kubernetes {
 }
 
 fn configure(directory: &Path, port: u16, user: &str, token: &str) -> Result<PathBuf> {
-    let (server, authority) =
-        (format!("https://127.0.0.1:{port}"), directory.join("apiserver.crt"));
+    let server = format!("https://127.0.0.1:{port}");
+    let authority = directory.join("apiserver.crt");
     let config = json!({
         "apiVersion": "v1",
         "kind": "Config",

@@ -27,7 +27,8 @@ pub struct PgBouncer {
 impl PgBouncer {
     /// Pools the connections to `postgres://USER@HOST:PORT/DATABASE`, by `session` or by `transaction`.
     pub fn start(upstream: &str, mode: &str) -> Result<Self> {
-        let (directory, [port]) = (tempfile::tempdir()?, ports());
+        let directory = tempfile::tempdir()?;
+        let [port] = ports();
         let parts: Vec<_> = upstream.split(['/', ':', '@']).collect();
         let [_, _, _, user, host, server_port, database] = parts[..] else {
             anyhow::bail!("{upstream} is not the URL of a test's database");

@@ -23,7 +23,8 @@ pub struct Postgres {
 impl Postgres {
     /// Starts it with a new database. For root it runs as `nobody`.
     pub fn start() -> Result<Self> {
-        let (directory, [port]) = (tempfile::tempdir()?, ports());
+        let directory = tempfile::tempdir()?;
+        let [port] = ports();
         let command = |name| {
             let mut command = Command::new(program("SPACE_TEST_POSTGRES", name)?);
             if geteuid().is_root() {

@@ -62,8 +62,10 @@ impl Registry {
 
     /// Starts it empty. A public one gives a token to anyone.
     pub fn start(is_public: bool) -> Result<Self> {
-        let (directory, [port]) = (tempfile::tempdir()?, ports());
-        let (direct, script) = (format!("127.0.0.1:{port}"), Arc::default());
+        let directory = tempfile::tempdir()?;
+        let [port] = ports();
+        let direct = format!("127.0.0.1:{port}");
+        let script = Arc::default();
         let token = run(Command::new("sh").current_dir(&directory).args(["-ec", SIGN]))?;
         let realm = serve(&script, move |request, client, _| {
             let has_field = |field: &str| request.split(['\n', '&']).any(|it| it == field);
@@ -130,7 +132,8 @@ fn serve(
     script: &Arc<Mutex<Script>>,
     answer: impl Fn(&str, &TcpStream, u64) -> io::Result<()> + Clone + Send + 'static,
 ) -> Result<String> {
-    let (listener, script) = (TcpListener::bind("127.0.0.1:0")?, script.clone());
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let script = script.clone();
     let address = listener.local_addr()?.to_string();
     let handle = move |client: TcpStream| {
         let request = read_request(&client)?;
@@ -167,7 +170,8 @@ fn serve(
 }
 
 fn read_request(client: &TcpStream) -> io::Result<String> {
-    let (mut input, mut request) = (BufReader::new(client), String::new());
+    let mut input = BufReader::new(client);
+    let mut request = String::new();
     while !request.ends_with("\r\n\r\n") && input.read_line(&mut request)? > 0 {}
     let length = request.lines().find_map(|it| it.strip_prefix("content-length: ")?.parse().ok());
     input.take(length.unwrap_or(0)).read_to_string(&mut request)?;

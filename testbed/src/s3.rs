@@ -27,7 +27,8 @@ impl S3 {
 
     /// Starts it with an empty bucket.
     pub fn start() -> Result<Self> {
-        let (directory, ports) = (tempfile::tempdir()?, ports::<8>());
+        let directory = tempfile::tempdir()?;
+        let ports = ports::<8>();
         let identities = [("key", "Admin"), (Self::READ_ONLY_KEY, "Read")].map(|(key, action)| {
             let credentials = json!([{ "accessKey": key, "secretKey": "secret" }]);
             json!({ "name": key, "credentials": credentials, "actions": [action] })
@@ -80,7 +81,8 @@ impl S3 {
 
 /// To have made the directory before is as good as to make it.
 fn request(port: u16, line: &str) -> Result<()> {
-    let (mut stream, mut answer) = (TcpStream::connect(("127.0.0.1", port))?, String::new());
+    let mut stream = TcpStream::connect(("127.0.0.1", port))?;
+    let mut answer = String::new();
     // One that comes while the server starts may never be answered.
     stream.set_read_timeout(Some(std::time::Duration::from_secs(2)))?;
     stream.write_all(format!("{line} HTTP/1.0\r\nContent-Length: 0\r\n\r\n").as_bytes())?;

@@ -22,11 +22,12 @@ pub(crate) fn name_servers(sh: &Shell) -> Result<()> {
 /// Runs until it is interrupted, and leaves nothing.
 pub(crate) fn run(sh: &Shell, programs: &Programs) -> Result<()> {
     name_servers(sh)?;
-    let (mut signals, space) = (Signals::new([SIGHUP, SIGINT, SIGTERM])?, programs.path("space")?);
+    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
+    let space = programs.path("space")?;
     let mut cluster = Cluster::start(space, "30s")?;
     cluster.grow(2, 3, &[])?;
-    let (key, [first, second]) =
-        (cluster.admin_key(&cluster.controls[0])?, [0, 1].map(|n| &cluster.controls[n].url));
+    let key = cluster.admin_key(&cluster.controls[0])?;
+    let [first, second] = [0, 1].map(|n| &cluster.controls[n].url);
     println!("export SPACE_URL={first} SPACE_KEY={key} # or {second}");
     println!("{} run tar:{} -- uname -a", space.display(), sh.var("SPACE_TEST_ROOT")?);
     println!("The homes and the logs are in {}. Ctrl-C ends it all.", cluster.home("").display());

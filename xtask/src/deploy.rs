@@ -33,9 +33,11 @@ fn debian(sh: &Shell, name: &str, packages: &str) -> Result<PathBuf> {
 fn systemd(sh: &Shell, programs: &Programs) -> Result<()> {
     let firecracker = lab::firecracker(sh).context("the test of the unit needs Firecracker")?;
     let packages = "btrfs-progs,ca-certificates,e2fsprogs,libbtrfsutil1,mount,systemd,udev";
-    let (root, space) = (debian(sh, "systemd-udev", packages)?, programs.path("space")?);
+    let root = debian(sh, "systemd-udev", packages)?;
+    let space = programs.path("space")?;
     let scratch = tempfile::tempdir()?;
-    let (added, image) = (scratch.path().join("added"), scratch.path().join("host.tar"));
+    let added = scratch.path().join("added");
+    let image = scratch.path().join("host.tar");
     for (from, to) in [
         (space.to_owned(), "usr/local/bin/space"),
         (firecracker, "usr/local/bin/firecracker"),
@@ -71,8 +73,10 @@ fn image(sh: &Shell, programs: &Programs) -> Result<()> {
     ensure!(system::is_root(sh), "the test of the image needs root");
     // crun refuses a host that has both versions of cgroups.
     system::install(sh, &["podman", "runc"])?;
-    let (scratch, space) = (tempfile::tempdir()?, programs.path("space")?);
-    let (base, store) = (debian(sh, "base", "apt")?, scratch.path().join("store"));
+    let scratch = tempfile::tempdir()?;
+    let space = programs.path("space")?;
+    let base = debian(sh, "base", "apt")?;
+    let store = scratch.path().join("store");
     let podman = || {
         cmd!(sh, "podman --root {store} --runroot {store}.run --storage-driver vfs --runtime runc")
     };

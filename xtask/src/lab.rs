@@ -62,8 +62,9 @@ impl<'a> Lab<'a> {
 
     /// This is always inside a sandbox, as only that has a power switch.
     pub(crate) fn chaos(&self, arguments: &[&str]) -> Result<()> {
-        let (sh, scratch, chaos) =
-            (self.sh, tempfile::tempdir()?, self.programs.path("space-chaos")?);
+        let sh = self.sh;
+        let scratch = tempfile::tempdir()?;
+        let chaos = self.programs.path("space-chaos")?;
         let image = self.image(scratch.path(), &self.gather(scratch.path(), &["space-chaos"])?)?;
         let plan = ["--kills=30", "--power-cuts=20"];
         let roots =
@@ -79,8 +80,10 @@ impl<'a> Lab<'a> {
 
     /// Runs a shell script that finds the programs `names` on its `PATH`.
     fn run(&self, names: &[&str], script: &str, arguments: &[&str]) -> Result<()> {
-        let (sh, scratch) = (self.sh, tempfile::tempdir()?);
-        let (space, bin) = (self.programs.path("space")?, self.gather(scratch.path(), names)?);
+        let sh = self.sh;
+        let scratch = tempfile::tempdir()?;
+        let space = self.programs.path("space")?;
+        let bin = self.gather(scratch.path(), names)?;
         let script = format!("set -e; export SPACE_TEST_BACKEND=firecracker; {CHECKED}\n{script}");
 
         let doctor = cmd!(sh, "{space} doctor --json").ignore_status().read()?;
@@ -141,7 +144,9 @@ impl<'a> Lab<'a> {
 
     /// Makes the root of a machine on which the programs in `bin` run.
     fn image(&self, scratch: &Path, bin: &Path) -> Result<PathBuf> {
-        let (sh, root, image) = (self.sh, &scratch.join("root"), scratch.join("lab.tar"));
+        let sh = self.sh;
+        let root = &scratch.join("root");
+        let image = scratch.join("lab.tar");
         fixtures::add_busybox(sh, root)?;
         for tool in ["git", "mke2fs", "mkfs.btrfs"] {
             sh.copy_file(find(sh, tool).with_context(|| format!("{tool} is not installed"))?, bin)?;

@@ -104,7 +104,8 @@ fn prepare(sh: &Shell, profile: &str) -> Result<Programs> {
 }
 
 fn example(sh: &Shell, programs: &Programs, name: &str) -> Result<()> {
-    let (example, home) = (programs.path(name)?, tempfile::tempdir()?);
+    let example = programs.path(name)?;
+    let home = tempfile::tempdir()?;
     let root = sh.var("SPACE_TEST_ROOT")?;
     Ok(cmd!(sh, "{example} tar:{root}").env("SPACE_HOME", home.path()).run()?)
 }
@@ -128,9 +129,13 @@ fn examples(sh: &Shell, programs: &Programs) -> Result<()> {
     example(sh, programs, "quickstart")?;
     example(sh, programs, "teammates")?;
     example(sh, programs, "own_storage")?;
-    example(sh, programs, "own_isolation")?;
-    let (interpreter, home, layout) =
-        (programs.path("code_interpreter")?, tempfile::tempdir()?, sh.var("SPACE_TEST_OCI")?);
+    // It runs the whole conformance suite.
+    if sh.var_os("SPACE_TEST_SLOW").is_some() {
+        example(sh, programs, "own_isolation")?;
+    }
+    let interpreter = programs.path("code_interpreter")?;
+    let home = tempfile::tempdir()?;
+    let layout = sh.var("SPACE_TEST_OCI")?;
     let run = cmd!(sh, "{interpreter} oci:{layout}:python").arg(home.path().join("squares.csv"));
     Ok(run.env("SPACE_HOME", home.path()).run()?)
 }

@@ -29,7 +29,8 @@ fn published(sh: &Shell) -> Result<Vec<Crate>> {
 }
 
 pub(crate) fn check(sh: &Shell) -> Result<()> {
-    let (crates, version) = (published(sh)?, env!("CARGO_PKG_VERSION"));
+    let crates = published(sh)?;
+    let version = env!("CARGO_PKG_VERSION");
     for Crate { name, features } in &crates {
         // The SDK needs `engine` or `client`.
         let none = (name != "space-sandbox").then_some("");
@@ -50,7 +51,8 @@ pub(crate) fn check(sh: &Shell) -> Result<()> {
     }
 
     // Cargo keeps what it has unpacked from the packages of a target directory, even if they change.
-    let (repository, outside) = (sh.current_dir().canonicalize()?, tempfile::tempdir()?);
+    let repository = sh.current_dir().canonicalize()?;
+    let outside = tempfile::tempdir()?;
     let target = outside.path().join("target");
     let _target = sh.push_env("CARGO_TARGET_DIR", &target);
     let packages = crates.iter().map(|it| format!("--package={}", it.name));

@@ -34,9 +34,11 @@ pub(crate) const SLOW: &[Stage] = &[
 ];
 
 pub(crate) fn run(sh: &Shell, programs: &Programs, stages: &[Stage]) -> Result<()> {
-    let (mut report, mut failures) = (Vec::new(), 0);
+    let mut report = Vec::new();
+    let mut failures = 0;
     for stage in stages {
-        let (began, mut running) = (Instant::now(), Vec::new());
+        let began = Instant::now();
+        let mut running = Vec::new();
         for &task in stage.beside {
             if task.contains("lab") && lab::firecracker(sh).is_none() {
                 let why = "there is no Firecracker in SPACE_FIRECRACKER or on PATH";

@@ -198,7 +198,7 @@ impl AsyncWrite for Call {
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
         Poll::Ready(ready!(Pin::new(&mut self.stream).poll_write(cx, data)).map_err(|error| {
-            // A guest that hangs up has said why first.
+            // The guest sends its error before it closes the stream, so report that error if it is there.
             let last = tokio::task::unconstrained(packet::receive(&mut self.stream)).now_or_never();
             match last {
                 Some(Ok(Packet::Message(Reply::Failed(failure)))) => {

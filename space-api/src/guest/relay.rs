@@ -1,8 +1,8 @@
 //! Carries a remote handle's calls to a guest.
 //!
-//! The client speaks to the server as a host does to a guest, and the server joins each stream to
-//! one of the real channel. A stream that is shut down before its first byte asks to be told when
-//! calls fail, since a stream has no way to say why it ends.
+//! The client uses the guest protocol with the server, which forwards each stream to the guest's
+//! channel. A stream cannot say why it ended, so the client also opens an error stream (one that is
+//! shut down before its first byte), on which the server reports why calls have failed.
 
 use std::{io, sync::Arc};
 
@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use super::call::{self, Guest};
 use crate::errors::{closed, lost, unexpected_reply};
 
-/// Every call that is open has failed.
+/// Sent on the error stream when all open calls have failed.
 #[derive(Serialize, Deserialize)]
 struct Failure {
     error: Error,
@@ -43,7 +43,9 @@ pub async fn serve(client: impl Transport, guest: Guest, ended: CancellationToke
     let (ask, asking) = mpsc::channel(1);
     let (started, mut sessions) = mpsc::channel::<Channel>(1);
     let relay = Arc::new(Relay { guest, ask, asking: asking.into(), reported: Default::default() });
-    let (mut listener, mut calls, mut session) = (Listener::default(), JoinSet::new(), None);
+    let mut listener = Listener::default();
+    let mut calls = JoinSet::new();
+    let mut session = None;
     let accept = async {
         session = sessions.recv().await;
         let Some(session) = &session else { return };
@@ -75,7 +77,8 @@ pub async fn serve(client: impl Transport, guest: Guest, ended: CancellationToke
 
 impl Relay {
     async fn carry(self: Arc<Self>, client: Stream) {
-        let (dropped, mut client) = (client.abandoned(), BufReader::with_capacity(CHUNK, client));
+        let dropped = client.abandoned();
+        let mut client = BufReader::with_capacity(CHUNK, client);
         match client.fill_buf().await {
             Ok([]) => return drop(self.ask.try_send(client.into_inner())),
             Ok(_) => {}
@@ -83,9 +86,10 @@ impl Relay {
         }
         let joined = async {
             let guest = self.guest.channel.open()?;
-            let (client_gone, guest_gone) = (client.get_ref().abandoned(), guest.abandoned());
-            let ((from_client, to_client), (from_guest, to_guest)) =
-                (tokio::io::split(&mut client), tokio::io::split(guest));
+            let client_gone = client.get_ref().abandoned();
+            let guest_gone = guest.abandoned();
+            let (from_client, to_client) = tokio::io::split(&mut client);
+            let (from_guest, to_guest) = tokio::io::split(guest);
             tokio::select! {
                 ended = pump(BufReader::with_capacity(CHUNK, from_client), to_guest, client_gone, |_| false) => ended,
                 ended = pump(BufReader::with_capacity(CHUNK, from_guest), to_client, guest_gone, has_hung_up) => ended,
@@ -162,7 +166,8 @@ pub(super) async fn dial(
 ) -> Result<(Channel, tokio_util::sync::DropGuard)> {
     let link = Link::start(server).await.map_err(lost)?;
     let channel = link.channel().clone();
-    let (session, calls) = (channel.clone(), channel.clone());
+    let session = channel.clone();
+    let calls = channel.clone();
     let listen = async move {
         loop {
             let mut asking = calls.open()?;
@@ -176,11 +181,12 @@ pub(super) async fn dial(
             }
         }
     };
-    let (unused, last) = (CancellationToken::new(), channel.clone());
+    let unused = CancellationToken::new();
+    let last = channel.clone();
     let guard = unused.clone().drop_guard();
     let flush = async move {
         unused.cancelled().await;
-        // The server turns a second such stream away, and by then has all that came before it.
+        // A flush barrier: the server drops a second error stream, and by then has all earlier data.
         let mut probe = last.open()?;
         probe.shutdown().await?;
         probe.abandoned().await;

@@ -30,11 +30,11 @@ use crate::{
     types::{Event, Events, event_stream},
 };
 
-const RESUMING: Duration = Duration::from_secs(1);
+const RESUME_INTERVAL: Duration = Duration::from_secs(1);
 const UNANSWERED: &str = "no runtime answers";
 const CONNECTING: Duration = Duration::from_secs(30);
-/// Less than a server keeps an idle connection for, so that no request meets it closing.
-const IDLE: Duration = Duration::from_secs(20);
+/// Shorter than the server's idle timeout, so that no request races with a connection's close.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Where a runtime listens.
 #[derive(Debug)]
@@ -67,10 +67,10 @@ pub struct HttpClient {
     /// What errors call the server.
     shown: String,
     key: Option<Secret>,
-    /// The most that its requests are to have, if that is less than the key's.
+    /// A cap on the role of its requests, to act with less than the key's role.
     role: Option<Role>,
     progress: Progress,
-    /// The directory by which the socket is named.
+    /// Keeps the socket's directory open, as the socket's address goes through `/proc/self/fd`.
     _directory: Option<Arc<File>>,
 }
 
@@ -79,7 +79,7 @@ pub struct HttpClient {
 pub struct Client {
     /// For the requests that belong to no session.
     pub http: HttpClient,
-    /// Its id, and the task that ends when the server does.
+    /// The session's id, and the task that holds its response open until the server disconnects.
     session: tokio::sync::Mutex<Option<(String, AbortOnDropHandle<()>)>>,
     closed: CancellationToken,
 }
@@ -107,7 +107,7 @@ pub fn is_unanswered(error: &Error) -> bool {
 /// A key goes to the server that was named, and to no proxy or other address.
 fn builder() -> ClientBuilder {
     let http = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-    http.http1_only().connect_timeout(CONNECTING).pool_idle_timeout(IDLE)
+    http.http1_only().connect_timeout(CONNECTING).pool_idle_timeout(IDLE_TIMEOUT)
 }
 
 /// A notice of a kind that a later release added is passed over.
@@ -153,7 +153,8 @@ impl HttpClient {
             http = http.tls_certs_only([]);
         }
         let http = http.build().map_err(|error| unanswered(&shown, &error))?;
-        let (key, progress) = (key.clone(), progress.clone());
+        let key = key.clone();
+        let progress = progress.clone();
         Ok(Self { http, base, shown, key, role: None, progress, _directory: directory })
     }
 
@@ -325,7 +326,9 @@ impl Client {
     pub fn keep_session(self: &Arc<Self>) {
         let client = Arc::downgrade(self);
         tokio::spawn(self.closed().run_until_cancelled_owned(async move {
-            while let Some(client) = tokio::time::sleep(RESUMING).map(|()| client.upgrade()).await {
+            while let Some(client) =
+                tokio::time::sleep(RESUME_INTERVAL).map(|()| client.upgrade()).await
+            {
                 let _ = client.session().await;
             }
         }));

@@ -27,7 +27,7 @@ pub trait Operation: 'static {
     /// The rest of its row.
     const ROUTE: &Route;
 
-    /// Gives the request to the method of `service` that is for its block. Use [`perform`].
+    /// Calls the `service` method for this operation's group, with no role check. Use [`perform`].
     fn dispatch(
         service: Arc<dyn Service>,
         caller: Caller,
@@ -68,13 +68,13 @@ pub enum Placement {
     OwnerIfAny,
     /// Any node. The same name in the path leads to the same node, which has that thing cached.
     AnyNode,
-    /// Every node is asked, and the answer is that of the one which knows what is meant.
+    /// Every node is asked, and the first reply that is not `NotFound` or `Unavailable` is used.
     WhicheverKnows,
     /// Every node is asked, and the control plane has code that merges the replies.
     EveryNode,
     /// The best node for a new sandbox, which the control plane has code to choose.
     Scheduled,
-    /// None, because it names a file of the host.
+    /// Not supported in a cluster, because it names a file on the host.
     SingleHost,
 }
 

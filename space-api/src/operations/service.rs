@@ -47,10 +47,10 @@ pub trait Service: fmt::Debug + Send + Sync {
     /// Its home directory.
     fn home(&self) -> &Path;
 
-    /// Turns `caller` into whoever has this API key.
+    /// Authenticates an API key, and returns `caller` with that key's identity.
     fn with_key(&self, caller: &Caller, key: &str) -> Result<Caller>;
 
-    /// Turns `caller` into the maker of this token, and says what the token gives access to.
+    /// Verifies a token, and returns its issuer's identity and the sandbox and scope that it covers.
     fn with_token(&self, caller: &Caller, token: &str) -> Result<(Caller, SandboxId, Scope)>;
 
     /// Makes a token that lasts as long as the caller's key.

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 /// How a result becomes an object.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Wrapping {
-    /// It is one.
+    /// The result is already an object.
     None,
     /// There is no result.
     Empty,
@@ -15,7 +15,7 @@ pub(super) enum Wrapping {
 }
 
 impl Wrapping {
-    /// From what an operation has between its braces, if it has any.
+    /// Parses the optional `as {field}` clause of a row in the table of operations.
     pub(super) const fn of(braces: &[&'static str]) -> Self {
         match braces {
             [] => Self::None,

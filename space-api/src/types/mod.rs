@@ -62,8 +62,8 @@ where
     D: serde::Deserializer<'de>,
     T: Default + Serialize + serde::de::DeserializeOwned,
 {
-    let (mut fields, known) =
-        (serde_json::Map::deserialize(from)?, serde_json::json!(T::default()));
+    let mut fields = serde_json::Map::deserialize(from)?;
+    let known = serde_json::json!(T::default());
     fields.retain(|name, _| known.get(name).is_some());
     serde_json::from_value(fields.into()).map_err(serde::de::Error::custom)
 }

@@ -196,7 +196,8 @@ mod tests {
 
     #[test]
     fn what_a_newer_server_adds_is_passed_over() {
-        let (time, zeros) = ("2030-01-01T00:00:00Z", "0".repeat(32));
+        let time = "2030-01-01T00:00:00Z";
+        let zeros = "0".repeat(32);
         let info: SandboxInfo = serde_json::from_value(json!({
             "id": format!("sb-{zeros}"), "state": "migrating", "durable": true, "labels": {},
             "resources": Resources::default(), "image": format!("sha256:{zeros}{zeros}"),

@@ -108,10 +108,8 @@ impl fmt::Display for Removed {
         {
             if *files > 0 {
                 let files = if *files == 1 { "1 file".into() } else { format!("{files} files") };
-                let (never, path) = (
-                    if directory.is_some() { "applied" } else { "submitted" },
-                    repository.display(),
-                );
+                let never = if directory.is_some() { "applied" } else { "submitted" };
+                let path = repository.display();
                 lines.push(format!(
                     "changes to {files} were never {never}: `git -C {path} diff {base:.12} {commit:.12}` has them"
                 ));

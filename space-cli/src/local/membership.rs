@@ -16,7 +16,7 @@ pub(crate) enum Role {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "In a cluster")]
 pub(crate) struct Membership {
-    /// What it is there
+    /// This process's role in the cluster
     #[arg(long, requires_all = ["database", "bucket", "cluster_key"], requires_if("node", "listen"))]
     pub(crate) role: Option<Role>,
     /// postgres://USER:PASSWORD@HOST/DATABASE

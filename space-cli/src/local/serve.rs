@@ -54,7 +54,7 @@ pub(crate) struct Serve {
     /// The largest request, apart from files and the traffic of ports [default: 16M]
     #[arg(long, value_name = "SIZE")]
     max_body: Option<Size>,
-    /// How long a signal waits for the requests that are under way
+    /// How long to wait for in-flight requests after a shutdown signal
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
     drain: Duration,
     /// Also make what the SandboxTemplate, SandboxPool and Sandbox resources of Kubernetes describe
@@ -109,11 +109,9 @@ pub(crate) async fn serve(builder: RuntimeBuilder, options: Serve, output: &Outp
     let runtime =
         options.membership.apply(builder)?.wait(options.wait).setup().await?.open().await?;
     // Until here a signal ends the process, which leaves the sandboxes as they are.
-    let (mut interrupt, mut terminate, mut hangup) = (
-        signal(SignalKind::interrupt())?,
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::hangup())?,
-    );
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hangup = signal(SignalKind::hangup())?;
     let api = options.rate.into_iter().fold(Api::new(&runtime)?, Api::rate);
     let api = options.max_body.into_iter().fold(api, Api::max_body);
     let server = options.listen().into_iter().try_fold(Server::of(api.clone())?, Server::listen)?;

@@ -30,8 +30,8 @@ fn inspect(home: &Path, name: &str) -> Value {
 
 /// Starts a command that goes on, and gives its first line.
 fn start(home: &Path, words: &str) -> (Child, String) {
-    let (mut child, mut line) =
-        (space(home, words).stdout(Stdio::piped()).spawn().unwrap(), String::new());
+    let mut child = space(home, words).stdout(Stdio::piped()).spawn().unwrap();
+    let mut line = String::new();
     BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
     (child, line.trim_end().into())
 }
@@ -112,7 +112,8 @@ pub(crate) fn a_sandbox_is_used_saved_rewound_forked_and_moved(home: &Path) {
     );
     assert_eq!(ok(home, "pull try-1 in"), "try-1");
     let (forward, address) = start(home, "--namespace other forward new 0:80");
-    let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
+    let mut stream = TcpStream::connect(address).unwrap();
+    let mut answer = String::new();
     stream
         .write_all(b"GET /file HTTP/1.0\r\n\r\n")
         .and_then(|()| stream.read_to_string(&mut answer))

@@ -145,7 +145,8 @@ fn setup_installs_a_kernel_from_a_path(home: &Path) {
 }
 
 fn an_ordinary_user_imports_layers_as_a_container_runtime_would(home: &Path) {
-    let (tools, layout) = (env::var("SPACE_TOOLS").unwrap(), env::var("SPACE_TEST_OCI").unwrap());
+    let tools = env::var("SPACE_TOOLS").unwrap();
+    let layout = env::var("SPACE_TEST_OCI").unwrap();
     expect(Command::new("cp").args(["-r", SPACE, &tools, &layout]).arg(home), 0);
     let mut command = Command::new(home.join("space"));
     if rustix::process::geteuid().is_root() {
@@ -172,7 +173,7 @@ fn run_says_when_its_image_may_be_stale(home: &Path) {
     registry.push(&format!("oci:{layout}:python"), "app:1").unwrap();
     let run = |pull| format!("run --memory 128M --pull {pull} {}/app:1 -- true", registry.address);
     let [never, always] = ["never", "always"].map(run);
-    assert!(expect(&mut space(home, &never), 125).1.contains("it is not stored"));
+    assert!(expect(&mut space(home, &never), 125).1.contains("this host has not pulled it"));
     assert!(!expect(&mut space(home, &always), 0).1.contains("out of date"));
     registry.service.kill();
     assert!(expect(&mut space(home, &always), 0).1.contains("may be out of date"));
@@ -219,7 +220,8 @@ fn run_drives_a_real_terminal(home: &Path) {
         )
         .unwrap();
     };
-    let (_open, mut lines) = (terminal(), BufReader::new(&master).lines());
+    let _open = terminal();
+    let mut lines = BufReader::new(&master).lines();
     let mut wait_for = |text| assert!(lines.any(|line| line.unwrap().contains(text)));
     resize(31, 97);
     let script =

@@ -15,7 +15,8 @@ use crate::{expect, json, small_root, space};
 pub(crate) fn a_policy_a_secret_and_approvals_work_from_a_shell(home: &Path) {
     let tokio = tokio::runtime::Runtime::new().unwrap();
     let origin = tokio.block_on(Origin::start("from the shell")).unwrap();
-    let (file, host) = (home.join("policy.toml"), "host = \"api.example.test\"");
+    let file = home.join("policy.toml");
+    let host = "host = \"api.example.test\"";
     fs::write(
         home.join("config.toml"),
         format!("[upstream]\nhosts = {{ \"api.example.test:80\" = \"{}\" }}", origin.http),

@@ -11,7 +11,8 @@ pub(crate) fn sh(directory: &Path, script: &str) -> String {
 }
 
 pub(crate) fn a_directory_goes_in_and_the_work_comes_back(home: &Path) {
-    let (scratch, root) = (tempfile::tempdir().unwrap(), env::var("SPACE_TEST_ROOT").unwrap());
+    let scratch = tempfile::tempdir().unwrap();
+    let root = env::var("SPACE_TEST_ROOT").unwrap();
     sh(
         scratch.path(),
         "git init -q main; cd main; seq 9 > a; echo '*.key' > .gitignore; git add .

@@ -12,7 +12,8 @@ use tokio::task::block_in_place;
 use crate::*;
 
 pub(crate) async fn members_know_each_other_and_share_their_keys(rig: Arc<Rig>) -> Result<()> {
-    let ([first, second], url) = (&rig.clients, rig.cluster().controls[1].url.clone());
+    let [first, second] = &rig.clients;
+    let url = rig.cluster().controls[1].url.clone();
     let key = first.namespace("tenant")?.keys().create(Role::Operator).await?;
     let tenant = Runtime::connect(&url).key(&*key.secret).await?;
     // Its role goes along to the node.
@@ -25,7 +26,8 @@ pub(crate) async fn members_know_each_other_and_share_their_keys(rig: Arc<Rig>) 
     assert_fails(tenant.sandboxes().list().await, Unauthenticated, "revoked");
 
     // A node lets no client in, not even an admin.
-    let (node, mut curl) = (rig.cluster().nodes[0].url.clone(), Command::new("curl"));
+    let node = rig.cluster().nodes[0].url.clone();
+    let mut curl = Command::new("curl");
     curl.args([
         "-sk",
         "--noproxy",
@@ -49,17 +51,16 @@ pub(crate) async fn members_know_each_other_and_share_their_keys(rig: Arc<Rig>) 
         assert_eq!(output.status.code(), Some(125));
         String::from_utf8(output.stderr).unwrap()
     };
-    let (own, mut stranger) = (
-        fs::read(cluster.home("key"))?,
-        cluster.serve("control", "other", &cluster.postgres.url()),
-    );
+    let own = fs::read(cluster.home("key"))?;
+    let mut stranger = cluster.serve("control", "other", &cluster.postgres.url());
     fs::write(cluster.home("key"), "another key, which is just as long as that")?;
     assert!(complaint(&mut stranger).contains("not the key of this database's cluster"));
     Ok(fs::write(cluster.home("key"), own)?)
 }
 
 pub(crate) async fn e2b_builds_from_files_that_a_control_plane_got(rig: Arc<Rig>) -> Result<()> {
-    let (url, files) = (rig.cluster().controls[0].url.clone(), tempfile::tempdir()?);
+    let url = rig.cluster().controls[0].url.clone();
+    let files = tempfile::tempdir()?;
     let curl = |method: &str, path: &str, body: &str| {
         let mut curl = Command::new("curl");
         curl.args([
@@ -168,7 +169,8 @@ pub(crate) async fn a_team_works_across_nodes(rig: Arc<Rig>) -> Result<()> {
     // What is revoked is refused at once, wherever a sandbox or its fork has gone.
     first.agents().set("helper", Permissions::all()).await?;
     team[2].delegate("helper", "fork").await?;
-    let (fork, grant) = (first.sandboxes().get("fork").await?, team[0].hand_off("helper").await?);
+    let fork = first.sandboxes().get("fork").await?;
+    let grant = team[0].hand_off("helper").await?;
     rig.spread(&[team[2].clone(), fork.clone()]).await?;
     tokio::try_join!(sh(&fork, CALL), sh(&team[0], CALL))?;
     rig.twin(&team[2]).await?.secret("TOKEN").revoke().await?;
@@ -193,7 +195,8 @@ pub(crate) async fn a_full_node_gives_way_and_pools_are_shared(rig: Arc<Rig>) ->
     assert_eq!(second.pools().list().await?[0].hits, 1);
     second.pools().remove("debian").await?;
     start_counter(&original).await?;
-    let (before, home) = (count(&original).await?, node_of(&original).await?);
+    let before = count(&original).await?;
+    let home = node_of(&original).await?;
 
     // Its node has room for two of these.
     let mut nodes = Vec::new();
@@ -227,7 +230,8 @@ pub(crate) async fn another_cluster_starts_from_a_checkpoint_that_is_then_collec
 ) -> Result<()> {
     let sandbox = rig.create("traveller").await?;
     start_counter(&sandbox).await?;
-    let (before, checkpoint) = (count(&sandbox).await?, sandbox.checkpoint().await?);
+    let before = count(&sandbox).await?;
+    let checkpoint = sandbox.checkpoint().await?;
     assert!(!checkpoint.is_uploaded());
     rig.uploaded(&checkpoint).await;
 

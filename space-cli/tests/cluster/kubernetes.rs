@@ -59,8 +59,9 @@ fn run(rig: &Rig, server: &Kubernetes, workload: &str, listen: &str) -> Service 
     let described =
         server.run("kubectl", &["get", workload, "--namespace=space", "--output=json"]).unwrap();
     let pod = &serde_json::from_str::<Value>(&described).unwrap()["spec"]["template"]["spec"];
-    let (cluster, mut command, name) =
-        (rig.cluster(), Command::new(SPACE), workload.replace('/', "-"));
+    let cluster = rig.cluster();
+    let mut command = Command::new(SPACE);
+    let name = workload.replace('/', "-");
     for argument in pod["containers"][0]["args"].as_array().unwrap().iter().flat_map(Value::as_str)
     {
         command.arg(if argument.starts_with("--listen=") { listen } else { argument });
@@ -79,7 +80,8 @@ fn run(rig: &Rig, server: &Kubernetes, workload: &str, listen: &str) -> Service 
 }
 
 pub(crate) async fn the_chart_installs_and_a_resource_becomes_a_vm(rig: Arc<Rig>) -> Result<()> {
-    let (server, client) = (block_in_place(Kubernetes::start).unwrap(), &rig.clients[1]);
+    let server = block_in_place(Kubernetes::start).unwrap();
+    let client = &rig.clients[1];
     let attempt =
         |tool, line: &str| block_in_place(|| server.run(tool, &Vec::from_iter(line.split(' '))));
     let kubectl = |line: &str| attempt("kubectl", line).unwrap();
@@ -176,7 +178,8 @@ pub(crate) async fn the_chart_installs_and_a_resource_becomes_a_vm(rig: Arc<Rig>
 }
 
 pub(crate) async fn a_machine_is_held_until_its_sandboxes_have_moved(rig: Arc<Rig>) -> Result<()> {
-    let (server, client) = (block_in_place(Kubernetes::start).unwrap(), &rig.clients[1]);
+    let server = block_in_place(Kubernetes::start).unwrap();
+    let client = &rig.clients[1];
     let attempt =
         |tool, line: &str| block_in_place(|| server.run(tool, &Vec::from_iter(line.split(' '))));
     let kubectl = |line: &str| attempt("kubectl", &format!("-n space {line}")).unwrap();

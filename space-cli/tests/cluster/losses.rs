@@ -23,10 +23,13 @@ async fn moved(sandbox: &Sandbox, from: &str) {
 }
 
 pub(crate) async fn a_drained_nodes_processes_go_on_elsewhere(rig: Arc<Rig>) -> Result<()> {
-    let ([first, second], sandbox) = (&rig.clients, rig.create("counter").await?);
+    let [first, second] = &rig.clients;
+    let sandbox = rig.create("counter").await?;
     start_counter(&sandbox).await?;
-    let (before, node) = (count(&sandbox).await?, node_of(&sandbox).await?);
-    let (ephemeral, resting) = (sandbox.fork().await?, sandbox.fork().name("resting").await?);
+    let before = count(&sandbox).await?;
+    let node = node_of(&sandbox).await?;
+    let ephemeral = sandbox.fork().await?;
+    let resting = sandbox.fork().name("resting").await?;
     resting.suspend().await?;
     let checkpoint = sandbox.checkpoint().await?;
     let mut stream = sandbox.shell("sleep 1000").spawn().await?;
@@ -68,13 +71,14 @@ pub(crate) async fn a_control_plane_is_killed_in_a_request(rig: Arc<Rig>) -> Res
         let create = client.sandboxes().create("asking").name("once").idempotency_key("key");
         create.policy(Policy::new().ask(API)).into_future()
     };
-    let (bystander, ephemeral) =
-        (rig.create("bystander").await?, first.sandboxes().create("debian").await?);
+    let bystander = rig.create("bystander").await?;
+    let ephemeral = first.sandboxes().create("debian").await?;
     let url = rig.cluster().controls[0].url.clone();
     let leaver = Runtime::connect(&url).key(&*rig.key).await?;
     let abandoned = leaver.sandboxes().create("debian").await?;
     start_counter(&bystander).await?;
-    let (before, request) = (count(&bystander).await?, tokio::spawn(create(first)));
+    let before = count(&bystander).await?;
+    let request = tokio::spawn(create(first));
     until(async || !second.approvals().list().await.unwrap().is_empty()).await;
     rig.with("control-1", Member::kill);
     assert_fails(request.await.unwrap(), Unavailable, "lost");
@@ -107,7 +111,8 @@ pub(crate) async fn a_node_that_restarts_adopts_its_vms_and_one_that_ends_drains
 ) -> Result<()> {
     let sandbox = rig.create("counter").await?;
     start_counter(&sandbox).await?;
-    let (before, info) = (count(&sandbox).await?, sandbox.inspect().await?);
+    let before = count(&sandbox).await?;
+    let info = sandbox.inspect().await?;
     let node = info.node.unwrap();
     rig.with(&node, Member::crash);
     assert_fails(sandbox.pause().await, Unavailable, "no runtime answers");
@@ -133,13 +138,15 @@ pub(crate) async fn a_node_that_restarts_adopts_its_vms_and_one_that_ends_drains
 pub(crate) async fn a_killed_nodes_sandboxes_come_back(rig: Arc<Rig>) -> Result<()> {
     let saved = rig.create("saved").await?;
     start_counter(&saved).await?;
-    let (before, node) = (count(&saved).await?, node_of(&saved).await?);
+    let before = count(&saved).await?;
+    let node = node_of(&saved).await?;
     let unsaved = rig.create("unsaved").await?;
     rig.put_on(&unsaved, &node).await?;
     // It has no checkpoint with memory that counts, and a later one of its disk.
     unsaved.stop().await.and(sh(&unsaved, "touch /kept").await)?;
     rig.uploaded(&unsaved.checkpoint().disk_only().await?).await;
-    let (ephemeral, uploaded) = (saved.fork().await?, saved.checkpoint().await?);
+    let ephemeral = saved.fork().await?;
+    let uploaded = saved.checkpoint().await?;
     rig.uploaded(&uploaded).await;
     // With the bucket away, the next one stays local.
     rig.cluster().s3.service.signal(Signal::STOP);
@@ -170,15 +177,14 @@ pub(crate) async fn a_frozen_node_has_no_outside_effect(rig: Arc<Rig>) -> Result
     let policy = Policy::new()
         .allow(Rule::host(API).secret("TOKEN"))
         .allow(Rule::host("raw.example.test").ports(9000..=9000));
-    let (sandbox, other) = (
-        rig.create("zombie").workspace("fenced").policy(policy).await?,
-        rig.create("other").await?,
-    );
+    let sandbox = rig.create("zombie").workspace("fenced").policy(policy).await?;
+    let other = rig.create("other").await?;
     rig.spread(&[sandbox.clone(), other.clone()]).await?;
     rig.uploaded(&sandbox.checkpoint().await?).await;
 
     // Only this copy has these processes, as no checkpoint has them.
-    let (bytes, raw) = (Arc::new(AtomicUsize::new(0)), rig.raw.try_clone()?);
+    let bytes = Arc::new(AtomicUsize::new(0));
+    let raw = rig.raw.try_clone()?;
     let counted = bytes.clone();
     std::thread::spawn(move || {
         let bytes = std::io::BufReader::new(raw.accept().unwrap().0).bytes();
@@ -205,11 +211,13 @@ pub(crate) async fn a_frozen_node_has_no_outside_effect(rig: Arc<Rig>) -> Result
     until(async || effects().await.iter().all(|count| *count > 1)).await;
 
     let info = sandbox.inspect().await?;
-    let (node, vmm) = (info.node.unwrap(), format!("/proc/{}", info.vmm_pid.unwrap()));
+    let node = info.node.unwrap();
+    let vmm = format!("/proc/{}", info.vmm_pid.unwrap());
     rig.with(&node, |node| node.service.signal(Signal::STOP));
     assert_fails(sandbox.checkpoint().await, Unavailable, "lost");
     moved(&sandbox, &node).await;
-    let (before, checkpoints) = (effects().await, client.checkpoints().list().await?);
+    let before = effects().await;
+    let checkpoints = client.checkpoints().list().await?;
     assert!(!checkpoints.is_empty());
 
     // At first it cannot learn anything, and only its own clock holds it back.

@@ -85,8 +85,8 @@ impl Rig {
     async fn start() -> Result<Arc<Self>> {
         // Beside other tests, a node may get no processor for seconds.
         let lease = if env::var_os("SPACE_TEST_SLOW").is_some() { "12s" } else { "120s" };
-        let (origin, raw) =
-            (Origin::start(TOKEN).await.unwrap(), TcpListener::bind("127.0.0.1:0")?);
+        let origin = Origin::start(TOKEN).await.unwrap();
+        let raw = TcpListener::bind("127.0.0.1:0")?;
         let mut cluster = block_in_place(|| Cluster::start(SPACE.as_ref(), lease)).unwrap();
         let config = format!(
             "[upstream]\nextra_ca = {:?}\n[upstream.hosts]\n'{API}:443' = '{}'\n'raw.example.test:9000' = '{}'",
@@ -234,12 +234,14 @@ fn assert_fails<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, words: &
 }
 
 fn main() -> std::process::ExitCode {
-    let (tokio, shared) = (tokio::runtime::Runtime::new().unwrap(), Arc::new(Mutex::new(None)));
+    let tokio = tokio::runtime::Runtime::new().unwrap();
+    let shared = Arc::new(Mutex::new(None));
     let trial = |case: &'static Case<Arc<Rig>>, needs: &[Need]| {
         let mut needs = ALWAYS_NEEDED.iter().chain(needs);
         let lacking =
             needs.find(|need| env::var_os(need.variable).is_none()).map_or("", |it| it.reason);
-        let (tokio, shared) = (tokio.handle().clone(), shared.clone());
+        let tokio = tokio.handle().clone();
+        let shared = shared.clone();
         let test = move || {
             // After a failure the next test gets a new one.
             let rig = lock(&shared).take().map_or_else(|| tokio.block_on(Rig::start()), Ok)?;

@@ -51,8 +51,8 @@ pub(crate) async fn the_database_and_the_bucket_are_restarted_under_load(
         start_counter(worker).await?;
         before.push((count(worker).await?, worker.inspect().await?.vmm_pid));
     }
-    let (ledgers, is_over) =
-        ([(); 2].map(|()| Mutex::new(Ledger::default())), AtomicBool::new(false));
+    let ledgers = [(); 2].map(|()| Mutex::new(Ledger::default()));
+    let is_over = AtomicBool::new(false);
     let work = async |n: usize| {
         for number in (0..).take_while(|_| !is_over.load(Relaxed)) {
             match round(client, &workers[n], format!("{n}-{number}"), &ledgers[n]).await {
@@ -145,7 +145,8 @@ pub(crate) async fn a_member_does_not_start_with_a_bucket_that_is_wrong(
         let said = String::from_utf8(block_in_place(|| serve.output())?.stderr).unwrap();
         assert!(said.contains("the bucket s3://space/cluster: cannot write an object"), "{said}");
     }
-    let (elsewhere, database) = (tempfile::tempdir()?, rig.cluster().postgres.url());
+    let elsewhere = tempfile::tempdir()?;
+    let database = rig.cluster().postgres.url();
     let bucket = space_sandbox::Bucket::new(elsewhere.path().to_string_lossy());
     let key = std::fs::read_to_string(rig.cluster().home("key"))?;
     let stray = Runtime::builder().home(elsewhere.path().join("home"));

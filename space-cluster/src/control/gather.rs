@@ -1,4 +1,4 @@
-//! What a control plane asks of every node: questions, pools and events live in their memory.
+//! Fan-out to all nodes, for state that is only in their memory: pending requests, pools and events.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -23,14 +23,14 @@ use super::{ControlPlane, peers::Peer, routing::Router};
 /// How long a pool that has been set is waited for.
 const FILL_TIMEOUT: Duration = Duration::from_secs(600);
 const FILL_POLL: Duration = Duration::from_millis(200);
-/// How long a node has to say what it knows. One that joins is asked for its questions after as long.
+/// The timeout of a call to one node, and of a long poll, after which new nodes are included.
 pub(super) const POLL: Duration = Duration::from_secs(5);
 
-/// A node that is away or closing has nothing that anyone could use.
+/// Collects the replies, ignoring the nodes that are unreachable or shutting down.
 fn answers<T>(outcomes: Vec<Result<T>>) -> Result<Vec<T>> {
-    let is_away =
+    let is_unreachable =
         |error: &Error| matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Interrupted);
-    outcomes.into_iter().filter(|it| !it.as_ref().is_err_and(is_away)).collect()
+    outcomes.into_iter().filter(|it| !it.as_ref().is_err_and(is_unreachable)).collect()
 }
 
 impl Router<'_> {
@@ -55,7 +55,7 @@ impl Router<'_> {
         answers(join_all(self.peers().await?.into_iter().map(call)).await)
     }
 
-    /// For what only one node knows. No other holds that one up.
+    /// Sends to all nodes at once, and returns the first reply that is not `NotFound` or `Unavailable`.
     pub(super) async fn on_whichever(&self, route: &Route, fields: Value) -> Result<Value> {
         let peers = self.peers().await?;
         let mut calls = stream::FuturesUnordered::from_iter(
@@ -81,7 +81,7 @@ impl Router<'_> {
         let ask = async |peer: &Peer, known| {
             peer.call::<op::AwaitQuestions>(AwaitQuestions { known, ..request.clone() }).await
         };
-        // One that is frozen does not keep the others' questions from being answered.
+        // Use a timeout, so that a hung node does not block the pending requests of the others.
         let look = async |peer| match tokio::time::timeout(POLL, ask(peer, None)).await {
             Ok(open) => answers(vec![open]).map(|mut open| open.pop()),
             Err(_) => Ok(None),
@@ -128,7 +128,7 @@ impl Router<'_> {
         Ok(pools)
     }
 
-    /// Waits until every node has its share of a pool that was `set`, or would but for claims.
+    /// Waits until the pool is full across all nodes, counting the members claimed meanwhile.
     pub(super) async fn fill(&self, set: PoolInfo) -> Result<PoolInfo> {
         let began = Instant::now();
         let mut claimed = None;

@@ -56,7 +56,7 @@ pub struct ControlPlane {
     level: IsolationLevel,
     /// The sessions that it keeps alive.
     sessions: Mutex<HashSet<u64>>,
-    /// That of its own handles. Those of its clients outlive it.
+    /// The session of its own handles, which ends when it closes. Its clients' sessions outlive it.
     own_session: OnceLock<u64>,
     home: PathBuf,
     /// Held while it closes.

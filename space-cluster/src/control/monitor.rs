@@ -1,4 +1,4 @@
-//! What a control plane does by the clock: it expires leases, places sandboxes and collects garbage.
+//! A control plane's periodic tasks: it expires leases, places sandboxes and collects garbage.
 
 use std::{
     sync::{
@@ -15,13 +15,13 @@ use super::ControlPlane;
 use crate::{background::Loops, shared::Shared};
 
 /// How often the masks that nothing needs are removed.
-const SWEEPING: Duration = Duration::from_secs(3600);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// What the last check of the nodes has found.
 #[derive(Debug, Default)]
 pub(super) struct Health {
     pub(super) required: Requirement,
-    /// What a node lacks of that, if any does.
+    /// The error for a live node that does not meet `required`, if there is one.
     shortfall: Mutex<Option<Error>>,
     /// Whether it serves beyond loopback, and has not been told that emulation may be served there.
     pub(super) needs_hardware: AtomicBool,
@@ -76,7 +76,9 @@ impl ControlPlane {
         });
         loops.every(heartbeat, "placing sandboxes", async |it| it.place_due().await);
         loops.every(self.shared.lease, "collecting garbage", async |it| it.collect_garbage().await);
-        loops.every(SWEEPING, "removing unused masks", async |it| it.shared.db.sweep_masks().await);
+        loops.every(SWEEP_INTERVAL, "removing unused masks", async |it| {
+            it.shared.db.sweep_masks().await
+        });
     }
 
     async fn watch_nodes(&self) -> Result<()> {

@@ -35,7 +35,7 @@ impl Peers {
         Peer { http, lost: lost.clone(), caller: caller.clone() }
     }
 
-    /// Ends the calls to each node that is not among those which were listed at the time `listed`.
+    /// Cancels calls to nodes that are not in `nodes`, unless they were called after the time `listed`.
     pub(super) fn drop_all_but(&self, nodes: &[NodeRow], listed: Instant) {
         let is_gone = |url: &String, (called, _): &mut (Instant, _)| {
             *called < listed && nodes.iter().all(|node| node.url.as_ref() != Some(url))

@@ -17,15 +17,15 @@ use space_store::fleet::SandboxFilter;
 use super::{ControlPlane, gather::POLL, peers::Peer};
 use crate::build_files;
 
-/// How often one call follows a sandbox that moves.
-const HOPS: usize = 12;
+/// The maximum number of routing attempts for one call, while its sandbox moves between nodes.
+const MAX_HOPS: usize = 12;
 
-fn on_no_host(what: &str, remedy: &str) -> Error {
+fn host_path_unsupported(what: &str, remedy: &str) -> Error {
     let message = format!("a cluster cannot use {what} on a local host path");
     Error::new(ErrorKind::Unsupported, message).with_remedy(remedy)
 }
 
-/// Whether another node may do better.
+/// Whether the error is specific to this node, so that another node may succeed.
 pub(super) fn is_refusal(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::HostFull | ErrorKind::Incompatible)
 }
@@ -63,7 +63,7 @@ impl Router<'_> {
             ReadAudit(call) => self.read_audit(call.request).await,
             BuildTemplate(call) => self.build(call.request).await,
             CreateWorkspace(call) if call.request.directory.is_some() => {
-                Err(on_no_host("a directory", "make the workspace from an upstream"))
+                Err(host_path_unsupported("a directory", "make the workspace from an upstream"))
             }
             SetPool(_) => {
                 encode(&self.fill(space_api::decode(self.on_any(route, fields).await?)?).await?)
@@ -88,7 +88,7 @@ impl Router<'_> {
             },
             Placement::AnyNode => self.on_any(route, fields).await,
             Placement::WhicheverKnows => self.on_whichever(route, fields).await,
-            Placement::SingleHost => Err(on_no_host("a file", "push it to a bucket")),
+            Placement::SingleHost => Err(host_path_unsupported("a file", "push it to a bucket")),
             Placement::EveryNode | Placement::Scheduled => {
                 let message = format!("{} needs an arm in the control plane's `route`", route.name);
                 Err(Error::new(ErrorKind::Unsupported, message))
@@ -105,8 +105,8 @@ impl Router<'_> {
         Caller { key_role: Role::Admin, agent: None, session: None, ..self.caller.clone() }
     }
 
-    /// Makes an attempt on the node that has a sandbox, which is given one if need be. If the attempt
-    /// `wakes` the sandbox and that node cannot, the sandbox moves.
+    /// Runs `attempt` on the sandbox's node, placing the sandbox first if it has none. If the attempt
+    /// `wakes` it, and that node is full or incompatible, the sandbox is relocated and this retries.
     pub(super) async fn follow<T, F: Future<Output = Result<T>>>(
         &self,
         sandbox: &Name,
@@ -118,7 +118,7 @@ impl Router<'_> {
         // The last `NotFound`, and how often the sandbox had moved by then.
         let mut missed = None;
         let mut refusal = None::<Error>;
-        for _ in 0..HOPS {
+        for _ in 0..MAX_HOPS {
             let found = db
                 .locate(&self.caller.namespace, SandboxFilter::Named(sandbox), false)
                 .await?
@@ -131,7 +131,7 @@ impl Router<'_> {
                 })?;
                 continue;
             };
-            // It has not moved, so what was missing was something else.
+            // The sandbox has not moved, so the `NotFound` was about something else. Return it.
             if let Some((error, _)) = missed.take().filter(|(_, moves)| *moves == location.moves) {
                 return Err(error);
             }
@@ -179,7 +179,7 @@ impl Router<'_> {
         self.on_owner(O::ROUTE, &encode(request)?, wakes).await
     }
 
-    /// The same name leads to the same node, which has it cached.
+    /// Picks a node by rendezvous hashing, so that a name keeps going to the node that has it cached.
     async fn on_any(&self, route: &Route, fields: Value) -> Result<Value> {
         let mut nodes = self.control.shared.db.nodes().await?;
         nodes.retain(|node| node.is_live && self.control.health.required.check(node).is_ok());

@@ -24,11 +24,11 @@ use crate::{checkpoints, names};
 
 /// How often a request that waits for room asks again.
 const RETRY: Duration = Duration::from_millis(250);
-/// A member of a pool that is ready counts as this many cached volumes, which is more than all of them.
+/// The placement score of a ready pool member, in cached volumes. It outweighs all of those.
 const POOL_WEIGHT: usize = 4;
 
 /// Tries again for as long as there is no room, and the caller is willing to `wait`.
-async fn until_room<F: Future<Output = Result<Value>>>(
+async fn retry_while_full<F: Future<Output = Result<Value>>>(
     wait: Option<Duration>,
     attempt: impl Fn() -> F,
 ) -> Result<Value> {
@@ -66,7 +66,7 @@ impl Router<'_> {
         })
     }
 
-    /// A source that is wrong is left for a node to refuse.
+    /// The placement requirements of a create. An invalid source is left for the node to reject.
     async fn needs(
         &self,
         Create { source, sizes, cold_boot, .. }: &Create,
@@ -100,7 +100,7 @@ impl Router<'_> {
         })
     }
 
-    /// Has the best node that is willing start a sandbox.
+    /// Starts a sandbox on the best node, and tries the next if it is full, incompatible or down.
     async fn start(
         &self,
         route: &Route,
@@ -141,11 +141,11 @@ impl Router<'_> {
     pub(super) async fn create(&self, mut request: Create) -> Result<Value> {
         let wait = request.wait.take();
         let needs = self.needs(&request).await?;
-        // No wait would help with that.
+        // Fail at once if the sandbox alone exceeds the memory quota, as waiting would not help.
         let namespace = &self.caller.namespace;
         let quota = self.control.foundation.quotas.of(namespace);
         check_limit(namespace, "memory", Size::bytes(needs.memory), quota.memory)?;
-        until_room(wait, || self.try_create(&request, &needs)).await
+        retry_while_full(wait, || self.try_create(&request, &needs)).await
     }
 
     /// The id of the sandbox that has a request's idempotency key.
@@ -205,7 +205,7 @@ impl Router<'_> {
             self.control.shared.db.place(fork.id, &[], false).await?;
             self.ask_owner::<op::ResumeSandbox>(&request, true).await
         };
-        if let Err(error) = until_room(wait, resume).await {
+        if let Err(error) = retry_while_full(wait, resume).await {
             let remove = Remove { sandbox: request.sandbox, force: false, keep_disk: false };
             return self.ask_owner::<op::RemoveSandbox>(&remove, false).await.and(Err(error));
         }

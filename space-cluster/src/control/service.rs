@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use super::{ControlPlane, routing::Router, weakest};
 use crate::shared::complete;
 
-/// Reading and removing go on working while a node falls short, so that one can get rid of that node.
+/// Reads and removals still work while a node fails the requirements, so that it can be retired.
 fn needs_healthy_nodes(route: &Route) -> bool {
     !matches!(route.method, "GET" | "DELETE")
 }

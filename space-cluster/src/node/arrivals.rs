@@ -43,7 +43,8 @@ impl Node {
     }
 
     async fn take_over(&self, document: &Document) -> Result<()> {
-        let (sandboxes, lifecycle) = (&self.engine.sandboxes, &self.engine.lifecycle);
+        let sandboxes = &self.engine.sandboxes;
+        let lifecycle = &self.engine.lifecycle;
         let Some(mut record) = stored::content::<Record>(document)? else { return Ok(()) };
         if sandboxes.get(record.id).is_some_and(|entry| !entry.state().moved) {
             return Ok(());
@@ -53,7 +54,7 @@ impl Node {
             self.recover(&mut record).await?.filter(|_| record.desired != Desired::Removed);
         let handles = std::mem::take(&mut record.migration.holds);
         for (session, _) in &handles {
-            // One that has ended meanwhile is found out in a moment, as any other.
+            // If the session has ended meanwhile, the next heartbeat detects that and ends it here.
             self.shared.db.join_session(*session).await?;
             sandboxes.open_session(*session);
         }
@@ -116,7 +117,7 @@ impl Node {
         Ok(None)
     }
 
-    /// Makes a record go on from the last state that is available, if its node was lost with a later one.
+    /// Rolls a record back to the latest available state, if a newer one was lost with its node.
     async fn recover(&self, record: &mut Record) -> Result<Option<Recovery>> {
         let had_vm = record.vm.take().is_some();
         let mut replacement = self.needed_fallback(record).await?;

@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// How long a checkpoint that is uploaded stays on its node too.
-const KEPT: Duration = Duration::from_secs(3600);
+const LOCAL_RETENTION: Duration = Duration::from_secs(3600);
 /// How long a node waits for another to upload a checkpoint.
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(600);
 const UPLOAD_POLL: Duration = Duration::from_millis(200);
@@ -82,7 +82,7 @@ impl NodeCheckpoints {
         let db = &self.shared.db;
         let manifest = self.catalog.manifest(pin).await?;
         let namespace = &manifest.namespace;
-        // One that was removed, and is the head of a sandbox, is not collected from here on.
+        // Write the row first, so that a removed checkpoint that is still a head is not collected.
         let row = self.row(pin, true).await?;
         db.put_checkpoint(&row).await?;
         self.volumes
@@ -106,7 +106,7 @@ impl NodeCheckpoints {
     }
 
     /// Whether another node that is alive has the checkpoint, and so will upload it.
-    async fn is_on_its_way(&self, id: CheckpointId) -> Result<bool> {
+    async fn is_upload_pending(&self, id: CheckpointId) -> Result<bool> {
         let row =
             self.shared.db.checkpoints(&[id]).await?.pop().ok_or_else(|| no_such_checkpoint(id))?;
         let is_live =
@@ -117,12 +117,15 @@ impl NodeCheckpoints {
     /// Frees the copies of checkpoints that are removed, or that are old and in the bucket.
     pub(super) async fn evict(&self) -> Result<()> {
         let ids = Vec::from_iter(self.catalog.pin_all().iter().map(|pin| pin.id));
-        // One that nothing pins has been announced, or never will be.
+        // An unpinned checkpoint is not being published: it has its row already, or never will.
         for ids in self.catalog.unpinned(ids).chunks(1000) {
             let rows = self.shared.db.checkpoints(ids).await?;
             let stays = |row: &CheckpointRow| {
                 let key = key(row)?;
-                Some((key.id, !row.is_removed && (!row.is_uploaded || since(key.created) <= KEPT)))
+                Some((
+                    key.id,
+                    !row.is_removed && (!row.is_uploaded || since(key.created) <= LOCAL_RETENTION),
+                ))
             };
             let stays: HashMap<_, _> = rows.iter().filter_map(stays).collect();
             let spare = ids.iter().copied().filter(|id| stays.get(id) != Some(&true));
@@ -166,7 +169,7 @@ impl CheckpointStore for NodeCheckpoints {
     async fn fetch(&self, pin: &Pin) -> Result<()> {
         let volume = pin.volume()?;
         let began = Instant::now();
-        // An earlier copy may be on its way out.
+        // Garbage collection may be deleting an earlier local copy, so wait for it.
         self.catalog.wait_for_collection().await;
         while !self.volumes.is_here(&volume) {
             let namespace = &self.catalog.manifest(pin).await?.namespace;
@@ -175,7 +178,7 @@ impl CheckpointStore for NodeCheckpoints {
             {
                 return self.volumes.download(namespace, &upload, &volume).await;
             }
-            if !self.is_on_its_way(pin.id).await? || began.elapsed() >= UPLOAD_TIMEOUT {
+            if !self.is_upload_pending(pin.id).await? || began.elapsed() >= UPLOAD_TIMEOUT {
                 let message = format!(
                     "{} is not uploaded, and the node that took it does not send it",
                     pin.id

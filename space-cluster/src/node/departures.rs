@@ -17,10 +17,10 @@ use space_engine::{
 use super::Node;
 
 /// A sandbox that has had no VM for this long leaves its node, and then costs nothing but its row.
-const INACTIVE: Duration = Duration::from_secs(3600);
+const INACTIVE_AFTER: Duration = Duration::from_secs(3600);
 
 /// A resume checkpoint that is missing on this node does not block the move.
-fn unless_missing(error: Error) -> Result<()> {
+fn ignore_not_found(error: Error) -> Result<()> {
     if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) }
 }
 
@@ -35,7 +35,7 @@ fn is_inactive(state: &EntryState) -> bool {
         && state.is_visible()
         && state.record.vm.is_none()
         && state.is_settled()
-        && since(state.last_active()) > INACTIVE
+        && since(state.last_active()) > INACTIVE_AFTER
 }
 
 impl Node {
@@ -54,7 +54,7 @@ impl Node {
             let lock = entry.lock().await;
             let released = async {
                 node.save_and_upload(&lock).await?;
-                node.give_up(&entry).await
+                node.release_ownership(&entry).await
             };
             let released = released.await;
             if released.is_err() && entry.check_present().is_ok() {
@@ -66,21 +66,22 @@ impl Node {
     }
 
     async fn save_and_upload(&self, lock: &OperationLock) -> Result<()> {
-        let (entry, lifecycle) = (&lock.entry, &self.engine.lifecycle);
+        let entry = &lock.entry;
+        let lifecycle = &self.engine.lifecycle;
         if lifecycle.prepare_to_leave(lock).await? {
-            // Most of it goes up while it runs, and a bucket that is away does not stop it at all.
-            self.upload_head(entry).await.or_else(unless_missing)?;
+            // Pre-copy: upload most data while the VM runs. If the bucket is down, the VM is never stopped.
+            self.upload_head(entry).await.or_else(ignore_not_found)?;
             lifecycle.checkpoint_to_leave(lock).await?;
             self.upload_head(entry).await?;
             lifecycle.suspend_to_leave(lock, "moved to another node").await?;
         }
-        self.upload_head(entry).await.or_else(unless_missing)?;
+        self.upload_head(entry).await.or_else(ignore_not_found)?;
         let handles = Vec::from_iter(entry.state().handles.clone());
         self.engine.sandboxes.commit(entry, |record| record.migration.holds = handles).await
     }
 
-    async fn give_up(&self, entry: &SandboxEntry) -> Result<()> {
-        // Until the database has answered, nobody can tell whose it is.
+    async fn release_ownership(&self, entry: &SandboxEntry) -> Result<()> {
+        // Ownership is unknown until the database confirms the release, so block writes until then.
         let _writing = entry.write_lock.lock().await;
         self.engine.lifecycle.mark_moved(entry);
         let generation = entry.state().generation;

@@ -1,4 +1,4 @@
-//! What a node does by the clock: it renews its lease, follows the cluster, and uploads.
+//! A node's periodic tasks: it renews its lease, syncs with the cluster, and uploads.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -12,8 +12,8 @@ use space_store::fleet::Heartbeat;
 use super::{Node, state::uptime};
 use crate::{background::Loops, names};
 
-const UPLOADING: Duration = Duration::from_secs(2);
-const TIDYING: Duration = Duration::from_secs(60);
+const UPLOAD_INTERVAL: Duration = Duration::from_secs(2);
+const CLEANUP_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Node {
     /// Lease renewal runs in its own task, so slow work cannot make the lease expire.
@@ -24,18 +24,18 @@ impl Node {
         loops.every(heartbeat, "keeping up with the cluster", async |node| {
             node.sync_with_cluster().await
         });
-        loops.every(TIDYING, "tidying the node", async |node| {
+        loops.every(CLEANUP_INTERVAL, "tidying the node", async |node| {
             node.engine.tasks.while_open(node.tidy()).await
         });
         let upload_due = self.checkpoints.upload_due.clone();
         let until_due = move || {
             let notified = upload_due.clone().notified_owned();
-            Box::pin(async { _ = tokio::time::timeout(UPLOADING, notified).await }) as _
+            Box::pin(async { _ = tokio::time::timeout(UPLOAD_INTERVAL, notified).await }) as _
         };
         loops.after(until_due, "uploading", async |node| {
             let tasks = &node.engine.tasks;
             let Err(error) = tasks.while_open(node.upload_some()).await else { return Ok(()) };
-            tokio::time::sleep(UPLOADING).await;
+            tokio::time::sleep(UPLOAD_INTERVAL).await;
             if tasks.check_open().is_ok() { Err(error) } else { Ok(()) }
         });
     }
@@ -77,14 +77,14 @@ impl Node {
         };
         *lock(&state.reported) = Some(inventory);
         state.is_draining.store(is_draining, Relaxed);
-        // What was revoked while it was away takes effect before anything goes out again.
+        // Apply any missed revocations before extending the lease, which allows outbound traffic again.
         self.documents.refresh().await?;
         state.extend_lease(asked, self.shared.lease);
         state.is_listed.store(url.is_some(), Relaxed);
         Ok(())
     }
 
-    /// Its next renewal begins its new lease, as that also reads what was revoked.
+    /// Registers again after being declared dead. The next renewal reads revocations and starts a lease.
     async fn rejoin(&self) -> Result<()> {
         self.state.lose_lease();
         tracing::warn!(

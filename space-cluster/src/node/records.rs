@@ -30,7 +30,7 @@ pub(super) struct NodeRecords {
     pub(super) uploaded_heads: Mutex<HashMap<SandboxId, Saved>>,
     /// The sandboxes whose last write has failed, and may yet have changed their row.
     pub(super) unconfirmed_writes: Mutex<HashSet<SandboxId>>,
-    /// The sandboxes that are gone, and whose rows may not be.
+    /// Removed sandboxes whose rows could not be deleted yet.
     stale: Mutex<HashSet<SandboxId>>,
 }
 
@@ -123,7 +123,7 @@ impl RecordStore for NodeRecords {
             lock(&self.unconfirmed_writes).remove(&entry.id);
         } else {
             lock(&self.unconfirmed_writes).insert(entry.id);
-            // The next write must win against this one, even if this one is still on its way.
+            // Use up this generation, so that the next write supersedes this one even if it commits late.
             let mut state = entry.state();
             if state.generation > 0 {
                 state.generation = generation;

@@ -18,7 +18,7 @@ use crate::shared::Shared;
 
 const MIRRORS: &str = "mirrors";
 /// After this many changes, one pack takes the place of all, so that a new mirror needs few.
-const REPACKING: i64 = 256;
+const REPACK_EVERY: i64 = 256;
 
 #[derive(Clone, Debug)]
 pub(super) struct Repositories {
@@ -75,7 +75,7 @@ impl Repositories {
 }
 
 impl Stored {
-    /// The objects of the parcel `own` are here already.
+    /// Updates the mirror from the database and the bucket. Skips the upload `own`, which it has.
     async fn follow(&self, mirror: &Repository, own: Option<&str>) -> Result<()> {
         let mut seq = self.seq.lock().await;
         let Changes { seq: last, parcels, refs } =
@@ -99,12 +99,13 @@ impl Stored {
         Ok(())
     }
 
-    /// A Git that is killed leaves locks, so this runs to its end.
-    async fn follow_whole(&self, mirror: &Repository, own: Option<String>) -> Result<()> {
-        let (stored, mirror) = (self.clone(), mirror.clone());
+    /// Runs `follow` without cancellation, because a killed Git leaves lock files behind.
+    async fn follow_uninterrupted(&self, mirror: &Repository, own: Option<String>) -> Result<()> {
+        let stored = self.clone();
+        let mirror = mirror.clone();
         let follow = async move {
             match stored.follow(&mirror, own.as_deref()).await {
-                // A repack has taken a parcel's place meanwhile.
+                // A repack has replaced one of the uploads meanwhile, so read the changes again.
                 Err(error) if error.kind() == ErrorKind::Corrupt => {
                     stored.follow(&mirror, None).await
                 }
@@ -129,7 +130,7 @@ impl Stored {
 #[async_trait]
 impl RefStore for Stored {
     async fn catch_up(&self, mirror: &Repository) -> Result<()> {
-        self.follow_whole(mirror, None).await
+        self.follow_uninterrupted(mirror, None).await
     }
 
     async fn swap(
@@ -166,8 +167,10 @@ impl RefStore for Stored {
             self.store.shared.cluster_bucket.discard(&upload).await;
         }
         let Some(seq) = moved? else { return self.catch_up(mirror).await.map(|()| false) };
-        // It has happened, whether or not the mirror can follow now.
-        if self.follow_whole(mirror, Some(upload.id)).await.is_ok() && seq % REPACKING == 0 {
+        // The ref update is committed, so a failure to update the mirror is no error.
+        if self.follow_uninterrupted(mirror, Some(upload.id)).await.is_ok()
+            && seq % REPACK_EVERY == 0
+        {
             let repack = self.clone().repack(mirror.clone());
             tokio::spawn(async {
                 repack

@@ -19,14 +19,14 @@ use space_store::fleet::AuditLine;
 
 use crate::shared::Shared;
 
-/// A node stops acting this much of its lease early, as its clock may run slow.
+/// A node treats its lease as expired this fraction early, in case its clock runs slow.
 const MARGIN: f64 = 0.1;
 /// How many audit entries may wait for the database.
 const MAX_UNSHIPPED: usize = 100_000;
 /// How many go in one statement.
 const BATCH: usize = 1000;
 /// Logs are trimmed after this many entries.
-const TRIMMING: usize = 10_000;
+const TRIM_AFTER_ENTRIES: usize = 10_000;
 
 #[derive(Debug, Default)]
 pub(super) struct NodeState {
@@ -34,10 +34,10 @@ pub(super) struct NodeState {
     pub(super) name: String,
     /// Where it listens.
     pub(super) url: Mutex<Option<String>>,
-    /// Whether control planes know that.
+    /// Whether its URL has been written to the database.
     pub(super) is_listed: AtomicBool,
     pub(super) is_draining: AtomicBool,
-    /// How often it has been taken for lost.
+    /// How many times it has been declared dead.
     pub(super) losses: AtomicU64,
     /// The ids of the nodes that take sandboxes.
     pub(super) peers: Mutex<Vec<String>>,
@@ -122,7 +122,7 @@ impl NodeState {
         *lock(&self.lease_end) = asked.saturating_add(lease.mul_f64(1.0 - MARGIN));
     }
 
-    /// Notes that the cluster has taken it for lost.
+    /// Ends the lease locally, after the cluster has declared this node dead.
     pub(super) fn lose_lease(&self) {
         *lock(&self.lease_end) = Duration::ZERO;
         self.losses.fetch_add(1, Relaxed);
@@ -144,7 +144,7 @@ impl NodeState {
             shipped.entries += lines.len();
             shipped.logs.extend(lines.into_iter().map(|line| line.log));
         }
-        if shipped.entries >= TRIMMING {
+        if shipped.entries >= TRIM_AFTER_ENTRIES {
             for log in std::mem::take(&mut *shipped).logs {
                 shared.db.trim_audit(&log).await?;
             }

@@ -1,4 +1,4 @@
-//! Uploads what a node's sandboxes would come back from if it were lost.
+//! Uploads heads and checkpoints, so that sandboxes can be recovered if this node is lost.
 
 use std::{
     cmp::Reverse,
@@ -19,7 +19,7 @@ use super::Node;
 use crate::{checkpoints::key, names};
 
 /// How many other checkpoints go up before the heads are looked at again.
-const BETWEEN_HEADS: usize = 4;
+const UPLOAD_BATCH: usize = 4;
 
 impl Node {
     /// Uploads a sandbox's head, which then takes the place of its fallback.
@@ -74,7 +74,7 @@ impl Node {
                 outcome = Err(error);
             }
         }
-        if self.upload_others(BETWEEN_HEADS).await? {
+        if self.upload_others(UPLOAD_BATCH).await? {
             self.checkpoints.upload_due.notify_one();
         }
         if self.state.is_draining.load(Relaxed) {

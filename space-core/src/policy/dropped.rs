@@ -133,7 +133,9 @@ mod tests {
     #[test]
     fn what_is_lost_is_named_in_the_narrowest_words() {
         let paths = |paths: &[&str]| Permissions::all().paths(paths.iter().copied());
-        let (all, both, code) = (paths(&["*"]), paths(&["src", "docs"]), paths(&["src"]));
+        let all = paths(&["*"]);
+        let both = paths(&["src", "docs"]);
+        let code = paths(&["src"]);
         assert_eq!(lost(&[&all, &both], &code), ["changing docs"]);
         assert_eq!(lost(&[&both, &code], &paths(&["src/net"])), ["changing src"]);
         assert_eq!(lost(&[&both, &code], &code), [""; 0]);

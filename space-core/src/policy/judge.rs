@@ -240,7 +240,8 @@ mod tests {
             tools: Some(words[3..].iter().map(|tool| tool.to_string()).collect()),
             ..Call::new(methods.split('+').map(String::from).collect(), words[2]).unwrap()
         });
-        let (port, call) = (port.parse().unwrap(), call.as_ref());
+        let port = port.parse().unwrap();
+        let call = call.as_ref();
         verdict(policy, Question { host, port, addresses: &[], call }).effect
     }
 

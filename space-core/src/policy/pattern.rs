@@ -18,7 +18,9 @@ pub(super) fn fits<P, T>(
     is_star: impl Fn(&P) -> bool,
     same: impl Fn(&P, &T) -> bool,
 ) -> bool {
-    let (mut p, mut t, mut star) = (0, 0, None);
+    let mut p = 0;
+    let mut t = 0;
+    let mut star = None;
     while t < text.len() {
         match (pattern.get(p), star) {
             (Some(next), _) if is_star(next) => (p, star) = (p + 1, Some((p + 1, t))),
@@ -284,11 +286,12 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, failure_persistence: None, ..Default::default() })]
-        #[test]
-        fn stars_match_as_in_the_definition(pattern in "[ab*]{0,7}", text in "[ab*]{0,9}") {
-            let (pattern, text) = (pattern.as_bytes(), text.as_bytes());
-            prop_assert_eq!(super::fits_text(pattern, text, false), slowly(pattern, text));
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, failure_persistence: None, ..Default::default() })]
+            #[test]
+            fn stars_match_as_in_the_definition(pattern in "[ab*]{0,7}", text in "[ab*]{0,9}") {
+    let pattern = pattern.as_bytes();
+    let text = text.as_bytes();
+                prop_assert_eq!(super::fits_text(pattern, text, false), slowly(pattern, text));
+            }
         }
-    }
 }

@@ -145,14 +145,15 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 500, failure_persistence: None, ..Default::default() })]
-        #[test]
-        fn patterns_stand_to_each_other_as_their_texts_do(a in "[ab*]{0,4}", b in "[ab*]{0,4}") {
-            let (a, b) = (a.as_bytes(), b.as_bytes());
-            let text = |n: u32| (0..n.ilog2()).map(|bit| b"ab"[(n >> bit) as usize & 1]).collect::<Vec<_>>();
-            let fit: Vec<_> = (1..512).map(text).map(|it| (a.covers(&it), b.covers(&it))).collect();
-            prop_assert_eq!(a.meets(b), fit.contains(&(true, true)));
-            prop_assert!(!a.covers(b) || !fit.contains(&(false, true)));
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 500, failure_persistence: None, ..Default::default() })]
+            #[test]
+            fn patterns_stand_to_each_other_as_their_texts_do(a in "[ab*]{0,4}", b in "[ab*]{0,4}") {
+    let a = a.as_bytes();
+    let b = b.as_bytes();
+                let text = |n: u32| (0..n.ilog2()).map(|bit| b"ab"[(n >> bit) as usize & 1]).collect::<Vec<_>>();
+                let fit: Vec<_> = (1..512).map(text).map(|it| (a.covers(&it), b.covers(&it))).collect();
+                prop_assert_eq!(a.meets(b), fit.contains(&(true, true)));
+                prop_assert!(!a.covers(b) || !fit.contains(&(false, true)));
+            }
         }
-    }
 }

@@ -79,7 +79,7 @@ impl Agents {
         self.store_revocation(caller, id).await
     }
 
-    /// It takes effect before it is stored, and even if it cannot be.
+    /// Applies the revocation in memory first, so that it holds even if the write fails.
     async fn store_revocation(&self, caller: &Caller, id: GrantId) -> Result<()> {
         let document =
             Document::new(REVOKED, id, 1, stored::encode(&Revocation { by: by(caller) })?);

@@ -62,7 +62,7 @@ struct Signer {
     secret: [u8; 32],
 }
 
-/// What a token says. It acts as its maker, so it stops working when the maker's key or grant does.
+/// A token's payload. The token acts as its issuer, and is void once the issuer's key or grant is.
 #[derive(Serialize, Deserialize)]
 struct Claims {
     format: u8,
@@ -108,7 +108,7 @@ fn refused(what: &str) -> Error {
     Error::new(ErrorKind::Unauthenticated, format!("the {what} is wrong, expired or revoked"))
 }
 
-/// Nothing outlasts the key that made it.
+/// The expiry of a new key or token, capped at the expiry of the caller's own key.
 fn expiry(caller: &Caller, lifetime: Option<Duration>) -> Option<SystemTime> {
     lifetime.and_then(from_now).into_iter().chain(caller.proof.expires).min()
 }
@@ -118,7 +118,7 @@ fn manages(caller: &Caller, key: &Key) -> bool {
 }
 
 impl Keys {
-    /// With an `only_key`, that is an admin's, and no stored key or token is accepted.
+    /// If `only_key` is set, it is the only key accepted (as an admin key), and tokens are refused.
     pub(crate) fn new(
         documents: &Arc<Documents>,
         access: Arc<Access>,
@@ -156,7 +156,7 @@ impl Keys {
         lock(&self.by_hash).get(hash).filter(|key| key.works()).cloned()
     }
 
-    /// Turns `caller` into whoever has this key.
+    /// Authenticates an API key, and returns `caller` with that key's identity.
     pub fn with_key(&self, caller: &Caller, secret: &str) -> Result<Caller> {
         let found = self.working_key(&stored::digest(&secret)?).ok_or_else(|| refused("key"))?;
         let Key { namespace, role, agent, expires, .. } = &found.key;
@@ -169,7 +169,7 @@ impl Keys {
         })
     }
 
-    /// Turns `caller` into the maker of this token, and says what the token gives access to.
+    /// Verifies a token, and returns its issuer's identity and the sandbox and scope that it covers.
     pub fn with_token(&self, caller: &Caller, token: &str) -> Result<(Caller, SandboxId, Scope)> {
         let check = || {
             let (claims, tag) = token.split_once('.')?;
@@ -240,7 +240,7 @@ impl Keys {
         own.filter(|it| filter(it)).cloned().collect()
     }
 
-    /// The keys stop working before that is stored, and even if it cannot be.
+    /// Revokes the keys in memory first, so that they stop working even if the write fails.
     async fn discard(&self, keys: Vec<Arc<StoredKey>>) -> Result<()> {
         keys.iter().for_each(|it| it.revoked.cancel());
         for it in keys {

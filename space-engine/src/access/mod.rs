@@ -47,7 +47,7 @@ struct Revocation {
     by: String,
 }
 
-/// Applies changes of the roster to the sandboxes that run.
+/// Told when an agent changes or a grant is revoked, to update the affected sandboxes.
 pub(crate) trait RosterListener: Send + Sync {
     /// An agent has another ceiling, or was removed. `action` says which, for the audit log.
     fn agent_changed(&self, namespace: &Name, agent: &str, action: &str);
@@ -62,10 +62,10 @@ pub(crate) struct Handover {
     pub(crate) note: Option<String>,
 }
 
-/// Knows the agents and the revoked grants, and judges callers by them.
+/// Holds the agents and the revoked grants, and authorizes callers against them.
 #[derive(Debug, Default)]
 pub struct Access {
-    /// It never leaves this module locked, and nothing else is locked meanwhile.
+    /// A leaf lock: its guard stays in this module, and no other lock is taken while it is held.
     roster: Mutex<Roster>,
     /// Held while an agent is set or removed, and while a key is made for one.
     changing_agents: tokio::sync::Mutex<()>,
@@ -161,7 +161,7 @@ impl Access {
         caller.agent.as_ref().map(ceiling).transpose()
     }
 
-    /// That ceiling, as what the agent may do with no sandbox.
+    /// The calling agent's ceiling as `Rights`, for checks that involve no sandbox.
     pub(crate) fn rights_of(&self, caller: &Caller) -> Result<Option<Rights>> {
         Ok(caller.agent.as_ref().zip(self.ceiling_of(caller)?).map(|(agent, ceiling)| {
             let mut rights = Rights::default();

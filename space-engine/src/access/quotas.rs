@@ -33,7 +33,7 @@ impl Subscriber for Quotas {
         Ok(())
     }
 
-    /// The older quota is safer than none.
+    /// Keeps the previous quota if the new one cannot be read, which is safer than having no limit.
     fn discard(&self, _: &Document) {}
 }
 

@@ -1,7 +1,7 @@
 //! Computes a sandbox's effective rights from agents' ceilings and revocations, with no I/O.
 //!
-//! Rules are never rewritten to find what two sets have in common. Each set is kept as a bound, and
-//! all must permit a thing. A hand-off only adds bounds, so it cannot widen anything.
+//! Permission sets are never intersected into one. Each is kept as a bound, and an action needs
+//! every bound to allow it. A hand-off only adds bounds, so it cannot widen permissions.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -50,7 +50,7 @@ impl Roster {
         rights
     }
 
-    /// What `receiver` gets of the rights that are `held`, and what it does not.
+    /// Computes a hand-off: the rights that `receiver` gets out of `held`, and those that are dropped.
     pub(crate) fn pass(
         &self,
         namespace: &Name,
@@ -81,7 +81,7 @@ impl Roster {
             }
         }
 
-        // Approvals were given to the sender.
+        // Setting the policy again clears the stored approvals, which were given to the sender only.
         rights.set_policy(policy);
         rights.bind("what the sender held", own.into());
         if let Some(only) = only {

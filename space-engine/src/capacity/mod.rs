@@ -1,7 +1,7 @@
 //! Admission control: whether a VM fits in its namespace's quota and in the host's memory budget.
 //!
-//! A VM counts at its full size, as that is what its guest may come to use. Only what grows is
-//! checked, so that lowering a limit strands nothing.
+//! A VM counts at its configured size, as its guest may use all of it. Only increases are
+//! checked, so lowering a limit does not block the sandboxes that already run.
 
 mod quota;
 
@@ -21,7 +21,7 @@ use crate::{
     tasks::{KeyedLock, Tasks},
 };
 
-/// This host's part in work that several hosts share. The defaults are for a host that is alone.
+/// This host's share of multi-host work. The default methods are for a single host.
 pub trait HostShare: fmt::Debug + Send + Sync {
     /// Fails with [`ErrorKind::HostFull`] while the host is to start no more VMs.
     fn check_accepting(&self) -> Result<()> {
@@ -64,9 +64,9 @@ pub(crate) struct Capacity {
     /// The bytes of the memory budget that are reserved for sandboxes to come. It is held while a
     /// sandbox is admitted, so that two cannot take the same room.
     reserved: Mutex<u64>,
-    /// Those who wait for room do so in order.
+    /// Makes requests that wait for memory take it in FIFO order.
     queue: tokio::sync::Mutex<()>,
-    /// By the kind of work and the namespace, for what a quota allows one of at a time.
+    /// One lock per kind of work and namespace. Under a quota, such work runs one at a time.
     exclusive: KeyedLock<(&'static str, Name)>,
     pub(crate) share: Arc<dyn HostShare>,
     sandboxes: Arc<Sandboxes>,
@@ -89,7 +89,7 @@ impl Drop for Reservation {
     }
 }
 
-/// The room for a sandbox's next VM, held until its record shows that VM.
+/// Reserves quota and memory for a sandbox's next VM, until its record includes that VM.
 pub(crate) struct Admission<'a> {
     sandboxes: &'a Sandboxes,
     entry: &'a SandboxEntry,
@@ -138,7 +138,7 @@ impl Capacity {
         self.sandboxes.all().iter().map(|entry| memory_of(&entry.state())).sum()
     }
 
-    /// Whether a sandbox that `has` some memory may have `wanted` in its place.
+    /// Checks the memory budget for a sandbox that goes from `has` bytes to `wanted`.
     fn check_budget(&self, reserved: u64, has: u64, wanted: Size) -> Result<()> {
         let Some(budget) = self.memory_budget.filter(|_| wanted.as_bytes() > has) else {
             return Ok(());
@@ -225,7 +225,7 @@ impl Capacity {
         waited.unwrap_or_else(|_| reserve())
     }
 
-    /// Room that is only reserved still counts: its sandbox is about to claim a member.
+    /// The memory that pools may use. Reservations are not subtracted: they may still claim a member.
     pub(crate) fn room_for_pools(&self) -> Size {
         let left =
             |budget: Size| Size::bytes(budget.as_bytes().saturating_sub(self.memory_in_use()));

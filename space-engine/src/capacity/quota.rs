@@ -65,8 +65,8 @@ impl Capacity {
         )
     }
 
-    /// The pools of a namespace may together have as much `memory` as its sandboxes may, in members
-    /// that could become sandboxes.
+    /// Checks pools against the quota: their total `memory` must fit its memory limit, and the disk
+    /// and CPUs of one member must fit too.
     pub(crate) fn check_pool_quota(
         &self,
         namespace: &Name,
@@ -79,8 +79,8 @@ impl Capacity {
         check_limit(namespace, "memory in pools", memory, quota.memory)
     }
 
-    /// A VM that builds or boots a template is no sandbox. Under a quota it must be no larger than one
-    /// could be, and others of its `kind` wait until the result is dropped.
+    /// Admits a VM that builds or boots a template. Under a quota, its size alone must fit the limits,
+    /// and other VMs of its `kind` in the namespace wait until the returned guard is dropped.
     pub(crate) async fn admit_template_vm(
         &self,
         namespace: &Name,

@@ -98,11 +98,11 @@ pub fn no_such_checkpoint(id: CheckpointId) -> Error {
 
 #[derive(Debug, Default)]
 struct Index {
-    /// The only lasting reference to each key. Any other is a pin.
+    /// The catalog's own `Arc` of each key. A checkpoint is pinned while any other clone exists.
     pins: HashMap<CheckpointId, Pin>,
-    /// Those that are not removed.
+    /// The checkpoints that are not removed, ordered by sandbox and time.
     listed: BTreeMap<(SandboxId, SystemTime, CheckpointId), CheckpointKey>,
-    /// Those that are, and whether the state store says so.
+    /// Removed checkpoints that await deletion, each with whether a tombstone is in the state store.
     removed: HashMap<CheckpointId, bool>,
     manifests: HashMap<CheckpointId, Arc<Manifest>>,
 }
@@ -140,7 +140,7 @@ impl Index {
 #[derive(Debug)]
 pub struct Catalog {
     index: Mutex<Index>,
-    /// Held while volumes are removed, so that whoever returns from that knows them to be gone.
+    /// Held during garbage collection, so that a caller returns only once the volumes are deleted.
     collecting: tokio::sync::Mutex<()>,
     storage: Arc<dyn Storage>,
     state: Arc<dyn StateStore>,
@@ -213,7 +213,7 @@ impl Catalog {
         ids
     }
 
-    /// Unlists the first `most` of `ids` that nothing pins, and says how many those were.
+    /// Marks up to `most` unpinned checkpoints of `ids` as removed, and returns how many it marked.
     pub fn unlist_unpinned(
         &self,
         ids: impl IntoIterator<Item = CheckpointId>,
@@ -225,13 +225,13 @@ impl Catalog {
         spare.len()
     }
 
-    /// Unlists the automatic checkpoints of a sandbox that is gone. Each start does so again.
+    /// Marks a removed sandbox's automatic checkpoints as removed. Not persisted: startup redoes it.
     pub(crate) fn unlist_automatic(&self, sandbox: SandboxId) {
         let automatic = self.of(sandbox).into_iter().filter(|key| key.reason != Reason::Asked);
         automatic.for_each(|key| lock(&self.index).unlist(key.id, false));
     }
 
-    /// A manifest as it was when it was first read.
+    /// Reads a checkpoint's manifest, and caches it.
     pub async fn manifest(&self, pin: &Pin) -> Result<Arc<Manifest>> {
         if let Some(manifest) = lock(&self.index).manifests.get(&pin.id) {
             return Ok(manifest.clone());

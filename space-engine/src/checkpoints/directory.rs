@@ -8,7 +8,7 @@ use space_core::{CheckpointId, Error, ErrorKind, Name, Result, SandboxId};
 use super::{CheckpointIndex, Manifest, Pin, no_such_checkpoint};
 use crate::access::SandboxDirectory;
 
-/// For a time, a checkpoint with memory is preferred to one without that is up to this much later.
+/// When choosing by time, a checkpoint with memory beats a disk-only one up to this much newer.
 const MEMORY_CHECKPOINT_PREFERENCE: Duration = Duration::from_secs(300);
 
 /// The checkpoint that an id or a time stands for.
@@ -40,7 +40,7 @@ impl CheckpointDirectory {
         Ok(self.find(caller, id).await?.1.checkpoint.clone())
     }
 
-    /// A time stands for the sandbox's last checkpoint before it, or one with memory that is nearly as late.
+    /// Resolves an id or a time. A time means the last checkpoint by then, preferring one with memory.
     pub(crate) async fn choose(
         &self,
         caller: &Caller,

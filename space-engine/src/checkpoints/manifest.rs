@@ -16,9 +16,9 @@ use crate::{record::Spec, stored, vm::DISK};
 
 /// The name of the manifest's file.
 pub const MANIFEST: &str = "manifest.json";
-/// A file up to this length always has a checksum. A longer one has one only where copying it takes
-/// as long as reading it, which is where there are no reflinks.
-const SMALL: u64 = 16 << 20;
+/// Files up to this size always get a checksum. Larger ones get one only in checkpoints on storage
+/// without reflinks, where saving them reads every byte anyway.
+const CHECKSUM_LIMIT: u64 = 16 << 20;
 
 /// Describes a checkpoint or a booted template.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -83,13 +83,13 @@ impl Manifest {
         volume: &Volume,
     ) -> Result<Self> {
         let directory = draft.path();
-        // A booted template is started from too often to be read through each time.
+        // Skip large files of booted templates: verifying them on every create would be too slow.
         let checksums_all = !storage.info().reflinks && volume.shelf() == Shelf::Checkpoints;
         let describe = move || {
             for entry in fs::read_dir(&directory)? {
                 let entry = entry?;
                 let content =
-                    Content::of(&entry.path(), |length| checksums_all || length <= SMALL)?;
+                    Content::of(&entry.path(), |length| checksums_all || length <= CHECKSUM_LIMIT)?;
                 self.files.insert(entry.file_name().to_string_lossy().parse()?, content);
             }
             fs::write(directory.join(MANIFEST), stored::encode(&self)?)?;
@@ -121,7 +121,7 @@ impl Manifest {
     }
 }
 
-/// A volume is published whole, so a file that it lacks is damage.
+/// Maps `NotFound` to `Corrupt`: volumes are published atomically, so no file can be missing.
 fn missing(name: &str) -> impl Fn(Error) -> Error {
     move |error| match error.kind() {
         ErrorKind::NotFound => {

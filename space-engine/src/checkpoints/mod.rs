@@ -31,7 +31,7 @@ use crate::{
     volumes::{Volumes, template_volume},
 };
 
-pub(crate) const BOOT_COLD: &str =
+pub(crate) const COLD_BOOT_REMEDY: &str =
     "a cold boot keeps its files: create from it with `cold_boot`, or `stop` its suspended sandbox";
 
 /// A checkpoint that is taken now, with no parent and no label.
@@ -200,7 +200,8 @@ impl Checkpoints {
 
     /// What would restore a checkpoint's memory on this host, or why nothing can.
     pub(crate) fn restorer(&self, checkpoint: &Checkpoint) -> Result<IsolationInfo> {
-        let (saved, own) = (checkpoint.isolation(), self.vms.isolation.info());
+        let saved = checkpoint.isolation();
+        let own = self.vms.isolation.info();
         self.vms.isolation.restorer(saved).ok_or_else(|| {
             let id = checkpoint.id();
             let missing = own.missing_flags(saved).join(" ");
@@ -212,7 +213,7 @@ impl Checkpoints {
                     saved.cpu, own.cpu
                 )
             };
-            Error::new(ErrorKind::Incompatible, message).with_remedy(BOOT_COLD)
+            Error::new(ErrorKind::Incompatible, message).with_remedy(COLD_BOOT_REMEDY)
         })
     }
 }

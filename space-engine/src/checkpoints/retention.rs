@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 const MINUTE: u64 = 60;
-/// From which age, in seconds, only the last checkpoint of each period of that many seconds stays.
+/// (age, period) in seconds: past that age, only the last checkpoint of each period is kept.
 /// Periods are epoch-aligned and each divides the next, so no tier needs a checkpoint that an earlier one deleted.
 const TIERS: [(u64, u64); 3] =
     [(15 * MINUTE, 5 * MINUTE), (120 * MINUTE, 30 * MINUTE), (1440 * MINUTE, 360 * MINUTE)];
@@ -13,22 +13,24 @@ pub(crate) type Point = (SystemTime, bool);
 
 /// Says for each of `points`, the oldest first, whether it stays.
 ///
-/// A checkpoint stands for the time until the next of its kind. So one stays beyond `reach` if it is
-/// what the sandbox was at that time.
+/// A checkpoint covers the time until the next of its kind (with memory, or disk-only). So one that
+/// is older than `reach` is kept if it is still needed to rewind to the start of `reach`.
 pub(crate) fn thin(points: &[Point], now: SystemTime, reach: Duration) -> Vec<bool> {
     let seconds = |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-    let (now, mut next, mut stays) = (seconds(now), [None; 2], vec![true; points.len()]);
+    let now = seconds(now);
+    let mut next = [None; 2];
+    let mut stays = vec![true; points.len()];
     for (&(time, memory), stays) in points.iter().zip(&mut stays).rev() {
         let time = seconds(time);
         let settled = time + TIERS[0].0;
-        let outdone = !memory && settled <= now && next[1].is_some_and(|next| next <= settled);
+        let superseded = !memory && settled <= now && next[1].is_some_and(|next| next <= settled);
         let replaced = next[usize::from(memory)].replace(time).is_some_and(|next: u64| {
             let is_thinned = |(age, period): &(u64, u64)| {
                 time / period == next / period && (time / period + 1) * period + age <= now
             };
             next.saturating_add(reach.as_secs()) < now || TIERS.iter().any(is_thinned)
         });
-        *stays = !outdone && !replaced;
+        *stays = !superseded && !replaced;
     }
     stays
 }
@@ -73,7 +75,9 @@ mod tests {
 
     #[test]
     fn a_week_of_minutes_leaves_a_bounded_set_with_the_documented_spacing() {
-        let (mut kept, mut all, mut most) = (Vec::new(), Vec::new(), 0);
+        let mut kept = Vec::new();
+        let mut all = Vec::new();
+        let mut most = 0;
         let end = START + WEEK + 2 * 1440 * MINUTE;
         for now in (START..=end).step_by(20) {
             let point = (at(now), (now - START).is_multiple_of(MINUTE));
@@ -100,25 +104,27 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-        #[test]
-        fn any_history_can_be_rewound_as_documented(
-            steps in prop::collection::vec((prop_oneof![1..90u64, 1..4000u64, 1..200_000u64], any::<bool>()), 1..150),
-            ages in prop::collection::vec(prop_oneof![0..9000u64, 0..=WEEK], 40),
-        ) {
-            let (mut kept, mut all, mut now) = (Vec::new(), Vec::new(), START);
-            for (wait, memory) in steps {
-                now += wait;
-                kept.push((at(now), memory));
-                all.push((at(now), memory));
+            #[test]
+            fn any_history_can_be_rewound_as_documented(
+                steps in prop::collection::vec((prop_oneof![1..90u64, 1..4000u64, 1..200_000u64], any::<bool>()), 1..150),
+                ages in prop::collection::vec(prop_oneof![0..9000u64, 0..=WEEK], 40),
+            ) {
+    let mut kept = Vec::new();
+    let mut all = Vec::new();
+    let mut now = START;
+                for (wait, memory) in steps {
+                    now += wait;
+                    kept.push((at(now), memory));
+                    all.push((at(now), memory));
+                    apply(&mut kept, now);
+                }
+                ages.iter().for_each(|age| check(&kept, &all, now, now - age));
+                prop_assert_eq!(kept.last(), all.last());
+                let once = kept.clone();
                 apply(&mut kept, now);
+                prop_assert_eq!(kept, once);
             }
-            ages.iter().for_each(|age| check(&kept, &all, now, now - age));
-            prop_assert_eq!(kept.last(), all.last());
-            let once = kept.clone();
-            apply(&mut kept, now);
-            prop_assert_eq!(kept, once);
         }
-    }
 }

@@ -40,7 +40,7 @@ struct Checked {
     deadline: Deadline,
 }
 
-/// What the source of a request comes to.
+/// The `source` of a create request, resolved to a starting point.
 struct Resolved {
     start: StartingPoint,
     /// The name that comes with it.
@@ -62,7 +62,7 @@ impl Creator {
         self.sandboxes.check_name(&caller.namespace, checked.name.as_ref())?;
 
         let text = if let Source::Text(text) = &checked.request.source { Some(text) } else { None };
-        // Making room must not remove the source.
+        // Pin the source checkpoint, so that freeing disk space does not delete it.
         let _source = text.and_then(|text| self.checkpoints.catalog.pin(text.parse().ok()?));
         // A request that waits holds no cached volume and no member of a pool meanwhile.
         let mut reservation = None;
@@ -125,7 +125,7 @@ impl Creator {
         if let (Source::Text(text), Some(_)) = (&request.source, &caller.agent)
             && let Ok(id) = text.parse()
         {
-            // An agent does not shed a sandbox's limits by way of a checkpoint.
+            // Inherit the source sandbox's limits, so that an agent cannot escape them through a checkpoint.
             let source = self.directory.get(caller, id).await?.sandbox();
             let record =
                 self.directory.sandboxes.find(caller, &source.to_string().parse()?).await?;
@@ -213,7 +213,7 @@ impl Creator {
         self.create_from(&new, record, claim, reservation).await
     }
 
-    /// An import has a checkpoint before it has a sandbox.
+    /// Cleans up after a failed create: an import writes a checkpoint before its sandbox exists.
     async fn remove_checkpoints_of(&self, sandbox: SandboxId) {
         let store = &self.checkpoints.store;
         let history = store.history(sandbox).await.unwrap_or_default();
@@ -266,7 +266,7 @@ impl Creator {
         Ok(Resolved { start, name: None, claim, notices: Vec::from_iter(template.notice) })
     }
 
-    /// Makes a checkpoint that the store can get, but does not list, one of the new sandbox `sandbox`.
+    /// Downloads a checkpoint that the index does not list, and republishes it under `sandbox`.
     async fn copy_unlisted(&self, job: &Job, id: CheckpointId, sandbox: SandboxId) -> Result<Pin> {
         let draft =
             self.checkpoints.store.download_unlisted(&job.namespace, id, &*job.lease).await?;

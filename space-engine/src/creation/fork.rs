@@ -55,7 +55,7 @@ struct Forking<'a> {
     request: &'a Fork,
     original: &'a SandboxEntry,
     start: &'a StartingPoint,
-    /// With this, the forks are the receiver's from their first instant.
+    /// If set, the forks belong to the receiving agent from the moment they are created.
     handover: Option<&'a Handover>,
     deadline: Deadline,
 }
@@ -88,7 +88,7 @@ impl Creator {
         let names = names(&request)?;
         self.gates.check(&request.access).await?;
         let original = &self.sandboxes.find(caller, &request.sandbox)?;
-        // Making room must not remove the source.
+        // Pin the source checkpoint, so that freeing disk space does not delete it.
         let source = request.from.map(|when| self.directory.choose(caller, original.id, when));
         let _source = OptionFuture::from(source).await;
         self.reclaimer.make_room().await?;
@@ -242,7 +242,7 @@ impl Forking<'_> {
         if let Some(pin) = &self.start.pin {
             overflow.share(pin).await?;
         }
-        // It cannot be narrowed afterwards, so its original loses no right until it is stored.
+        // A remote fork's rights cannot be corrected later, so lock the original until it is stored.
         let _unchanged = self.original.write_lock.lock().await;
         let initial = self.initial_rights();
         let record = self.record(name, &initial)?;

@@ -131,7 +131,7 @@ impl Creator {
     ) -> Result<SandboxInfo> {
         let member = claim.as_ref().and_then(|claim| claim.member.as_ref());
         let gate = member.map(|member| member.instance.gate.clone());
-        // A name that is taken matters more to the caller than a quota.
+        // Check the name first, so that a name conflict is reported rather than a quota error.
         self.sandboxes.check_name(&record.namespace, record.name.as_ref())?;
         let entry = self.gates.new_entry(record, gate)?;
         let lock = entry.lock().await;

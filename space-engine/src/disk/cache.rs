@@ -16,7 +16,7 @@ use crate::{
 
 #[derive(Debug)]
 pub(crate) struct CacheKeeper {
-    /// How much of what nothing needs may stay.
+    /// The maximum total size of unreferenced cache entries.
     pub(crate) limit: Size,
     /// The directory with the VMM programs, each in one that is named by its digest.
     pub(crate) programs: PathBuf,
@@ -44,7 +44,7 @@ impl CacheKeeper {
         }
     }
 
-    /// Evicts all that nothing needs, and says how many volumes that were.
+    /// Evicts every unreferenced volume, and returns how many it evicted.
     pub(crate) async fn prune(&self) -> Result<usize> {
         self.trim(Size::bytes(0)).await
     }
@@ -71,7 +71,7 @@ impl CacheKeeper {
         let backend = self.templates.backend();
         let mut needed = Needed::default();
         needed.programs.extend(backend.program);
-        // Sandboxes come first: one that is gone by now has published its checkpoints.
+        // Scan sandboxes before checkpoints: one removed meanwhile has already published its checkpoints.
         for record in self.sandboxes.all().iter().map(|entry| entry.record()) {
             needed.volumes.insert(Images::volume(record.spec.image)?);
             needed.programs.extend(record.vm.and_then(|vm| vm.backend.program));

@@ -23,7 +23,7 @@ struct Loops {
 }
 
 impl Loops {
-    /// Runs `round` until `owner` is gone. It gives the time until the next one, and the state for that.
+    /// Calls `round` until `owner` is dropped. Each call returns the next delay and the next state.
     fn repeat<T: Send + Sync + 'static, S, F>(
         &self,
         owner: &Arc<T>,
@@ -32,7 +32,8 @@ impl Loops {
         S: Default + Send,
         F: Future<Output = (std::time::Duration, S)> + Send,
     {
-        let (owner, stop) = (Arc::downgrade(owner), self.stop.clone());
+        let owner = Arc::downgrade(owner);
+        let stop = self.stop.clone();
         self.tracker.spawn(async move {
             let mut state = S::default();
             while let Some(owner) = owner.upgrade() {

@@ -15,13 +15,13 @@ use crate::{
 };
 
 /// The default budget leaves checkpoints of this age alone, as the disk is still half free.
-const RECENT: Duration = Duration::from_secs(15 * 60);
+const MIN_RECLAIM_AGE: Duration = Duration::from_secs(15 * 60);
 /// The least time between two rounds in the background, while there is little room.
 const URGENT_INTERVAL: Duration = Duration::from_secs(2);
-/// The same while there is plenty.
+/// The minimum time between two background rounds while disk space is not low.
 const INTERVAL: Duration = Duration::from_secs(10);
 /// A smaller change of the free space is no reason for a round.
-const NOTICEABLE: u64 = 64 << 20;
+const MIN_SPACE_CHANGE: u64 = 64 << 20;
 const HISTORY_LOST: &str =
     "some of its oldest automatic checkpoints were removed, for room on the disk";
 
@@ -33,7 +33,7 @@ pub(super) struct Rounds {
     unreleased: u64,
 }
 
-/// What room is wanted for.
+/// The target that reclaiming disk space tries to meet.
 #[derive(Clone, Copy, PartialEq)]
 enum Goal {
     FreeSpace,
@@ -44,9 +44,9 @@ enum Goal {
 
 #[derive(Debug)]
 pub(crate) struct Reclaimer {
-    /// The one that was given. Without one, a home keeps to what is free beside it.
+    /// The configured disk budget. Without one, `Goal::DefaultBudget` applies.
     pub(crate) budget: Option<Size>,
-    /// Until when the home counts as within its budget. It is held while room is reclaimed.
+    /// Until this time the budget check is skipped, as it passed recently. Locked while reclaiming.
     pub(crate) fits_until: tokio::sync::Mutex<Instant>,
     pub(crate) cache: Arc<CacheKeeper>,
     pub(crate) volumes: Arc<Volumes>,
@@ -56,7 +56,7 @@ pub(crate) struct Reclaimer {
 }
 
 impl Reclaimer {
-    /// Makes sure that there is room for something new.
+    /// Frees disk space before a write if needed. Fails if space stays scarce or over the budget.
     pub(crate) async fn make_room(&self) -> Result<()> {
         if Level::of(&self.volumes.room().await) >= Level::Scarce {
             let _reclaiming = self.fits_until.lock().await;
@@ -71,7 +71,7 @@ impl Reclaimer {
         let began = Instant::now();
         if began < *fits_until {
             return Ok(());
-        } else if !self.is_short_of(Goal::Budget(budget)).await? {
+        } else if !self.misses_goal(Goal::Budget(budget)).await? {
             // Measuring takes at most a tenth of the time.
             *fits_until = began + began.elapsed() * 10;
         } else if !self.reclaim(Goal::Budget(budget)).await? {
@@ -84,16 +84,16 @@ impl Reclaimer {
         Ok(())
     }
 
-    /// Guests write without asking, so the same is done in the background.
+    /// Reclaims space in the background, because guests' own writes never go through `make_room`.
     pub(super) async fn reclaim_if_due(&self, rounds: &mut Rounds) {
         let room = self.volumes.room().await;
         let began = Instant::now();
         let is_low = Level::of(&room) >= Level::Low;
-        let has_changed = room.free.as_bytes().abs_diff(rounds.free) > NOTICEABLE;
+        let has_changed = room.free.as_bytes().abs_diff(rounds.free) > MIN_SPACE_CHANGE;
         rounds.unreleased = rounds.unreleased.min(room.unreleased.as_bytes());
-        let can_release = room.unreleased.as_bytes() > rounds.unreleased + NOTICEABLE;
+        let can_release = room.unreleased.as_bytes() > rounds.unreleased + MIN_SPACE_CHANGE;
         let not_before = rounds.not_before.get_or_insert(began + INTERVAL);
-        // Little room does not wait for a round that was planned while there was plenty.
+        // When space is low, do not wait out the longer delay that was scheduled earlier.
         let is_due = began >= *not_before || is_low && has_changed;
         if !is_due || !(is_low || has_changed || can_release) || self.tasks.check_open().is_err() {
             return;
@@ -124,7 +124,7 @@ impl Reclaimer {
         };
     }
 
-    async fn is_short_of(&self, goal: Goal) -> Result<bool> {
+    async fn misses_goal(&self, goal: Goal) -> Result<bool> {
         let room = self.volumes.room().await;
         let storage = &self.volumes.storage;
         Ok(match goal {
@@ -137,18 +137,18 @@ impl Reclaimer {
         })
     }
 
-    /// Free space shows only once it is released, and more would otherwise go than has to.
+    /// Checks the goal, releasing freed blocks to the host if needed, to avoid deleting too much.
     async fn is_met(&self, goal: Goal) -> Result<bool> {
-        if !self.is_short_of(goal).await? {
+        if !self.misses_goal(goal).await? {
             return Ok(true);
         } else if matches!(goal, Goal::Budget(_)) {
             return Ok(false);
         }
         self.volumes.storage.release().await;
-        self.is_short_of(goal).await.map(|is_short| !is_short)
+        self.misses_goal(goal).await.map(|is_short| !is_short)
     }
 
-    /// Says whether the goal is met.
+    /// Evicts the cache, then old automatic checkpoints, until `goal` is met. Returns whether it is.
     async fn reclaim(&self, goal: Goal) -> Result<bool> {
         if self.is_met(goal).await? {
             return Ok(true);
@@ -162,7 +162,7 @@ impl Reclaimer {
             }
             Err(error) => tracing::warn!(%error, "cannot empty the cache"),
         }
-        while self.tasks.check_open().is_ok() && self.drop_some_history(goal).await? {
+        while self.tasks.check_open().is_ok() && self.drop_oldest_checkpoints(goal).await? {
             if self.is_met(goal).await? {
                 return Ok(true);
             }
@@ -170,26 +170,26 @@ impl Reclaimer {
         Ok(false)
     }
 
-    /// Removes the oldest eighth, and tells their sandboxes. Says whether there were any.
+    /// Deletes the oldest eighth of the automatic checkpoints, with notices. Returns whether any went.
     ///
-    /// A checkpoint that a caller was told it can go back to goes last, and not for the default budget.
-    async fn drop_some_history(&self, goal: Goal) -> Result<bool> {
-        let is_gentle = goal == Goal::DefaultBudget;
+    /// Undo and pre-crash checkpoints are deleted last, and never for the default budget.
+    async fn drop_oldest_checkpoints(&self, goal: Goal) -> Result<bool> {
+        let is_default_budget = goal == Goal::DefaultBudget;
         let mut automatic = self.catalog.listed();
         automatic.retain(|key| {
-            let is_spared = is_gentle && since(key.created) < RECENT;
+            let is_spared = is_default_budget && since(key.created) < MIN_RECLAIM_AGE;
             !is_spared && !matches!(key.reason, Reason::Asked | Reason::Crash)
         });
         let entries = self.sandboxes.all().into_iter();
         let before_crashes: BTreeSet<_> =
             entries.filter_map(|entry| entry.state().record.recovery.as_ref()?.memory).collect();
-        let is_promised =
+        let is_protected =
             |key: &CheckpointKey| key.reason == Reason::Undo || before_crashes.contains(&key.id);
         let drop_some = |promised: bool| {
-            let chosen = automatic.iter().filter(|key| is_promised(key) == promised);
+            let chosen = automatic.iter().filter(|key| is_protected(key) == promised);
             self.catalog.unlist_unpinned(chosen.map(|key| key.id), automatic.len().div_ceil(8)) > 0
         };
-        if !drop_some(false) && (is_gentle || !drop_some(true)) {
+        if !drop_some(false) && (is_default_budget || !drop_some(true)) {
             return Ok(false);
         }
         self.catalog.collect_garbage().await?;

@@ -13,14 +13,14 @@ use crate::{
     volumes::{Level, no_room},
 };
 
-/// What all guests together are taken to write at most, in bytes a second.
+/// The assumed maximum write rate of all guests together, in bytes per second.
 const WRITE_RATE: f64 = 4e9;
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(20);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(250);
 /// How often VMMs are asked whether they have run out of room between two measurements.
 const VMM_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The less there is, the sooner it is measured again. A storage reserves only moments ahead.
+/// The poll interval. It shrinks with free space, as the storage preallocates only a little ahead.
 fn interval(room: &Room, has_changed: bool) -> Duration {
     let margin = room.free.as_bytes().saturating_sub(room.floor().as_bytes());
     let longest = if has_changed { 2 * SHORTEST_INTERVAL } else { LONGEST_INTERVAL };
@@ -44,7 +44,7 @@ impl DiskWatch {
         self.vms.volumes.storage.reserve().await;
         self.loops.repeat(self, |watch, last: Option<Room>| async move {
             let room = watch.vms.volumes.room().await;
-            watch.hold_writers(&room);
+            watch.pause_or_resume_writers(&room);
             (interval(&room, last != Some(room)), Some(room))
         });
         self.loops.repeat(self, |watch, last: Option<Room>| async move {
@@ -66,7 +66,7 @@ impl DiskWatch {
         self.loops.stop().await;
     }
 
-    fn hold_writers(self: &Arc<Self>, room: &Room) {
+    fn pause_or_resume_writers(self: &Arc<Self>, room: &Room) {
         let level = Level::of(room);
         // A guest that begins to write now would get an error before the next measurement.
         let is_exhausted = room.free.as_bytes() < room.floor().as_bytes() / 4;
@@ -82,7 +82,7 @@ impl DiskWatch {
         }
     }
 
-    /// Holds the guests that their VMM has stopped at a failed write. One that hangs delays no other.
+    /// Pauses the guests whose VMM is blocked on a full disk. One VMM that hangs delays no other.
     async fn pause_vms_blocked_on_full_disk(self: &Arc<Self>) {
         let ask = |processors: Arc<Processors>| {
             let watch = self.clone();

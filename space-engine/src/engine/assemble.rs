@@ -1,4 +1,4 @@
-//! Makes each part, and gives it the parts that it needs. Nothing is read or started here.
+//! Constructs the engine's components and wires them together. Nothing is read or started here.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Leaves a home to the next runtime.
+//! Shuts the engine down, and releases the home for the next runtime.
 
 use std::sync::Arc;
 

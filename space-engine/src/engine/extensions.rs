@@ -1,4 +1,4 @@
-//! The traits by which a host shares its work with others, and what they are on a host that is alone.
+//! The extension points for multi-host operation, and their single-host defaults.
 
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ use crate::{
 pub struct Extensions {
     /// Stores the records of this host's sandboxes.
     pub records: Arc<dyn RecordStore>,
-    /// Finds those of any host.
+    /// Looks up the records of sandboxes on any host.
     pub all_records: Option<Arc<dyn RecordIndex>>,
     /// Says which checkpoints there are, and gets their files.
     pub checkpoints: Arc<dyn CheckpointStore>,
@@ -32,7 +32,7 @@ pub struct Extensions {
     pub repositories: Arc<dyn RepositoryStore>,
     /// Reads the audit logs.
     pub audit: Arc<dyn AuditLog>,
-    /// Says what this host's part of the work is.
+    /// Gives this host's share of each pool, and whether it accepts new VMs.
     pub share: Arc<dyn HostShare>,
     /// Takes the forks that it has no room for.
     pub overflow: Option<Arc<dyn ForkOverflow>>,
@@ -40,7 +40,7 @@ pub struct Extensions {
     pub host_name: Option<String>,
     /// The one API key that it accepts, in place of those that are stored.
     pub only_key: Option<space_core::Secret>,
-    /// Seals transfers while the home has no key of its own.
+    /// The fallback key for encrypting transfers, used if the home has no `move.key`.
     pub move_key: Option<Key>,
     /// The default timeline on a storage where each checkpoint is a whole copy.
     pub timeline_without_reflinks: Timeline,

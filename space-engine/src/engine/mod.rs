@@ -1,4 +1,4 @@
-//! The parts, put together.
+//! The engine, which owns all components and dispatches operations to them.
 
 mod assemble;
 mod close;

@@ -1,4 +1,4 @@
-//! Takes a home over from the runtime before.
+//! Opens the engine, and recovers the state that the previous runtime left in the home.
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -50,7 +50,7 @@ impl Engine {
         self.vms.isolation.adopt(Adopt::new(self.vms.volumes.path(volume))).await
     }
 
-    /// Every record is read before any VM is taken for garbage.
+    /// Loads every record, and only then destroys the VMs and scratch volumes that none refers to.
     async fn load(&self, records: Vec<Document>) -> Result<()> {
         let mut garbage =
             HashSet::<_>::from_iter(self.vms.volumes.storage.list(Shelf::Scratch).await?);
@@ -96,7 +96,7 @@ impl Engine {
         for entry in self.sandboxes.all() {
             let has_lost_handles =
                 !entry.state().record.durable && !self.sandboxes.store.is_shared();
-            if has_lost_handles || upkeep::is_over(&entry.state()) {
+            if has_lost_handles || upkeep::is_removal_due(&entry.state()) {
                 if let Err(error) = self.lifecycle.remove(&entry).await {
                     self.sandboxes.emit_failure(&entry, error);
                 }

@@ -15,8 +15,8 @@ use crate::{
     workspaces::{Checkouts, checkout_of},
 };
 
-/// How many outcomes are kept for a `submit` to find its own among.
-const OUTCOMES: usize = 16;
+/// How many recent push results are kept, so that `submit` can look up the result of its push.
+const MAX_PUSH_RESULTS: usize = 16;
 
 struct GuestGit {
     checkouts: Weak<Checkouts>,
@@ -61,7 +61,7 @@ impl GitClient for GuestGit {
         let _ = self.entry.gate.log(format!("submit {work:.12} to {branch}"), outcome, reason);
         {
             let outcomes = &mut self.entry.state().checkout.outcomes;
-            outcomes.drain(..outcomes.len().saturating_sub(OUTCOMES - 1));
+            outcomes.drain(..outcomes.len().saturating_sub(MAX_PUSH_RESULTS - 1));
             outcomes.push((work.clone(), result.clone()));
         }
         if let (Some(checkouts), Ok(submission)) = (self.checkouts.upgrade(), result.clone()) {
@@ -71,7 +71,7 @@ impl GitClient for GuestGit {
     }
 }
 
-/// Serves one connection. A push is judged as it lands, while a fetch is cut if permissions change.
+/// Serves one connection. Pushes are authorized as they land. A change of permissions cuts it.
 pub(super) async fn serve(
     checkouts: Weak<Checkouts>,
     entry: Arc<SandboxEntry>,

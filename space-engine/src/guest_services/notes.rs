@@ -23,7 +23,7 @@ pub(super) async fn serve(notes: &Notes, entry: &SandboxEntry, stream: impl Tran
     let service =
         service_fn(|request| async { Ok::<_, Infallible>(respond(notes, entry, request).await) });
     let mut server = hyper::server::conn::http1::Builder::new();
-    // An idle connection would take the room of the guest's Git.
+    // No keep-alive: an idle connection would use up one of the slots shared with the guest's Git.
     let _ = server
         .keep_alive(false)
         .half_close(true)
@@ -64,7 +64,9 @@ async fn perform(notes: &Notes, entry: &SandboxEntry, request: Request<Incoming>
     let body = body.map_err(|_| invalid("a note has at most 1 MiB, and must arrive whole"))?;
     let path = percent_encoding::percent_decode_str(head.uri.path()).decode_utf8();
     let path = path.map_err(|_| invalid("the path is not UTF-8"))?;
-    let (mut search, mut if_version, mut versions) = (SearchNotes::default(), None, false);
+    let mut search = SearchNotes::default();
+    let mut if_version = None;
+    let mut versions = false;
     for (name, value) in form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()) {
         let no_number = |_| invalid(format!("{name} is not a number"));
         match &*name {

@@ -57,9 +57,9 @@ pub struct Lifecycle {
 pub(crate) struct RunningSandbox {
     pub(crate) entry: Arc<SandboxEntry>,
     pub(crate) instance: Arc<Instance>,
-    /// A connection that lasts until the sandbox changes hands.
+    /// A connection to the guest, which a hand-off or a revocation ends.
     pub(crate) guest: Guest,
-    /// How often it had changed hands when that was made.
+    /// The channel's ownership epoch when `guest` was made. Each hand-off or revocation raises it.
     term: u64,
 }
 
@@ -130,7 +130,8 @@ impl Lifecycle {
         if let Some(running) = self.if_running(caller, &entry) {
             return Ok(running);
         }
-        let (lifecycle, caller) = (self.clone(), caller.clone());
+        let lifecycle = self.clone();
+        let caller = caller.clone();
         let wake = async move {
             let lock = lifecycle.sandboxes.begin_for(&caller, &entry).await?;
             lock.run(async {
@@ -161,7 +162,8 @@ impl Lifecycle {
             let Record { mut options, expires, suspends, spec, desired, .. } = entry.record();
             let mut deadlines = Deadlines { expires, suspends };
             options.apply(&request.choices, &mut deadlines)?;
-            let (old, new) = (spec.resources, request.sizes.over(spec.resources)?);
+            let old = spec.resources;
+            let new = request.sizes.over(spec.resources)?;
             let is_stopped = !desired.needs_vm()
                 && entry.state().observed() == Observed::Saved { memory: false };
             if new.disk() < old.disk() {

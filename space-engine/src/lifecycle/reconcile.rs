@@ -16,7 +16,7 @@ use crate::{
 };
 
 impl Lifecycle {
-    /// Takes steps until the sandbox is in its desired state.
+    /// Reconciles the sandbox: runs the planned steps until it is in its desired state.
     pub async fn settle(self: &Arc<Self>, lock: &OperationLock) -> Result<()> {
         let entry = &lock.entry;
         loop {
@@ -37,7 +37,7 @@ impl Lifecycle {
         }
     }
 
-    /// Settles a sandbox in the background, unless its last step has failed.
+    /// Reconciles a sandbox in the background, unless its last step has failed.
     pub fn settle_later(self: &Arc<Self>, entry: Arc<SandboxEntry>) {
         let lifecycle = self.clone();
         let settle: BoxFuture<'static, ()> = Box::pin(async move {
@@ -53,7 +53,7 @@ impl Lifecycle {
         self.tasks.spawn(settle);
     }
 
-    /// Stores a desired state and makes it true, or else goes back to the one before.
+    /// Stores a desired state and reconciles to it. On failure, rolls back to the previous one.
     pub(crate) async fn drive(
         self: &Arc<Self>,
         lock: &OperationLock,
@@ -117,7 +117,7 @@ impl Lifecycle {
         }
     }
 
-    /// Notes whether its workspace has all of its work, which holds only while it does not run.
+    /// Stores whether the checkout is fully saved, which stays true only while the VM does not run.
     async fn set_work_is_saved(&self, entry: &SandboxEntry, is_saved: bool) -> Result<()> {
         if entry.state().record.work_is_saved == is_saved {
             return Ok(());
@@ -125,7 +125,7 @@ impl Lifecycle {
         self.sandboxes.commit(entry, |record| record.work_is_saved = is_saved).await
     }
 
-    /// Makes the current state the head, and ends the VM. Its open calls are told that it was `how`.
+    /// Saves the VM as the new head, and ends it. Open calls fail with "<id> was `how`".
     pub(super) async fn save_and_end_vm(
         &self,
         lock: &OperationLock,

@@ -36,7 +36,7 @@ impl Lifecycle {
         Ok(blocking(move || space_store::same_content(&head, &disk)).await?)
     }
 
-    /// Keeps the disk of a dead VM, and chooses a head to go on from.
+    /// Recovers from a VM crash: checkpoints the dead VM's disk, and chooses the head to restart from.
     pub(crate) async fn salvage(&self, lock: &OperationLock) -> Result<()> {
         let entry = &lock.entry;
         let record = entry.record();
@@ -96,7 +96,7 @@ impl Lifecycle {
         Ok(())
     }
 
-    /// Waits for a recovery that is under way, so that its notice is among them.
+    /// Returns and clears the notices. Waits for any recovery first, so that its notice is included.
     pub(crate) async fn take_notices(
         self: &Arc<Self>,
         caller: &Caller,
@@ -108,7 +108,7 @@ impl Lifecycle {
             state.record.durable && matches!(state.observed(), Observed::Lost | Observed::Unadopted)
         };
         if is_recovering && let Ok(lock) = self.sandboxes.begin_for(caller, &entry).await {
-            // A call that needs the guest says why it cannot start.
+            // Ignore a failure here: the next call that needs the guest reports it.
             let _ = self.settle(&lock).await;
         }
         let mut notices = Vec::new();

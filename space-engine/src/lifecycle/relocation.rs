@@ -13,7 +13,7 @@ use crate::{
 };
 
 impl Lifecycle {
-    /// Makes a sandbox that has no VM one of this host's. It is not settled yet.
+    /// Registers a sandbox from another host on this one, with no VM. The caller must reconcile it.
     pub async fn take_over(&self, record: Record, generation: u64) -> Result<Arc<SandboxEntry>> {
         self.enroll(record, generation, VmHandle::None).await
     }
@@ -38,19 +38,19 @@ impl Lifecycle {
         self.saver.checkpoint(lock, SaveRequest::new(Reason::Move)).await.map(drop)
     }
 
-    /// Saves the sandbox and ends its VM. Its desired state stays, for the next host to bring about.
+    /// Saves the sandbox and ends its VM. The desired state is kept, for the next host to reconcile.
     pub async fn suspend_to_leave(&self, lock: &OperationLock, how: &str) -> Result<()> {
         let instance = lock.entry.instance().ok_or_else(|| lock.entry.interrupted("removed"))?;
         self.save_and_end_vm(lock, &instance, Reason::Move, how).await
     }
 
-    /// Notes that another host has the sandbox now. Nothing more of it is stored, and nothing goes out.
+    /// Marks the sandbox as moved to another host. Record writes and outbound traffic then fail.
     pub fn mark_moved(&self, entry: &SandboxEntry) {
         let mut state = entry.state();
         state.moved = true;
         state.gone = true;
         state.head_pin = None;
-        // A VM that is being started is out of reach, and must be able to do nothing.
+        // A VM that is still starting cannot be stopped from here, so have its gate deny everything.
         self.sandboxes.update_gate(entry, &state);
     }
 

@@ -144,7 +144,7 @@ impl Lifecycle {
             record.work_is_saved |= may_destroy_work;
         };
         if let Err(error) = self.sandboxes.commit_for(caller, &entry, mark_removed).await {
-            // A removal has begun already, or this one makes the room that the state store needs.
+            // Go on if a removal has begun already, or if the disk is full: removing it frees space.
             let can_go_on = error.kind() == ErrorKind::StorageFull || !entry.state().is_visible();
             if caller.agent.is_some() || !can_go_on {
                 return Err(error);

@@ -7,14 +7,14 @@ use space_core::{Error, ErrorKind, Result};
 
 use super::Lifecycle;
 use crate::{
-    checkpoints::BOOT_COLD,
+    checkpoints::COLD_BOOT_REMEDY,
     record::{Record, VmRecord},
     sandboxes::{EntryState, OperationLock, SandboxEntry, VmHandle},
     vm::{Instance, Origin},
 };
 
 impl Lifecycle {
-    /// Makes a stored sandbox one of this host's. It is not settled yet.
+    /// Registers a stored sandbox on this host. The caller must reconcile it.
     pub(crate) async fn enroll(
         &self,
         record: Record,
@@ -47,10 +47,10 @@ impl Lifecycle {
         self.start(lock, origin, None, |record| record.spec.authority = authority.clone()).await
     }
 
-    /// Starts a VM, and puts it in place of any other as it stores `change`. To the next runtime,
-    /// the new one is garbage until then, and the old one afterwards.
+    /// Starts a VM, and swaps it for any current one in the commit that stores `change`. After a crash,
+    /// the next runtime destroys whichever of the two the stored record does not name.
     ///
-    /// A VM that was started from `origin` ahead of time, and is `waiting`, is used unless it has died.
+    /// `waiting` is a VM that was already started from `origin`. It is used unless it has died.
     pub(crate) async fn start(
         self: &Arc<Self>,
         lock: &OperationLock,
@@ -67,7 +67,7 @@ impl Lifecycle {
             None => self.vms.start(&entry.gate, &record.spec, origin, record.frozen).await,
         };
         let instance = Arc::new(started.map_err(|error| match error.kind() {
-            ErrorKind::VmFailed if is_restore => error.with_remedy(BOOT_COLD),
+            ErrorKind::VmFailed if is_restore => error.with_remedy(COLD_BOOT_REMEDY),
             _ => error,
         })?);
 
@@ -113,7 +113,7 @@ impl Lifecycle {
             }
         };
         let is_usable = || instance.end_reason().is_none() && instance.processors.held().is_none();
-        match instance.unless_held(prepare).await {
+        match instance.unless_disk_full(prepare).await {
             Err(error) if !is_new && is_usable() => self.sandboxes.emit_failure(entry, error),
             prepared => prepared?,
         }
@@ -131,7 +131,7 @@ impl Lifecycle {
         let mut released = Ok(());
         if is_durable {
             instance.make_disk_durable().await?;
-            // No record may name a VM that would die with this process.
+            // Detach the VMM before the commit, so that a stored VM survives the exit of this process.
             released = instance.machine.release();
         }
         let store = |record: &mut Record| {
@@ -176,7 +176,8 @@ impl Lifecycle {
     }
 
     fn settle_when_ended(self: &Arc<Self>, entry: &Arc<SandboxEntry>, instance: &Instance) {
-        let (lifecycle, entry) = (Arc::downgrade(self), Arc::downgrade(entry));
+        let lifecycle = Arc::downgrade(self);
+        let entry = Arc::downgrade(entry);
         let ended = instance.ended.clone();
         tokio::spawn(async move {
             ended.cancelled().await;

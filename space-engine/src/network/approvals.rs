@@ -10,7 +10,7 @@ use space_core::{Answer, Approval, Approver, GrantId};
 use super::Gates;
 use crate::record::Record;
 
-/// What every gate asks. A request that waits does not keep the runtime alive.
+/// The approver of every gate. It holds `Gates` weakly, so a pending request keeps nothing alive.
 #[derive(Debug)]
 pub(super) struct ApprovalRouter(pub(super) Weak<Gates>);
 
@@ -41,7 +41,7 @@ impl Approver for ApprovalRouter {
 }
 
 impl Gates {
-    /// Stores an approval for good. It was given to the holder of `grant`, and a hand-off voids it.
+    /// Persists an "always" approval, unless the sandbox has been handed off since `grant`.
     async fn remember(self: Arc<Self>, approval: Approval, grant: Option<GrantId>) {
         let Some(entry) = self.sandboxes.get(approval.sandbox) else { return };
         let always = |record: &mut Record| {

@@ -13,8 +13,8 @@ use space_net::{Gateway, Hooks, Network};
 
 use crate::questions::{Providers, Questions};
 
-/// A file that an editor is writing may be incomplete for a moment.
-const SETTLING: Duration = Duration::from_millis(50);
+/// How long the file must stay unchanged to be applied, as an editor may still be writing it.
+const DEBOUNCE: Duration = Duration::from_millis(50);
 
 type Stamp = Option<(u64, u64, i64, i64)>;
 
@@ -23,7 +23,7 @@ type Stamp = Option<(u64, u64, i64, i64)>;
 struct ConfigFile {
     path: PathBuf,
     stamp: Stamp,
-    /// If so, an empty file is taken for an accident, which must not lift the ceiling.
+    /// Whether it was ever non-empty. If so, an empty file is an error and does not lift the ceiling.
     had_content: bool,
     outcome: Result<()>,
 }
@@ -87,8 +87,8 @@ impl NetworkConfig {
         Ok(Self { gateway, file: file.into(), questions })
     }
 
-    /// Applies the file if it has changed. While it has a mistake, that is the result, and the
-    /// settings from before stay.
+    /// Reloads the file if it has changed. While it is invalid, this returns the error, and the
+    /// previous settings stay in effect.
     pub(crate) async fn reload(&self) -> Result<()> {
         let mut file = self.file.lock().await;
         let Some(file) = &mut *file else { return Ok(()) };
@@ -106,7 +106,7 @@ impl NetworkConfig {
                 .with_remedy("to drop its settings, leave a comment in it")),
                 false => file.read().await,
             };
-            tokio::time::sleep(SETTLING).await;
+            tokio::time::sleep(DEBOUNCE).await;
             if now == stamp(&file.path) {
                 let outcome = async { self.gateway.configure(network?).await }.await;
                 if let Some(error) = outcome.as_ref().err().filter(|_| now != file.stamp) {

@@ -70,7 +70,7 @@ pub(crate) struct Gates {
     pub(crate) lineages: Arc<Lineages>,
     pub(crate) questions: Arc<Questions>,
     pub(crate) tasks: Arc<Tasks>,
-    /// The embedder's own.
+    /// The approver that the embedding program has configured, if any.
     pub(crate) approver: Option<Arc<dyn Approver>>,
 }
 
@@ -105,7 +105,7 @@ impl Gates {
         Ok(Arc::new(SandboxEntry::new(record, gate)))
     }
 
-    /// Reports a mistake in a request, or in the operator's file that it will be judged under.
+    /// Validates a request's secrets and policy and, if it has a policy, the operator's `config.toml`.
     pub(crate) async fn check(&self, access: &NetworkAccess) -> Result<()> {
         check_secret_count(access.secrets.len())?;
         access.secrets.iter().try_for_each(|(name, value)| Gate::check(name, &value.0))?;

@@ -45,8 +45,10 @@ impl Gates {
 
     pub(crate) async fn bind_secret(&self, caller: &Caller, request: BindSecret) -> Result<()> {
         let entry = self.sandboxes.find(caller, &request.sandbox)?;
-        let (name, value) = (request.secret.0, request.value.0);
-        check_secret_count(entry.gate.bound().len() + 1)?;
+        let name = request.secret.0;
+        let value = request.value.0;
+        let others = entry.gate.bound().into_iter().filter(|(other, _)| *other != name).count();
+        check_secret_count(others + 1)?;
         Gate::check(&name, &value)?;
         let mark = |record: &mut Record| {
             self.access.check_holder(caller, record).map(|()| mark_own(&mut record.rights, &name))
@@ -62,7 +64,8 @@ impl Gates {
 
     pub(crate) async fn grant_secret(&self, caller: &Caller, request: GrantSecret) -> Result<()> {
         let entry = self.sandboxes.find(caller, &request.sandbox)?;
-        check_secret_count(entry.state().record.rights.grants.len() + 1)?;
+        let is_other = |name: &&String| **name != request.secret.0;
+        check_secret_count(entry.state().record.rights.grants.keys().filter(is_other).count() + 1)?;
         let grant = request.span.and_then(from_now).map_or(Grant::Granted, Grant::Until);
         let insert = |record: &mut Record| _ = record.rights.grants.insert(request.secret.0, grant);
         self.sandboxes.commit_for(caller, &entry, insert).await
@@ -72,7 +75,7 @@ impl Gates {
     pub(crate) async fn revoke_secret(&self, caller: &Caller, request: OnSecret) -> Result<()> {
         let entry = self.sandboxes.find(caller, &request.sandbox)?;
         let name = &request.secret.0;
-        // However many there are, one that the sandbox could send can always be revoked.
+        // The limit on secrets does not apply to revoking one that the sandbox could send.
         let Record { rights, .. } = entry.record();
         if !rights.grants.contains_key(name) && rights.policy.secrets().all(|it| it != name) {
             check_secret_count(rights.grants.len() + 1)?;
@@ -88,7 +91,7 @@ impl Gates {
         revoked.and(errors.find(|it| it.kind() != ErrorKind::Interrupted).map_or(Ok(()), Err))
     }
 
-    /// It takes effect before it is stored, and even if it cannot be.
+    /// Revokes the secret in memory first, so that it is refused even if the write fails.
     async fn revoke_in(&self, entry: Arc<SandboxEntry>, name: &str) -> Result<()> {
         let revoke = |record: &mut Record| {
             record.rights.grants.insert(name.into(), Grant::Revoked);
@@ -98,7 +101,7 @@ impl Gates {
         self.sandboxes.commit(&entry, revoke).await
     }
 
-    /// Takes from a new fork what its original lost while the fork was starting, and could not be seen.
+    /// Applies to a new fork the changes of rights that its original had while the fork was starting.
     pub(crate) async fn narrow_fork(
         &self,
         fork: SandboxId,
@@ -109,7 +112,7 @@ impl Gates {
         let revoked = now.grants.iter().filter(|(_, grant)| **grant == Grant::Revoked);
         revoked.for_each(|(name, _)| entry.gate.revoke(name));
         let narrow = |record: &mut Record| {
-            // What it has lost by being delegated stays lost, approvals included.
+            // Keep the limits and revocations that delegation gave the fork, and clear stored approvals.
             let own = std::mem::replace(&mut record.rights, now);
             let rights = &mut record.rights;
             own.bounds.into_iter().for_each(|it| rights.bind(it.name, it.permissions));

@@ -5,7 +5,7 @@ use std::time::Duration;
 use space_core::{Pool, Stock, Survey};
 
 /// How long a burst of claims keeps a pool large.
-const MEMORY: Duration = Duration::from_secs(300);
+const DEMAND_WINDOW: Duration = Duration::from_secs(300);
 
 /// The default [`Pool`]: each gets the members that would have met every claim of the last five
 /// minutes, given how fast it refills.
@@ -25,8 +25,8 @@ fn needed(stock: &Stock) -> u32 {
     let refill = stock.refill.max(Duration::from_millis(1));
     let mut owed = Duration::ZERO;
     let mut peak = Duration::ZERO;
-    let mut last = MEMORY;
-    for ago in stock.claims.iter().copied().filter(|ago| *ago < MEMORY) {
+    let mut last = DEMAND_WINDOW;
+    for ago in stock.claims.iter().copied().filter(|ago| *ago < DEMAND_WINDOW) {
         owed = owed.saturating_sub(last.saturating_sub(ago)).saturating_add(refill);
         peak = peak.max(owed);
         last = ago;

@@ -78,7 +78,7 @@ impl Pools {
         }
     }
 
-    /// Reads the templates that may have changed.
+    /// Recomputes the recipe of each pool whose template may have changed.
     pub(super) fn read_recipes(&self) {
         let mut pools = lock(&self.pools);
         for pool in pools.values_mut().filter(|it| it.recipe.is_none() && it.may_retry()) {

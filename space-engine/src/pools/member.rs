@@ -16,7 +16,7 @@ use crate::{
     vm::Instance,
 };
 
-/// All that a member is made from. One of another recipe is out of date.
+/// The inputs that a pool member is built from. A member whose recipe differs is stale.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Recipe {
     pub(super) resources: Resources,
@@ -93,8 +93,8 @@ impl Member {
     }
 }
 
-/// Does what a claim and a first command do. That maps their pages, and under emulation translates
-/// their code.
+/// Runs the warm-up command, then a resume and trivial commands as a claim would. That faults their
+/// pages in and, under emulation, translates their code.
 async fn warm(
     instance: &Instance,
     guest: &Target,

@@ -143,7 +143,7 @@ impl Pools {
     }
 }
 
-/// A member on its way to a sandbox. If it does not get there, it goes back to its pool.
+/// A claimed pool member. If it is dropped unused, the member goes back to its pool.
 pub(crate) struct Claim {
     pools: Arc<Pools>,
     pool: String,

@@ -41,7 +41,7 @@ impl Pools {
         let setting = self.setting.lock(namespace.clone()).await;
         let memory = self.memory_with(&config, resources, is_replaced);
         self.capacity.check_pool_quota(namespace, resources, memory)?;
-        // A first member shows that the new pool can be filled, before it replaces one that could.
+        // Build one member first, so that a broken configuration does not replace a working pool.
         let is_proven =
             lock(&self.pools).values().any(|it| is_replaced(it) && it.config.warm == config.warm);
         let mut first = None;
@@ -116,7 +116,7 @@ impl Pools {
         Ok((id, made))
     }
 
-    /// Waits until the pool is full, or would be but for claims. It had `made` members before.
+    /// Waits until the pool is full, counting members claimed meanwhile. `made` is the starting count.
     async fn wait_until_filled(&self, id: &str, made: u64) -> Result<PoolInfo> {
         loop {
             let planned = self.planned.notified();

@@ -14,9 +14,9 @@ use super::{Member, Recipe};
 use crate::templates::TemplateRecord;
 
 /// How many claims are remembered.
-const CLAIMS: usize = 1024;
+const CLAIM_HISTORY: usize = 1024;
 /// A refill waits this long after a claim, which leaves the processors to that sandbox's first command.
-const QUIET: Duration = Duration::from_millis(100);
+const REFILL_DELAY: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_secs(10);
 
 /// What is stored of a pool.
@@ -131,7 +131,7 @@ impl PoolState {
         let member = first.and_then(|index| self.members.remove(index));
         *if member.is_some() { &mut self.hits } else { &mut self.misses } += 1;
         self.claims.push_back(Instant::now());
-        self.claims.drain(..self.claims.len().saturating_sub(CLAIMS));
+        self.claims.drain(..self.claims.len().saturating_sub(CLAIM_HISTORY));
         member
     }
 
@@ -142,12 +142,12 @@ impl PoolState {
 
     pub(super) fn add(&mut self, member: Member) {
         self.recipe = self.recipe.filter(|recipe| *recipe == member.recipe);
-        self.refill = member.took + QUIET;
+        self.refill = member.took + REFILL_DELAY;
         self.made += 1;
         self.members.push_back(member);
     }
 
-    /// Keeps the error, if that is what came of an attempt to fill it.
+    /// Records the outcome of a refill attempt: stores its error, or clears the previous one.
     pub(super) fn note_attempt<T>(&mut self, outcome: Result<T>) -> Option<T> {
         let error = outcome.as_ref().err();
         if let Some(error) = error.filter(|error| error.kind() != ErrorKind::Interrupted) {
@@ -185,13 +185,18 @@ impl PoolState {
         self.failure.as_ref().is_none_or(|(time, _)| time.elapsed() >= RETRY)
     }
 
-    /// How long a new member must wait. Claims that never pause do not keep a pool from refilling.
+    /// The delay before the next refill. It is bounded, so constant claims cannot starve the pool.
     pub(super) fn delay(&self) -> Duration {
         match self.claims.back() {
-            Some(claim) if 2 * self.ready() >= self.target => QUIET.saturating_sub(claim.elapsed()),
+            Some(claim) if 2 * self.ready() >= self.target => {
+                REFILL_DELAY.saturating_sub(claim.elapsed())
+            }
             _ => {
-                let recent = self.claims.iter().rev().take_while(|it| it.elapsed() < 2 * QUIET);
-                recent.last().map_or(Duration::ZERO, |first| QUIET.saturating_sub(first.elapsed()))
+                let recent =
+                    self.claims.iter().rev().take_while(|it| it.elapsed() < 2 * REFILL_DELAY);
+                recent
+                    .last()
+                    .map_or(Duration::ZERO, |first| REFILL_DELAY.saturating_sub(first.elapsed()))
             }
         }
     }

@@ -40,10 +40,10 @@ pub struct Record {
     /// Whether its processes are frozen, because it exists only to have its files read.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub frozen: bool,
-    /// Whether its working directory may be one that its source lacks.
+    /// Whether to create the working directory at the first start, as the source may lack it.
     #[serde(skip)]
     pub(crate) make_workdir: bool,
-    /// Whether its checkout is one that its source may lack.
+    /// Whether to create the checkout at the first start, as the source may lack it.
     #[serde(skip)]
     pub(crate) make_checkout: bool,
     /// When it was created.
@@ -86,7 +86,7 @@ pub struct Record {
     /// What its next caller is to be told.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) notices: Vec<String>,
-    /// Whether it has not run since its checkout was last saved, or its work may be destroyed.
+    /// True if it has not run since its checkout was last saved, or if its work may be discarded.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub work_is_saved: bool,
     /// Whether its last VM was ended for a failure of its disk. It is not started until it is used.
@@ -120,7 +120,7 @@ impl Desired {
     }
 }
 
-/// What a VM is, apart from its state.
+/// A VM's configuration: everything except its disk and memory contents.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
     /// Its root filesystem.
@@ -165,7 +165,7 @@ pub(crate) struct Checkout {
 /// What another host needs to take a sandbox over. The engine only carries it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Migration {
-    /// The last head that other hosts can get, while they cannot get a later one yet.
+    /// The last uploaded head, which other hosts fall back to until the current head is uploaded.
     pub fallback: Option<Box<(Head, Spec)>>,
     /// The values of its own secrets, encrypted.
     pub secrets: Option<String>,
@@ -179,7 +179,7 @@ impl Migration {
     }
 }
 
-/// Something that a record refers to, and can be found by.
+/// A secondary index key: something that a record refers to, and can be looked up by.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mention<'a> {
     /// It has passed through this agent.
@@ -227,7 +227,7 @@ pub enum Saved {
 }
 
 impl Record {
-    /// All that it can be found by.
+    /// Its secondary index keys.
     pub fn mentions(&self) -> impl Iterator<Item = Mention<'_>> {
         let grants = self.grants.iter().flat_map(|grant| {
             let original = grant.forked_from.map(Mention::Delegated);

@@ -46,7 +46,8 @@ impl Startup {
         };
         let Some(ready) = &self.ready else { return Ok(()) };
         let limit = self.ready_timeout.unwrap_or(READY_TIMEOUT);
-        let (began, mut last) = (Instant::now(), None);
+        let began = Instant::now();
+        let mut last = None;
         loop {
             let check = guest
                 .command_of(ready)
@@ -56,7 +57,7 @@ impl Startup {
             if check.status.success() {
                 return Ok(());
             }
-            // One that succeeds may have left a daemon behind.
+            // A start command that exits with 0 is no failure: it may have left a daemon running.
             let status = child.as_mut().map_or(Ok(None), |child| child.try_wait())?;
             if let Some(failed) = child.take_if(|_| status.is_some_and(|status| !status.success()))
             {
@@ -67,7 +68,7 @@ impl Startup {
                     &[output.stdout, output.stderr].concat(),
                 ));
             }
-            // A check that the deadline cut short says less than the one before it.
+            // If the deadline killed this check, report the previous one, whose output is more useful.
             let check = last.take().filter(|_| check.status.timed_out()).unwrap_or(check);
             if began.elapsed() >= limit {
                 let cause = command_failed(

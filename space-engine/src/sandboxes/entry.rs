@@ -43,7 +43,7 @@ pub struct SandboxEntry {
     pub write_lock: tokio::sync::Mutex<()>,
     state: Mutex<EntryState>,
     pub(crate) internal_connections: Semaphore,
-    /// Whether the upkeep has found nothing due for minutes. Any change to the record ends that.
+    /// Set if nothing is due soon, so that upkeep checks it only once a minute. A commit clears it.
     pub(crate) dormant: AtomicBool,
 }
 
@@ -56,7 +56,7 @@ pub struct OperationLock {
 }
 
 impl OperationLock {
-    /// Runs the operation. If the sandbox is removed meanwhile, that is given as why it failed.
+    /// Runs the operation. If the sandbox is removed meanwhile, any error becomes "was removed".
     pub(crate) async fn run<T>(&self, operation: impl Future<Output = Result<T>>) -> Result<T> {
         let outcome = operation.await;
         let is_removed = self.entry.state().record.desired == Desired::Removed;
@@ -74,7 +74,7 @@ pub(crate) enum VmHandle {
     Instance(Arc<Instance>),
 }
 
-/// All of a sandbox that changes.
+/// The mutable state of a sandbox.
 #[derive(Debug)]
 pub struct EntryState {
     /// As it is stored.
@@ -84,9 +84,9 @@ pub struct EntryState {
     pub(crate) vm: VmHandle,
     /// Pins the checkpoint that the sandbox resumes from, so that it is not deleted.
     pub head_pin: Option<Pin>,
-    /// Whether this host is done with it.
+    /// Whether it has been destroyed, or has left this host.
     pub gone: bool,
-    /// Whether that is because another host has it now.
+    /// Whether it has moved to another host. This implies `gone`.
     pub moved: bool,
     /// Set once its idle policy has chosen to pause or suspend it, so that a new call waits for that.
     pub(crate) going_idle: bool,
@@ -138,7 +138,7 @@ pub(crate) struct CheckoutState {
     pub(crate) saved: Option<SystemTime>,
     /// Whether a rewind or a recovery may have made it older than the work that was last saved.
     pub(crate) was_rolled_back: bool,
-    /// Why its Git was refused, if a shared repository could not be reached.
+    /// The error that the guest's Git was refused with, if the shared repository was unreachable.
     pub(crate) outage: Option<Error>,
     /// What came of its last pushes.
     pub(crate) outcomes: Vec<(Commit, Result<Submission>)>,

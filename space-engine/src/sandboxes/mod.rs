@@ -61,7 +61,7 @@ pub struct Sandboxes {
     questions: Arc<Questions>,
     tasks: Arc<Tasks>,
     host_name: Option<String>,
-    /// It is here, and dropped last, so that it outlasts all that can change a record.
+    /// The last field, so that the home stays locked until nothing can change a record any more.
     home_lock: Mutex<Option<HomeLock>>,
 }
 
@@ -114,7 +114,7 @@ impl Sandboxes {
         self.usage_changed.send_replace(());
     }
 
-    /// Begins to close the runtime, and returns all the sandboxes that there will be.
+    /// Begins shutdown, and returns every sandbox. No new one can be created afterwards.
     pub(crate) fn begin_closing(&self) -> Vec<Arc<SandboxEntry>> {
         let registry = lock(&self.registry);
         self.tasks.closing.cancel();
@@ -250,7 +250,7 @@ impl Sandboxes {
         }
     }
 
-    /// Applies a change of the roster to the sandboxes with a grant that it `affects`, and returns those.
+    /// Recomputes the rights of the sandboxes with a grant that `affects` matches, and returns them.
     fn reapply_roster(
         &self,
         action: &str,
@@ -293,7 +293,7 @@ impl Sandboxes {
         self.usage_changed.send_replace(());
         let (current, last) = {
             let mut state = entry.state();
-            // The states that it passes through on its way out are of no interest.
+            // Do not report the intermediate states of a removal or a move.
             if state.moved || state.record.desired == Desired::Removed && !state.gone {
                 return;
             }

@@ -76,7 +76,7 @@ mod tests {
     }
 
     #[derive(Clone, Debug)]
-    enum Happening {
+    enum Input {
         Ask(Desired),
         Step,
         Work,
@@ -98,7 +98,8 @@ mod tests {
         fn step(&mut self) -> bool {
             use Observed::*;
             let Some(step) = next(self.desired, self.observed(), true) else { return false };
-            let (state, observed) = (self.state(), self.observed());
+            let state = self.state();
+            let observed = self.observed();
             match (step, observed) {
                 (Step::Start, Saved { .. }) | (Step::Adopt, Unadopted) | (Step::Resume, Paused) => {
                     self.vm = Some((state, Running))
@@ -120,15 +121,15 @@ mod tests {
         }
     }
 
-    fn happening() -> impl Strategy<Value = Happening> {
+    fn happening() -> impl Strategy<Value = Input> {
         use Desired::*;
         prop_oneof![
-            12 => prop::sample::select(&[Running, Paused, Suspended, Stopped][..]).prop_map(Happening::Ask),
-            1 => Just(Happening::Ask(Removed)),
-            20 => Just(Happening::Step),
-            8 => Just(Happening::Work),
-            4 => Just(Happening::RuntimeDies),
-            4 => Just(Happening::VmDies),
+            12 => prop::sample::select(&[Running, Paused, Suspended, Stopped][..]).prop_map(Input::Ask),
+            1 => Just(Input::Ask(Removed)),
+            20 => Just(Input::Step),
+            8 => Just(Input::Work),
+            4 => Just(Input::RuntimeDies),
+            4 => Just(Input::VmDies),
         ]
     }
 
@@ -140,11 +141,11 @@ mod tests {
             let mut model = Model { desired: Desired::Running, head: (0, true), vm: None, gone: false };
             for happening in history {
                 match (happening, &mut model.vm) {
-                    (Happening::Ask(desired), _) if model.desired != Desired::Removed => model.desired = desired,
-                    (Happening::Step, _) => _ = model.step(),
-                    (Happening::Work, Some((state, Observed::Running))) => *state += 1,
-                    (Happening::RuntimeDies, Some((_, seen))) if *seen != Observed::Lost => *seen = Observed::Unadopted,
-                    (Happening::VmDies, Some((_, seen))) => *seen = Observed::Lost,
+                    (Input::Ask(desired), _) if model.desired != Desired::Removed => model.desired = desired,
+                    (Input::Step, _) => _ = model.step(),
+                    (Input::Work, Some((state, Observed::Running))) => *state += 1,
+                    (Input::RuntimeDies, Some((_, seen))) if *seen != Observed::Lost => *seen = Observed::Unadopted,
+                    (Input::VmDies, Some((_, seen))) => *seen = Observed::Lost,
                     _ => {}
                 }
             }

@@ -29,7 +29,7 @@ pub(crate) struct Booted {
     /// With the certificate authority that its sandbox will have.
     pub(crate) spec: Spec,
     pub(crate) key: Digest,
-    /// Tells it from another boot with the same key.
+    /// Distinguishes this snapshot from a later one of the same template, which has the same key.
     pub(crate) id: CheckpointId,
 }
 
@@ -136,7 +136,7 @@ impl Templates {
         let instance = self.boot_disk(record, &gate, spec).await.map_err(failed)?;
         let save = async {
             let warmed = self.warm(&instance, spec).await;
-            // The secrets of a build are not stored, and without one this would be another template.
+            // Build secrets are not stored, and booting again without one would give a different template.
             if let Some(secret) = gate.lacked_secret().filter(|_| build.is_none()) {
                 let message = format!("its start command needs the secret {secret}");
                 return Err(Error::new(ErrorKind::PermissionDenied, message).with_remedy(
@@ -144,7 +144,7 @@ impl Templates {
                 ));
             }
             warmed?;
-            // An earlier one goes only now, so that it stays on a host that cannot boot either.
+            // Delete the old snapshot only now, so that it is kept if the new boot fails.
             if self.vms.volumes.path(volume).exists() {
                 self.vms.volumes.storage.remove(volume).await?;
             }

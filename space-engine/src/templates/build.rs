@@ -60,7 +60,8 @@ fn set_startup(spec: &mut Spec, request: &Build) {
 
 async fn read_dockerfile(request: &Build) -> Result<Option<Dockerfile>> {
     let Some(path) = request.dockerfile.clone() else { return Ok(None) };
-    let (context, arguments) = (request.context.clone(), request.arguments.clone());
+    let context = request.context.clone();
+    let arguments = request.arguments.clone();
     blocking(|| Dockerfile::read(path, context, arguments)).await.map(Some)
 }
 

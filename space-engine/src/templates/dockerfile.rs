@@ -177,7 +177,8 @@ impl Plan<'_> {
     }
 
     fn add(&mut self, instruction: &Instruction<'_>) -> Result<(), Fault> {
-        let (words, none) = (self.words(), Settings::default());
+        let words = self.words();
+        let none = Settings::default();
         match instruction {
             Instruction::From(_) if self.from.is_some() => return unsupported("a second FROM"),
             Instruction::From(from) => {

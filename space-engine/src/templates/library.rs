@@ -90,7 +90,9 @@ impl Library {
         record: Option<&TemplateRecord>,
     ) -> Result<()> {
         let body = record.map(stored::encode).transpose()?;
-        let (library, namespace, name) = (self.clone(), namespace.clone(), name.clone());
+        let library = self.clone();
+        let namespace = namespace.clone();
+        let name = name.clone();
         let store = async move {
             let _storing = library.storing.lock((namespace.clone(), name.clone())).await;
             library.documents.refresh().await?;

@@ -69,7 +69,7 @@ impl TemplateRecord {
         })
     }
 
-    /// A part of each cache key, as what one tenant has fetched is not for another. The rules are
+    /// The namespace and secret names for cache keys, so that tenants share no downloads. Rules are
     /// left out, so that allowing one more host does not start a build again.
     pub(super) fn scope(&self) -> Option<(&Name, Vec<&str>)> {
         self.reach
@@ -89,7 +89,7 @@ impl TemplateRecord {
         Ok((spec, key))
     }
 
-    /// What must not be evicted while it has its name.
+    /// The volumes that must stay in the cache while the template exists.
     pub(crate) fn volumes(&self, backend: &IsolationInfo) -> Result<Vec<Volume>> {
         let (_, booted) = self.at(backend, Sizes::default())?;
         let keys = self.disk.into_iter().chain([booted]);

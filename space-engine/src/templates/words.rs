@@ -35,7 +35,8 @@ impl Words {
 
     /// `text` as the words between unquoted spaces.
     pub(super) fn split(&self, text: &str) -> Result<Vec<String>, String> {
-        let (mut rest, mut words) = (text.chars().peekable(), Vec::new());
+        let mut rest = text.chars().peekable();
+        let mut words = Vec::new();
         loop {
             while rest.next_if(|c| c.is_whitespace()).is_some() {}
             if rest.peek().is_none() {
@@ -47,7 +48,8 @@ impl Words {
 
     /// The body of a here-document, in which quotes are plain text.
     pub(super) fn substitute(&self, text: &str) -> Result<String, String> {
-        let (mut rest, mut out) = (text.chars().peekable(), String::new());
+        let mut rest = text.chars().peekable();
+        let mut out = String::new();
         while let Some(c) = rest.next() {
             match c {
                 '\\' => out.push(rest.next_if(|next| matches!(next, '$' | '\\')).unwrap_or(c)),
@@ -64,7 +66,8 @@ impl Words {
         ends: fn(char) -> bool,
         depth: usize,
     ) -> Result<String, String> {
-        let (mut word, mut quote) = (String::new(), None);
+        let mut word = String::new();
+        let mut quote = None;
         while let Some(c) = rest.next_if(|c| quote.is_some() || !ends(*c)) {
             match (quote, c) {
                 (Some(open), _) if c == open => quote = None,
@@ -101,7 +104,8 @@ impl Words {
         }
         let empty_is_unset = rest.next_if_eq(&':').is_some();
         let value = value.filter(|value| !(empty_is_unset && value.is_empty()));
-        let (operator, word) = (rest.next(), self.word(rest, |c| c == '}', depth + 1)?);
+        let operator = rest.next();
+        let word = self.word(rest, |c| c == '}', depth + 1)?;
         match (operator, rest.next()) {
             (_, None) => Err(format!("${{{name} is not closed")),
             (Some('-'), _) => Ok(value.unwrap_or(word)),

@@ -33,7 +33,7 @@ pub(crate) struct Received {
 }
 
 /// Whether these are the files of a sandbox of this size.
-fn are_plausible(files: &BTreeMap<Name, Layout>, resources: Resources) -> bool {
+fn is_valid_layout(files: &BTreeMap<Name, Layout>, resources: Resources) -> bool {
     let most = |name: &Name| match name.as_str() {
         IMAGE => MAX_IMAGE.as_bytes(),
         DISK => resources.disk().as_bytes(),
@@ -119,7 +119,7 @@ impl Transfers {
         memory: bool,
     ) -> Result<Pin> {
         self.check_budget(&files)?;
-        let is_plausible = are_plausible(&files, about.spec.resources);
+        let is_plausible = is_valid_layout(&files, about.spec.resources);
         let image = files.remove(&IMAGE.parse()?).filter(|_| is_plausible);
         let image = image.ok_or_else(|| {
             Error::new(ErrorKind::Corrupt, "its files are not those of a sandbox")
@@ -149,8 +149,8 @@ impl Transfers {
             .0)
     }
 
-    /// Nothing proves that an image came from the layers that it `claims`, so it is stored under
-    /// the digest of its own content. It could otherwise take the place of another's image.
+    /// The digest that a transfer `claims` for its image cannot be verified, so the image is stored
+    /// under the digest of its content. Otherwise it could replace another tenant's image.
     async fn receive_image(
         &self,
         job: &Job,

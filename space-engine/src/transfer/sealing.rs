@@ -1,5 +1,5 @@
-//! Encrypts the part of an archive that is not for whoever reads it: the key of the authority that
-//! the sandbox's processes trust, and the masks of secrets that could be guessed from them.
+//! Encrypts the confidential part of a transfer: the private key of the sandbox's certificate
+//! authority, and the masks of secrets that are short enough to be guessed from them.
 
 use std::{
     collections::BTreeSet,
@@ -16,7 +16,7 @@ use space_store::Key;
 
 use crate::stored;
 
-/// The file in the home that has a key on each line. The first seals, and any of them opens.
+/// The key file in the home, one key per line. The first encrypts, and all are tried to decrypt.
 const KEYS: &str = "move.key";
 /// The ciphertext is bound to this, so it is a part of the format.
 const PURPOSE: &str = "the sealed part of a parcel";
@@ -42,7 +42,7 @@ struct Private {
     lineage: (Name, SandboxId),
 }
 
-/// What this home can read of that.
+/// The part of a [`Protected`] that this home's keys could recover.
 pub(super) struct Unsealed {
     pub(super) authority: Option<Authority>,
     pub(super) sent: SentSecrets,
@@ -67,7 +67,7 @@ fn read_keys(path: &Path) -> Result<Vec<Key>> {
     Some(keys).filter(|keys| !keys.is_empty()).ok_or_else(empty)
 }
 
-/// Of two that race, the first stays.
+/// Creates the key file atomically. If two callers race, the first one's key is kept.
 fn make_key(path: &Path) -> std::io::Result<()> {
     let home = path.with_file_name("");
     let mut draft = tempfile::NamedTempFile::new_in(&home)?;
@@ -141,7 +141,7 @@ impl MoveKeys {
                 .to_owned()
         });
         let masks = sealed_masks.iter().take(64).map(|name| {
-            format!("the short secret {name:.128} is not redacted from responses until the sandbox sends it again")
+            format!("the short secret {name:.128} is not masked in responses until the sandbox sends it again")
         });
         let notice = |effect| {
             format!("this home lacks the `{KEYS}` of the one that it came from, so {effect}")
@@ -157,7 +157,8 @@ mod tests {
 
     #[test]
     fn a_file_of_keys_may_be_saved_as_editors_do() {
-        let (file, key) = (tempfile::NamedTempFile::new().unwrap(), "k".repeat(32));
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let key = "k".repeat(32);
         let read = |text: String| {
             fs::write(&file, text).unwrap();
             read_keys(file.path())

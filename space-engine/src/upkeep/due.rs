@@ -9,10 +9,10 @@ use crate::{record::Desired, sandboxes::EntryState};
 
 /// How often the sandboxes that are not dormant are looked at.
 pub(super) const TICK: Duration = Duration::from_secs(1);
-/// How often the dormant ones are.
-pub(super) const ROUND: Duration = Duration::from_secs(60);
+/// How often dormant sandboxes (no VM, and nothing due soon) are checked.
+pub(super) const DORMANT_INTERVAL: Duration = Duration::from_secs(60);
 /// How often the timeline of a sandbox that takes no checkpoints is thinned.
-pub(super) const THINNING: Duration = Duration::from_secs(3600);
+pub(super) const RETENTION_INTERVAL: Duration = Duration::from_secs(3600);
 /// How long background work waits after it has failed, as on a full disk.
 const RETRY: Duration = Duration::from_secs(30);
 
@@ -27,7 +27,7 @@ fn state_after(policy: &Idle, idle: Duration) -> Desired {
     reached.map_or(Desired::Running, |(_, desired)| desired)
 }
 
-/// The deeper state that its idle policy or its deadline asks for now.
+/// The state that its idle policy or suspend deadline calls for, if less active than the desired.
 pub(super) fn idle_state(state: &EntryState) -> Option<Desired> {
     let record = &state.record;
     let idle = state_after(&record.options.idle, since(state.activity.used));
@@ -41,14 +41,14 @@ pub(super) fn has_expired(state: &EntryState) -> bool {
 }
 
 /// Whether it is due to be removed.
-pub(crate) fn is_over(state: &EntryState) -> bool {
+pub(crate) fn is_removal_due(state: &EntryState) -> bool {
     has_expired(state) || idle_state(state) == Some(Desired::Removed)
 }
 
 /// Whether it has no VM, and nothing is due before the next round.
 pub(super) fn is_dormant(state: &EntryState) -> bool {
     let record = &state.record;
-    let ahead = 2 * ROUND;
+    let ahead = 2 * DORMANT_INTERVAL;
     record.vm.is_none()
         && state.is_settled()
         && record.expires.is_none_or(|expires| expires > now() + ahead)
@@ -81,5 +81,5 @@ pub(super) fn needs_work(state: &EntryState, default: Timeline) -> bool {
             || is_poll_due(state, default)
             || state.instance().is_some_and(|it| it.end_reason().is_none() && it.is_trim_due())
             || idle_state(state).is_some()
-            || since(state.activity.thinned) >= THINNING)
+            || since(state.activity.thinned) >= RETENTION_INTERVAL)
 }

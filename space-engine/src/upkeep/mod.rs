@@ -1,4 +1,4 @@
-//! What happens by the clock: automatic checkpoints, idle policies and lifetimes.
+//! Periodic maintenance: automatic checkpoints, idle policies and lifetimes.
 
 mod due;
 
@@ -8,13 +8,13 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-pub(crate) use due::is_over;
+pub(crate) use due::is_removal_due;
 use space_api::types::Reason;
 use space_core::{Result, now, since};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use self::due::{ROUND, THINNING, TICK};
+use self::due::{DORMANT_INTERVAL, RETENTION_INTERVAL, TICK};
 use crate::{
     checkpoints::Checkpoints,
     disk::Reclaimer,
@@ -29,9 +29,9 @@ use crate::{
 };
 
 /// A workload that uses more than this share of one processor is not idle.
-const BUSY: f64 = 0.05;
+const BUSY_CPU_SHARE: f64 = 0.05;
 /// How often the audit logs and the masks that nothing needs are removed.
-const SWEEPING: Duration = Duration::from_secs(3600);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
 
 #[derive(Debug)]
 pub(crate) struct Upkeep {
@@ -46,7 +46,7 @@ pub(crate) struct Upkeep {
 }
 
 /// What a tick has found to do for a sandbox.
-enum Chore {
+enum Action {
     /// Its removal has failed, as on a full disk.
     FinishRemoval,
     /// Its lifetime has ended.
@@ -54,7 +54,7 @@ enum Chore {
     Maintain(OperationLock),
 }
 
-/// Says whether `interval` has passed since the `last` time that it said so.
+/// Returns true, and resets `last`, if `interval` has passed since it last returned true.
 fn is_time(last: &mut Option<Instant>, interval: Duration) -> bool {
     let is_time = last.is_none_or(|last| last.elapsed() >= interval);
     if is_time {
@@ -68,13 +68,13 @@ async fn run(upkeep: Weak<Upkeep>, closing: CancellationToken) {
     let mut last_sweep = None;
     while closing.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
         let Some(upkeep) = upkeep.upgrade() else { return };
-        // A mistake has been logged, and the next create or build with a policy is told of it.
+        // An invalid file is already logged, and fails the next create or build that has a policy.
         let _ = upkeep.network.reload().await;
-        let is_round = is_time(&mut last_round, ROUND);
+        let is_round = is_time(&mut last_round, DORMANT_INTERVAL);
         for entry in upkeep.sandboxes.matching(|it| is_round || !it.dormant.load(Relaxed)) {
             upkeep.tick(entry);
         }
-        if is_time(&mut last_sweep, SWEEPING) {
+        if is_time(&mut last_sweep, SWEEP_INTERVAL) {
             upkeep.sweep().await;
         }
     }
@@ -104,7 +104,7 @@ impl Upkeep {
     }
 
     /// Notes whether a sandbox is in use, and finds what is due for it.
-    fn find_chore(&self, entry: &Arc<SandboxEntry>) -> Option<Chore> {
+    fn find_action(&self, entry: &Arc<SandboxEntry>) -> Option<Action> {
         let mut state = entry.state();
         let is_left_over = state.record.desired == Desired::Removed
             && state.generation > 0
@@ -112,7 +112,7 @@ impl Upkeep {
         if is_left_over && due::may_retry(&state) {
             state.failure = None;
             state.activity.failed = Some(now());
-            return Some(Chore::FinishRemoval);
+            return Some(Action::FinishRemoval);
         } else if !state.is_visible() {
             return None;
         }
@@ -123,27 +123,27 @@ impl Upkeep {
         let has_calls = state.instance().is_some_and(|instance| instance.guest.channel.is_in_use());
         let is_called = lock.is_some() && has_calls && !state.checkout.is_saving();
         let waits_for_server = state.observed() == Observed::Running && entry.gate.is_busy();
-        // One that waits for room is not idle, and cannot be asked anything.
+        // A sandbox that is paused for a full disk is not idle, and its guest cannot be polled.
         let waits_for_room = state.pause_reason().is_some();
         if is_called || waits_for_server || waits_for_room {
             state.touch();
         }
         if due::has_expired(&state) {
-            return Some(Chore::Remove);
+            return Some(Action::Remove);
         }
         let needs_work =
             !waits_for_room && due::needs_work(&state, self.sandboxes.default_timeline);
-        lock.filter(|_| needs_work).map(Chore::Maintain)
+        lock.filter(|_| needs_work).map(Action::Maintain)
     }
 
     fn tick(self: &Arc<Self>, entry: Arc<SandboxEntry>) {
-        let Some(chore) = self.find_chore(&entry) else { return };
+        let Some(chore) = self.find_action(&entry) else { return };
         let upkeep = self.clone();
         self.tasks.spawn(async move {
             let outcome = match chore {
-                Chore::FinishRemoval => return upkeep.lifecycle.settle_later(entry),
-                Chore::Remove => upkeep.lifecycle.remove(&entry).await,
-                Chore::Maintain(lock) => upkeep.maintain(&lock).await,
+                Action::FinishRemoval => return upkeep.lifecycle.settle_later(entry),
+                Action::Remove => upkeep.lifecycle.remove(&entry).await,
+                Action::Maintain(lock) => upkeep.maintain(&lock).await,
             };
             if let Err(error) = outcome
                 && upkeep.tasks.check_open().is_ok()
@@ -184,7 +184,7 @@ impl Upkeep {
                 instance.forget_capture();
             })?;
         }
-        if since(entry.state().activity.thinned) >= THINNING {
+        if since(entry.state().activity.thinned) >= RETENTION_INTERVAL {
             self.saver.thin(entry).await;
         }
         Ok(())
@@ -214,8 +214,9 @@ impl Upkeep {
         let mut state = entry.state();
         let before = state.activity.cpu.replace(activity.cpu);
         // A first poll has nothing to compare with.
-        let is_busy =
-            before.is_none_or(|before| activity.cpu.saturating_sub(before) > elapsed.mul_f64(BUSY));
+        let is_busy = before.is_none_or(|before| {
+            activity.cpu.saturating_sub(before) > elapsed.mul_f64(BUSY_CPU_SHARE)
+        });
         if is_busy || activity.keep_awake || instance.guest.channel.is_in_use() {
             state.touch();
         } else if before != Some(activity.cpu) {

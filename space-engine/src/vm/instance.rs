@@ -27,11 +27,11 @@ use crate::record::DISK_REMEDY;
 /// What a capture is for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Purpose {
-    /// To start from at once.
+    /// A temporary copy, from which forks start immediately.
     Fork,
-    /// To keep the disk alone.
+    /// A disk-only snapshot.
     Disk,
-    /// To keep. Its disk must be able to boot without its memory.
+    /// A lasting snapshot with memory. Its disk must also be bootable without that memory.
     Checkpoint,
 }
 
@@ -80,7 +80,8 @@ impl Instance {
 
         let paused = Arc::<AtomicBool>::default();
         let is_paused = {
-            let (paused, hold) = (paused.clone(), processors.hold.subscribe());
+            let paused = paused.clone();
+            let hold = processors.hold.subscribe();
             move || paused.load(Relaxed) || hold.borrow().is_some()
         };
         let ended = CancellationToken::new();
@@ -210,11 +211,14 @@ impl Instance {
         let limit = self.vms.guest_timeout;
         let answer = tokio::time::timeout(limit, call);
         let late = |_| Err(supervisor::no_answer(&*self.machine, limit));
-        self.unless_held(async { answer.await.unwrap_or_else(late) }).await
+        self.unless_disk_full(async { answer.await.unwrap_or_else(late) }).await
     }
 
     /// Gives up on work that needs the guest, as soon as that is paused for a full disk.
-    pub(crate) async fn unless_held<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub(crate) async fn unless_disk_full<T>(
+        &self,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         let mut hold = self.processors.hold.subscribe();
         let held = async { hold.wait_for(Option::is_some).await.ok()?.clone() };
         tokio::select! {
@@ -269,7 +273,7 @@ impl Instance {
         tokio::join!(saved, self.disk.after_save(storage)).0.map(|()| pause)
     }
 
-    /// Ends the calls on it with `reason`. The guest takes that for the end of a session, so it
+    /// Fails the open calls with `reason`. The guest sees only that the session has ended, so it
     /// does not kill their commands.
     pub(crate) fn disconnect(&self, reason: Error) {
         self.ended.cancel();
@@ -294,7 +298,8 @@ impl Drop for Instance {
             && let Ok(tokio) = tokio::runtime::Handle::try_current()
         {
             let vms = self.vms.clone();
-            let (machine, volume) = (self.machine.clone(), self.volume.clone());
+            let machine = self.machine.clone();
+            let volume = self.volume.clone();
             let destroy = async move { vms.destroy(Some(&*machine), &volume).await };
             self.vms.tasks.tracker.spawn_on(destroy, &tokio);
         }

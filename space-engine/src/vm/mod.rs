@@ -122,7 +122,7 @@ impl Vms {
         Ok(instance)
     }
 
-    /// Has the backend start a machine, and greets its daemon. On failure no process is left.
+    /// Starts a machine, and does the handshake with its daemon. On failure no process is left.
     async fn launch(&self, directory: &Path, spec: &Spec, origin: Origin) -> Result<Running> {
         let base = self.volumes.images.path(spec.image).ok_or_else(|| {
             Error::new(ErrorKind::NotFound, format!("the image {} is not in this home", spec.image))
@@ -133,7 +133,8 @@ impl Vms {
         if self.isolation.info().disk_format.is_some() {
             launch.saved_disk = origin.saved_disk();
         } else {
-            let (storage, size) = (&*self.volumes.storage, spec.resources.disk());
+            let storage = &*self.volumes.storage;
+            let size = spec.resources.disk();
             image =
                 Some(DiskImage::create(storage, &launch.disk, size, origin.saved_disk()).await?);
         }
@@ -187,7 +188,8 @@ impl Vms {
         resources: Resources,
         directory: &Path,
     ) -> Result<bool> {
-        let (from, to) = (self.volumes.path(&vm.volume()?), directory.join(DISK));
+        let from = self.volumes.path(&vm.volume()?);
+        let to = directory.join(DISK);
         let request = Salvage::new(&from, resources, &to, &*self.volumes.storage);
         if vm.backend.disk_format.is_none() {
             return DiskImage::salvage(request).await;

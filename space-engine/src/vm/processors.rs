@@ -60,7 +60,7 @@ impl Processors {
         Ok(())
     }
 
-    /// Holds them for a reason, or with `None` lets go. Says whether that is a change.
+    /// Sets the full-disk hold, or releases it with `None`. Returns whether that changed anything.
     pub(crate) async fn set_hold(&self, reason: Option<Error>) -> Result<bool> {
         let is_paused = self.is_paused.lock().await;
         if self.held().is_some() == reason.is_some() || self.guest.end_reason().is_some() {
@@ -76,8 +76,8 @@ impl Processors {
         self.machine.resume().await.map(|()| self.set_clock())
     }
 
-    /// The guest serves calls in order, so the next one finds the clock right. If the channel has no
-    /// room for this one, the clock is behind until the next resume.
+    /// Sets the guest's clock without waiting. Calls are served in order, so the next sees the new time.
+    /// If the channel is full, this is skipped, and the clock is behind until the next resume.
     pub(crate) fn set_clock(&self) {
         let _ = tokio::task::unconstrained(self.guest.call(&Request::CatchUp(since_epoch())))
             .now_or_never();

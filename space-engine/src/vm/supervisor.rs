@@ -9,8 +9,8 @@ use tokio_util::sync::CancellationToken;
 
 /// A guest that breaks every link at once must not make the host spin.
 const RETRY: Duration = Duration::from_millis(10);
-/// A greeting can go down with a connection that the guest resets silently.
-const GREETING_LIMIT: Duration = Duration::from_secs(10);
+/// The timeout of one handshake, which can be lost if the guest silently resets the connection.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) type Connection = Link<Box<dyn Transport>>;
 
@@ -67,7 +67,7 @@ async fn link(machine: &dyn Machine, session: Option<&Channel>) -> Result<Connec
                 None => Link::start(transport).await,
             }
         };
-        match timeout(GREETING_LIMIT, greet).await {
+        match timeout(HANDSHAKE_TIMEOUT, greet).await {
             Ok(Ok(connection)) => return Ok(connection),
             Ok(Err(error)) => check(error)?,
             Err(_) => {}
@@ -76,7 +76,7 @@ async fn link(machine: &dyn Machine, session: Option<&Channel>) -> Result<Connec
     }
 }
 
-/// Fails unless another link can take over.
+/// Returns `Ok` if the session can be resumed on a new connection after this error.
 fn check(error: LinkError) -> Result<()> {
     let kind = match error {
         _ if error.is_resumable() => return Ok(()),

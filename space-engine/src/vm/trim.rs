@@ -24,12 +24,12 @@ use space_protocol::{
 use super::{DiskImage, Instance};
 
 /// How often a disk that is being written is looked at.
-const EVERY: Duration = Duration::from_secs(20);
-/// Less is not worth a pause.
-const WORTHWHILE: u64 = 16 << 20;
+const TRIM_INTERVAL: Duration = Duration::from_secs(20);
+/// The minimum of reclaimable bytes for which the VM is paused.
+const MIN_TRIM_BYTES: u64 = 16 << 20;
 /// How long one pause may go on, which is checked after each piece.
-const PAUSE: Duration = Duration::from_millis(100);
-const PIECE: u64 = 32 << 20;
+const MAX_PAUSE_TIME: Duration = Duration::from_millis(100);
+const PUNCH_CHUNK: u64 = 32 << 20;
 const MAX_PAUSES: usize = 16;
 
 fn modified(disk: &File) -> io::Result<SystemTime> {
@@ -40,8 +40,8 @@ fn punch(disk: &File, ranges: Vec<Range<u64>>) -> io::Result<()> {
     let began = Instant::now();
     let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
     for Range { mut start, end } in ranges {
-        while start < end && began.elapsed() < PAUSE {
-            let length = PIECE.min(end - start);
+        while start < end && began.elapsed() < MAX_PAUSE_TIME {
+            let length = PUNCH_CHUNK.min(end - start);
             rustix::fs::fallocate(disk, flags, start, length)?;
             start += length;
         }
@@ -71,7 +71,7 @@ impl Instance {
     }
 
     pub(crate) fn is_trim_due(&self) -> bool {
-        let is_time = since(*lock(&self.trimmer.last_try)) >= EVERY;
+        let is_time = since(*lock(&self.trimmer.last_try)) >= TRIM_INTERVAL;
         is_time && !self.is_paused() && self.is_untrimmed()
     }
 
@@ -97,16 +97,16 @@ impl Instance {
         Ok(())
     }
 
-    /// Says whether there was enough to be worth a pause.
+    /// Punches out free ranges during one pause. Returns false if too little was reclaimable.
     async fn trim_some(&self, image: &DiskImage) -> Result<bool> {
         let reclaimable = self.reclaimable(image).await?;
-        if reclaimable.iter().map(|it| it.end - it.start).sum::<u64>() < WORTHWHILE {
+        if reclaimable.iter().map(|it| it.end - it.start).sum::<u64>() < MIN_TRIM_BYTES {
             return Ok(false);
         }
         let disk = File::options()
             .write(true)
             .open(format!("/proc/self/fd/{}", image.file.as_raw_fd()))?;
-        // No write sets a time in the past, however coarse the filesystem's clock is.
+        // Backdate the mtime, so that any later write changes it, however coarse the timestamps are.
         disk.set_modified(SystemTime::now() - Duration::from_secs(5))?;
         let untouched = modified(&disk)?;
         if untouched.elapsed().unwrap_or_default() < Duration::from_secs(4) {

@@ -21,7 +21,7 @@ pub(crate) struct Cache {
     usage: Mutex<Usage>,
     /// Held while one volume is removed.
     removing: tokio::sync::Mutex<()>,
-    /// Held throughout a trim. It has the number of volumes that the last one left.
+    /// Held during a trim. The value is the number of volumes that the last trim left.
     trimming: tokio::sync::Mutex<usize>,
 }
 
@@ -29,7 +29,7 @@ pub(crate) struct Cache {
 #[derive(Debug, Default)]
 struct Usage {
     users: HashMap<Volume, usize>,
-    /// During a trim, all that have had a user since it began. A record may have come to name one.
+    /// During a trim, every volume used since it began. These are kept, as a record may now need them.
     spared: Option<HashSet<Volume>>,
 }
 
@@ -42,7 +42,7 @@ pub(crate) struct CacheLease {
 
 #[async_trait::async_trait]
 impl CacheUser for CacheLease {
-    /// Check whether the volume exists only after this.
+    /// Protects a volume from eviction. Call this before checking that the volume exists.
     async fn keep(&self, volume: Volume) {
         let _removed = self.cache.removing.lock().await;
         let mut usage = lock(&self.cache.usage);

@@ -37,7 +37,7 @@ pub(crate) fn no_room(room: &Room) -> Error {
 }
 
 impl Volumes {
-    /// What is left below the floor is for the writes that guests have begun.
+    /// Fails if free space is below the floor, which is reserved for guest writes in progress.
     pub(crate) async fn check_not_full(&self) -> Result<()> {
         let room = self.room().await;
         if Level::of(&room) == Level::Full { Err(no_room(&room)) } else { Ok(()) }

@@ -151,7 +151,7 @@ impl Checkouts {
         Ok(self.workspaces.record(&entry.namespace, &workspace)?.directory.clone())
     }
 
-    /// What its saved work has in common with that directory.
+    /// The last commit applied to the host directory, or else the commit that it was imported as.
     async fn last_applied(&self, entry: &SandboxEntry) -> Result<Option<Commit>> {
         let Some((_, taken)) = self.directory(entry)? else { return Ok(None) };
         Ok(Some(self.repository(entry).await?.applied(entry.id).await?.unwrap_or(taken)))
@@ -200,10 +200,10 @@ impl Checkouts {
         repository.saved_work(entry.id).await?.ok_or_else(unexpected_reply)
     }
 
-    /// Makes the work that the guest's `marks` name the last that was applied, and returns its mark.
+    /// Sets the last applied commit to the one that the guest's `marks` name, and returns its mark.
     ///
-    /// The marks go back in time with the guest's files. So a file that was applied, and that a
-    /// rewind then took from the guest, does not look as if the guest had deleted it.
+    /// The marks are stored in the guest, so a rewind rolls them back too. A file that was applied and
+    /// then undone by a rewind is therefore not mistaken for one that the guest deleted.
     async fn follow_marks(
         &self,
         entry: &SandboxEntry,
@@ -259,12 +259,13 @@ impl Checkouts {
             is_old && state.activity.changed > saved && !state.checkout.is_saving()
         };
         if is_due {
-            let (checkouts, entry) = (self.clone(), entry.clone());
+            let checkouts = self.clone();
+            let entry = entry.clone();
             self.tasks.spawn(async move { checkouts.try_save(&entry).await });
         }
     }
 
-    /// What its changes are counted from. Work with a history of its own is counted from the branch.
+    /// The base commit for diffs: the last applied one, or else the merge base or the branch's head.
     pub(crate) async fn base(
         &self,
         entry: &SandboxEntry,

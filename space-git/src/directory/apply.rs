@@ -73,7 +73,7 @@ impl Directory {
         let known = BTreeMap::from_iter(known.filter(|(_, entry)| !entry.is_gitlink()));
         let known = Vec::from_iter(known);
         let present = self.reread(repository, &snapshot, &known).await?;
-        // Commits that are made for the purpose give Git the base to merge from.
+        // Create temporary commits on `base`, so that Git uses it as the merge base.
         let on_base = async |tree: &str| repository.commit(tree, &[base], "SPACE", "Apply").await;
         let work = on_base(&format!("{}^{{tree}}", journal.work)).await?;
         let merged = match repository.merge(&on_base(&present).await?, &work).await? {

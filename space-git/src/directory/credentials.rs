@@ -1,4 +1,4 @@
-//! Tells the files that are plainly credentials.
+//! Detects files that are obviously credentials.
 
 use std::{
     fs::File,
@@ -9,7 +9,7 @@ use std::{
 /// A file that is larger is not a key, though it may have one.
 const MAX_KEY_FILE: u64 = 64 << 10;
 /// How much Base64 must follow the header of a key. Code that only names the header has less.
-const LEAST_KEY: usize = 40;
+const MIN_KEY_LEN: usize = 40;
 /// The tag of the sequence that a key in DER is.
 const DER: &[u8] = &[0x30];
 
@@ -80,11 +80,11 @@ fn has_private_key(text: &str) -> bool {
     text.split("-----BEGIN ").skip(1).filter_map(|it| it.split_once("-----")).any(|(kind, rest)| {
         let body = rest.split("-----").next().unwrap_or_default();
         kind.contains("PRIVATE KEY")
-            && body.split(|it| !is_base64(it)).any(|run| run.len() >= LEAST_KEY)
+            && body.split(|it| !is_base64(it)).any(|run| run.len() >= MIN_KEY_LEN)
     })
 }
 
-/// A login that comes from a variable is none.
+/// Whether an npm or Yarn config has a literal credential. A `${VARIABLE}` reference does not count.
 fn has_registry_login(text: &str) -> bool {
     let is_login = |line: &str| {
         ["_auth", "_password", "npmAuth"].iter().any(|it| line.contains(it)) && !line.contains("${")

@@ -171,7 +171,7 @@ impl<'a> Index<'a> {
         Ok(ids.lines().map(String::from).collect())
     }
 
-    /// Takes as it is each of these files, with their ids, that a checkout would not give back. A
+    /// Stages the raw content of each file that does not survive a round trip through Git's filters. A
     /// filter may strip a notebook's outputs or a local setting, and a merge then keeps those.
     pub(super) async fn keep_what_filters_drop(
         &self,

@@ -24,7 +24,7 @@ const FORMAT: u32 = 1;
 const BEGUN: &str = "space-apply.json";
 const COMMITTED: &str = "space-applied.json";
 
-/// What tells that a file has been written. A rename leaves it alone.
+/// A file's size and mtime, to detect writes. A rename does not change them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Stamp {
     size: u64,
@@ -78,7 +78,8 @@ fn injected_fault(_root: &Path) -> io::Result<()> {
 
 /// What is at `path` below `root`. No link is followed, so there is nothing behind one.
 pub(super) fn inspect(root: &Path, path: &Path) -> Result<Option<Metadata>> {
-    let (mut at, mut found) = (root.to_owned(), None::<Metadata>);
+    let mut at = root.to_owned();
+    let mut found = None::<Metadata>;
     for name in path {
         if found.is_some_and(|parent| !parent.is_dir()) {
             return Ok(None);
@@ -121,7 +122,8 @@ fn exists(path: &Path) -> bool {
 
 impl Journal {
     pub(super) fn new(home: &Path, root: &Path, prefix: PathBuf, mark: Mark, work: Commit) -> Self {
-        let (home, root) = (home.into(), root.into());
+        let home = home.into();
+        let root = root.into();
         Self { format: FORMAT, root, prefix, mark, work, moves: Vec::new(), home }
     }
 
@@ -272,8 +274,10 @@ impl Journal {
 
     /// A file that the user has written since a crash stays, and the old one is put beside it.
     fn take_back(&self, number: usize, path: &Path, action: Action) -> Result<()> {
-        let (target, found) = (self.root.join(path), inspect(&self.root, path)?);
-        let (old, new) = (self.old_file(number), self.new_file(path));
+        let target = self.root.join(path);
+        let found = inspect(&self.root, path)?;
+        let old = self.old_file(number);
+        let new = self.new_file(path);
         injected_fault(&self.root)?;
         match action {
             Action::Place(stamp) => {

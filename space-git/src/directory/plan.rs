@@ -16,7 +16,7 @@ use super::{
 use crate::tree::{Difference, Entry};
 
 /// How many paths a refusal names.
-const NAMED: usize = 20;
+const MAX_PATHS_SHOWN: usize = 20;
 
 /// The moves so far, and what they will have done.
 struct Plan<'a> {
@@ -57,7 +57,7 @@ pub(super) fn plan(
     if plan.in_the_way.is_empty() {
         return Ok((plan.moves, changes));
     }
-    let named: Vec<_> = plan.in_the_way.iter().take(NAMED).collect();
+    let named: Vec<_> = plan.in_the_way.iter().take(MAX_PATHS_SHOWN).collect();
     let message = format!("files that are ignored or left out are in the way: {named:?}");
     Err(Error::new(ErrorKind::Conflict, message)
         .with_remedy("move them away, or remove those paths in the sandbox"))
@@ -90,7 +90,8 @@ impl Plan<'_> {
 
     /// Says whether the new file is to be moved there. One that is there already is not.
     fn place(&mut self, path: &Path) -> Result<bool> {
-        let (root, new) = (&self.journal.root, self.journal.new_file(path));
+        let root = &self.journal.root;
+        let new = self.journal.new_file(path);
         let parents = path.ancestors().skip(1).filter(|it| *it != Path::new(""));
         for parent in Vec::from_iter(parents).into_iter().rev() {
             match self.remaining(parent)? {
@@ -102,7 +103,8 @@ impl Plan<'_> {
                 _ => {}
             }
         }
-        let (staged, target) = (new.symlink_metadata()?, root.join(path));
+        let staged = new.symlink_metadata()?;
+        let target = root.join(path);
         let is_clear = match self.remaining(path)? {
             None => true,
             Some(found) if found.is_dir() => {
@@ -135,7 +137,7 @@ fn is_same(one: &Path, its: &Metadata, other: &Path, others: &Metadata) -> bool 
 
 /// Git knows one bit of a mode. The rest stays, so that a private file does not become public.
 fn inherit(staged: &Path, replaced: &Metadata, old: &Entry, new: &Entry) -> std::io::Result<()> {
-    // Only root may give a file away, and others have no need to.
+    // Best effort: only root can change a file's owner, and other users do not need to.
     let _ = lchown(staged, Some(replaced.uid()), Some(replaced.gid()));
     let file = staged.symlink_metadata()?;
     if !replaced.is_file() || !file.is_file() {

@@ -92,7 +92,8 @@ impl Directory {
         known: &[(&Path, &Entry)],
     ) -> Result<String> {
         let index = Index::of_tree(self, repository, snapshot.as_str()).await?;
-        let (mut files, mut links) = (Vec::new(), Vec::new());
+        let mut files = Vec::new();
+        let mut links = Vec::new();
         for &(path, entry) in known {
             match inspect(&self.path, path)? {
                 Some(found) if found.is_file() => files.push((path, entry)),

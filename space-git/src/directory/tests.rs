@@ -116,7 +116,8 @@ impl Case {
     }
 
     async fn random(seed: u64) -> Self {
-        let (mut early, mut late) = (Rng::with_seed(seed), Rng::with_seed(!seed));
+        let mut early = Rng::with_seed(seed);
+        let mut late = Rng::with_seed(!seed);
         let then = |host: &Path, guest: &Path| {
             (0..3).for_each(|_| edit(host, &mut late));
             (0..5).for_each(|_| edit(guest, &mut late));
@@ -140,7 +141,8 @@ async fn whatever_step_fails_the_directory_is_wholly_before_or_wholly_after() {
             assert_eq!(contents(&twin.root), before, "seed {seed}");
             return 0;
         }
-        let (after, is_kill) = (contents(&twin.root), seed.is_multiple_of(2));
+        let after = contents(&twin.root);
+        let is_kill = seed.is_multiple_of(2);
         assert_ne!(after, before, "seed {seed}");
         let mut case = Case::random(seed).await;
         for step in 0.. {

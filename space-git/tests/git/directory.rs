@@ -41,13 +41,15 @@ async fn uncommitted_work_comes_in_and_ignored_files_do_not() {
          echo > private; echo private > .git/info/exclude"
     );
     let (team, directory, path) = take(&script, "").await;
-    let (agent, before) = (team.agent().await, sh(&path, STATE).await);
+    let agent = team.agent().await;
+    let before = sh(&path, STATE).await;
     let seen =
         agent.sh("git branch --show-current; ls; tail -n1 numbers; git log -1 --format=%s HEAD^");
     assert_eq!(seen.await, "topic\nforced.env\nnew\nnumbers\n41\nfirst");
 
     agent.land("echo > theirs").await;
-    let (work, branch) = (head(&team).await, "space/ada".parse().unwrap());
+    let work = head(&team).await;
+    let branch = "space/ada".parse().unwrap();
     assert!(directory.leave(&team.repository, &work, &branch).await.unwrap());
     assert_eq!(sh(&path, "git rev-parse space/ada").await, work.to_string());
     let again = directory.leave(&team.repository, &work, &"topic".parse().unwrap()).await;
@@ -67,7 +69,8 @@ async fn changes_are_applied_over_the_users_own() {
         (format!("git init -q; echo part > .gitignore; mkdir part; cd part; {FILES}"), "part"),
     ] {
         let (team, directory, path) = take(&script, part).await;
-        let (agent, base) = (team.agent().await, head(&team).await);
+        let agent = team.agent().await;
+        let base = head(&team).await;
         let ever = agent.sh("git log --format= --name-only").await;
         assert_eq!(ever, ".gitignore\ndoomed\nnumbers", "{script}");
         let edit = r"sed -i 's/^3$/three/' numbers; rm doomed; printf '\0\377' > 'a tool'; chmod +x 'a tool'";

@@ -8,7 +8,8 @@ use crate::{Team, assert_has};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn stale_pushes_that_race_all_land() {
-    let (team, mut agents) = (Team::new().await, Vec::new());
+    let team = Team::new().await;
+    let mut agents = Vec::new();
     for _ in 0..8 {
         agents.push(team.agent().await);
     }
@@ -27,7 +28,8 @@ async fn stale_pushes_that_race_all_land() {
 async fn a_conflict_has_its_paths_and_hunks_and_is_kept() {
     let team = Team::new().await;
     team.agent().await.land("echo old > gone").await;
-    let (first, second) = (team.agent().await, team.agent().await);
+    let first = team.agent().await;
+    let second = team.agent().await;
     first.land("sed -i 's/^3$/three/; s/^30$/thirty/' numbers; rm gone").await;
     let head = team.sh("git rev-parse main").await;
     let edit = "sed -i 's/^3$/drei/; s/^20$/zwanzig/; s/^30$/dreißig/' numbers; echo new > gone
@@ -52,7 +54,8 @@ async fn a_conflict_has_its_paths_and_hunks_and_is_kept() {
 #[tokio::test]
 async fn work_that_is_submitted_again_lands_once() {
     let team = Team::new().await;
-    let (agent, other) = (team.agent().await, team.agent().await);
+    let agent = team.agent().await;
+    let other = team.agent().await;
     other.land("echo > other").await;
     agent.land("echo 41 >> numbers").await;
     let first = agent.sh("git rev-parse HEAD").await;
@@ -75,7 +78,8 @@ async fn work_that_is_submitted_again_lands_once() {
 #[tokio::test]
 async fn the_same_files_from_a_later_base_are_new_work() {
     let team = Team::new().await;
-    let (early, late) = (team.agent().await, team.agent().await);
+    let early = team.agent().await;
+    let late = team.agent().await;
     late.land("echo > draft").await;
     early.land("echo > final").await;
     late.land("rm draft; echo > final").await;
@@ -85,7 +89,8 @@ async fn the_same_files_from_a_later_base_are_new_work() {
 #[tokio::test]
 async fn grants_limit_branches_and_paths() {
     let team = Team::new().await;
-    let (free, agent) = (team.agent().await, team.agent().await);
+    let free = team.agent().await;
+    let agent = team.agent().await;
     free.sh("git checkout -qb hidden; echo > secret; git add -A; git commit -qm s").await;
     let hidden = free.sh("git push -q origin hidden >/dev/null 2>&1; git rev-parse HEAD").await;
     team.sh("git tag v1 hidden").await;
@@ -141,7 +146,8 @@ async fn history_is_never_rewritten_and_no_hook_runs() {
 async fn a_client_far_behind_sends_only_its_own_work() {
     let team = Team::new().await;
     team.agent().await.land("for n in $(seq 300); do echo $n > f$n; done").await;
-    let (behind, busy) = (team.agent().await, team.agent().await);
+    let behind = team.agent().await;
+    let busy = team.agent().await;
     busy.land("for n in $(seq 100); do git commit -q --allow-empty -m $n; done").await;
     let packs = team.sh("ls objects/pack").await;
     assert_has(&packs, ".pack");
@@ -190,7 +196,8 @@ async fn what_is_not_the_protocol_is_refused() {
 #[tokio::test]
 async fn a_full_workspace_takes_no_push_and_ends_one_that_is_under_way() {
     let team = Team::new().await;
-    let (agent, (mut client, server)) = (team.agent().await, tokio::io::duplex(1 << 16));
+    let agent = team.agent().await;
+    let (mut client, server) = tokio::io::duplex(1 << 16);
     let stalled = async {
         let update = format!("0065{0} {0} refs/heads/main0000", "1".repeat(40));
         let push = format!("0016git-receive-pack /{update}PACK\0\0\0\x02\0\0\0\x01");

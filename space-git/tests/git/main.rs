@@ -111,12 +111,15 @@ impl Team {
     }
 
     async fn agent(&self) -> Arc<Agent> {
-        let (id, listener) = (SandboxId::from_bytes(random()), TcpListener::bind("127.0.0.1:0"));
-        let (checkout, listener) = (self.scratch.path().join(id.hex()), listener.await.unwrap());
+        let id = SandboxId::from_bytes(random());
+        let listener = TcpListener::bind("127.0.0.1:0");
+        let checkout = self.scratch.path().join(id.hex());
+        let listener = listener.await.unwrap();
         let (prefixes, outcomes) = Default::default();
         let agent = Arc::new(Agent { id, prefixes, outcomes, checkout });
         let clone = format!("git clone -q git://{}/ {}", listener.local_addr().unwrap(), id.hex());
-        let (repository, client) = (self.repository.clone(), agent.clone());
+        let repository = self.repository.clone();
+        let client = agent.clone();
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
                 let _ = repository.serve(stream, client.clone()).await;

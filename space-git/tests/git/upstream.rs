@@ -20,7 +20,8 @@ const COMMIT: &str = "echo 1 >> a; git add a; git commit -qm a";
 async fn work_goes_upstream_and_comes_from_there() {
     let script = format!("{COMMIT}; git tag v1; git clone -q --bare . ../up.git");
     let (team, upstream) = taken(&script, "up.git").await;
-    let (repository, trunk) = (&team.repository, "trunk".parse::<Branch>().unwrap());
+    let repository = &team.repository;
+    let trunk = "trunk".parse::<Branch>().unwrap();
     let agent = team.agent().await;
     assert_eq!(agent.sh("git describe --tags; git branch --show-current").await, "v1\ntrunk");
     agent.land("echo > ours").await;
@@ -39,8 +40,10 @@ async fn work_goes_upstream_and_comes_from_there() {
 #[tokio::test]
 async fn a_pull_gets_past_a_squash_and_a_conflict() {
     let (team, upstream) = taken(&format!("{COMMIT}; git checkout -qb other"), "source").await;
-    let (repository, trunk) = (&team.repository, "trunk".parse::<Branch>().unwrap());
-    let (agent, source) = (team.agent().await, team.scratch.path().join("source"));
+    let repository = &team.repository;
+    let trunk = "trunk".parse::<Branch>().unwrap();
+    let agent = team.agent().await;
+    let source = team.scratch.path().join("source");
     let commit = |text| format!("echo {text} > a; git commit -qam {text}; git branch -f trunk");
     let other = repository.default_branch().await.unwrap();
     agent.land("echo same > a").await;
@@ -77,7 +80,8 @@ async fn a_source_may_be_empty_shallow_detached_or_a_linked_worktree() {
         (format!("{COMMIT}; git worktree add -q ../linked"), "linked", "linked"),
     ] {
         let (team, _) = taken(&script, name).await;
-        let (agent, other) = (team.agent().await, team.agent().await);
+        let agent = team.agent().await;
+        let other = team.agent().await;
         assert_eq!(agent.sh("git branch --show-current").await, branch);
         other.land("echo > c").await;
         agent.land("echo > b").await;

@@ -70,7 +70,8 @@ fn mount(source: &str, kind: &str, at: &str, flags: MountFlags, options: &CStr) 
 fn grow(root: &fs::File, device: &str) -> io::Result<()> {
     const EXT4_IOC_RESIZE_FS: libc::Ioctl = 0x4008_6610;
     const BLOCK_COUNT: u64 = 1028;
-    let (mut device, mut count) = (fs::File::open(device)?, [0; 4]);
+    let mut device = fs::File::open(device)?;
+    let mut count = [0; 4];
     let blocks = device.seek(io::SeekFrom::End(0))? / 4096;
     std::os::unix::fs::FileExt::read_exact_at(&device, &mut count, BLOCK_COUNT)?;
     if blocks <= u32::from_le_bytes(count).into() {
@@ -91,7 +92,8 @@ fn uncover_container_stores() -> io::Result<()> {
     let stores =
         [("podman", "containers/storage"), ("dockerd", "docker"), ("containerd", "containerd")];
     for (program, store) in stores {
-        let (from, to) = (format!("/disk/stores/{program}"), format!("/root/var/lib/{store}"));
+        let from = format!("/disk/stores/{program}");
+        let to = format!("/root/var/lib/{store}");
         let at = |directory| Path::new("/root/usr").join(directory).join(program);
         let installed =
             ["bin", "sbin", "local/bin"].iter().any(|directory| at(directory).is_file());

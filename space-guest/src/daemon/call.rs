@@ -43,6 +43,6 @@ impl Call {
 
 /// Whether a call's stream failed because the host dropped it, and not because the whole session
 /// ended, as it does in a fork.
-pub(crate) fn by_choice(error: &io::Error) -> bool {
+pub(crate) fn is_dropped_by_host(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe)
 }

@@ -65,8 +65,8 @@ impl Cgroup {
     pub(crate) fn create(id: u64) -> io::Result<(Self, File)> {
         let path = PathBuf::from(format!("{WORKLOAD}/{id}"));
         fs::create_dir(&path)?;
-        let door = File::options().write(true).open(path.join("cgroup.procs"))?;
-        Ok((Self(path), door))
+        let procs_file = File::options().write(true).open(path.join("cgroup.procs"))?;
+        Ok((Self(path), procs_file))
     }
 
     pub(crate) fn signal(&self, signal: Signal) -> io::Result<()> {

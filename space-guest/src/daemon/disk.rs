@@ -15,7 +15,7 @@ const LAST: u32 = 0x20;
 const OWNER_FREE: u64 = 1;
 const BATCH: usize = 256;
 /// Smaller holes would fragment the host's file for little gain.
-const LEAST_RANGE: u64 = 64 << 10;
+const MIN_RANGE: u64 = 64 << 10;
 
 /// The kernel's `fsmap`.
 #[derive(Clone, Copy, Default)]
@@ -74,7 +74,8 @@ impl Disk {
 
     /// These are what `fstrim` would discard: a block counts once the journal says that it is free.
     pub(crate) fn free_ranges(&self) -> io::Result<Vec<(u64, u64)>> {
-        let (most, all) = (u32::MAX, u64::MAX);
+        let most = u32::MAX;
+        let all = u64::MAX;
         let until = Extent {
             device: most,
             flags: most,
@@ -83,7 +84,8 @@ impl Disk {
             offset: all,
             ..Extent::default()
         };
-        let (mut after, mut ranges) = (Extent::default(), Vec::new());
+        let mut after = Extent::default();
+        let mut ranges = Vec::new();
         loop {
             let mut query = Query {
                 _flags: [0; 2],
@@ -100,7 +102,7 @@ impl Disk {
             }
             let found = &query.extents[..BATCH.min(query.found as usize)];
             let is_free = |it: &&Extent| it.flags & SPECIAL_OWNER != 0 && it.owner == OWNER_FREE;
-            let free = found.iter().filter(is_free).filter(|it| it.length >= LEAST_RANGE);
+            let free = found.iter().filter(is_free).filter(|it| it.length >= MIN_RANGE);
             ranges.extend(free.map(|it| (it.start, it.length)));
             match found.last() {
                 Some(last) if last.flags & LAST == 0 => after = *last,

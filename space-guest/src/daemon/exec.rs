@@ -52,7 +52,9 @@ impl Program {
         let list = |texts: &[CString]| -> Vec<*const c_char> {
             texts.iter().map(|text| text.as_ptr()).chain([ptr::null()]).collect()
         };
-        let (argv, env, mut failure) = (list(&self.argv), list(&self.env), None);
+        let argv = list(&self.argv);
+        let env = list(&self.env);
+        let mut failure = None;
         let mut child =
             || failure = Some(prepare().err().unwrap_or_else(|| self.exec(&argv, &env)));
         let mut child: &mut dyn FnMut() = &mut child;

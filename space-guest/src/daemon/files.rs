@@ -103,7 +103,8 @@ fn entry(path: &Path, metadata: &fs::Metadata) -> Entry {
 
 fn list(call: &mut Blocking, path: &Path, survey: bool) -> Result<()> {
     let device = path.metadata()?.dev();
-    let (mut batch, mut directories) = (Vec::new(), vec![path.to_owned()]);
+    let mut batch = Vec::new();
+    let mut directories = vec![path.to_owned()];
     while let Some(directory) = directories.pop() {
         for child in fs::read_dir(directory)? {
             let child = child?;
@@ -159,7 +160,7 @@ fn write(call: &mut Blocking, path: &Path, mode: Option<u32>) -> Result<()> {
     call.reply(Reply::Ready)?;
     copy(call, draft.as_file())?;
     if let Some(old) = &old {
-        // Only root can give a file away. For anyone else the new file is their own.
+        // Only root can change the owner. For any other user, the new file belongs to that user.
         let _ = std::os::unix::fs::fchown(draft.as_file(), Some(old.uid()), Some(old.gid()));
     }
     let mode = mode.or(old.map(|old| old.mode())).unwrap_or(0o644);

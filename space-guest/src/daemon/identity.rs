@@ -37,7 +37,8 @@ impl IdentityFiles {
         let hosts = mount("hosts")?;
         replace(&hosts, "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")?;
         replace(&mount("resolv.conf")?, &format!("nameserver {}\n", crate::network::RESOLVER))?;
-        let (hostname, machine_id) = (mount("hostname")?, mount("machine-id")?);
+        let hostname = mount("hostname")?;
+        let machine_id = mount("machine-id")?;
         Ok(Self { hostname, hosts, machine_id, random: File::open("/dev/urandom")? })
     }
 
@@ -64,7 +65,8 @@ impl IdentityFiles {
             seed: [u8; 32],
         }
         let seed = entropy.try_into().map_err(|_| Failure::new(libc::EINVAL, "not a seed"))?;
-        let (info, fd) = (PoolInfo { bits: 256, length: 32, seed }, self.random.as_raw_fd());
+        let info = PoolInfo { bits: 256, length: 32, seed };
+        let fd = self.random.as_raw_fd();
         // SAFETY: the first call reads a `rand_pool_info` whose buffer has the length that it
         // states, and the second takes no argument.
         let failed = unsafe {

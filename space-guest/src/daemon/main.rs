@@ -71,9 +71,10 @@ fn run() -> Result<Infallible> {
         )
     };
     let (disk, identity) = boot::boot()?;
-    let (processes, trusted) = (Processes::new(disk.try_clone()?)?, Trusted::default());
-    // The balloon takes up to 128 MiB of free pages aside while it reports them. Had it done so as
-    // the workload's limit was set, that would be short by as much for good.
+    let processes = Processes::new(disk.try_clone()?)?;
+    let trusted = Trusted::default();
+    // Load the balloon last: it holds up to 128 MiB of free pages while reporting them, which would
+    // permanently lower the workload's memory limit if that were computed at the same time.
     let _ = modules::load(modules::MOUNTED.as_ref(), space_guest::modules::BALLOON);
     let daemon = Arc::new(Daemon { disk: Disk::new(disk), identity, processes, trusted });
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
@@ -127,7 +128,8 @@ impl Daemon {
                 identity.trust.into_iter().for_each(|trust| self.trusted.update(trust));
             }
             Request::Activity => {
-                let (cpu, keep_awake) = (cgroup::cpu_used()?, self.processes.keep_awake());
+                let cpu = cgroup::cpu_used()?;
+                let keep_awake = self.processes.keep_awake();
                 return Ok(Reply::Activity(Activity { cpu, keep_awake }));
             }
             Request::CatchUp(time) => identity::catch_up(time)?,

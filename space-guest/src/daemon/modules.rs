@@ -16,8 +16,8 @@ pub(crate) const MOUNTED: &str = "/dev/.modules";
 const COMPRESSED: libc::c_int = 4;
 
 pub(crate) fn load(directory: &Path, alias: &str) -> Result<()> {
-    let (index, alias) =
-        (fs::read_to_string(directory.join(modules::INDEX))?, alias.replace('-', "_"));
+    let index = fs::read_to_string(directory.join(modules::INDEX))?;
+    let alias = alias.replace('-', "_");
     let chain = index.lines().find_map(|line| line.strip_prefix(&alias)?.strip_prefix(' '));
     for name in chain.ok_or(Errno::NOENT)?.split_whitespace() {
         // A module's file is removed once it is loaded.
@@ -43,7 +43,8 @@ pub(crate) fn offer() -> io::Result<()> {
     for (path, minor, mode) in
         [("/dev/net/tun", 200, 0o666), ("/dev/fuse", 229, 0o666), ("/dev/loop-control", 237, 0o600)]
     {
-        let (mode, device) = (Mode::from_raw_mode(mode), rustix::fs::makedev(10, minor));
+        let mode = Mode::from_raw_mode(mode);
+        let device = rustix::fs::makedev(10, minor);
         // A driver that is built in has made its own.
         let _ = rustix::fs::mknodat(CWD, path, FileType::CharacterDevice, mode, device);
         rustix::fs::chmod(path, mode)?;

@@ -112,7 +112,8 @@ impl Process {
         }
         let [mut stdout, mut stderr] = readers;
         loop {
-            let (reading_out, reading_err) = (stdout.is_some(), stderr.is_some());
+            let reading_out = stdout.is_some();
+            let reading_err = stderr.is_some();
             let (lane, piece) = tokio::select! {
                 piece = next(&mut stdout), if reading_out => (Lane::Main, piece),
                 piece = next(&mut stderr), if reading_err => (Lane::Stderr, piece),
@@ -143,7 +144,7 @@ impl Process {
                     Some(stdin) => stdin.write_all(&data).await?,
                     None => return Err(Failure::new(libc::EPIPE, "the process's input is closed")),
                 },
-                Err(error) if !close_on_drop || !call::by_choice(&error) => {
+                Err(error) if !close_on_drop || !call::is_dropped_by_host(&error) => {
                     return Err(error.into());
                 }
                 Ok(0) if !closes => return Ok(()),

@@ -80,9 +80,12 @@ impl Processes {
     pub(crate) async fn list(&self, call: &mut Call) -> Result<()> {
         let known: Vec<_> = self.table().known.values().cloned().collect();
         for process in known {
-            let (argv, exit) = (process.argv.clone(), *process.exit.borrow());
+            let argv = process.argv.clone();
+            let exit = *process.exit.borrow();
             let written = process.outputs.each_ref().map(|output| output.written());
-            let (id, pid, terminal) = (process.id, process.pid, process.terminal.is_some());
+            let id = process.id;
+            let pid = process.pid;
+            let terminal = process.terminal.is_some();
             call.reply(Reply::Process { id, pid, argv, exit, written, terminal }).await?;
         }
         Ok(())
@@ -109,7 +112,9 @@ impl Processes {
         let doomed = spec.collect || spec.kill_on_drop && process.exit.borrow().is_none();
         match &followed {
             Ok(_) if spec.collect => drop(self.table().known.remove(&process.id)),
-            Err(error) if doomed && call::by_choice(error) => process.signal(libc::SIGKILL)?,
+            Err(error) if doomed && call::is_dropped_by_host(error) => {
+                process.signal(libc::SIGKILL)?
+            }
             _ => {}
         }
         Ok(Reply::Exited(followed?))
@@ -124,8 +129,8 @@ impl Processes {
             spec.spool.then(|| rustix::fs::openat(&self.disk, ".", flags, Mode::RUSR)).transpose()
         };
         let spools = (spool()?, spool()?);
-        let (cgroup, door) = Cgroup::create(id)?;
-        let spawned = spawn(spec, door).inspect_err(|_| _ = cgroup.try_remove())?;
+        let (cgroup, procs_file) = Cgroup::create(id)?;
+        let spawned = spawn(spec, procs_file).inspect_err(|_| _ = cgroup.try_remove())?;
         let exit = watch::Sender::new(None);
         let outputs =
             [(spawned.stdout, spools.0), (spawned.stderr, spools.1)].map(|(source, spool)| {
@@ -163,7 +168,7 @@ impl Processes {
         let mut deaths = signal(SignalKind::child())?;
         loop {
             while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
-                self.table().bury(pid.as_raw_pid().cast_unsigned(), status.as_raw());
+                self.table().record_exit(pid.as_raw_pid().cast_unsigned(), status.as_raw());
                 tokio::task::coop::consume_budget().await;
             }
             self.table().lingering.retain(|cgroup| !cgroup.try_remove());
@@ -173,7 +178,7 @@ impl Processes {
 }
 
 impl Table {
-    fn bury(&mut self, pid: u32, status: i32) {
+    fn record_exit(&mut self, pid: u32, status: i32) {
         let Some(process) = self.running.remove(&pid) else { return };
         self.oom_kills = cgroup::oom_kills();
         // A shell reports a child that was killed as 128 and the signal.

@@ -33,7 +33,8 @@ pub(crate) fn spawn(spec: &Spawn, cgroup: File) -> Result<Spawned> {
         Failure::from(errno).about(format!("the working directory {}", cwd.display()))
     })?;
 
-    let (directory, host) = (CString::new(cwd.as_os_str().as_bytes()), rustix::system::uname());
+    let directory = CString::new(cwd.as_os_str().as_bytes());
+    let host = rustix::system::uname();
     let directory = directory.map_err(io::Error::from)?;
     let mut env = BTreeMap::<&[u8], &[u8]>::new();
     env.extend([(&b"PATH"[..], PATH.as_bytes()), (b"HOME", user.home.as_bytes())]);
@@ -88,7 +89,8 @@ fn pipe(wanted: bool, is_input: bool, user: &User) -> io::Result<(Option<Fd>, Ow
     if user.ids() != (0, 0) {
         rustix::fs::fchown(&reader, Some(user.uid), Some(user.gid))?;
     }
-    let (reader, writer) = (OwnedFd::from(reader), OwnedFd::from(writer));
+    let reader = OwnedFd::from(reader);
+    let writer = OwnedFd::from(writer);
     let (theirs, ours) = if is_input { (reader, writer) } else { (writer, reader) };
     Ok((Some(Fd::new(ours)?), theirs))
 }

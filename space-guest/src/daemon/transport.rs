@@ -13,7 +13,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 
 use crate::{Result, fd::Fd};
 
-/// Neither a port's arrival nor the host's return to it can be awaited.
+/// Polling interval: there is no event for the port appearing or for the host reconnecting.
 const SERIAL_RETRY: Duration = Duration::from_millis(20);
 
 /// Serves the host for ever, passing each new session to `started`.

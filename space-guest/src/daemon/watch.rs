@@ -65,7 +65,8 @@ impl Watches {
             | WatchFlags::ATTRIB
             | WatchFlags::DELETE
             | WatchFlags::MOVE;
-        let (mut left, mut found) = (vec![top], Vec::new());
+        let mut left = vec![top];
+        let mut found = Vec::new();
         while let Some(directory) = left.pop() {
             match inotify::add_watch(&self.inotify, &directory, flags) {
                 Ok(id) => drop(self.paths.insert(id, directory.clone())),

@@ -11,8 +11,8 @@ use tokio::io::{AsyncBufRead, AsyncRead, AsyncReadExt, BufReader};
 use super::Body;
 use crate::{Gate, refusal::Refusal};
 
-/// The largest body that can be judged, before and after it is decompressed.
-pub(super) const MAX_JUDGED: usize = 4 << 20;
+/// The largest body that can be inspected, both before and after decompression.
+pub(super) const MAX_INSPECTED_BODY: usize = 4 << 20;
 
 pub(super) const CHUNK: usize = 64 << 10;
 
@@ -37,7 +37,7 @@ pub(super) fn codings(headers: &HeaderMap) -> Vec<String> {
         .collect()
 }
 
-/// `None` if a compression is unknown. So are two, as what lies between them could be endless.
+/// `None` for an unknown encoding, or for stacked ones, whose intermediate output could be unbounded.
 pub(super) fn decompress(body: Reader, codings: &[String]) -> Option<Reader> {
     fn buffered(reader: impl AsyncRead + Send + 'static) -> Option<Reader> {
         Some(Box::pin(BufReader::with_capacity(CHUNK, reader)))
@@ -59,7 +59,7 @@ pub(super) fn decompress(body: Reader, codings: &[String]) -> Option<Reader> {
     }
 }
 
-/// A server that honours another charset would read other words than we do.
+/// Other charsets are rejected, because the server could decode the body differently from the gateway.
 fn is_utf8(headers: &HeaderMap) -> bool {
     let kinds = headers
         .get_all(header::CONTENT_TYPE)
@@ -76,32 +76,27 @@ fn is_utf8(headers: &HeaderMap) -> bool {
         })
 }
 
-/// Reads a request's body whole. Gives it to be sent, and its content if that can be had.
+/// Buffers a request body. Returns the body to forward, and its decoded content or why decoding failed.
 pub(super) async fn read(
     gate: &Gate,
     headers: &HeaderMap,
     body: Incoming,
 ) -> Result<(Body, Result<Bytes, Refusal>), Refusal> {
     let too_large = || {
-        Refusal::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            "its body has to be read to be judged, and is over 4 MiB",
-        )
+        Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "its body must be inspected, but is over 4 MiB")
     };
     let unreadable = |cause: &dyn std::fmt::Display| {
-        Refusal::new(
-            StatusCode::BAD_REQUEST,
-            format!("its body has to be read to be judged, and {cause}"),
-        )
+        Refusal::new(StatusCode::BAD_REQUEST, format!("its body must be inspected, but {cause}"))
     };
     let room = gate.bodies.clone().acquire_owned().await;
-    let collected = Limited::new(body, MAX_JUDGED).collect().await;
+    let collected = Limited::new(body, MAX_INSPECTED_BODY).collect().await;
     let sent = collected
         .map_err(|error| {
             if error.is::<LengthLimitError>() { too_large() } else { unreadable(&"is cut short") }
         })?
         .to_bytes();
-    let (codings, body) = (codings(headers), sent.clone());
+    let codings = codings(headers);
+    let body = sent.clone();
     let content = async {
         if !is_utf8(headers) {
             return Err(unreadable(&"its charset is not UTF-8"));
@@ -109,10 +104,10 @@ pub(super) async fn read(
             return Ok(body);
         }
         let reader = decompress(Box::pin(io::Cursor::new(body)), &codings);
-        let (reader, mut content) =
-            (reader.ok_or_else(|| unreadable(&"its compression is unknown"))?, Vec::new());
-        match reader.take(MAX_JUDGED as u64 + 1).read_to_end(&mut content).await {
-            Ok(..=MAX_JUDGED) => Ok(content.into()),
+        let reader = reader.ok_or_else(|| unreadable(&"its compression is unknown"))?;
+        let mut content = Vec::new();
+        match reader.take(MAX_INSPECTED_BODY as u64 + 1).read_to_end(&mut content).await {
+            Ok(..=MAX_INSPECTED_BODY) => Ok(content.into()),
             Ok(_) => Err(too_large()),
             Err(_) => Err(unreadable(&"cannot be decompressed")),
         }

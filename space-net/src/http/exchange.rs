@@ -1,4 +1,4 @@
-//! One request, from its judgement to its masked response.
+//! Handles one HTTP request, from the policy check to the masked response.
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -22,7 +22,7 @@ use tokio::time::timeout;
 use super::{Body, Session, body, mask, mcp, swap, upstream::Failure, websocket};
 use crate::{Masker, gate::MAX_REQUESTS, permit::OutboundRequest, refusal::Refusal};
 
-const INSPECTION: Duration = Duration::from_secs(60);
+const INSPECTOR_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long the body of a refused request is read.
 const DRAIN: Duration = Duration::from_secs(2);
 const OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
@@ -32,12 +32,12 @@ struct Examined {
     body: Option<Body>,
     /// The same, decompressed.
     content: Option<Bytes>,
-    /// As an [`OutboundRequest`] has it.
+    /// How many inspectors have allowed it. See [`OutboundRequest`].
     inspectors: Option<usize>,
 }
 
 impl Session {
-    /// An error ends the guest's connection, as the server has ended ours.
+    /// Handles a request. An error means that the server closed its connection, and closes the guest's too.
     pub(super) async fn answer(
         self: Arc<Self>,
         request: Request<Incoming>,
@@ -47,7 +47,8 @@ impl Session {
         attempt.path = Some(request.uri().path().into());
         attempt.query = request.uri().query().map(Into::into);
         let (head, body) = request.into_parts();
-        let (waits, mut unread) = (head.headers.contains_key(header::EXPECT), Some(body));
+        let waits = head.headers.contains_key(header::EXPECT);
+        let mut unread = Some(body);
         let refusal = match self.fault.clone() {
             Some(refusal) => refusal,
             None => match self.forward(head, &mut unread, &mut attempt).await {
@@ -59,7 +60,7 @@ impl Session {
                 }
             },
         };
-        // A client that is cut off as it sends may never read why.
+        // Drain the body first: a client that is reset while sending may never read the error response.
         if let Some(mut body) = unread.filter(|_| !waits) {
             let _ = timeout(DRAIN, async { while let Some(Ok(_)) = body.frame().await {} }).await;
         }
@@ -72,7 +73,8 @@ impl Session {
         unread: &mut Option<Incoming>,
         attempt: &mut Attempt,
     ) -> Result<Response<Body>, Failure> {
-        let (guard, gate) = (&self.guard, &self.guard.gate);
+        let guard = &self.guard;
+        let gate = &self.guard.gate;
         let room = gate
             .exchanges
             .clone()
@@ -142,7 +144,7 @@ impl Session {
                 let server = hyper::upgrade::on(&mut response);
                 let bridge =
                     websocket::bridge(client, server, masker.clone(), gate.clone(), permit.clone());
-                *lock(&self.sequel) = Some(Box::pin(bridge));
+                *lock(&self.websocket_relay) = Some(Box::pin(bridge));
             }
             StatusCode::SWITCHING_PROTOCOLS => {
                 return Err(Refusal::failed("the server switched protocols unasked").into());
@@ -161,19 +163,22 @@ impl Session {
         attempt: &mut Attempt,
         is_websocket: bool,
     ) -> Result<Examined, Refusal> {
-        let (guard, gate) = (&self.guard, &self.guard.gate);
+        let guard = &self.guard;
+        let gate = &self.guard.gate;
         let judged = |call: &Call| {
-            let (rules, question) = (gate.rules(), guard.question(Some(call)));
+            let rules = gate.rules();
+            let question = guard.question(Some(call));
             (rules.verdict(question).0, rules.inspectors(question))
         };
-        let (minds_tools, (effect, inspectors)) =
-            (gate.rules().minds_tools(guard.question(Some(call))), judged(call));
+        let minds_tools = gate.rules().minds_tools(guard.question(Some(call)));
+        let (effect, inspectors) = judged(call);
         let is_needed = minds_tools || effect != Effect::Deny && !inspectors.is_empty();
         let length = unread.as_ref().and_then(|body| body.size_hint().exact());
-        let is_small = length.is_some_and(|length| (1..=body::MAX_JUDGED as u64).contains(&length));
+        let is_small =
+            length.is_some_and(|length| (1..=body::MAX_INSPECTED_BODY as u64).contains(&length));
         if is_needed && is_websocket {
             return Err(Refusal::forbidden(
-                "its messages would escape a rule on tools, or an inspector",
+                "WebSocket messages cannot be checked by the tool rule or inspector that applies",
             ));
         }
         let Some(body) = unread.take_if(|_| is_needed || effect == Effect::Ask && is_small) else {
@@ -212,7 +217,7 @@ impl Session {
             let refused = |why: &str| {
                 Refusal::forbidden(format!("the operator's inspector refused it: {why}"))
             };
-            match timeout(INSPECTION, inspector.inspect(&inspection)).await {
+            match timeout(INSPECTOR_TIMEOUT, inspector.inspect(&inspection)).await {
                 Ok(Ok(Ruling::Allow)) => {}
                 Ok(Ok(Ruling::Refuse(reason))) => return Err(refused(&reason)),
                 Ok(Err(error)) => return Err(refused("it failed").because(error)),
@@ -229,7 +234,7 @@ impl Session {
     }
 }
 
-/// Every name in the request must be the one that was asked for.
+/// Checks that `Host` and the URI authority match the host that the guest connected to.
 fn check_target(head: &Parts, host: &str) -> Result<(), Refusal> {
     let path = head.uri.path();
     if head.method == Method::CONNECT || !(path.starts_with('/') || path == "*") {
@@ -249,7 +254,7 @@ fn check_target(head: &Parts, host: &str) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// All that a server may take the method to be.
+/// Every method that a server might apply: the real one, any method overrides, and `WEBSOCKET`.
 fn methods(head: &Parts, is_websocket: bool) -> Vec<String> {
     let headers = OVERRIDES.iter().flat_map(|name| head.headers.get_all(*name));
     let fields = head.uri.query().unwrap_or_default().split('&');

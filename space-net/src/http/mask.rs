@@ -26,7 +26,7 @@ pub(super) fn prepare(request: &mut HeaderMap) {
     }
 }
 
-/// A compressed body goes on decompressed.
+/// Masks a response's headers and body. A compressed body is forwarded decompressed.
 pub(super) fn response(
     response: Response<Incoming>,
     masker: Option<Masker>,

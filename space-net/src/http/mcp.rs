@@ -7,8 +7,8 @@ use serde::{
     de::{IgnoredAny, MapAccess, SeqAccess, Visitor},
 };
 
-/// What matters of a JSON value. Servers differ over repeated keys and over their case, so every
-/// reading is kept.
+/// The relevant parts of a JSON value. Servers treat duplicate keys and key case differently, so every
+/// possible interpretation is kept.
 #[derive(Default)]
 struct Found {
     text: Option<String>,
@@ -55,9 +55,10 @@ impl<'de> Visitor<'de> for Found {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut fields: A) -> Result<Self, A::Error> {
-        let (mut is_call, mut names) = (false, Vec::new());
+        let mut is_call = false;
+        let mut names = Vec::new();
         while let Some(key) = fields.next_key::<String>()? {
-            // Upper case, because Go takes a long s for an s.
+            // Compare in upper case, because Go's JSON decoder folds U+017F (long s) to `s`.
             match &*key.to_uppercase() {
                 "METHOD" => {
                     let method = fields.next_value::<Self>()?.text.unwrap_or_default();
@@ -74,7 +75,7 @@ impl<'de> Visitor<'de> for Found {
     }
 }
 
-/// `None` for a body that no server would take for JSON. One that some might, and we cannot, is an error.
+/// The tools called. `None` if the body is clearly not JSON; an error if it may be but does not parse.
 pub(super) fn tools(body: &[u8]) -> Result<Option<Vec<String>>, String> {
     match body.trim_ascii_start() {
         [] => Ok(Some(Vec::new())),

@@ -32,7 +32,7 @@ const MAX_HEAD: u32 = 64 << 10;
 const MAX_HEADERS: usize = 256;
 /// How many requests one HTTP/2 connection may have open.
 const MAX_STREAMS: u32 = 128;
-/// How much of each request's body HTTP/2 holds on its way, and of each response's.
+/// HTTP/2 flow-control windows per stream: for request bodies, and for response bodies.
 const WINDOWS: [u32; 2] = [256 << 10, 1 << 20];
 
 type Body = UnsyncBoxBody<Bytes, io::Error>;
@@ -52,10 +52,10 @@ struct Session {
     /// What its requests have in common.
     attempt: Attempt,
     upstream: Upstream,
-    /// The answer to every request, which has been logged.
+    /// If set, every request gets this refusal. It is already in the audit log.
     fault: Option<Refusal>,
-    /// The WebSocket that the connection has become.
-    sequel: Mutex<Option<BoxFuture<'static, ()>>>,
+    /// The WebSocket relay to run after an upgrade.
+    websocket_relay: Mutex<Option<BoxFuture<'static, ()>>>,
 }
 
 /// `socket` is a connection to the server that has been made already.
@@ -67,10 +67,12 @@ pub(crate) async fn serve(
     socket: Option<Socket>,
     fault: Option<Refusal>,
 ) {
-    let (tasks, client) = (Tasks::default(), TokioIo::new(client));
+    let tasks = Tasks::default();
+    let client = TokioIo::new(client);
     let _end = tasks.0.clone().drop_guard();
     let upstream = Upstream::new(guard.clone(), tasks.clone(), attempt.tls, is_h2, socket);
-    let session = Arc::new(Session { guard, attempt, upstream, fault, sequel: Mutex::default() });
+    let session =
+        Arc::new(Session { guard, attempt, upstream, fault, websocket_relay: Mutex::default() });
     let service = service_fn(|request| session.clone().answer(request));
     let served = if is_h2 {
         let mut server = http2::Builder::new(tasks);
@@ -96,6 +98,6 @@ pub(crate) async fn serve(
         let refusal = Refusal::forbidden("it is not HTTP, or its head is over the limit");
         session.guard.gate.refuse(&session.attempt, &refusal.because(error));
     }
-    let sequel = lock(&session.sequel).take();
-    futures::future::OptionFuture::from(sequel).await;
+    let websocket_relay = lock(&session.websocket_relay).take();
+    futures::future::OptionFuture::from(websocket_relay).await;
 }

@@ -31,7 +31,7 @@ pub(super) struct Wanted {
     added: Vec<(String, String)>,
 }
 
-/// Servers keep these others, and show them later, perhaps in a form that no mask knows.
+/// Whether a header may carry a secret. Servers store the excluded ones and may echo them unmaskably.
 fn can_authenticate(name: &HeaderName) -> bool {
     let name = name.as_str();
     !(matches!(name, "host" | "user-agent" | "referer" | "origin" | "x-request-id")
@@ -89,7 +89,8 @@ fn replace(
     *room = room
         .checked_sub(growth)
         .ok_or_else(|| Refusal::forbidden("its headers have too many placeholders"))?;
-    let (mut swapped, mut done) = (Zeroizing::new(Vec::with_capacity(text.len() + growth)), 0);
+    let mut swapped = Zeroizing::new(Vec::with_capacity(text.len() + growth));
+    let mut done = 0;
     for (start, end, value) in &found {
         swapped.extend(text.get(done..*start).unwrap_or_default().iter().chain(*value));
         done = *end;

@@ -23,7 +23,7 @@ use crate::{
 
 pub(super) enum Failure {
     Refused(Refusal),
-    /// The server closed a connection that had been kept. Clients know when to try again after that.
+    /// The server closed a reused keep-alive connection. The client decides whether to retry.
     HungUp,
 }
 
@@ -99,7 +99,7 @@ impl Upstream {
         }
     }
 
-    /// Also says whether it has been used before.
+    /// Returns a connection to the server, and whether it is a reused one.
     async fn sender(&self) -> Result<(Sender, bool), Refusal> {
         let mut pool = self.pool.lock().await;
         if let Some(sender) = pool.two.clone().filter(|sender| !sender.is_closed()) {
@@ -121,7 +121,8 @@ impl Upstream {
     }
 
     async fn connect(&self, socket: Option<Socket>) -> Result<Sender, Refusal> {
-        let (gate, destination) = (&self.guard.gate, self.guard.destination(!self.is_tls).await?);
+        let gate = &self.guard.gate;
+        let destination = self.guard.destination(!self.is_tls).await?;
         let Socket { stream, room } =
             match socket.filter(|_| destination.proxy_authorization().is_none()) {
                 Some(socket) => socket,

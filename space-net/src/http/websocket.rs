@@ -1,4 +1,4 @@
-//! The one upgrade that is carried. Any other would take later requests out of sight.
+//! WebSocket, the only allowed HTTP upgrade. Any other would hide later requests from the gateway.
 
 use std::{io, sync::Arc};
 
@@ -14,7 +14,7 @@ use crate::{Gate, Masker, permit::Permit};
 const FINAL: u8 = 0x80;
 const CONTROL: u8 = 0x08;
 
-/// Removes any other offer to upgrade, and says whether this one is made.
+/// Strips any `Upgrade` header other than WebSocket. Returns whether a WebSocket is requested.
 pub(super) fn keep_only(headers: &mut HeaderMap) -> bool {
     let offers: Vec<_> = headers.get_all(header::UPGRADE).iter().collect();
     let is_offered =

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// The encodings of a shorter secret would turn up by chance.
-const LEAST_ENCODED: usize = 6;
+const MIN_ENCODED_LEN: usize = 6;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 /// The forms of one secret: first itself, then as in a URL, in JSON, and at each offset in Base64.
@@ -33,7 +33,8 @@ enum Forms {
 impl Mask {
     /// Of a secret that is not empty.
     pub fn new(secret: &Secret) -> Self {
-        let (value, mut forms) = (secret.expose(), vec![Zeroizing::new(secret.expose().to_vec())]);
+        let value = secret.expose();
+        let mut forms = vec![Zeroizing::new(secret.expose().to_vec())];
         let json = |escaped: &[u8]| {
             let mut text = Vec::with_capacity(2 * value.len());
             for byte in value {
@@ -48,7 +49,7 @@ impl Mask {
             );
             text.as_bytes()[(offset * 4).div_ceil(3)..(offset + value.len()) * 4 / 3].to_vec()
         };
-        if value.len() >= LEAST_ENCODED {
+        if value.len() >= MIN_ENCODED_LEN {
             let url = percent_encode(value, ESCAPED).to_string().into_bytes();
             for form in [url, json(b"\"\\"), json(b"\"\\/"), base64(0), base64(1), base64(2)]
                 .map(Zeroizing::new)
@@ -101,7 +102,8 @@ impl Mask {
             Forms::Unknown(fingerprint) => return fingerprint.find(data, spans),
         };
         for form in forms {
-            let (finder, mut from) = (memmem::Finder::new(&form[..]), 0);
+            let finder = memmem::Finder::new(&form[..]);
+            let mut from = 0;
             while let Some(at) = finder.find(&data[from..]) {
                 spans.push((from + at, from + at + form.len()));
                 from += at + 1;
@@ -116,14 +118,14 @@ impl fmt::Debug for Mask {
     }
 }
 
-/// Masks a stream. It holds back the last word of what has come, so a line or an event is not delayed.
-/// To hold back only what begins a secret would let a guest guess that one byte at a time.
+/// Masks a stream. It buffers only the trailing word, so complete lines and events are not delayed.
+/// Buffering only prefixes of a secret would let a guest guess the secret one byte at a time.
 #[derive(Clone)]
 pub struct Masker {
     masks: Vec<Arc<Mask>>,
-    /// Has the secrets that go to its host while the stream lasts.
+    /// A watch on the sent secrets, and the host to filter by, to pick up secrets sent during the stream.
     source: Option<(watch::Receiver<SentSecrets>, String)>,
-    /// Those that it has taken from there. It forgets none.
+    /// The fingerprints already taken from `source`. None is ever removed.
     seen: Vec<Fingerprint>,
     held: Bytes,
     /// The parts of `held` that belong to secrets which have been found.
@@ -142,7 +144,7 @@ impl Masker {
         Self { masks, source: None, seen: Vec::new(), held: Bytes::new(), covered: Vec::new() }
     }
 
-    /// For all that has gone to `host`, and all that will.
+    /// A masker for every secret sent to `host`, including those that are sent later.
     pub(crate) fn following(masks: &Masks, host: &str) -> Self {
         let mut sent = masks.sent.subscribe();
         sent.mark_changed();
@@ -170,7 +172,8 @@ impl Masker {
             self.masks.iter().for_each(|mask| mask.find(data, &mut spans));
             spans
         };
-        let (mut spans, breaks) = (find(&data), wrapping::breaks(&data));
+        let mut spans = find(&data);
+        let breaks = wrapping::breaks(&data);
         if !breaks.is_empty() {
             spans.extend(wrapping::find_across(&data, &breaks, find));
         }
@@ -238,7 +241,7 @@ impl Masker {
     }
 }
 
-/// Follows the messages of gRPC, none of which may be held back in part.
+/// Tracks gRPC message boundaries, so that the end of a complete message is never left buffered.
 #[derive(Default)]
 pub(crate) struct Messages {
     head: Vec<u8>,
@@ -340,7 +343,8 @@ mod tests {
 
     #[test]
     fn a_message_of_grpc_is_not_held_back() {
-        let (mut masker, grpc) = (masker(&["secret".into()]), &mut Some(Messages::default()));
+        let mut masker = masker(&["secret".into()]);
+        let grpc = &mut Some(Messages::default());
         let mut push = |data: &'static [u8]| -> Vec<u8> {
             masker
                 .frames(Some(Frame::data(data.into())), grpc)
@@ -354,19 +358,20 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, failure_persistence: None, ..Default::default() })]
-        #[test]
-        fn the_cuts_between_chunks_make_no_difference(secrets in vec("[ab]{1,5}", 1..3), chunks in vec("[abc]{0,4}", 0..8)) {
-            let (text, masker) = (chunks.concat(), masker(&secrets));
-            let is_covered = |at: usize| secrets.iter().any(|secret| {
-                (at.saturating_sub(secret.len() - 1)..=at).any(|start| text[start..].starts_with(secret))
-            });
-            let expected: Vec<_> = text.bytes().enumerate().map(|(at, byte)| if is_covered(at) { b'*' } else { byte }).collect();
-            for mut masker in [from_fingerprints(&masker), masker] {
-                let mut masked: Vec<_> = chunks.iter().flat_map(|chunk| masker.push(chunk.clone().into(), false)).collect();
-                masked.extend(masker.push(Bytes::new(), true));
-                prop_assert_eq!(&masked, &expected);
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, failure_persistence: None, ..Default::default() })]
+            #[test]
+            fn the_cuts_between_chunks_make_no_difference(secrets in vec("[ab]{1,5}", 1..3), chunks in vec("[abc]{0,4}", 0..8)) {
+    let text = chunks.concat();
+    let masker = masker(&secrets);
+                let is_covered = |at: usize| secrets.iter().any(|secret| {
+                    (at.saturating_sub(secret.len() - 1)..=at).any(|start| text[start..].starts_with(secret))
+                });
+                let expected: Vec<_> = text.bytes().enumerate().map(|(at, byte)| if is_covered(at) { b'*' } else { byte }).collect();
+                for mut masker in [from_fingerprints(&masker), masker] {
+                    let mut masked: Vec<_> = chunks.iter().flat_map(|chunk| masker.push(chunk.clone().into(), false)).collect();
+                    masked.extend(masker.push(Bytes::new(), true));
+                    prop_assert_eq!(&masked, &expected);
+                }
             }
         }
-    }
 }

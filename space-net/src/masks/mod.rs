@@ -26,14 +26,14 @@ use crate::fingerprint::Fingerprint;
 /// How many values of one secret are masked: those that were sent last. A guest cannot push those of
 /// another secret out.
 const MAX_VALUES: usize = 64;
-/// How many seconds the time of a value may be behind, so that few requests write to the store.
+/// How stale a value's last-sent time may get, in seconds. This keeps writes to the store rare.
 const TIME_SLACK: u64 = 600;
 /// How many hosts and ports one value may go to.
 const MAX_SERVERS: usize = 1024;
-/// How long a request waits for what other nodes have sent. They can note nothing while the store is away.
+/// Timeout for reloading a shared store. While that is down, other nodes cannot add secrets to it.
 const TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The fingerprints of the values that have been sent. It has no value.
+/// Fingerprints of the secrets that have been sent. The values themselves are never serialized.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct SentSecrets(Vec<Sent>);
@@ -83,11 +83,11 @@ impl SentSecrets {
         has_grown
     }
 
-    /// Says whether it was recent enough to be kept.
+    /// Adds an entry, evicting the oldest of that name if at the limit. Returns `false` if it is too old.
     fn add(&mut self, sent: Sent) -> bool {
-        let namesakes = self.0.iter().enumerate().filter(|(_, it)| it.name == sent.name);
-        if namesakes.clone().count() >= MAX_VALUES
-            && let Some((place, oldest)) = namesakes.min_by_key(|(_, it)| it.time)
+        let same_name = self.0.iter().enumerate().filter(|(_, it)| it.name == sent.name);
+        if same_name.clone().count() >= MAX_VALUES
+            && let Some((place, oldest)) = same_name.min_by_key(|(_, it)| it.time)
         {
             if oldest.time > sent.time {
                 return false;
@@ -124,13 +124,14 @@ impl SentSecrets {
         servers.any(|server| server.0 == host && port.is_none_or(|port| port == server.1))
     }
 
-    /// Says whether there is anything new to store.
+    /// Records that a secret is sent to `server`. Returns whether there is a change to persist.
     fn note(&mut self, server: &(String, u16), name: &str, secret: &Secret) -> Result<bool> {
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         // Later than all others, whatever the clocks of other hosts have said.
         let time = self.0.iter().map(|it| it.time.saturating_add(1)).fold(now, u64::max);
         let Some(known) = self.0.iter_mut().rfind(|it| it.name == name && it.is_of(secret)) else {
-            let (mask, servers) = (Mask::new(secret), [server.clone()].into());
+            let mask = Mask::new(secret);
+            let servers = [server.clone()].into();
             let fingerprint = mask.fingerprint();
             self.add(Sent {
                 name: name.into(),
@@ -154,7 +155,7 @@ impl SentSecrets {
     }
 }
 
-/// Where [`Masks`] outlive their process.
+/// Persistent storage for [`Masks`].
 #[async_trait]
 pub trait MaskStore: fmt::Debug + Send + Sync {
     /// All that is stored.
@@ -167,7 +168,7 @@ pub trait MaskStore: fmt::Debug + Send + Sync {
     fn is_shared(&self) -> bool;
 }
 
-/// What the gates of one line of sandboxes mask. By default it is in memory alone.
+/// The masks shared by the gates of one lineage. By default they are kept only in memory.
 #[derive(Debug, Default)]
 pub struct Masks {
     pub(crate) sent: watch::Sender<SentSecrets>,
@@ -189,12 +190,12 @@ impl Masks {
         self.sent.borrow().clone()
     }
 
-    /// Takes in what is stored already.
+    /// Merges in entries that are already persisted.
     pub fn absorb(&self, stored: &SentSecrets) {
         self.sent.send_if_modified(|sent| sent.merge(stored));
     }
 
-    /// Reads the store, unless this process has all that it has.
+    /// Loads the store on first use, and reloads it (best effort) if other processes write to it too.
     pub async fn catch_up(&self) -> Result<()> {
         let Some(store) = &self.store else { return Ok(()) };
         if !self.is_loaded.load(SeqCst) {
@@ -208,7 +209,7 @@ impl Masks {
         Ok(())
     }
 
-    /// Masks what another line has sent too.
+    /// Adds and persists the sent secrets of another lineage.
     pub async fn inherit(&self, other: &SentSecrets) -> Result<()> {
         self.catch_up().await?;
         self.sent.send_if_modified(|sent| self.mark(sent.merge(other)));
@@ -258,7 +259,8 @@ mod tests {
 
     #[test]
     fn a_merge_keeps_the_values_that_were_sent_last() {
-        let (server, mut sent) = (("a.test".to_owned(), 443), SentSecrets::default());
+        let server = ("a.test".to_owned(), 443);
+        let mut sent = SentSecrets::default();
         let mut early = sent.clone();
         for n in 0..2 * MAX_VALUES {
             sent.note(&server, "TOKEN", &format!("value {n}").as_str().into()).unwrap();

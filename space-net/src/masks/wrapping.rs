@@ -10,7 +10,8 @@ const BREAKS: [&[u8]; 4] = [b"\r\n", b"\n", br"\r\n", br"\n"];
 /// Each break that follows a whole line. The last may be cut short by the end of `data`.
 pub(super) fn breaks(data: &[u8]) -> Vec<Range<usize>> {
     let is_base64 = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+/-_".contains(byte);
-    let (mut found, mut at) = (Vec::new(), 0);
+    let mut found = Vec::new();
+    let mut at = 0;
     while at < data.len() {
         let line = data[at..].iter().take_while(is_base64).count();
         at += line;
@@ -32,7 +33,9 @@ pub(super) fn find_across(
     find: impl Fn(&[u8]) -> Vec<(usize, usize)>,
 ) -> Vec<(usize, usize)> {
     // Where each line after the first starts, without the breaks and with them.
-    let (mut joined, mut starts, mut from) = (Vec::new(), Vec::new(), 0);
+    let mut joined = Vec::new();
+    let mut starts = Vec::new();
+    let mut from = 0;
     for gap in breaks {
         joined.extend_from_slice(&data[from..gap.start]);
         starts.push((joined.len(), gap.end));

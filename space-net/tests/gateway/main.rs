@@ -88,7 +88,8 @@ impl Rig {
     }
 
     async fn with(policy: Policy, hooks: Hooks) -> Self {
-        let (origin, logs) = (Origin::start(TOKEN).await.unwrap(), tempfile::tempdir().unwrap());
+        let origin = Origin::start(TOKEN).await.unwrap();
+        let logs = tempfile::tempdir().unwrap();
         let ports = vec![
             (443, origin.https),
             (80, origin.http),
@@ -131,8 +132,10 @@ impl Rig {
     }
 
     fn connect(&self, host: &str, port: u16) -> DuplexStream {
-        let ((ours, theirs), host) = (tokio::io::duplex(256 << 10), host.to_owned());
-        let (gate, authority) = (self.gate.clone(), self.authority.clone());
+        let (ours, theirs) = tokio::io::duplex(256 << 10);
+        let host = host.to_owned();
+        let gate = self.gate.clone();
+        let authority = self.authority.clone();
         tokio::spawn(async move { gate.carry(&authority, &host, port, theirs).await });
         ours
     }
@@ -143,7 +146,8 @@ impl Rig {
     }
 
     async fn client(&self, host: &str, port: u16, is_h2: bool) -> Client {
-        let (stream, protocol) = (self.connect(host, port), if is_h2 { "h2" } else { "http/1.1" });
+        let stream = self.connect(host, port);
+        let protocol = if is_h2 { "h2" } else { "http/1.1" };
         match port {
             80 | 8080 => Client::new(stream, is_h2).await.unwrap(),
             _ => Client::new(secure(stream, host, &self.roots(), protocol).await.unwrap(), is_h2)

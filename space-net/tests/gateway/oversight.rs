@@ -77,7 +77,8 @@ async fn a_wait_ends_with_its_time_its_client_or_its_rule() {
 #[tokio::test]
 async fn another_protocol_is_asked_about_as_a_whole() {
     let rig = Rig::new(Policy::new().ask_unmatched()).await;
-    let (mut client, mut heard) = (rig.connect(API, 8080), [0; 8]);
+    let mut client = rig.connect(API, 8080);
+    let mut heard = [0; 8];
     client.write_all(b"\x01\r\n").await.unwrap();
     let (approval, sender) = rig.question().await;
     assert_eq!(

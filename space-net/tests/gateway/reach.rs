@@ -115,7 +115,8 @@ async fn the_name_asked_for_sni_and_host_must_agree() {
         "GET http://other.example.test/echo HTTP/1.1\r\nHost: api.example.test",
         "\r\nGET /echo HTTP/1.1\r\nHost: api.example.test\r\nHost: b",
     ] {
-        let (mut stream, mut status) = (rig.connect(API, 80), [0; 12]);
+        let mut stream = rig.connect(API, 80);
+        let mut status = [0; 12];
         stream.write_all(format!("{head}\r\n\r\n").as_bytes()).await.unwrap();
         stream.read_exact(&mut status).await.unwrap();
         assert_eq!(&status, b"HTTP/1.1 421");
@@ -134,7 +135,8 @@ async fn tls_is_opened_only_where_a_rule_needs_it_and_the_server_is_verified() {
     .await;
     let trusts =
         async |host, roots: &str| secure(rig.connect(host, 443), host, roots, "h2").await.is_ok();
-    let (ours, theirs) = (rig.authority.certificate(), &rig.gateway.extra_roots());
+    let ours = rig.authority.certificate();
+    let theirs = &rig.gateway.extra_roots();
     assert!(trusts("cdn.example.test", theirs).await && !trusts("cdn.example.test", ours).await);
     assert!(trusts(API, ours).await && !trusts(API, theirs).await);
 
@@ -167,12 +169,11 @@ async fn the_ceiling_and_the_policy_must_both_permit() {
 
 #[tokio::test]
 async fn a_server_may_speak_first_and_a_client_may_close_its_half() {
-    let (rig, listener) = (
-        Rig::new(Policy::new().allow(Rule::host(API).port(22))).await,
-        TcpListener::bind("127.0.0.1:0").await.unwrap(),
-    );
+    let rig = Rig::new(Policy::new().allow(Rule::host(API).port(22))).await;
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     rig.internet.ports.lock().unwrap().push((22, listener.local_addr().unwrap()));
-    let (mut client, mut heard) = (rig.connect(API, 22), [0; 5]);
+    let mut client = rig.connect(API, 22);
+    let mut heard = [0; 5];
     let mut server = listener.accept().await.unwrap().0;
     server.write_all(b"hello").await.unwrap();
     client.read_exact(&mut heard).await.unwrap();
@@ -189,10 +190,8 @@ async fn a_server_may_speak_first_and_a_client_may_close_its_half() {
 
 #[tokio::test]
 async fn a_proxy_is_used_but_for_what_is_exempt_or_private() {
-    let (rig, listener) = (
-        Rig::new(Policy::new().allow("*").deny(opened().methods(["PUT"]))).await,
-        TcpListener::bind("127.0.0.1:0").await.unwrap(),
-    );
+    let rig = Rig::new(Policy::new().allow("*").deny(opened().methods(["PUT"]))).await;
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     rig.internet.ports.lock().unwrap().push((3128, listener.local_addr().unwrap()));
     let network = Network::new()
         .extra_ca(rig.origin.authority())
@@ -201,11 +200,13 @@ async fn a_proxy_is_used_but_for_what_is_exempt_or_private() {
     rig.gateway.configure(network.clone()).await.unwrap();
     expect(rig.fetch(get("https://missing.example.test/")).await, 502, "is not found");
     rig.gateway.configure(network.proxy_resolves()).await.unwrap();
-    let (https, http, (sender, mut heads)) =
-        (rig.origin.https, rig.origin.http, mpsc::unbounded_channel());
+    let https = rig.origin.https;
+    let http = rig.origin.http;
+    let (sender, mut heads) = mpsc::unbounded_channel();
     tokio::spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
-            let (mut client, mut head) = (BufReader::new(client), String::new());
+            let mut client = BufReader::new(client);
+            let mut head = String::new();
             while client.read_line(&mut head).await.unwrap() > 2 {}
             let mut server =
                 TcpStream::connect(if head.starts_with("CONNECT") { https } else { http })

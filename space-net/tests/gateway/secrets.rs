@@ -185,7 +185,8 @@ async fn a_grant_ends_with_its_loan_its_time_or_a_revocation() {
         rig.gate.set_rights(&rights);
     };
     expect(rig.fetch(with_token("/echo")).await, 403, "needs a grant");
-    let (first, second) = (rig.gate.lend("TOKEN"), rig.gate.lend("TOKEN"));
+    let first = rig.gate.lend("TOKEN");
+    let second = rig.gate.lend("TOKEN");
     rig.gate.end_loan(first);
     let mut events = stream().await;
     rig.gate.end_loan(second);

@@ -29,10 +29,8 @@ pub(crate) async fn websocket_is_forbidden(rig: &Rig) -> bool {
 
 #[tokio::test]
 async fn but_for_the_credential_the_bytes_are_the_same_both_ways() {
-    let (rig, listener) = (
-        Rig::new(Policy::new().allow(opened().port(81).secret("TOKEN").plain_http())).await,
-        TcpListener::bind("127.0.0.1:0").await.unwrap(),
-    );
+    let rig = Rig::new(Policy::new().allow(opened().port(81).secret("TOKEN").plain_http())).await;
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     rig.internet.ports.lock().unwrap().push((81, listener.local_addr().unwrap()));
     rig.gate.bind("TOKEN", TOKEN.into()).unwrap();
     let sent = format!(
@@ -42,15 +40,17 @@ async fn but_for_the_credential_the_bytes_are_the_same_both_ways() {
     );
     let answer =
         "HTTP/1.1 299 Quite Fine\r\nsEt-Cookie: a\r\nSet-Cookie: b\r\nContent-Length: 2\r\n\r\nok";
-    let (mut client, mut server) = (rig.connect(API, 81), None);
+    let mut client = rig.connect(API, 81);
+    let mut server = None;
     for _ in 0..2 {
         client.write_all(sent.as_bytes()).await.unwrap();
         if server.is_none() {
             server = Some(listener.accept().await.unwrap().0);
         }
-        let (server, expected) =
-            (server.as_mut().unwrap(), sent.replacen(BEARER, &format!("Bearer {TOKEN}"), 1));
-        let (mut got, mut back) = (vec![0; expected.len()], vec![0; answer.len()]);
+        let server = server.as_mut().unwrap();
+        let expected = sent.replacen(BEARER, &format!("Bearer {TOKEN}"), 1);
+        let mut got = vec![0; expected.len()];
+        let mut back = vec![0; answer.len()];
         server.read_exact(&mut got).await.unwrap();
         server.write_all(answer.as_bytes()).await.unwrap();
         client.read_exact(&mut back).await.unwrap();
@@ -139,8 +139,8 @@ async fn events_websockets_and_large_bodies_stream() {
 async fn a_change_cuts_what_it_no_longer_permits_and_nothing_else() {
     for (rule, is_h2) in [(Rule::host(API), false), (opened(), false), (opened(), true)] {
         let rig = Rig::new(Policy::new().allow(rule.clone())).await;
-        let (mut idle, mut client) =
-            (rig.client(API, 443, is_h2).await, rig.client(API, 443, is_h2).await);
+        let mut idle = rig.client(API, 443, is_h2).await;
+        let mut client = rig.client(API, 443, is_h2).await;
         expect(idle.text(get("/echo")).await.unwrap(), 200, "GET");
         let mut events = client.send(get("/events")).await.unwrap().into_data_stream();
         events.next().await.unwrap().unwrap();

@@ -65,7 +65,9 @@ impl<'a> Frame<'a> {
             _ => {}
         }
         let mut rest = input;
-        let (kind, stream, length) = (rest.get_u8(), rest.get_u32_le(), rest.get_u32_le() as usize);
+        let kind = rest.get_u8();
+        let stream = rest.get_u32_le();
+        let length = rest.get_u32_le() as usize;
         if length > MAX_PAYLOAD {
             return Parsed::Garbage;
         }

@@ -148,7 +148,9 @@ impl Listener {
             };
             let answer = {
                 let state = channel.lock();
-                let (tag, received, nonce) = (state.terms.tag, state.received, hello.nonce);
+                let tag = state.terms.tag;
+                let received = state.received;
+                let nonce = hello.nonce;
                 Greeting {
                     version: VERSION,
                     capabilities: CAPABILITIES,
@@ -168,7 +170,9 @@ impl Listener {
 
     fn replace(&mut self, hello: &Greeting) -> io::Result<Channel> {
         // Stale payload may imitate a greeting, but cannot know a tag that is chosen only now.
-        let (id, capabilities, tag) = (hello.session, hello.capabilities, random()?);
+        let id = hello.session;
+        let capabilities = hello.capabilities;
+        let tag = random()?;
         let channel = Channel::new(Session::new(Terms { id, tag, capabilities, is_host: false }));
         if let Some(old) = self.current.replace(channel.clone()) {
             old.close(Arc::new(LinkError::SessionEnded));

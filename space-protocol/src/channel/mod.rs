@@ -36,7 +36,7 @@ pub type Reason = Arc<dyn std::error::Error + Send + Sync>;
 #[derive(Clone, Debug)]
 pub struct Channel {
     session: Arc<Mutex<Session>>,
-    /// The term that it was lent in, if it was.
+    /// For a handle from `lend`, the number of recalls at that time. The next recall invalidates it.
     lease: Option<u64>,
 }
 
@@ -66,8 +66,8 @@ impl Channel {
         self.lock().term
     }
 
-    /// To the handles that have been lent, the session ends with `reason`. To the peer, their streams
-    /// are dropped. All other streams go on.
+    /// Invalidates all handles from [`lend`](Self::lend), and fails their streams with `reason`. The peer
+    /// sees those streams closed. Other streams are not affected.
     pub fn recall(&self, reason: Reason) {
         self.lock().recall(reason);
     }

@@ -117,7 +117,7 @@ pub(super) struct Session {
     acceptor: Option<Waker>,
     pub(super) closed: Option<Reason>,
     pub(super) term: u64,
-    /// Why the last term ended.
+    /// The reason given to the last recall.
     recalled: Option<Reason>,
 }
 
@@ -261,7 +261,7 @@ impl Session {
         Ok(())
     }
 
-    /// Why it is over for a handle with this lease, if it is.
+    /// The reason that a handle with this lease is unusable (recalled or closed), if it is.
     pub(super) fn end(&self, lease: Option<u64>) -> Option<&Reason> {
         let is_recalled = lease.is_some_and(|term| term != self.term);
         self.recalled.as_ref().filter(|_| is_recalled).or(self.closed.as_ref())
@@ -322,7 +322,8 @@ impl Session {
                 None => wait(&mut stream.reader, cx),
             };
         }
-        let (before, taken) = (stream.unread.len(), take(&mut stream.unread));
+        let before = stream.unread.len();
+        let taken = take(&mut stream.unread);
         stream.owed += before - stream.unread.len();
         if stream.owed >= WINDOW as usize / 4 {
             let owed = u32::try_from(std::mem::take(&mut stream.owed)).unwrap_or(WINDOW);
@@ -462,7 +463,8 @@ mod tests {
 
     #[test]
     fn a_guest_opens_only_as_many_streams_as_are_admitted() {
-        let (mut session, mut input) = (Session { room: 2, ..host() }, BytesMut::new());
+        let mut session = Session { room: 2, ..host() };
+        let mut input = BytesMut::new();
         for round in 0..2 {
             (0..5).for_each(|n| Frame::Open(round * 10 + n * 2).encode(7, &mut input));
             session.receive(&mut input).unwrap();

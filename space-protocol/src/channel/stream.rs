@@ -44,7 +44,8 @@ impl Stream {
 
     /// Waits until the peer has dropped the stream, or it has failed. One task at a time can.
     pub fn abandoned(&self) -> impl Future<Output = ()> + use<> {
-        let (channel, id) = (self.channel.clone(), self.id);
+        let channel = self.channel.clone();
+        let id = self.id;
         std::future::poll_fn(move |cx| channel.lock().poll_abandoned(id, cx))
     }
 }

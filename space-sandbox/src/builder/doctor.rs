@@ -80,7 +80,7 @@ impl RuntimeBuilder {
             "storage" | "favordynmods" | "nx_huge_pages" | "aslr" => true,
             _ => subject
                 .parse()
-                .is_ok_and(|it| it != Wall::Landlock && !self.least_walls.contains(&it)),
+                .is_ok_and(|it| it != Wall::Landlock && !self.required_walls.contains(&it)),
         }
     }
 

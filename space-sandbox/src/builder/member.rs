@@ -8,7 +8,7 @@ use space_engine::home::HomeSettings;
 
 use super::{
     Member, RuntimeBuilder,
-    open::{Home, Opened, belongs_to_a_node, to_keep},
+    open::{Home, Opened, node_home_error, settings_to_persist},
 };
 
 impl RuntimeBuilder {
@@ -29,10 +29,10 @@ impl RuntimeBuilder {
 
     async fn open_control_plane(self, cluster: Cluster, home: Home) -> Result<Opened> {
         if home.stored.settings.membership.is_some() {
-            return Err(belongs_to_a_node(&home.path));
+            return Err(node_home_error(&home.path));
         }
         // It runs no VM, so what it was told to require is for its nodes.
-        let required = Requirement { level: self.least_isolation, walls: self.least_walls };
+        let required = Requirement { level: self.required_isolation, walls: self.required_walls };
         let settings =
             ControlSettings { home: home.path, home_lock: home.lock, notes: self.notes, required };
         Ok((ControlPlane::open(cluster, settings).await?, None))
@@ -41,19 +41,22 @@ impl RuntimeBuilder {
     async fn open_node(mut self, cluster: Cluster, name: &str, home: Home) -> Result<Opened> {
         let Home { path, lock, state, stored } = home;
         let name = name.parse()?;
-        // A home that Kubernetes has made is for all to read.
+        // Kubernetes creates the directory world-readable, so restrict it.
         fs::set_permissions(&path, PermissionsExt::from_mode(0o700))?;
         let earlier = stored.settings.membership.clone();
         let joining =
             Joining::connect(cluster, &name, earlier.clone().map(|(_, node)| node)).await?;
         if earlier.is_some_and(|earlier| earlier != joining.membership()) {
-            return Err(belongs_to_a_node(&path));
+            return Err(node_home_error(&path));
         }
 
         self.hooks.lease = Some(joining.lease());
         self.notes.get_or_insert_with(|| joining.notes());
         let settings = self.engine_settings(path, lock, &stored).await?;
-        let kept = HomeSettings { membership: Some(joining.membership()), ..to_keep(&settings) };
+        let kept = HomeSettings {
+            membership: Some(joining.membership()),
+            ..settings_to_persist(&settings)
+        };
         let network = settings.network.clone();
         let node = joining.open(settings).await?;
         stored.update(&*state, kept).await?;

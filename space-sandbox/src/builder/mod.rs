@@ -80,8 +80,8 @@ pub struct RuntimeBuilder {
     disk_budget: Option<Option<Size>>,
     memory_budget: Option<Option<Size>>,
     pool_budget: Option<Option<Size>>,
-    least_isolation: Option<IsolationLevel>,
-    least_walls: Vec<Wall>,
+    required_isolation: Option<IsolationLevel>,
+    required_walls: Vec<Wall>,
     disk_rate: Option<Size>,
     guest_timeout: Option<Duration>,
     cache_limit: Option<Size>,
@@ -192,14 +192,14 @@ impl RuntimeBuilder {
     /// A control plane requires this, and the [walls](Self::require_walls), of every node. It places
     /// nothing on one that falls short, and refuses its clients while there is one.
     pub fn require(mut self, level: IsolationLevel) -> Self {
-        self.least_isolation = Some(level);
+        self.required_isolation = Some(level);
         self
     }
 
     /// Refuses to open unless each VMM can be put under all these kinds of confinement. Without
     /// this, it gets those that the host allows, and [`doctor`](Self::doctor) says which. Some need root.
     pub fn require_walls(mut self, walls: &[Wall]) -> Self {
-        self.least_walls.extend(walls);
+        self.required_walls.extend(walls);
         self
     }
 
@@ -244,7 +244,7 @@ impl RuntimeBuilder {
     }
 
     /// Shows `inspector` each permitted request that `scope` matches, as a `deny` rule would, whatever
-    /// the policy says. What it could not be shown is refused: other protocols, WebSockets, and bodies over 4 MiB.
+    /// the policy says. Traffic it cannot inspect is refused: non-HTTP, WebSockets, bodies over 4 MiB.
     pub fn inspector(mut self, scope: impl Into<Rule>, inspector: Arc<dyn Inspector>) -> Self {
         self.hooks.inspectors.push((scope.into(), inspector));
         self
@@ -301,7 +301,7 @@ impl RuntimeBuilder {
         use space_api::http::{Address, SOCKET};
 
         use crate::connect::{Connect, Hooks};
-        if !self.least_walls.is_empty() {
+        if !self.required_walls.is_empty() {
             let message = "only the runtime that starts the VMs can require walls";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
@@ -317,7 +317,7 @@ impl RuntimeBuilder {
     fn check_backend(&self, isolation: &dyn Isolation) -> Result<()> {
         self.check_level(isolation.info())?;
         let available = isolation.walls();
-        let Some(wall) = self.least_walls.iter().find(|wall| !available.contains(wall)) else {
+        let Some(wall) = self.required_walls.iter().find(|wall| !available.contains(wall)) else {
             return Ok(());
         };
         let message = format!("the required confinement {wall} is not available on this host");
@@ -325,7 +325,7 @@ impl RuntimeBuilder {
     }
 
     fn check_level(&self, isolation: &IsolationInfo) -> Result<()> {
-        let Some(level) = self.least_isolation.filter(|level| isolation.level < *level) else {
+        let Some(level) = self.required_isolation.filter(|level| isolation.level < *level) else {
             return Ok(());
         };
         let message = format!("{level} isolation is required, and this is {isolation}");

@@ -35,13 +35,13 @@ pub(super) struct Home {
 /// A runtime that is open, and the settings of its gateway if it has one.
 pub(super) type Opened = (Arc<dyn Service>, Option<Arc<NetworkConfig>>);
 
-pub(super) fn belongs_to_a_node(home: &Path) -> Error {
+pub(super) fn node_home_error(home: &Path) -> Error {
     let message = format!("{} is the home of a node of a cluster", home.display());
     Error::new(ErrorKind::Conflict, message).with_remedy("open it as that, or use another home")
 }
 
-/// What the next runtime of a home is to know of this one.
-pub(super) fn to_keep(settings: &Settings) -> HomeSettings {
+/// The settings to persist in the home for the next runtime.
+pub(super) fn settings_to_persist(settings: &Settings) -> HomeSettings {
     HomeSettings {
         backend: settings.isolation.info().name.clone(),
         budgets: settings.budgets,
@@ -109,10 +109,10 @@ impl RuntimeBuilder {
     pub(super) async fn open_single_host(self, home: Home) -> Result<Opened> {
         let Home { path, lock, state, mut stored } = home;
         if stored.settings.membership.is_some() {
-            return Err(belongs_to_a_node(&path));
+            return Err(node_home_error(&path));
         }
         let settings = self.engine_settings(path, lock, &stored).await?;
-        let kept = to_keep(&settings);
+        let kept = settings_to_persist(&settings);
         let network = settings.network.clone();
         let engine =
             Engine::open(settings, state.clone(), std::mem::take(&mut stored.records)).await?;
@@ -157,7 +157,7 @@ impl RuntimeBuilder {
         let isolation =
             self.isolation.clone().map_or_else(|| self.host()?.open(&home.join(PROGRAMS)), Ok)?;
         self.check_backend(&*isolation)?;
-        // On a connection of its own, no search holds up a change of state.
+        // Notes get their own SQLite connection, so that a search does not block state writes.
         let default_notes = || Sqlite::open(&home.join(DATABASE)).map(|it| Arc::new(it) as _);
         Ok(Settings {
             storage: self.storage.map_or_else(|| space_store::open(&home), Ok)?,

@@ -12,7 +12,8 @@ use crate::{ChangeKind, ErrorKind, FileKind, Result, Size};
 
 pub(super) async fn a_file_is_written_and_read(subject: Subject) -> Result<()> {
     let sandbox = subject.sandbox().await?;
-    let (fs, data) = (sandbox.fs(), noise(5_000_001));
+    let fs = sandbox.fs();
+    let data = noise(5_000_001);
     fs.write("/new/parents/file", &data).await?;
     sh(&sandbox, "cp /new/parents/file /copy; : > /empty").await?;
     assert!(fs.read("/copy").await? == data);
@@ -34,7 +35,8 @@ pub(super) async fn a_file_is_written_and_read(subject: Subject) -> Result<()> {
 pub(super) async fn files_are_managed_under_any_name(subject: Subject) -> Result<()> {
     let sandbox =
         subject.runtime.sandboxes().create(&subject.template).workdir("/dev/shm/made").await?;
-    let (fs, long) = (sandbox.fs(), "n".repeat(255));
+    let fs = sandbox.fs();
+    let long = "n".repeat(255);
     let odd = Path::new(OsStr::from_bytes(b"-a b\n'$*\\\xff"));
     fs.create_dir_all("dir/deep").await?;
     fs.write(&long, "content").await?;
@@ -53,7 +55,8 @@ pub(super) async fn files_are_managed_under_any_name(subject: Subject) -> Result
             ("link".as_ref(), FileKind::Symlink)
         ]
     );
-    let (file, link) = (fs.metadata("link").await?, fs.symlink_metadata("link").await?);
+    let file = fs.metadata("link").await?;
+    let link = fs.symlink_metadata("link").await?;
     assert_eq!((file.mode, file.size, link.target.as_deref()), (0o751, 7, Some(odd)));
     assert!(file.modified.elapsed().unwrap_or_default().as_secs() < 3600);
 
@@ -77,7 +80,8 @@ pub(super) async fn a_write_belongs_to_its_user_and_is_all_or_nothing(
     subject: Subject,
 ) -> Result<()> {
     let sandbox = subject.runtime.sandboxes().create(&subject.template).user("nobody").await?;
-    let (fs, path) = (sandbox.fs(), "/tmp/new/key");
+    let fs = sandbox.fs();
+    let path = "/tmp/new/key";
     let mut file = fs.create(path).mode(0o600).await?;
     file.write_all(b"old").await?;
     file.shutdown().await?;
@@ -113,9 +117,11 @@ pub(super) async fn a_tree_goes_in_and_out_unchanged(subject: Subject) -> Result
         };
         Ok(format!("{:o} {content}", metadata.permissions().mode()))
     }
-    let (sandbox, host) = (subject.sandbox().await?, tempfile::tempdir()?);
-    let (files, from, back) =
-        (sandbox.fs(), host.path().join("from"), host.path().join("new/back"));
+    let sandbox = subject.sandbox().await?;
+    let host = tempfile::tempdir()?;
+    let files = sandbox.fs();
+    let from = host.path().join("from");
+    let back = host.path().join("new/back");
     fs::create_dir_all(from.join("a/empty"))?;
     fs::write(from.join("a").join(OsStr::from_bytes(b"odd\n\xff")), noise(300_000))?;
     fs::write(from.join("run"), "#!/bin/sh\necho ran")?;

@@ -19,7 +19,8 @@ while True:
 '"#;
 
 async fn ask(mut stream: impl AsyncRead + AsyncWrite + Unpin) -> Result<()> {
-    let (question, mut answer) = (noise(1 << 20), Vec::new());
+    let question = noise(1 << 20);
+    let mut answer = Vec::new();
     stream.write_all(&question).await?;
     stream.shutdown().await?;
     stream.read_to_end(&mut answer).await?;

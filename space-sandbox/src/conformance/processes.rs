@@ -66,7 +66,8 @@ pub(super) async fn a_reader_that_stops_holds_up_nobody(subject: Subject) -> Res
     assert_eq!(sh(&sandbox, "echo others").await?, "others");
 
     // While the buffers on the way to it fill, it can fall behind more than once.
-    let (mut rest, mut gaps) = (Vec::new(), 0);
+    let mut rest = Vec::new();
+    let mut gaps = 0;
     while let Err(gap) = stopped.read_to_end(&mut rest).await {
         assert_fails(Err::<(), _>(gap.into()), ErrorKind::Lagged, "overwritten");
         gaps += 1;
@@ -103,7 +104,8 @@ pub(super) async fn a_detached_process_is_listed_spooled_and_found_again(
 pub(super) async fn signals_and_drops_reach_the_tree(subject: Subject) -> Result<()> {
     let sandbox = subject.sandbox().await?;
     let tree = || sandbox.shell("setsid sleep 600 & sleep 600");
-    let (two, none) = (sleepers(2), sleepers(0));
+    let two = sleepers(2);
+    let none = sleepers(0);
     let mut child = tree().spawn().await?;
     until(&sandbox, &two).await?;
     assert_fails(

@@ -40,7 +40,8 @@ pub(super) async fn forks_have_their_own_entropy_and_identity(subject: Subject) 
         assert!(random.len() == 16 && seen.insert(random));
     }
     for fork in &forks[..2] {
-        let (id, name) = (fork.id().hex(), &fork.id().to_string()[..15]);
+        let id = fork.id().hex();
+        let name = &fork.id().to_string()[..15];
         let told = sh(fork, "uname -n; cat /etc/hostname /etc/machine-id").await?;
         assert_eq!(told, format!("{name}\n{name}\n{id}"));
     }
@@ -64,7 +65,8 @@ pub(super) async fn an_old_checkpoint_wakes_at_the_right_time(subject: Subject) 
 }
 
 pub(super) async fn a_checkpoint_needs_nothing_else(subject: Subject) -> Result<()> {
-    let (sandboxes, checkpoints) = (subject.runtime.sandboxes(), subject.runtime.checkpoints());
+    let sandboxes = subject.runtime.sandboxes();
+    let checkpoints = subject.runtime.checkpoints();
     let sandbox = sandboxes.create(&subject.template).env("KEPT", "yes").await?;
     sandbox.fs().write("/first", "1").await?;
     let first = sandbox.checkpoint().await?;
@@ -111,7 +113,8 @@ pub(super) async fn forks_and_rewinds_keep_processes(subject: Subject) -> Result
     let sandbox = subject.sandbox().await?;
     let mut counter = Dialogue::start(&sandbox, COUNTER).await?;
     assert_eq!(counter.say("40").await?, "40");
-    let (saved, offset) = (sandbox.checkpoint().await?, counter.offset());
+    let saved = sandbox.checkpoint().await?;
+    let offset = counter.offset();
     for (step, fork) in forks(&sandbox, 2).await?.iter().enumerate() {
         let answer = counter.find(fork, offset).await?.say(&step.to_string()).await?;
         assert_eq!(answer, (40 + step).to_string());
@@ -174,7 +177,8 @@ pub(super) async fn a_template_holds_a_running_service(subject: Subject) -> Resu
 /// Only changed pages are saved, so try pages that change, change back, and turn to zeros.
 pub(super) async fn memory_is_right_in_every_generation(subject: Subject) -> Result<()> {
     let mut sandbox = subject.sandbox().await?;
-    let (data, zeros) = (noise(2 << 20), vec![0; 2 << 20]);
+    let data = noise(2 << 20);
+    let zeros = vec![0; 2 << 20];
     let mut saved = Vec::new();
     for (generation, content) in [&data, &zeros, &data, &zeros].into_iter().enumerate() {
         sandbox.shell("cat 1<> /dev/shm/pages").input(&content[..]).status().await?;
@@ -193,7 +197,8 @@ pub(super) async fn memory_is_right_in_every_generation(subject: Subject) -> Res
 
 pub(super) async fn a_stream_goes_on_through_ten_checkpoints(subject: Subject) -> Result<()> {
     const TENTH: usize = 10_000_000;
-    let (sandbox, data) = (subject.sandbox().await?, noise(10 * TENTH));
+    let sandbox = subject.sandbox().await?;
+    let data = noise(10 * TENTH);
     let mut cat = sandbox.command("cat").stdin(Stdio::piped()).spawn().await?;
     let (mut input, mut output) = cat.stdin.take().zip(cat.stdout.take()).expect("pipes");
     let (received, mut progress) = watch::channel(0);

@@ -19,6 +19,7 @@ async fn a_hand_off_narrows_and_outlasts_a_rewind_and_a_restart() -> Result<()> 
     let host = Host::new()?;
     let runtime = host.open().await?;
     let (alice, bob) = alice_and_bob(&runtime).await?;
+    assert_fails(alice.sandboxes().create("scratch").await, PermissionDenied, "operator");
     let sent = alice.sandboxes().create(TEMPLATE).name("task").await?;
     sent.fs().write("/run/state", "half done").await?;
     let before = sent.checkpoint().await?;
@@ -31,7 +32,8 @@ async fn a_hand_off_narrows_and_outlasts_a_rewind_and_a_restart() -> Result<()> 
     runtime.close().await?;
 
     let runtime = host.open().await?;
-    let (alice, bob) = (runtime.agent("alice")?, runtime.agent("bob")?);
+    let alice = runtime.agent("alice")?;
+    let bob = runtime.agent("bob")?;
     assert_fails(alice.sandboxes().get("task").await, PermissionDenied, "held by bob");
     let received = bob.sandboxes().get("task").await?;
     assert_eq!(read(&received, "/run/state").await?.unwrap(), "half done");

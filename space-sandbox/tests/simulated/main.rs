@@ -11,6 +11,7 @@ mod handoff;
 mod lifecycle;
 mod pools;
 mod recovery;
+mod secrets;
 
 use std::{fmt::Debug, sync::Arc, time::Duration};
 

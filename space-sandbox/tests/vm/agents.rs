@@ -23,9 +23,11 @@ async fn agent(runtime: &Runtime, name: &str, ceiling: Permissions) -> Result<Ru
 #[apply(vm_test!)]
 #[also(Connected, OnCluster, InLab)]
 async fn the_receiver_is_refused_what_only_the_sender_had(fixture: Fixture) -> Result<()> {
-    let (web, runtime) = (Web::start(&fixture).await?, fixture.tenant().await?);
+    let web = Web::start(&fixture).await?;
+    let runtime = fixture.tenant().await?;
     runtime.workspaces().create("shop").await?;
-    let (open, closed) = (Web::start(&fixture).await?, Web::start(&fixture).await?);
+    let open = Web::start(&fixture).await?;
+    let closed = Web::start(&fixture).await?;
     let shared = Policy::new().allow(open.rule()).ask(web.rule().methods(["DELETE"]));
     let wide = shared.clone().allow(web.rule().secret("TOKEN").plain_http()).allow(closed.rule());
     let base = Permissions::new().workspaces(["shop"]);
@@ -43,7 +45,8 @@ async fn the_receiver_is_refused_what_only_the_sender_had(fixture: Fixture) -> R
     assert_eq!(sh(&sent, probe).await?, "200 200 200 403");
     sh(&sent, "mkdir docs; touch code").await?;
     assert!(matches!(sent.submit("code").await?, Submission::Landed { .. }));
-    let (mut adder, mut events) = (Adder::start(&sent).await?, runtime.events().await?);
+    let mut adder = Adder::start(&sent).await?;
+    let mut events = runtime.events().await?;
     assert_eq!(adder.add(&sent, 2).await?, 2);
     let start = async |line: String| {
         let mut child = sent.shell(line).detached(true).stdout(Stdio::piped()).spawn().await?;
@@ -191,7 +194,8 @@ async fn abilities(sandbox: &Sandbox, web: &Web) -> Result<BTreeSet<String>> {
 
 /// Takes `steps` from the first sandbox on. Whoever holds a sandbox asks for everything after each.
 async fn walk(fixture: &Fixture, steps: &[&str]) -> Result<()> {
-    let (web, runtime) = (Web::start(fixture).await?, fixture.tenant().await?);
+    let web = Web::start(fixture).await?;
+    let runtime = fixture.tenant().await?;
     runtime.templates().build("small").image(small_root()).memory(Size::mib(128)).await?;
     let rule = web.rule().secret("TOKEN").plain_http();
     let without = |lacking: &str| {
@@ -204,13 +208,16 @@ async fn walk(fixture: &Fixture, steps: &[&str]) -> Result<()> {
     }
     let mut holder = runtime.agent("a")?;
     let create = holder.sandboxes().create("small").name("first").secret("TOKEN", TOKEN);
-    let (first, scratch) = (create.await?, tempfile::tempdir()?);
-    let (mut start, mut expected) = (first.checkpoint().await?, abilities(&first, &web).await?);
+    let first = create.await?;
+    let scratch = tempfile::tempdir()?;
+    let mut start = first.checkpoint().await?;
+    let mut expected = abilities(&first, &web).await?;
     assert_eq!(expected.len(), 6);
 
     let mut sandbox = first.clone();
     for (n, step) in steps.iter().enumerate() {
-        let (name, before) = (format!("step-{n}"), sandbox.id());
+        let name = format!("step-{n}");
+        let before = sandbox.id();
         match step.split_once(' ').unwrap_or((step, "")) {
             ("rewind", _) => drop(sandbox.rewind(&start).discard().await?),
             ("fork", _) => sandbox = sandbox.fork().name(name).await?,

@@ -60,15 +60,16 @@ async fn visit(sandbox: &Sandbox, site: &str, picture: &Path, user: &str) -> Res
 #[apply(vm_test!)]
 #[needs(Time)]
 async fn a_login_survives_a_fork(fixture: Fixture) -> Result<()> {
-    let (web, runtime) = (Web::start(&fixture).await?, &fixture.runtime);
+    let web = Web::start(&fixture).await?;
+    let runtime = &fixture.runtime;
     std::fs::write(web.directory().join("index.html"), SITE)?;
     let root = format!("tar:{}", env::var("SPACE_TEST_BROWSER_ROOT").unwrap());
     let template = runtime.templates().build("browser").image(root).browser().await?;
     // A rule on methods has the gateway open TLS, so that Chromium must trust it.
     let policy = Policy::new().allow(web.rule().read_only());
     let sandbox = runtime.sandboxes().create(&template).policy(policy).await?;
-    let (site, picture) =
-        (format!("https://{}/files/", web.host), web.directory().join("shot.png"));
+    let site = format!("https://{}/files/", web.host);
+    let picture = web.directory().join("shot.png");
     visit(&sandbox, &site, &picture, "ada").await?;
     for copy in [&sandbox.fork().await?, &sandbox] {
         visit(copy, &site, &picture, "").await?;

@@ -23,7 +23,8 @@ pub(crate) async fn fixture(home: &Path) -> Result<(Fixture, Vec<Runtime>, Arc<P
     let bucket = Bucket::new(home.join("bucket").to_string_lossy());
     let cluster =
         Cluster::new(postgres.url(), bucket, "k".repeat(32)).lease(Duration::from_secs(120));
-    let (runtime, mut nodes) = (builder(home).control(cluster.clone()).open().await?, Vec::new());
+    let runtime = builder(home).control(cluster.clone()).open().await?;
+    let mut nodes = Vec::new();
     for name in ["one", "two"] {
         fs::create_dir(home.join(name))?;
         for file in ["config.toml", "ca.pem"] {
@@ -37,8 +38,8 @@ pub(crate) async fn fixture(home: &Path) -> Result<(Fixture, Vec<Runtime>, Arc<P
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
     let template = runtime.templates().build("debian").image(root()).memory(Size::mib(256)).await?;
-    let (url, storage) =
-        (remote::serve(Api::new(&runtime)?, home)?, Directory::open(&home.join("control"))?);
+    let url = remote::serve(Api::new(&runtime)?, home)?;
+    let storage = Directory::open(&home.join("control"))?;
     let fixture = Fixture {
         runtime,
         template,
@@ -53,8 +54,8 @@ pub(crate) async fn fixture(home: &Path) -> Result<(Fixture, Vec<Runtime>, Arc<P
 #[apply(vm_test!)]
 #[needs(Postgres)]
 async fn a_control_plane_holds_its_nodes_to_what_it_requires(_: Fixture) -> Result<()> {
-    let (postgres, home) =
-        (tokio::task::block_in_place(Postgres::start).unwrap(), tempfile::tempdir()?);
+    let postgres = tokio::task::block_in_place(Postgres::start).unwrap();
+    let home = tempfile::tempdir()?;
     fs::create_dir(home.path().join("bucket"))?;
     let bucket = Bucket::new(home.path().join("bucket").to_string_lossy());
     let cluster = Cluster::new(postgres.url(), bucket, "k".repeat(32));
@@ -66,7 +67,7 @@ async fn a_control_plane_holds_its_nodes_to_what_it_requires(_: Fixture) -> Resu
         builder(&home.path().join("node")).backend(Backend::Qemu).node(cluster.clone(), "weak");
     let node = node.open().await?;
     let lacking = control("walled").require_walls(&[Wall::Seccomp, Wall::Unknown]).open().await;
-    assert_fails(lacking, HostSetup, "the node weak lacks it");
+    assert_fails(lacking, HostSetup, "is not available on the node weak");
     control("walled").require_walls(&[Wall::Seccomp]).open().await?.close().await?;
     if node.isolation().level < IsolationLevel::Hardware {
         let late = control("late").require(IsolationLevel::Hardware).open().await;
@@ -81,8 +82,8 @@ async fn a_control_plane_holds_its_nodes_to_what_it_requires(_: Fixture) -> Resu
 #[apply(vm_test!)]
 #[needs(Postgres)]
 async fn a_control_planes_sandboxes_have_a_timeline_without_reflinks(_: Fixture) -> Result<()> {
-    let (postgres, home) =
-        (tokio::task::block_in_place(Postgres::start).unwrap(), tempfile::tempdir()?);
+    let postgres = tokio::task::block_in_place(Postgres::start).unwrap();
+    let home = tempfile::tempdir()?;
     fs::create_dir(home.path().join("bucket"))?;
     let bucket = Bucket::new(home.path().join("bucket").to_string_lossy());
     let storage = Arc::new(Directory::open(&home.path().join("plain"))?);

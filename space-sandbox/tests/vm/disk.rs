@@ -35,7 +35,8 @@ impl Host {
 
     /// Takes every last block at once, until the result is dropped.
     fn fill(&self) -> fs::File {
-        let (file, mut length) = (tempfile::tempfile_in(self.path()).unwrap(), 0);
+        let file = tempfile::tempfile_in(self.path()).unwrap();
+        let mut length = 0;
         while let free @ 1.. = self.free() {
             let part = free.div_ceil(2).next_multiple_of(4096);
             if rustix::fs::fallocate(&file, FallocateFlags::empty(), length, part).is_ok() {
@@ -69,8 +70,8 @@ macro_rules! until {
 
 async fn writes_through_a_full_disk(host: &Host, runtime: Runtime) -> Result<()> {
     let mut events = runtime.events().await?;
-    let (writer, idle) =
-        (small(&runtime, Timeline::off()).await?, small(&runtime, Timeline::off()).await?);
+    let writer = small(&runtime, Timeline::off()).await?;
+    let idle = small(&runtime, Timeline::off()).await?;
     sh(&idle, "sync").await?;
     let script = "set -e; head -c 1048576 /dev/urandom > /dev/shm/mib; echo begun; n=0
         until [ -e /dev/shm/stop ]; do
@@ -81,7 +82,8 @@ async fn writes_through_a_full_disk(host: &Host, runtime: Runtime) -> Result<()>
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
     assert_eq!(lines.next_line().await?.unwrap(), "begun");
     // An idle guest on QEMU goes on, unless it happens to write its journal.
-    let (mut rounds, mut was_spared) = (0, runtime.isolation().name != "qemu");
+    let mut rounds = 0;
+    let mut was_spared = runtime.isolation().name != "qemu";
     while rounds < 2 || !was_spared {
         assert!(rounds < 8, "an idle guest is paused");
         rounds += 1;
@@ -135,7 +137,8 @@ async fn qemu_waits_at_a_write_to_a_full_disk(_: Fixture) -> Result<()> {
 #[needs(Root, Time)]
 async fn history_gives_way_before_a_full_disk_and_room_goes_back(_: Fixture) -> Result<()> {
     let host = Host::new(2);
-    let (home, empty) = (host.path().join("home"), host.free());
+    let home = host.path().join("home");
+    let empty = host.free();
     let runtime = builder(&home).open().await?;
     let sandbox = small(&runtime, Timeline::default().disk_every(Duration::from_secs(1))).await?;
     for _ in 0..8 {
@@ -167,7 +170,8 @@ async fn blocks_that_a_guest_frees_go_back_to_the_host(_: Fixture) -> Result<()>
     let runtime = builder(home.path()).open().await?;
     let create = runtime.sandboxes().create(small_root()).memory(Size::mib(128));
     let sandbox = create.disk(Size::gib(2)).timeline(Timeline::off()).await?;
-    let (image, mib) = (home.path().join("storage.btrfs"), |count| Size::mib(count).as_bytes());
+    let image = home.path().join("storage.btrfs");
+    let mib = |count| Size::mib(count).as_bytes();
     let taken = async || Result::<_>::Ok(sandbox.usage().await?.disk.as_bytes());
     // The large files are well over the 1 GiB that a loop image holds however little is in it. Small
     // files lie between them, and one is written all the while. It grows by so little that a slow host
@@ -207,7 +211,8 @@ async fn blocks_that_a_guest_frees_go_back_though_it_never_stops_writing(
     // With a second processor, it writes while the daemon answers.
     let create = fixture.runtime.sandboxes().create(small_root()).cpus(2).memory(Size::mib(128));
     let sandbox = create.disk(Size::gib(1)).timeline(Timeline::off()).await?;
-    let (taken, mib) = (async || sandbox.usage().await.map(|it| it.disk), Size::mib);
+    let taken = async || sandbox.usage().await.map(|it| it.disk);
+    let mib = Size::mib;
     sh(&sandbox, &write("/large", 128)).await?;
     // While one of them starts anew, the others write.
     let hammer = "for n in 1 2 3; do until [ -e /dev/shm/stop ]; do

@@ -72,7 +72,8 @@ async fn a_name_makes_a_sandbox_durable_and_a_key_makes_it_once(fixture: Fixture
 async fn a_suspended_sandbox_wakes_on_use_with_its_processes(fixture: Fixture) -> Result<()> {
     let mut events = fixture.runtime.events().await?;
     let sandbox = fixture.sandbox().await?;
-    let (mut adder, process) = (Adder::start(&sandbox).await?, process_of(&sandbox).await?);
+    let mut adder = Adder::start(&sandbox).await?;
+    let process = process_of(&sandbox).await?;
     assert_eq!(adder.add(&sandbox, 40).await?, 40);
     let mut waiting = sandbox.attach(adder.0).await?;
     sandbox.suspend().await?;
@@ -122,7 +123,8 @@ async fn a_stopped_sandbox_keeps_its_disk_and_can_be_resized(fixture: Fixture) -
 #[apply(vm_test!)]
 #[also(Connected, OnCluster)]
 async fn a_namespace_sees_only_its_own_and_keeps_to_its_quota(fixture: Fixture) -> Result<()> {
-    let (ours, theirs) = (fixture.tenant().await?, fixture.runtime.namespace("stranger")?);
+    let ours = fixture.tenant().await?;
+    let theirs = fixture.runtime.namespace("stranger")?;
     let quota = Quota::default().sandboxes(2).memory(Size::mib(256)).checkpoints(1);
     ours.set_quota(quota).await?;
     assert_eq!((ours.quota().await?, theirs.quota().await?), (quota, Quota::default()));
@@ -166,7 +168,8 @@ async fn a_namespace_sees_only_its_own_and_keeps_to_its_quota(fixture: Fixture) 
 #[apply(vm_test!)]
 #[also(Connected, OnCluster)]
 async fn an_idle_sandbox_is_paused_then_suspended_then_removed(fixture: Fixture) -> Result<()> {
-    let (mut events, seconds) = (fixture.runtime.events().await?, Duration::from_secs);
+    let mut events = fixture.runtime.events().await?;
+    let seconds = Duration::from_secs;
     let (idler, waiter, marked) =
         tokio::try_join!(fixture.sandbox(), fixture.sandbox(), fixture.sandbox())?;
     let mut waiting = waiter.command("cat").stdin(Stdio::piped()).spawn().await?;

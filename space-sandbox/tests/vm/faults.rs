@@ -130,7 +130,8 @@ async fn a_host_that_lacks_something_says_what(fixture: Fixture) -> Result<()> {
 #[apply(vm_test!)]
 #[also(Connected, OnCluster, InLab)]
 async fn a_bad_request_is_refused(fixture: Fixture) -> Result<()> {
-    let (sandboxes, templates) = (fixture.runtime.sandboxes(), fixture.runtime.templates());
+    let sandboxes = fixture.runtime.sandboxes();
+    let templates = fixture.runtime.templates();
     let create = || sandboxes.create(&fixture.template);
     assert_fails(create().memory(Size::mib(16)).await, InvalidInput, "memory: 16 MiB is outside");
     assert_fails(create().env("", "x").await, InvalidInput, "environment variable");
@@ -154,7 +155,8 @@ async fn a_damaged_or_foreign_checkpoint_is_refused(_: Fixture) -> Result<()> {
     let id = sandbox.checkpoint().await?.id();
     let directory = files_of(&*storage, id).await?;
     let with = async |name: &str, change: fn(Vec<u8>) -> Vec<u8>| {
-        let (path, aside) = (directory.join(name), home.path().join("aside"));
+        let path = directory.join(name);
+        let aside = home.path().join("aside");
         fs::rename(&path, &aside)?;
         fs::write(&path, change(if name == "memory" { vec![] } else { fs::read(&aside)? }))?;
         let created = runtime.sandboxes().create(id).await;
@@ -193,7 +195,8 @@ async fn a_damaged_or_foreign_checkpoint_is_refused(_: Fixture) -> Result<()> {
 #[also(InLab)]
 async fn a_root_that_cannot_boot_shows_the_console(fixture: Fixture) -> Result<()> {
     let root = tempfile::NamedTempFile::new()?;
-    let (mut archive, mut header) = (tar::Builder::new(root.as_file()), tar::Header::new_gnu());
+    let mut archive = tar::Builder::new(root.as_file());
+    let mut header = tar::Header::new_gnu();
     header.set_mode(0o644);
     header.set_size(0);
     archive.append_data(&mut header, "proc", &[][..])?;

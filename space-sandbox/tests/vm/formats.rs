@@ -64,7 +64,8 @@ async fn describe(runtime: &Runtime) -> Result<Value> {
 
 /// A sample has no program and no memory, so it is small, and has none of anyone else's code.
 async fn fill(sample: &Path) -> Result<()> {
-    let ((runtime, storage), source) = (open(sample).await?, tempfile::tempdir()?);
+    let (runtime, storage) = open(sample).await?;
+    let source = tempfile::tempdir()?;
     fs::write(source.path().join("built"), "by a step")?;
     let build = runtime.templates().build("bare").image("scratch").memory(Size::mib(128));
     build.disk(Size::mib(64)).copy(source.path().join("built"), "/").env("A", "b").await?;
@@ -131,8 +132,8 @@ async fn check(sample: &Path, fixture: Fixture) -> Result<()> {
     let sandbox = runtime.sandboxes().get("kept").await?;
     assert_eq!(create(&runtime).await?.id(), sandbox.id());
     assert_eq!(sandbox.fs().read("/mark").await?, b"second");
-    let (http, port) =
-        (remote::Http::of(&fixture), format!("/v1/sandboxes/{}/ports/80/", sandbox.id()));
+    let http = remote::Http::of(&fixture);
+    let port = format!("/v1/sandboxes/{}/ports/80/", sandbox.id());
     assert_eq!(http.send("GET", &port, &[("space-token", token)], "").await.verdict(), "let in");
     sandbox.rewind(&sandbox.timeline().await?[0]).discard().await?;
     assert_eq!(sandbox.fs().read("/mark").await?, b"first");
@@ -158,7 +159,8 @@ async fn what_each_release_stored_opens_whole(fixture: Fixture) -> Result<()> {
     }
     let samples = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/vm/samples");
     for entry in fs::read_dir(samples)? {
-        let (path, sample) = (entry?.path(), tempfile::tempdir()?);
+        let path = entry?.path();
+        let sample = tempfile::tempdir()?;
         println!("{}", path.display());
         tar::Archive::new(zstd::Decoder::new(fs::File::open(path)?)?).unpack(sample.path())?;
         check(sample.path(), fixture.clone()).await?;

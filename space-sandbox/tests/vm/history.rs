@@ -29,10 +29,13 @@ async fn next_checkpoint(events: &mut Events, sandbox: &Sandbox) -> Result<Check
 #[apply(vm_test!)]
 #[also(Connected, OnCluster, InLab)]
 async fn a_rewind_can_be_undone_and_can_go_to_a_time(fixture: Fixture) -> Result<()> {
-    let (sandbox, checkpoints) = (fixture.sandbox().await?, fixture.runtime.checkpoints());
-    let (files, note) = (sandbox.fs(), "/dev/shm/note");
+    let sandbox = fixture.sandbox().await?;
+    let checkpoints = fixture.runtime.checkpoints();
+    let files = sandbox.fs();
+    let note = "/dev/shm/note";
     files.write(note, "first").await?;
-    let (first, between) = (sandbox.checkpoint().await?, SystemTime::now());
+    let first = sandbox.checkpoint().await?;
+    let between = SystemTime::now();
     files.write(note, "second").await?;
     let mut abandoned = sandbox.command("sleep").arg("600").spawn().await?;
     assert_fails(sandbox.rewind(UNIX_EPOCH).await, NotFound, "no checkpoint that old");
@@ -58,7 +61,8 @@ async fn a_rewind_can_be_undone_and_can_go_to_a_time(fixture: Fixture) -> Result
 #[apply(vm_test!)]
 #[also(Connected, OnCluster, InLab)]
 async fn the_timeline_saves_what_changes_and_nothing_else(fixture: Fixture) -> Result<()> {
-    let (mut events, second) = (fixture.runtime.events().await?, Duration::from_secs(1));
+    let mut events = fixture.runtime.events().await?;
+    let second = Duration::from_secs(1);
     let (busy, quiet) = tokio::try_join!(fixture.sandbox(), fixture.sandbox())?;
     assert_fails(
         busy.update().timeline(Timeline::default().every(second / 2)).await,
@@ -90,7 +94,8 @@ async fn the_timeline_saves_what_changes_and_nothing_else(fixture: Fixture) -> R
 #[apply(vm_test!)]
 #[also(Connected, OnCluster)]
 async fn checkpoints_are_read_and_compared(fixture: Fixture) -> Result<()> {
-    let (sandbox, checkpoints) = (fixture.sandbox().await?, fixture.runtime.checkpoints());
+    let sandbox = fixture.sandbox().await?;
+    let checkpoints = fixture.runtime.checkpoints();
     sh(&sandbox, "mkdir /w; cd /w; echo old | tee same edited gone mode").await?;
     let before = sandbox.checkpoint().await?;
     sh(&sandbox, "cd /w; echo new > edited; touch -r same edited; rm gone /etc/issue; chmod 0 mode; mkdir d; touch 'd/a\nb'").await?;

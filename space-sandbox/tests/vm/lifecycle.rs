@@ -17,7 +17,8 @@ use crate::{
 #[also(Connected, InLab)]
 async fn a_sandbox_goes_with_its_last_handle(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
-    let (id, process) = (sandbox.id(), process_of(&sandbox).await?);
+    let id = sandbox.id();
+    let process = process_of(&sandbox).await?;
     let directory = crate::directory_of(&process).unwrap();
     let volume = Volume::new(Shelf::Scratch, directory.file_name().unwrap().to_str().unwrap())?;
     let child = sandbox.command("sleep").arg("600").spawn().await?;
@@ -34,7 +35,8 @@ async fn a_sandbox_goes_with_its_last_handle(fixture: Fixture) -> Result<()> {
 #[apply(vm_test!)]
 #[also(Connected, OnCluster, InLab)]
 async fn dropped_futures_leave_nothing_half_done(fixture: Fixture) -> Result<()> {
-    let (sandbox, checkpoints) = (fixture.sandbox().await?, fixture.runtime.checkpoints());
+    let sandbox = fixture.sandbox().await?;
+    let checkpoints = fixture.runtime.checkpoints();
     assert!(sandbox.checkpoint().label("dropped").into_future().now_or_never().is_none());
     assert!(sandbox.fork().many(2).now_or_never().is_none());
     assert!(fixture.sandbox().now_or_never().is_none());

@@ -177,7 +177,8 @@ impl Adder {
     async fn add(&mut self, sandbox: &Sandbox, number: u32) -> Result<u32> {
         use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
         let mut child = sandbox.attach(self.0).await?;
-        let (mut output, mut line) = (child.stdout.take().unwrap(), String::new());
+        let mut output = child.stdout.take().unwrap();
+        let mut line = String::new();
         output.seek(self.1);
         child.stdin.as_mut().unwrap().write_all(format!("{number}\n").as_bytes()).await?;
         self.1 += tokio::io::BufReader::new(output).read_line(&mut line).await? as u64;
@@ -199,11 +200,15 @@ fn assert_fails<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, words: &
 
 fn main() -> std::process::ExitCode {
     let can_mount = space_testbed::SmallDisk::prepare_process().is_ok();
-    let (tokio, home) = (tokio::runtime::Runtime::new().unwrap(), tempfile::tempdir().unwrap());
-    let (shared, fleet) = (Arc::new(OnceCell::new()), Arc::new(OnceCell::new()));
+    let tokio = tokio::runtime::Runtime::new().unwrap();
+    let home = tempfile::tempdir().unwrap();
+    let shared = Arc::new(OnceCell::new());
+    let fleet = Arc::new(OnceCell::new());
     let trial = |test: Test, way: Way| {
-        let (tokio, home) = (tokio.handle().clone(), home.path().to_owned());
-        let (shared, fleet) = (shared.clone(), fleet.clone());
+        let tokio = tokio.handle().clone();
+        let home = home.path().to_owned();
+        let shared = shared.clone();
+        let fleet = fleet.clone();
         let name = format!("{}{}", way.prefix(), test.name());
         let lacking = test.lacking(way, can_mount);
         let run = async move {

@@ -34,7 +34,9 @@ async fn a_checkpoint_stores_no_untouched_memory(fixture: Fixture) -> Result<()>
 /// The memory file that its VMM maps, and how many KiB of that it shares with another process.
 async fn shared(sandbox: &Sandbox) -> Result<(String, u64)> {
     let maps = fs::read_to_string(process_of(sandbox).await?.join("smaps"))?;
-    let (mut file, mut is_memory, mut kib) = (String::new(), false, 0);
+    let mut file = String::new();
+    let mut is_memory = false;
+    let mut kib = 0;
     for line in maps.lines() {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             ["Shared_Clean:" | "Shared_Dirty:", size, _] if is_memory => {
@@ -74,10 +76,12 @@ async fn forks_share_the_pages_of_one_capture(fixture: Fixture) -> Result<()> {
 #[needs(Firecracker)]
 async fn firecracker_returns_freed_memory_to_the_host(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
-    let (mut adder, used) = (Adder::start(&sandbox).await?, async || sandbox.usage().await);
+    let mut adder = Adder::start(&sandbox).await?;
+    let used = async || sandbox.usage().await;
     assert_eq!(adder.add(&sandbox, 2).await?, 2);
     sh(&sandbox, "dd if=/dev/zero of=/dev/shm/large bs=1M count=96").await?;
-    let (peak, began) = (used().await?.memory.as_mib(), Instant::now());
+    let peak = used().await?.memory.as_mib();
+    let began = Instant::now();
     sh(&sandbox, "rm /dev/shm/large").await?;
     while used().await?.memory.as_mib() + 64 > peak {
         assert!(began.elapsed().as_secs() < 300, "{:?}, of {peak} MiB", used().await?);

@@ -12,7 +12,8 @@ use crate::{
 
 #[apply(vm_test!)]
 async fn an_archive_moves_a_process_and_is_verified(fixture: Fixture) -> Result<()> {
-    let (home, runtime) = (tempfile::tempdir()?, fixture.tenant().await?);
+    let home = tempfile::tempdir()?;
+    let runtime = fixture.tenant().await?;
     let sandbox = runtime
         .sandboxes()
         .create(small_root())
@@ -20,7 +21,8 @@ async fn an_archive_moves_a_process_and_is_verified(fixture: Fixture) -> Result<
         .name("mover")
         .label("a", "b")
         .await?;
-    let (mut adder, archive) = (Adder::start(&sandbox).await?, home.path().join("an archive"));
+    let mut adder = Adder::start(&sandbox).await?;
+    let archive = home.path().join("an archive");
     adder.add(&sandbox, 40).await?;
     assert_fails(sandbox.export("/no/such/place").await, NotFound, "/no/such/place");
     sandbox.export(&archive).await?;
@@ -31,7 +33,8 @@ async fn an_archive_moves_a_process_and_is_verified(fixture: Fixture) -> Result<
 
     let storage = space_store::open(home.path())?;
     let other = builder(home.path()).storage(storage.clone()).open().await?;
-    let (sandboxes, damaged) = (other.sandboxes(), home.path().join("damaged"));
+    let sandboxes = other.sandboxes();
+    let damaged = home.path().join("damaged");
     let length = fs::copy(&archive, &damaged)?;
     let file = fs::File::options().write(true).open(&damaged)?;
     file.write_all_at(&[0x55; 4096], length / 2)?;
@@ -45,8 +48,8 @@ async fn an_archive_moves_a_process_and_is_verified(fixture: Fixture) -> Result<
         (vec![], vec![])
     );
 
-    let (imported, pulled) =
-        (sandboxes.import(&archive).await?, sandboxes.pull(&bucket, "mover").name("pulled").await?);
+    let imported = sandboxes.import(&archive).await?;
+    let pulled = sandboxes.pull(&bucket, "mover").name("pulled").await?;
     assert_eq!((imported.name(), &*imported.inspect().await?.labels["a"]), (Some("mover"), "b"));
     assert_eq!(
         (Adder(adder.0, adder.1).add(&imported, 1).await?, adder.add(&pulled, 2).await?),
@@ -60,8 +63,8 @@ async fn an_archive_moves_a_process_and_is_verified(fixture: Fixture) -> Result<
 #[also(InLab)]
 #[needs(S3)]
 async fn a_push_through_s3_sends_only_what_changed(fixture: Fixture) -> Result<()> {
-    let (home, s3) =
-        (tempfile::tempdir()?, tokio::task::block_in_place(space_testbed::S3::start).unwrap());
+    let home = tempfile::tempdir()?;
+    let s3 = tokio::task::block_in_place(space_testbed::S3::start).unwrap();
     let bucket = space_sandbox::Bucket::new("s3://space/some/prefix");
     let bucket = s3.options().into_iter().fold(bucket, |it, (name, value)| it.option(name, value));
     let sandbox = fixture.runtime.sandboxes().create(small_root()).memory(Size::mib(256)).await?;

@@ -160,10 +160,11 @@ print(upload.getresponse().read().decode())
 #[apply(vm_test!)]
 #[also(Connected, OnCluster)]
 async fn a_request_waits_for_approval_and_its_sandbox_is_not_idle(fixture: Fixture) -> Result<()> {
-    let (web, runtime) = (Web::start(&fixture).await?, fixture.tenant().await?);
+    let web = Web::start(&fixture).await?;
+    let runtime = fixture.tenant().await?;
     let create = runtime.sandboxes().create(small_root()).memory(Size::mib(128));
-    let (sandbox, mut events) =
-        (create.policy(Policy::new().ask(web.rule())).await?, runtime.events().await?);
+    let sandbox = create.policy(Policy::new().ask(web.rule())).await?;
+    let mut events = runtime.events().await?;
     // BusyBox is linked statically.
     let line = format!(
         "for n in 1 2 3; do wget -qO- http://{}/echo/$n; done; wget -qO- http://{0}/paced/1 | wc -c",
@@ -211,8 +212,9 @@ async fn a_request_waits_for_approval_and_its_sandbox_is_not_idle(fixture: Fixtu
 #[apply(vm_test!)]
 #[also(OnCluster)]
 async fn a_build_has_a_policy_of_its_own(fixture: Fixture) -> Result<()> {
-    let (web, runtime, other) =
-        (Web::start(&fixture).await?, fixture.tenant().await?, fixture.tenant().await?);
+    let web = Web::start(&fixture).await?;
+    let runtime = fixture.tenant().await?;
+    let other = fixture.tenant().await?;
     let fetch = format!(
         r#"wget -qO /got --header "Authorization: Bearer $TOKEN" http://{}/private/echo"#,
         web.host

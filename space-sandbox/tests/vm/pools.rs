@@ -51,7 +51,8 @@ async fn vmms(storage: &dyn Storage) -> Result<Vec<i32>> {
 #[apply(vm_test!)]
 #[also(Connected, OnCluster, InLab)]
 async fn a_member_gets_its_name_settings_and_rights_at_the_claim(fixture: Fixture) -> Result<()> {
-    let (runtime, web) = (fixture.tenant().await?, Web::start(&fixture).await?);
+    let runtime = fixture.tenant().await?;
+    let web = Web::start(&fixture).await?;
     let create = |name: &str| {
         let create = runtime.sandboxes().create("debian").name(name).env("HOST", &web.host);
         create.policy(Policy::new().allow(web.rule().secret("TOKEN"))).secret("TOKEN", TOKEN)
@@ -94,7 +95,8 @@ async fn a_home_fills_its_pools_from_the_latest_build(_: Fixture) -> Result<()> 
         let build = build.start(format!("echo {version} > /dev/shm/version"));
         build.ready("test -s /dev/shm/version").after_restore("echo $WHO >> /dev/shm/hook")
     };
-    let (pools, create) = (runtime.pools(), || runtime.sandboxes().create("t"));
+    let pools = runtime.pools();
+    let create = || runtime.sandboxes().create("t");
     build("one").await?;
     assert_fails(pools.set("nope", 1).await, NotFound, "no template");
     assert_fails(pools.set("t", 2).max(1).await, InvalidInput, "over the maximum");
@@ -111,7 +113,8 @@ async fn a_home_fills_its_pools_from_the_latest_build(_: Fixture) -> Result<()> 
     // A burst empties the pool, is served all the same, and makes the pool grow to its budget.
     let burst =
         try_join_all((0..5).map(|n| create().env("WHO", n.to_string()).into_future())).await?;
-    let (mut members, mut identities) = (0, HashSet::new());
+    let mut members = 0;
+    let mut identities = HashSet::new();
     for (n, sandbox) in burst.iter().enumerate() {
         members += u64::from(was_member(sandbox).await?);
         assert_eq!(sh(sandbox, "cat /dev/shm/hook").await?, n.to_string());
@@ -167,7 +170,8 @@ async fn a_home_keeps_to_its_memory_budget(_: Fixture) -> Result<()> {
     let create = || runtime.sandboxes().create("t");
     let waiting = |create: CreateSandbox| tokio::spawn(create.wait(Duration::MAX).into_future());
     assert_eq!(runtime.pools().set("t", 2).await?.ready, 2);
-    let (first, second) = (create().name("first").await?, create().await?);
+    let first = create().name("first").await?;
+    let second = create().await?;
     pool_with(&runtime, |pool| pool.target == 0).await?;
 
     let full = "no room for 128 MiB: sandboxes have 256 MiB of its memory budget of 256 MiB";
@@ -186,7 +190,8 @@ async fn a_home_keeps_to_its_memory_budget(_: Fixture) -> Result<()> {
         "more than the host's memory budget",
     );
 
-    let (third, process) = (waiting(create()), process_of(&first).await?);
+    let third = waiting(create());
+    let process = process_of(&first).await?;
     first.suspend().await?;
     let third = third.await.unwrap()?;
     until(|| !process.exists()).await;

@@ -114,7 +114,8 @@ async fn the_next_runtime_adopts_what_was_detached(_: Fixture) -> Result<()> {
         runtime.sandboxes().create(small_root()).memory(Size::mib(128)).name("running").await?;
     let mut adder = Adder::start(&running).await?;
     adder.add(&running, 1).await?;
-    let (paused, ephemeral) = (running.fork().name("paused").await?, running.fork().await?);
+    let paused = running.fork().name("paused").await?;
+    let ephemeral = running.fork().await?;
     paused.pause().await?;
     let attached = running.command("sleep").arg("600").kill_on_drop(true).spawn().await?;
     let processes =
@@ -124,8 +125,8 @@ async fn the_next_runtime_adopts_what_was_detached(_: Fixture) -> Result<()> {
     assert_eq!(processes.each_ref().map(|it| it.exists()), [true, true, false]);
     assert_fails(running.resume().await, Interrupted, "closed");
 
-    let (running, paused) =
-        (runtime.sandboxes().get("running").await?, runtime.sandboxes().get("paused").await?);
+    let running = runtime.sandboxes().get("running").await?;
+    let paused = runtime.sandboxes().get("paused").await?;
     assert_eq!(adder.add(&running, 2).await?, 3);
     assert_eq!(running.attach(attached.id()).await?.try_wait()?, None);
     paused.pause().await?;
@@ -236,10 +237,10 @@ async fn a_crash_in_a_write_keeps_the_new_vm_or_nothing(_: Fixture) -> Result<()
 #[apply(vm_test!)]
 #[also(InLab)]
 async fn a_suspended_sandbox_survives_a_vmm_upgrade(fixture: Fixture) -> Result<()> {
-    let (home, is_firecracker) =
-        (tempfile::tempdir()?, fixture.runtime.isolation().name == "firecracker");
-    let (tools, storage) =
-        (home.path().join("tools"), Arc::new(Directory::open(&home.path().join("storage"))?));
+    let home = tempfile::tempdir()?;
+    let is_firecracker = fixture.runtime.isolation().name == "firecracker";
+    let tools = home.path().join("tools");
+    let storage = Arc::new(Directory::open(&home.path().join("storage"))?);
     fs::create_dir(&tools)?;
     std::os::unix::fs::symlink(
         format!("{}/kernel", std::env::var("SPACE_TOOLS").unwrap()),
@@ -249,7 +250,8 @@ async fn a_suspended_sandbox_survives_a_vmm_upgrade(fixture: Fixture) -> Result<
     let runtime = open().await?;
     let sandbox =
         runtime.sandboxes().create(small_root()).memory(Size::mib(128)).name("old").await?;
-    let (mut adder, old) = (Adder::start(&sandbox).await?, runtime.isolation().clone());
+    let mut adder = Adder::start(&sandbox).await?;
+    let old = runtime.isolation().clone();
     adder.add(&sandbox, 40).await?;
     let program = fs::read(process_of(&sandbox).await?.join("exe"))?;
     sandbox.suspend().await?;
@@ -321,7 +323,8 @@ async fn a_damaged_sandbox_can_be_rewound_and_removed(_: Fixture) -> Result<()> 
 #[apply(vm_test!)]
 async fn vms_outlive_the_threads_that_started_them(fixture: Fixture) -> Result<()> {
     let threads = Arc::new(AtomicUsize::new(0));
-    let (started, stopped) = (threads.clone(), threads.clone());
+    let started = threads.clone();
+    let stopped = threads.clone();
     let mut tokio = tokio::runtime::Builder::new_current_thread();
     tokio.enable_all().thread_keep_alive(Duration::from_millis(1));
     let ever = Arc::new(AtomicUsize::new(0));

@@ -125,7 +125,8 @@ impl Reply {
 async fn a_key_carries_its_tenant_role_and_ceiling_until_it_lapses(fixture: Fixture) -> Result<()> {
     assert_fails(Runtime::connect(&fixture.url).key("k").await, Unavailable, "certificate");
     assert_fails(fixture.connect("wrong").await, Unauthenticated, "wrong, expired or revoked");
-    let (web, tenant) = (Web::start(&fixture).await?, fixture.tenant().await?);
+    let web = Web::start(&fixture).await?;
+    let tenant = fixture.tenant().await?;
     let made = tenant.keys().create(Role::Operator).lifetime(HOUR).await?;
     let operator = fixture.connect(&made.secret).await?;
     // The log comes first, as a row may move from it to the database meanwhile.
@@ -135,7 +136,8 @@ async fn a_key_carries_its_tenant_role_and_ceiling_until_it_lapses(fixture: Fixt
     assert_eq!((has(&made.key.id.to_string()), has(&made.secret[4..])), (true, false));
 
     // An operator has nothing of the host.
-    let (templates, sandboxes) = (operator.templates(), operator.sandboxes());
+    let templates = operator.templates();
+    let sandboxes = operator.sandboxes();
     for refused in [
         sandboxes.create(small_root()).await.map(drop),
         sandboxes.import("/etc/passwd").await.map(drop),
@@ -171,7 +173,8 @@ async fn a_key_carries_its_tenant_role_and_ceiling_until_it_lapses(fixture: Fixt
     assert_eq!(Http::of(&fixture).send("GET", "/v1/sandboxes", &posing, "").await.status, 403);
 
     // A revocation ends what is open.
-    let (mut child, mut events) = (sandbox.shell("sleep 6000").spawn().await?, bob.events().await?);
+    let mut child = sandbox.shell("sleep 6000").spawn().await?;
+    let mut events = bob.events().await?;
     operator.keys().revoke(key.key.id).await?;
     let error = child.wait().await.unwrap_err();
     assert!(matches!(error.kind(), Unauthenticated | Unavailable), "{error:?}");
@@ -194,13 +197,16 @@ async fn a_mounted_router_limits_bodies_and_rates_and_counts_them(fixture: Fixtu
     let url = format!("http://{}/space", listener.local_addr()?);
     let server = axum::serve(listener, axum::Router::new().nest("/space", api.router()));
     let _server = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(server.into_future()));
-    let (http, tenant) = (Http(Http::of(&fixture).0, url.clone()), fixture.tenant().await?);
+    let http = Http(Http::of(&fixture).0, url.clone());
+    let tenant = fixture.tenant().await?;
     let [first, second] = [(); 2].map(|()| tenant.keys().create(Role::Operator));
-    let (first, second) = (first.await?.secret, second.await?.secret);
+    let first = first.await?.secret;
+    let second = second.await?.secret;
     let key = [("x-api-key", &*first)];
 
     let sandbox = Runtime::connect(&url).key(&*first).await?.sandboxes().create("debian").await?;
-    let (path, large) = (format!("/v1/sandboxes/{}", sandbox.id()), "é".repeat(100_000));
+    let path = format!("/v1/sandboxes/{}", sandbox.id());
+    let large = "é".repeat(100_000);
     assert_eq!(http.send("PATCH", &path, &key, &" ".repeat(1001)).await.status, 413);
     let file = format!("{path}/file?path=/a%20b");
     assert_eq!(http.send("PUT", &file, &key, &large).await.status, 200);
@@ -255,18 +261,21 @@ while True:
 #[apply(vm_test!)]
 #[also(OnCluster)]
 async fn a_token_leads_to_one_port_and_wakes_the_sandbox(fixture: Fixture) -> Result<()> {
-    let (http, tenant) = (Http::of(&fixture), fixture.tenant().await?);
+    let http = Http::of(&fixture);
+    let tenant = fixture.tenant().await?;
     let key = tenant.keys().create(Role::Operator).await?;
     let sandbox =
         fixture.connect(&key.secret).await?.sandboxes().create("debian").name("app").await?;
     let mut app = sandbox.command("python3").args(["-c", APP]).spawn().await?;
     app.stdout.take().unwrap().read_u8().await?;
-    let (token, id) = (sandbox.port_token(8000, HOUR).await?, sandbox.id());
-    let (port, carried) = (format!("/v1/sandboxes/{id}/ports/8000"), [("space-token", &*token)]);
+    let token = sandbox.port_token(8000, HOUR).await?;
+    let id = sandbox.id();
+    let port = format!("/v1/sandboxes/{id}/ports/8000");
+    let carried = [("space-token", &*token)];
     sandbox.suspend().await?;
 
-    let (expired, forged) =
-        (sandbox.port_token(8000, Duration::ZERO).await?, token.replacen('e', "f", 1));
+    let expired = sandbox.port_token(8000, Duration::ZERO).await?;
+    let forged = token.replacen('e', "f", 1);
     for (path, token) in [
         (format!("{port}/"), &expired),
         (format!("{port}/"), &forged),
@@ -348,7 +357,8 @@ impl Credentials for Embedder {
 
 #[apply(vm_test!)]
 async fn a_sidecar_asks_its_embedder_across_a_redeploy(fixture: Fixture) -> Result<()> {
-    let (web, home) = (Web::start(&fixture).await?, tempfile::tempdir()?);
+    let web = Web::start(&fixture).await?;
+    let home = tempfile::tempdir()?;
     let rule = web.rule().secret("T").plain_http();
     // The host has a secret of the same name, which is not for this tenant.
     let network: Network = web.network().route(format!("{}:80", web.host), web.http);
@@ -356,13 +366,14 @@ async fn a_sidecar_asks_its_embedder_across_a_redeploy(fixture: Fixture) -> Resu
     let ceiling = Policy::new().allow(rule.clone()).ask(web.rule().paths(["/echo/host"]));
     let sidecar = builder(home.path()).network(network.ceiling(ceiling)).open().await?;
     let api = Api::new(&sidecar)?;
-    let (url, tenant) = (serve(api.clone(), home.path())?, sidecar.namespace("shop")?);
+    let url = serve(api.clone(), home.path())?;
+    let tenant = sidecar.namespace("shop")?;
     let fixture = Fixture { url, home: home.path().into(), ..fixture };
     let key = tenant.keys().create(Role::Operator).await?.secret;
     let policy = Policy::new().allow(rule).ask(web.rule().paths(["/private/**"]));
     tenant.agents().set("coder", space_sandbox::Permissions::all()).await?;
     let create = tenant.sandboxes().create(small_root()).memory(Size::mib(128));
-    let sandbox = create.label("team", "web").policy(policy).await?;
+    let sandbox = create.name("task").label("team", "web").policy(policy).await?;
     sandbox.hand_off("coder").await?;
     let fetch = |path| {
         format!(r#"wget -qO- --header "Authorization: Bearer $T" http://{}{path}"#, web.host)
@@ -393,8 +404,8 @@ async fn a_sidecar_asks_its_embedder_across_a_redeploy(fixture: Fixture) -> Resu
     assert_eq!(*embedder.fetched.lock().unwrap(), [expected]);
 
     // What the host's ceiling holds is not the tenant's to approve.
-    let (request, approvals) =
-        (sandbox.shell(fetch("/echo/host")).spawn().await?, second.approvals());
+    let request = sandbox.shell(fetch("/echo/host")).spawn().await?;
+    let approvals = second.approvals();
     while approvals.list().await?.is_empty() {}
     assert!(web.seen().is_empty());
     assert_fails(

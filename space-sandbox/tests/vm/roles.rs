@@ -195,11 +195,12 @@ async fn each_route_has_a_rule_and_keeps_to_it(fixture: Fixture) -> Result<()> {
     let differing = Vec::from_iter(served.symmetric_difference(&ruled));
     assert!(differing.is_empty(), "a route and its rule come together: {differing:?}");
 
-    let (http, keys) = (Http::of(&fixture), keys(&fixture.empty_tenant()?).await?);
+    let http = Http::of(&fixture);
+    let keys = keys(&fixture.empty_tenant()?).await?;
     let document = http.send("GET", "/openapi.json", &[], "").await.json();
     for [who, method, path, _] in rules() {
-        let (filled, described) =
-            (fill(path, &nothing()), &document["paths"][path][method.to_lowercase()]);
+        let filled = fill(path, &nothing());
+        let described = &document["paths"][path][method.to_lowercase()];
         if path.starts_with("/v1/") && method != "*" {
             assert_eq!(described["x-role"], who, "{method} {path}");
         }
@@ -228,9 +229,11 @@ async fn each_route_has_a_rule_and_keeps_to_it(fixture: Fixture) -> Result<()> {
 #[apply(vm_test!)]
 #[also(OnCluster)]
 async fn what_another_tenant_has_looks_absent(fixture: Fixture) -> Result<()> {
-    let (http, victim, other) =
-        (Http::of(&fixture), fixture.tenant().await?, fixture.empty_tenant()?);
-    let (own_keys, other_keys) = (keys(&victim).await?, keys(&other).await?);
+    let http = Http::of(&fixture);
+    let victim = fixture.tenant().await?;
+    let other = fixture.empty_tenant()?;
+    let own_keys = keys(&victim).await?;
+    let other_keys = keys(&other).await?;
     let as_owner = [("x-api-key", &*own_keys[2])];
     let sandbox = victim
         .agent("worker")?
@@ -267,7 +270,8 @@ async fn what_another_tenant_has_looks_absent(fixture: Fixture) -> Result<()> {
         let (start, rest) = all.split_once(r#""used":"#).unwrap();
         format!("{start}{}", rest.split_once(',').unwrap().1)
     };
-    let (before, namespace) = (holdings().await, &victim.keys().list().await?[0].namespace);
+    let before = holdings().await;
+    let namespace = &victim.keys().list().await?[0].namespace;
     assert!(before.contains(namespace) && before.contains(&sandbox.id().to_string()), "{before}");
 
     for key in &other_keys[..3] {
@@ -315,11 +319,13 @@ async fn what_another_tenant_has_looks_absent(fixture: Fixture) -> Result<()> {
     assert_eq!(holdings().await, before);
 
     // The daemon's routes take its token alone: not one for ports, nor one for another sandbox.
-    let (id, fork) = (sandbox.id().to_string(), sandbox.fork().name("fork").await?);
+    let id = sandbox.id().to_string();
+    let fork = sandbox.fork().name("fork").await?;
     let tokens = async |name| {
         http.send("POST", &format!("/v2/sandboxes/{name}/connect"), &as_owner, "").await.json()
     };
-    let (own, foreign) = (tokens("box").await, tokens("fork").await);
+    let own = tokens("box").await;
+    let foreign = tokens("fork").await;
     for [_, method, path, _] in rules().filter(|[who, ..]| *who == "guest") {
         for (token, expected) in [
             (&own["envdAccessToken"], "let in"),

@@ -59,7 +59,8 @@ async fn status(sandbox: &Sandbox, web: &Web) -> Result<u16> {
 #[apply(vm_test!)]
 #[also(Connected, OnCluster)]
 async fn no_rewind_or_fork_brings_a_permission_back(fixture: Fixture) -> Result<()> {
-    let (web, sandboxes) = (Web::start(&fixture).await?, fixture.runtime.sandboxes());
+    let web = Web::start(&fixture).await?;
+    let sandboxes = fixture.runtime.sandboxes();
     let policy = Policy::new().allow(web.rule().secret("TOKEN").plain_http());
     let sandbox = sandboxes
         .create(small_root())
@@ -67,7 +68,8 @@ async fn no_rewind_or_fork_brings_a_permission_back(fixture: Fixture) -> Result<
         .policy(policy)
         .secret("TOKEN", TOKEN)
         .await?;
-    let (before, secret) = (sandbox.checkpoint().await?, sandbox.secret("TOKEN"));
+    let before = sandbox.checkpoint().await?;
+    let secret = sandbox.secret("TOKEN");
     assert_eq!(
         (status(&sandbox, &web).await?, status(&sandbox.fork().await?, &web).await?),
         (200, 200)
@@ -127,7 +129,8 @@ impl Inspector for Platform {
 
 #[apply(vm_test!)]
 async fn a_warm_process_calls_on_in_another_home(fixture: Fixture) -> Result<()> {
-    let (web, home) = (Web::start(&fixture).await?, tempfile::tempdir()?);
+    let web = Web::start(&fixture).await?;
+    let home = tempfile::tempdir()?;
     let script = format!(
         r#"
 import http.client, os, ssl, sys
@@ -152,7 +155,8 @@ for line in sys.stdin:
         .id();
     let mut read = 0;
     let mut call = async |sandbox: &Sandbox, body: &str| {
-        let (mut child, mut line) = (sandbox.attach(process).await?, String::new());
+        let mut child = sandbox.attach(process).await?;
+        let mut line = String::new();
         let mut output = child.stdout.take().unwrap();
         output.seek(read);
         child.stdin.as_mut().unwrap().write_all(format!("{body}\n").as_bytes()).await?;
@@ -204,11 +208,14 @@ for line in sys.stdin:
 #[apply(vm_test!)]
 #[also(OnCluster)]
 async fn masks_follow_a_line_of_sandboxes(fixture: Fixture) -> Result<()> {
-    let (web, runtime) = (Web::start(&fixture).await?, &fixture.runtime);
-    let (open, with_secret) = (Policy::new().allow(web.rule()), web.rule().secret("TOKEN"));
+    let web = Web::start(&fixture).await?;
+    let runtime = &fixture.runtime;
+    let open = Policy::new().allow(web.rule());
+    let with_secret = web.rule().secret("TOKEN");
     let create = runtime.sandboxes().create(&fixture.template).policy(open.clone());
     let sandbox = create.durable(true).await?;
-    let (early, before) = (sandbox.fork().durable(true).await?, sandbox.checkpoint().await?);
+    let early = sandbox.fork().durable(true).await?;
+    let before = sandbox.checkpoint().await?;
     let scratch = tempfile::tempdir()?;
     let earlier = space_sandbox::Bucket::new(scratch.path().to_string_lossy());
     let left_early = early.push(&earlier).await?.name;
@@ -267,7 +274,8 @@ async fn masks_follow_a_line_of_sandboxes(fixture: Fixture) -> Result<()> {
 fn decoded(archive: &Path) -> Result<Vec<u8>> {
     let mut all = Vec::new();
     for entry in tar::Archive::new(fs::File::open(archive)?).entries()? {
-        let (mut entry, mut content) = (entry?, Vec::new());
+        let mut entry = entry?;
+        let mut content = Vec::new();
         entry.read_to_end(&mut content)?;
         let is_index = entry.path()?.starts_with("sandboxes");
         let start =
@@ -279,10 +287,9 @@ fn decoded(archive: &Path) -> Result<Vec<u8>> {
 
 #[apply(vm_test!)]
 async fn the_example_leaves_its_secret_nowhere(_: Fixture) -> Result<()> {
-    let (home, [secret, marker]) = (
-        tempfile::tempdir()?,
-        ["sk", "marker"].map(|it| format!("{it}-{:x}", u128::from_ne_bytes(space_core::random()))),
-    );
+    let home = tempfile::tempdir()?;
+    let [secret, marker] =
+        ["sk", "marker"].map(|it| format!("{it}-{:x}", u128::from_ne_bytes(space_core::random())));
     let mut example = tokio::process::Command::new(env::var("SPACE_TEST_EXAMPLE").unwrap());
     example
         .args([&root(), &marker])
@@ -294,8 +301,8 @@ async fn the_example_leaves_its_secret_nowhere(_: Fixture) -> Result<()> {
 
     let storage = space_store::open(home.path())?;
     let runtime = Runtime::builder().home(home.path()).storage(storage.clone()).open().await?;
-    let (sandbox, archive) =
-        (runtime.sandboxes().get("caller").await?, home.path().join("archive"));
+    let sandbox = runtime.sandboxes().get("caller").await?;
+    let archive = home.path().join("archive");
     let saved = files_of(&*storage, sandbox.export(&archive).await?.checkpoint).await?;
     let audit = home.path().join(format!("audit/default/{}.jsonl", sandbox.id()));
     assert!(sandbox.audit().await?.iter().any(|decision| decision.secrets == ["API_TOKEN"]));
@@ -339,7 +346,9 @@ async fn the_example_leaves_its_secret_nowhere(_: Fixture) -> Result<()> {
 /// A sparse file, without its holes.
 fn data_of(path: &Path) -> Result<Vec<u8>> {
     use rustix::fs::{SeekFrom, seek};
-    let (file, mut data, mut end) = (fs::File::open(path)?, Vec::new(), 0);
+    let file = fs::File::open(path)?;
+    let mut data = Vec::new();
+    let mut end = 0;
     while let Ok(start) = seek(&file, SeekFrom::Data(end)) {
         end = seek(&file, SeekFrom::Hole(start)).unwrap();
         seek(&file, SeekFrom::Start(start)).unwrap();

@@ -73,7 +73,8 @@ async fn handles_outlast_a_restart_of_the_server(_: Fixture) -> Result<()> {
     assert_fails(builder(&home).connect().await, Unavailable, "no runtime answers");
     assert_fails(Runtime::connect("nonsense").await, InvalidInput, "unix:PATH");
     let url = serve(&builder(&home).open().await?)?;
-    let (client, other) = (Runtime::connect(&url).await?, Runtime::connect(&url).await?);
+    let client = Runtime::connect(&url).await?;
+    let other = Runtime::connect(&url).await?;
     let sandbox =
         client.sandboxes().create(small_root()).memory(Size::mib(128)).name("box").await?;
     let mut adder = Adder::start(&sandbox).await?;

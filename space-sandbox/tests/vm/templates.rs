@@ -117,7 +117,8 @@ async fn a_dockerfile_builds_as_in_docker(fixture: Fixture) -> Result<()> {
 
 #[apply(vm_test!)]
 async fn a_build_that_fails_says_why(fixture: Fixture) -> Result<()> {
-    let (context, templates) = (tempfile::tempdir()?, fixture.runtime.templates());
+    let context = tempfile::tempdir()?;
+    let templates = fixture.runtime.templates();
     std::os::unix::fs::symlink("/etc", context.path().join("out"))?;
     for (text, kind, words) in [
         ("FROM debian\n\nONBUILD RUN true", Unsupported, "line 3: ONBUILD is not supported"),
@@ -160,7 +161,8 @@ async fn eviction_spares_what_is_needed(_: Fixture) -> Result<()> {
     let runtime =
         builder(home.path()).storage(storage.clone()).cache_limit(Size::bytes(0)).open().await?;
     let count = async |shelf| storage.list(shelf).await.map(|volumes| volumes.len());
-    let (images, booted) = (space_core::Shelf::Images, space_core::Shelf::Templates);
+    let images = space_core::Shelf::Images;
+    let booted = space_core::Shelf::Templates;
     let sandbox = runtime.sandboxes().create(small_root()).memory(Size::mib(128)).await?;
     assert_eq!((count(images).await?, count(booted).await?), (1, 0));
 

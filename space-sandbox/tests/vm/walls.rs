@@ -99,8 +99,10 @@ fn assert_stands(wall: Wall, process: &Path, neighbour: &Path, home: &Path) {
 #[apply(vm_test!)]
 #[also(InShortLab)]
 async fn every_wall_that_is_reported_stands(fixture: Fixture) -> Result<()> {
-    let (sandbox, neighbour) = (fixture.sandbox().await?, fixture.sandbox().await?);
-    let (process, walls) = (process_of(&sandbox).await?, sandbox.inspect().await?.walls);
+    let sandbox = fixture.sandbox().await?;
+    let neighbour = fixture.sandbox().await?;
+    let process = process_of(&sandbox).await?;
+    let walls = sandbox.inspect().await?.walls;
     let findings = builder(&fixture.home).doctor().await?;
     let promised = findings.iter().filter(|it| it.severity == Severity::Ok);
     assert_eq!(walls, Vec::from_iter(promised.filter_map(|it| it.subject.parse().ok())));
@@ -150,7 +152,8 @@ async fn a_guest_keeps_to_the_disk_rate(_: Fixture) -> Result<()> {
 
     // The template was saved at another rate.
     let runtime = builder(home.path()).disk_rate(Size::mib(2)).open().await?;
-    let (sandbox, start) = (runtime.sandboxes().create("small").await?, Instant::now());
+    let sandbox = runtime.sandboxes().create("small").await?;
+    let start = Instant::now();
     sh(&sandbox, "dd if=/dev/zero of=/file bs=256k count=48 oflag=direct").await?;
     // 12 MiB, of which a second's worth may go at once.
     assert!(start.elapsed().as_secs_f64() > 4.5, "{:?}", start.elapsed());
@@ -161,8 +164,10 @@ async fn a_guest_keeps_to_the_disk_rate(_: Fixture) -> Result<()> {
 #[also(InShortLab)]
 #[needs(Firecracker)]
 async fn firecracker_runs_with_the_filter_that_is_beside_it(fixture: Fixture) -> Result<()> {
-    let (home, sandbox) = (tempfile::tempdir()?, fixture.sandbox().await?);
-    let (tools, vmm) = (home.path().join("tools"), process_of(&sandbox).await?);
+    let home = tempfile::tempdir()?;
+    let sandbox = fixture.sandbox().await?;
+    let tools = home.path().join("tools");
+    let vmm = process_of(&sandbox).await?;
     fs::create_dir(&tools)?;
     fs::write(tools.join("firecracker.seccomp"), "not a filter")?;
     fs::copy(Path::new(&vmm).join("exe"), tools.join("firecracker"))?;

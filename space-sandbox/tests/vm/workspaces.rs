@@ -29,7 +29,8 @@ async fn stale_work_merges_and_a_retry_lands_once(fixture: Fixture) -> Result<()
     let one = runtime.sandboxes().create("debian").user("daemon").workspace("shop").await?;
     sh(&one, "seq 30 > list; echo '*.log' > .gitignore").await?;
     assert!(matches!(one.submit("'$(first)'").await?, Submission::Landed { merged: false, .. }));
-    let (two, mut events) = (one.fork().await?, runtime.events().await?);
+    let two = one.fork().await?;
+    let mut events = runtime.events().await?;
 
     sh(&one, "sed -i s/^1$/one/ list; echo theirs > a.log; mkdir b.log; touch b.log/x; git add -f *.log; git commit -qam one")
         .await?;
@@ -87,7 +88,8 @@ async fn stale_work_merges_and_a_retry_lands_once(fixture: Fixture) -> Result<()
 #[also(OnCluster)]
 async fn work_in_progress_is_saved_and_keeps_nothing_awake(fixture: Fixture) -> Result<()> {
     let runtime = fixture.tenant().await?;
-    let (workspaces, mut events) = (runtime.workspaces(), runtime.events().await?);
+    let workspaces = runtime.workspaces();
+    let mut events = runtime.events().await?;
     let path = &workspaces.create("shop").await?.path;
     let create = || runtime.sandboxes().create("debian").workspace("shop").branch("new/idea");
     let sandbox = create().save_work_every(Duration::from_secs(1)).await?;
@@ -129,7 +131,8 @@ async fn work_in_progress_is_saved_and_keeps_nothing_awake(fixture: Fixture) -> 
 
 #[apply(vm_test!)]
 async fn an_upstream_is_reached_with_a_token_that_is_not_kept(fixture: Fixture) -> Result<()> {
-    let (web, workspaces) = (Web::start(&fixture).await?, fixture.tenant().await?.workspaces());
+    let web = Web::start(&fixture).await?;
+    let workspaces = fixture.tenant().await?.workspaces();
     let commit = "git -c user.name=A -c user.email=a@example.test commit -q --allow-empty -m";
     web.prepare(&format!(
         "git init -qb trunk w; cd w; {commit} one; git clone -q --bare . ../repo"
@@ -166,15 +169,16 @@ async fn an_upstream_is_reached_with_a_token_that_is_not_kept(fixture: Fixture) 
 
 #[apply(vm_test!)]
 async fn an_apply_that_cannot_be_undone_at_once_is_undone_with_no_call(_: Fixture) -> Result<()> {
-    let (home, project) = (tempfile::tempdir()?, tempfile::tempdir()?);
+    let home = tempfile::tempdir()?;
+    let project = tempfile::tempdir()?;
     let project = project.path().canonicalize()?;
     fs::write(project.join("a"), "old")?;
     let runtime = builder(home.path()).open().await?;
     let workspace = runtime.workspaces().create("shop").directory(&project).await?;
     runtime.close().await?;
     // A runtime has died after it set a file aside, and the next cannot read the journal at first.
-    let (stage, journal) =
-        (project.join(".space-apply-0123456789ab"), workspace.path.join("space-apply.json"));
+    let stage = project.join(".space-apply-0123456789ab");
+    let journal = workspace.path.join("space-apply.json");
     fs::create_dir(&stage)?;
     fs::rename(project.join("a"), stage.join("old-0"))?;
     fs::write(&journal, "")?;

@@ -30,8 +30,8 @@ const MAX_FILES: usize = 10_000;
 
 pub(super) fn routes() -> Vec<Route> {
     vec![
-        Route::new("GET", "/files", Need::Guest, read).speaking(ErrorFormat::E2b),
-        Route::new("POST", "/files", Need::Guest, write).speaking(ErrorFormat::E2b),
+        Route::new("GET", "/files", Need::Guest, read).with_error_format(ErrorFormat::E2b),
+        Route::new("POST", "/files", Need::Guest, write).with_error_format(ErrorFormat::E2b),
         rpc::route("/filesystem.Filesystem/Stat", ErrorFormat::Unary, stat),
         rpc::route("/filesystem.Filesystem/ListDir", ErrorFormat::Unary, list),
         rpc::route("/filesystem.Filesystem/MakeDir", ErrorFormat::Unary, make_directory),
@@ -123,17 +123,21 @@ pub(super) fn relative(path: &str) -> &str {
 }
 
 async fn target(call: &Call) -> Result<(Tree, PathBuf, Request), Refusal> {
-    let (tree, request) = (Tree::of(call).await?, call.json::<Request>().await?);
+    let tree = Tree::of(call).await?;
+    let request = call.json::<Request>().await?;
     Ok((tree.clone(), tree.locate(&request.path).await?, request))
 }
 
 async fn read(call: Call) -> Answer {
-    let (tree, path) = (Tree::of(&call).await?, call.query("path").unwrap_or_default());
+    let tree = Tree::of(&call).await?;
+    let path = call.query("path").unwrap_or_default();
     Ok(direct::download(tree.0.open(relative(&path)).await?))
 }
 
 async fn write(call: Call) -> Answer {
-    let (tree, named, mut written) = (Tree::of(&call).await?, call.query("path"), Vec::new());
+    let tree = Tree::of(&call).await?;
+    let named = call.query("path");
+    let mut written = Vec::new();
     let unnamed = || invalid("a file has no path");
     let Ok(boundary) = multer::parse_boundary(call.header("content-type").unwrap_or_default())
     else {
@@ -165,12 +169,13 @@ async fn write(call: Call) -> Answer {
 /// The body, which fails once too much has been read since the counter was cleared. The parser of
 /// forms keeps all that is not yet a file's content, and reads on for as long as there is more.
 fn limit_unread(call: &Call) -> (impl Stream<Item = Result<Bytes>> + use<>, Arc<AtomicUsize>) {
-    let (unread, most) = (Arc::new(AtomicUsize::new(0)), call.server.max_body);
+    let unread = Arc::new(AtomicUsize::new(0));
+    let most = call.server.max_body;
     let counter = unread.clone();
     let body = ReaderStream::with_capacity(call.reader(), 64 << 10).flat_map(move |data| {
         let unread = counter.fetch_add(data.as_ref().map_or(0, Bytes::len), Relaxed);
         let data = match unread > most {
-            true => Err(invalid("a part has too long a head")),
+            true => Err(invalid("a multipart header is too long")),
             false => data.map_err(Error::from),
         };
         // The pause has the parser look at each piece before it meets the next, or the end.
@@ -192,7 +197,8 @@ async fn stat(call: Call) -> Answer {
 
 async fn list(call: Call) -> Answer {
     let (tree, path, request) = target(&call).await?;
-    let (mut directories, mut files) = (vec![(path, 1)], Vec::new());
+    let mut directories = vec![(path, 1)];
+    let mut files = Vec::new();
     while let Some((directory, depth)) = directories.pop() {
         for file in tree.0.list(&directory).await? {
             let path = directory.join(&file.name);
@@ -238,7 +244,7 @@ async fn remove(call: Call) -> Answer {
     }
     match tree.0.remove_all(path).await {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
-        // What was not found may be the user.
+        // `NotFound` may refer to the user and not the path, so check that the user exists.
         Err(_) => ok(tree.0.metadata("/").await.map(|_| json!({}))?),
         Ok(()) => ok(json!({})),
     }

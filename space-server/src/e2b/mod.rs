@@ -42,7 +42,8 @@ pub(crate) fn routes() -> Vec<Route> {
     let health = async |call| guest(&call).await.map(|_| StatusCode::NO_CONTENT.into_response());
     let parts = [sandboxes::routes, snapshots::routes, templates::routes];
     let parts = parts.into_iter().chain([processes::routes, files::routes, watch::routes]);
-    let health = Route::new("GET", "/health", Need::Guest, health).speaking(ErrorFormat::E2b);
+    let health =
+        Route::new("GET", "/health", Need::Guest, health).with_error_format(ErrorFormat::E2b);
     parts.flat_map(|part| part()).chain([health]).collect()
 }
 
@@ -57,14 +58,14 @@ fn rest<F: Future<Output = Answer> + Send + 'static>(
         let work = call.server.state.work.clone();
         space_core::uninterrupted(work.track_future(handler(call)))
     };
-    Route::new(method, path, Need::Key(role), whole).speaking(ErrorFormat::E2b)
+    Route::new(method, path, Need::Key(role), whole).with_error_format(ErrorFormat::E2b)
 }
 
 fn unsupported(what: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Unsupported, format!("{what} is not supported"))
 }
 
-/// Refuses the fields of a request that nothing has read, unless they ask for nothing.
+/// Rejects unknown request fields, unless they are null, false, or an empty list or object.
 fn refuse_rest(rest: &Map<String, Value>) -> Result<()> {
     let is_idle = |value: &Value| match value {
         Value::Array(items) => items.is_empty(),
@@ -126,7 +127,7 @@ async fn awake(call: &Call, is_wanted: fn(&E2bState) -> bool) -> Result<Option<S
     Ok(Some(sandbox))
 }
 
-/// The sandbox of a call on its daemon. The SDKs tell by these words that it does not run.
+/// The sandbox for an envd call. The SDKs match these error messages to detect that it is not running.
 pub(crate) async fn guest(call: &Call) -> Result<Sandbox, Refusal> {
     let why = match awake(call, |terms| terms.auto_resume).await {
         Ok(Some(sandbox)) => return Ok(sandbox),

@@ -62,8 +62,8 @@ pub(super) fn open() -> Policy {
 impl Network {
     pub(super) fn access(self, internet: Option<bool>) -> Result<Access> {
         refuse_rest(&self.rest)?;
-        let (Self { allow_out, deny_out, rules, .. }, internet) =
-            (&self, internet.or(self.internet));
+        let Self { allow_out, deny_out, rules, .. } = &self;
+        let internet = internet.or(self.internet);
         let is_closed = internet == Some(false) || deny_out.iter().any(|it| it == EVERYTHING);
         let is_all = |host: &String| host == EVERYTHING || host == "*";
         let mut policy = match is_closed {
@@ -111,7 +111,8 @@ pub(super) fn describe(info: &SandboxInfo, described: &mut Value) {
 }
 
 pub(super) async fn update(call: Call) -> Answer {
-    let (sandbox, access) = (call.sandbox().await?, call.json::<Network>().await?.access(None)?);
+    let sandbox = call.sandbox().await?;
+    let access = call.json::<Network>().await?.access(None)?;
     for (name, value) in access.secrets {
         sandbox.secret(name).set(value).await?;
     }

@@ -90,7 +90,8 @@ fn end(status: ExitStatus) -> Result<Value> {
     if status.timed_out() {
         return Err(rpc::timed_out());
     }
-    let (code, words) = (status.code(), status.to_string());
+    let code = status.code();
+    let words = status.to_string();
     let mut end =
         json!({ "exitCode": code.unwrap_or(-1), "exited": code.is_some(), "status": words });
     if !status.success() {
@@ -111,11 +112,12 @@ fn follow(call: &Call, mut child: Child, pid: u32, is_terminal: bool) -> Answer 
     let output = stream::select(stdout, lane("stderr", child.stderr.take()));
     let start = stream::iter([Ok(event(json!({ "start": { "pid": pid } })))]);
     let end = stream::once(async move { end(child.wait().await?) });
-    Ok(rpc::lasting(call, event(json!({ "keepalive": {} })), start.chain(output).chain(end)))
+    Ok(rpc::with_keepalive(call, event(json!({ "keepalive": {} })), start.chain(output).chain(end)))
 }
 
 async fn start(call: Call) -> Answer {
-    let (sandbox, request) = (guest(&call).await?, rpc::message::<Request>(&call).await?);
+    let sandbox = guest(&call).await?;
+    let request = rpc::message::<Request>(&call).await?;
     let Request { process: Process { cmd, args, envs, cwd, .. }, pty, stdin, .. } = request;
     let mut command = sandbox.command(cmd);
     // Only a detached process keeps its input open without its first handle.
@@ -143,13 +145,15 @@ async fn find(sandbox: &Sandbox, pid: u32, may_have_ended: bool) -> Result<(Chil
 }
 
 async fn running(call: &Call) -> Result<(Child, Request), Refusal> {
-    let (sandbox, request) = (guest(call).await?, call.json::<Request>().await?);
+    let sandbox = guest(call).await?;
+    let request = call.json::<Request>().await?;
     Ok((find(&sandbox, request.process.pid, false).await?.0, request))
 }
 
 /// One that runs gives its output from now on, as in E2B. One that has ended gives all that is kept.
 async fn connect(call: Call) -> Answer {
-    let (sandbox, request) = (guest(&call).await?, rpc::message::<Request>(&call).await?);
+    let sandbox = guest(&call).await?;
+    let request = rpc::message::<Request>(&call).await?;
     let (mut child, info) = find(&sandbox, request.process.pid, true).await?;
     if info.status.is_none() {
         child.stdout.iter_mut().for_each(|output| output.seek(info.stdout_len));
@@ -180,7 +184,9 @@ async fn stream_input(call: Call) -> Answer {
         start: Option<Request>,
         data: Option<Request>,
     }
-    let (sandbox, mut events, mut child) = (guest(&call).await?, rpc::messages(&call), None);
+    let sandbox = guest(&call).await?;
+    let mut events = rpc::messages(&call);
+    let mut child = None;
     while let Some(Event { start, data }) = events.try_next().await? {
         if let Some(start) = start {
             child = Some(find(&sandbox, start.process.pid, false).await?.0);

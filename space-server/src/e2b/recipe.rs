@@ -47,15 +47,15 @@ impl Recipe {
             (None, Some(image)) => format!("docker://{image}"),
             (None, None) => return Err(invalid("a build needs an image or a template")),
         };
-        // A step that no build has had before keeps those after it out of the cache.
-        let afresh = |it: BuildTemplate, force| match force {
+        // A no-op step with a random argument invalidates the cache for all later steps.
+        let bust_cache = |it: BuildTemplate, force| match force {
             true => it.run(format!(": {}", Digest::from_bytes(random()).hex())),
             false => it,
         };
         let template = served.build(name, &source)?.policy(network::open()).expand_variables();
-        let mut template = afresh(template, self.force);
+        let mut template = bust_cache(template, self.force);
         for step in &self.steps {
-            template = step.add_to(afresh(template, step.force && !self.force), &archive)?;
+            template = step.add_to(bust_cache(template, step.force && !self.force), &archive)?;
         }
         let template = self.start_cmd.iter().fold(template, |it, line| it.start(in_bash(line)));
         Ok(self.ready_cmd.iter().fold(template, |it, line| it.ready(in_bash(line))))

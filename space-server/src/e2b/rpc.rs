@@ -26,11 +26,11 @@ pub(super) fn route<F: Future<Output = Answer> + Send + 'static>(
     error_format: ErrorFormat,
     handler: impl Fn(Call) -> F + Send + Sync + 'static,
 ) -> Route {
-    Route::new("POST", path, Need::Guest, handler).speaking(error_format)
+    Route::new("POST", path, Need::Guest, handler).with_error_format(error_format)
 }
 
 /// As [`stream`], with `keepalive` in each long silence, and an end at the client's timeout.
-pub(super) fn lasting(
+pub(super) fn with_keepalive(
     call: &Call,
     keepalive: Value,
     messages: impl Stream<Item = Result<Value>> + Send + 'static,

@@ -76,7 +76,8 @@ struct Options {
 }
 
 async fn target(call: &Call) -> Result<(Sandbox, SandboxInfo, Options), Refusal> {
-    let (sandbox, options) = (call.sandbox().await?, call.json::<Options>().await?);
+    let sandbox = call.sandbox().await?;
+    let options = call.json::<Options>().await?;
     refuse_rest(&options.rest)?;
     Ok((sandbox.clone(), sandbox.inspect().await?, options))
 }
@@ -134,7 +135,8 @@ async fn create(call: Call) -> Answer {
         paused: false,
         template: request.template,
     };
-    let (runtime, (lifetime, suspension)) = (call.runtime(), terms.ends(terms.timeout));
+    let runtime = call.runtime();
+    let (lifetime, suspension) = terms.ends(terms.timeout);
     let access = request.network.access(request.internet)?;
     let create = runtime.sandboxes().create(snapshots::source(&runtime, &terms.template).await?);
     let create = create.durable(true).lifetime(lifetime).suspend_in(suspension);
@@ -165,12 +167,14 @@ async fn list(call: Call) -> Answer {
     let metadata = form_urlencoded::parse(metadata.as_bytes());
     let metadata = Vec::from_iter(metadata.map(|(key, value)| (plain(&key), plain(&value))));
     let states = call.queries().filter(|(name, _)| name == "state").map(|(_, states)| states);
-    let (states, template) = (Vec::from_iter(states).join(","), call.query("template"));
+    let states = Vec::from_iter(states).join(",");
+    let template = call.query("template");
     let after = call.query("startedAfter").map(|text| chrono::DateTime::parse_from_rfc3339(&text));
     let after = after.transpose().map_err(|_| invalid("startedAfter is not a time"))?;
     let all = call.runtime().sandboxes().list().await?;
     let matching = all.iter().filter_map(|info| {
-        let (terms, described) = (E2bState::of(info)?, describe(info));
+        let terms = E2bState::of(info)?;
+        let described = describe(info);
         (metadata.iter().all(|(key, value)| info.labels.get(key) == Some(value))
             && (states.is_empty() || states.split(',').any(|state| described["state"] == state))
             && template.as_ref().is_none_or(|name| *name == terms.template)
@@ -241,8 +245,8 @@ async fn set_timeout(call: Call) -> Answer {
 async fn pause(call: Call) -> Answer {
     let (sandbox, info, options) = target(&call).await?;
     check_running(&info, ErrorKind::Conflict)?;
-    // Its timeout goes first, so that neither a slow disk nor a crash can let that end it. If it
-    // cannot be saved, it goes on running: a timeout would lose what its owner meant to keep.
+    // Clear the timeout first, so that it cannot fire during a slow save or after a crash. If the save
+    // fails, the sandbox keeps running with no timeout, so that its state is not lost.
     if let Some(terms) = E2bState::of(&info) {
         E2bState { paused: true, ..terms }.store(&sandbox, u64::MAX).await?;
     }

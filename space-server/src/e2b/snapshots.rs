@@ -56,14 +56,16 @@ async fn create(call: Call) -> Answer {
         name: Option<String>,
         memory: Option<bool>,
     }
-    let (sandbox, Request { name, memory }) = (call.sandbox().await?, call.json().await?);
+    let sandbox = call.sandbox().await?;
+    let Request { name, memory } = call.json().await?;
     let take = name.into_iter().fold(sandbox.checkpoint(), TakeCheckpoint::label);
     let checkpoint = if memory == Some(false) { take.disk_only() } else { take }.await?;
     Ok(json(StatusCode::CREATED, describe(&checkpoint)))
 }
 
 async fn list(call: Call) -> Answer {
-    let (sandbox, name) = (call.query("sandboxID"), call.query("name"));
+    let sandbox = call.query("sandboxID");
+    let name = call.query("name");
     let matching = all(&call.runtime()).await?.into_iter().filter(|it| {
         sandbox.as_ref().is_none_or(|id| *id == it.sandbox().to_string())
             && name.as_deref().is_none_or(|name| it.label() == Some(templates::untagged(name)))

@@ -57,7 +57,7 @@ pub(super) fn routes() -> Vec<Route> {
         rest("GET", "/templates/aliases/{template}", Role::Viewer, exists),
         // The SDKs send no key with an upload. The id of the build is the secret.
         Route::new("PUT", "/uploads/{build}/{hash}", Need::Nothing, with_state(&builds, upload))
-            .speaking(ErrorFormat::E2b),
+            .with_error_format(ErrorFormat::E2b),
     ]
 }
 
@@ -135,8 +135,8 @@ impl Build {
     fn note(&self, text: &str) {
         let log = &mut lock(&self.progress).log;
         for line in text.lines().take(MAX_LOG.saturating_sub(log.len())) {
-            let (message, time) =
-                (&line[..line.floor_char_boundary(MAX_LINE)], date(SystemTime::now()));
+            let message = &line[..line.floor_char_boundary(MAX_LINE)];
+            let time = date(SystemTime::now());
             log.push(json!({ "timestamp": time, "level": "info", "message": message }));
         }
     }
@@ -154,7 +154,8 @@ async fn request(call: Call, builds: Builds) -> Answer {
         name if name.contains(':') => return Err(unsupported("a tag").into()),
         name => name.parse::<Name>()?.to_string(),
     };
-    let (id, name) = (Digest::from_bytes(random()).hex(), request.name.clone());
+    let id = Digest::from_bytes(random()).hex();
+    let name = request.name.clone();
     let mut builds = lock(&builds.0);
     builds.retain(|_, build| {
         let progress = lock(&build.progress);
@@ -177,7 +178,9 @@ async fn request(call: Call, builds: Builds) -> Answer {
         Some((_, files)) => files,
         None => tempfile::Builder::new().prefix("space-build-").tempdir()?.into(),
     };
-    let (since, files, log) = (Instant::now(), Some(files), Vec::new());
+    let since = Instant::now();
+    let files = Some(files);
+    let log = Vec::new();
     let progress =
         Progress { status: "waiting", since, files, uploaded: 0, log, failure: None }.into();
     builds.insert(id.clone(), Build { owner: call.served.clone(), request, progress }.into());
@@ -195,8 +198,8 @@ async fn upload_link(call: Call, builds: Builds) -> Answer {
     let scheme = call.header("x-forwarded-proto").unwrap_or(scheme);
     let host = call.head.uri.authority().map(|it| it.as_str()).or(call.header("host"));
     let whole = call.head.extensions.get::<OriginalUri>().map_or("", |uri| uri.path());
-    let (mount, hash) =
-        (whole.strip_suffix(call.head.uri.path()).unwrap_or_default(), call.part("hash"));
+    let mount = whole.strip_suffix(call.head.uri.path()).unwrap_or_default();
+    let hash = call.part("hash");
     let url = format!("{scheme}://{}{mount}/uploads/{id}/{hash}", host.unwrap_or_default());
     Ok(json(StatusCode::CREATED, json!({ "present": build.file(hash)?.exists(), "url": url })))
 }
@@ -205,7 +208,8 @@ async fn upload_link(call: Call, builds: Builds) -> Answer {
 async fn upload(call: Call, builds: Builds) -> Answer {
     let build = lock(&builds.0).get(call.part("build")).cloned();
     let build = build.filter(|build| build.is_waiting()).ok_or_else(unknown)?;
-    let (path, mut body) = (build.file(call.part("hash"))?, call.reader());
+    let path = build.file(call.part("hash"))?;
+    let mut body = call.reader();
     // Gzip has the time in its header, which would spoil the cache.
     let mut content: Box<dyn AsyncRead + Send + Unpin> =
         match body.fill_buf().await?.starts_with(b"\x1f\x8b") {
@@ -236,7 +240,8 @@ async fn upload(call: Call, builds: Builds) -> Answer {
 }
 
 async fn start(call: Call, builds: Builds) -> Answer {
-    let (build, recipe) = (find(&call, &builds)?, call.json::<Recipe>().await?);
+    let build = find(&call, &builds)?;
+    let recipe = call.json::<Recipe>().await?;
     if !build.is_waiting() {
         return Err(Error::new(ErrorKind::Conflict, "the build has been started already").into());
     }
@@ -253,8 +258,8 @@ async fn start(call: Call, builds: Builds) -> Answer {
 }
 
 async fn status(call: Call, builds: Builds) -> Answer {
-    let (build, read) =
-        (find(&call, &builds)?, call.query("logsOffset").and_then(|it| it.parse().ok()));
+    let build = find(&call, &builds)?;
+    let read = call.query("logsOffset").and_then(|it| it.parse().ok());
     let progress = lock(&build.progress);
     let mut reply = json!({
         "templateID": build.request.name,

@@ -16,7 +16,7 @@ pub(super) struct E2bState {
     pub(super) timeout: u64,
     pub(super) auto_pause: bool,
     pub(super) auto_resume: bool,
-    /// A server suspends every sandbox as it ends, and to a client those are still running.
+    /// Whether a client paused it. A sandbox suspended by a server shutdown still counts as running.
     pub(super) paused: bool,
 }
 
@@ -41,7 +41,7 @@ impl E2bState {
         if self.auto_pause { (Duration::MAX, timeout) } else { (timeout, Duration::MAX) }
     }
 
-    /// Stores them, with a timeout that begins now.
+    /// Saves this state in the sandbox's label, and restarts the timeout.
     pub(super) async fn store(&self, sandbox: &Sandbox, seconds: u64) -> Result<()> {
         let (lifetime, suspension) = self.ends(seconds);
         sandbox.update().label(LABEL, self.text()).lifetime(lifetime).suspend_in(suspension).await
@@ -53,7 +53,7 @@ impl E2bState {
         Self { paused: false, ..self }.store(sandbox, seconds).await
     }
 
-    /// Its owner has not asked for this, so it ends in another pause whatever its terms say.
+    /// Resumes for incoming traffic. The timeout then pauses it again, regardless of `auto_pause`.
     pub(super) async fn wake_for_traffic(self, sandbox: &Sandbox) -> Result<()> {
         sandbox.resume().await?;
         let timeout = Duration::from_secs(self.timeout.max(TIMEOUT));

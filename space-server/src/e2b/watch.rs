@@ -71,7 +71,8 @@ async fn watch(tree: Tree, request: Request) -> Result<BoxStream<'static, Result
     let watch = tree.0.watch(&root);
     let changes = if request.recursive { watch.recursive() } else { watch }.await?;
     let events = changes.and_then(move |Change { kind, path, .. }| {
-        let (files, name) = (tree.0.clone(), path.strip_prefix(&root).unwrap_or(&path).to_owned());
+        let files = tree.0.clone();
+        let name = path.strip_prefix(&root).unwrap_or(&path).to_owned();
         async move {
             let is_file = async || {
                 files.symlink_metadata(path).await.is_ok_and(|it| it.kind == FileKind::File)
@@ -102,12 +103,13 @@ async fn follow(call: Call) -> Answer {
     let events = watch(Tree::of(&call).await?, rpc::message(&call).await?).await?;
     let events = events.map_ok(|event| json!({ "filesystem": event }));
     let start = stream::iter([Ok(json!({ "start": {} }))]);
-    Ok(rpc::lasting(&call, json!({ "keepalive": {} }), start.chain(events)))
+    Ok(rpc::with_keepalive(&call, json!({ "keepalive": {} }), start.chain(events)))
 }
 
 async fn create(call: Call, watchers: Watchers) -> Answer {
     let changes = watch(Tree::of(&call).await?, call.json().await?).await?;
-    let ((sender, events), served) = (mpsc::channel(MAX_EVENTS), call.served.clone());
+    let (sender, events) = mpsc::channel(MAX_EVENTS);
+    let served = call.served.clone();
     let changes = changes.take_until(async move { served.lapsed().await });
     let pump = changes.for_each(move |event| {
         let sender = sender.clone();
@@ -119,7 +121,8 @@ async fn create(call: Call, watchers: Watchers) -> Answer {
         polled: Instant::now(),
         _task: AbortOnDropHandle::new(tokio::spawn(pump)),
     };
-    let (sandbox, id) = (call.part("sandbox"), Digest::from_bytes(random()).hex());
+    let sandbox = call.part("sandbox");
+    let id = Digest::from_bytes(random()).hex();
     let mut watchers = lock(&watchers.0);
     watchers.retain(|_, watcher| watcher.polled.elapsed() < WATCHER_IDLE_TIMEOUT);
     if watchers.keys().filter(|(other, _)| other == sandbox).count() >= MAX_WATCHERS {
@@ -144,11 +147,12 @@ fn unknown() -> Error {
 }
 
 async fn poll(call: Call, watchers: Watchers) -> Answer {
-    let (key, mut events) = (key(&call).await?, Vec::new());
+    let key = key(&call).await?;
+    let mut events = Vec::new();
     let mut watchers = lock(&watchers.0);
     let watcher = watchers.get_mut(&key).ok_or_else(unknown)?;
     watcher.polled = Instant::now();
-    // An end is told once the events before it have been.
+    // Report the end of the watch only after all earlier events have been delivered.
     while watcher.end.is_none() {
         match watcher.events.try_recv() {
             Ok(Ok(event)) => events.push(event),

@@ -26,14 +26,14 @@ use space_core::root_cause;
 use space_sandbox::{Error, ErrorKind, Result, Runtime, serve::Served};
 
 const FINALIZER: &str = "space.internal/remove";
-/// How soon a resource is looked at again, and how soon after a failure.
-const AGAIN: [Duration; 2] = [Duration::from_secs(30), Duration::from_secs(5)];
+/// Requeue intervals: after a successful reconcile, and after a failure.
+const REQUEUE_AFTER: [Duration; 2] = [Duration::from_secs(30), Duration::from_secs(5)];
 /// How many resources of one kind are worked on at once.
-const AT_ONCE: u16 = 256;
+const CONCURRENCY: u16 = 256;
 
 /// The controller of `SandboxTemplate`, `SandboxPool` and `Sandbox`. Run one at a time.
 ///
-/// A resource acts as the operator of the namespace that has the name of its own.
+/// A resource acts as the operator of the SPACE namespace named like its Kubernetes namespace.
 #[derive(Debug)]
 pub struct Controller {
     served: Served,
@@ -50,7 +50,7 @@ struct Context {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Status {
-    /// The generation that was last made true.
+    /// The last generation that was reconciled successfully.
     observed_generation: Option<i64>,
     conditions: Vec<Condition>,
     id: Option<String>,
@@ -60,7 +60,7 @@ struct Status {
     notice: Option<String>,
 }
 
-trait Described:
+trait Reconcilable:
     Resource<DynamicType = (), Scope = NamespaceResourceScope>
     + Clone
     + Debug
@@ -72,7 +72,7 @@ trait Described:
 {
     fn status(&self) -> Option<&Status>;
 
-    /// Makes what is missing, and all that it says if it `has_changed`.
+    /// Creates the object if it is missing, and applies the whole spec if it `has_changed`.
     fn make(
         &self,
         runtime: &Runtime,
@@ -119,23 +119,23 @@ impl Controller {
     }
 }
 
-async fn watch<K: Described>(context: Arc<Context>) {
+async fn watch<K: Reconcilable>(context: Arc<Context>) {
     let all = kube::runtime::Controller::new(
         Api::<K>::all(context.client.clone()),
         watcher::Config::default(),
     );
-    let all = all.with_config(controller::Config::default().concurrency(AT_ONCE));
-    let outcomes = all.run(reconcile, |_, _, _| Action::requeue(AGAIN[1]), context);
+    let all = all.with_config(controller::Config::default().concurrency(CONCURRENCY));
+    let outcomes = all.run(reconcile, |_, _, _| Action::requeue(REQUEUE_AFTER[1]), context);
     let log = async |outcome| match outcome {
         Ok(_) | Err(controller::Error::ObjectNotFound(_)) => {}
         Err(error) => {
-            tracing::warn!(kind = %K::kind(&()), error = root_cause(&error), "a resource is not in step")
+            tracing::warn!(kind = %K::kind(&()), error = root_cause(&error), "a resource failed to reconcile")
         }
     };
     outcomes.for_each(log).await
 }
 
-async fn reconcile<K: Described>(
+async fn reconcile<K: Reconcilable>(
     resource: Arc<K>,
     context: Arc<Context>,
 ) -> Result<Action, finalizer::Error<Error>> {
@@ -161,12 +161,12 @@ async fn reconcile<K: Described>(
     finalizer(&api, FINALIZER, resource, handle).await
 }
 
-async fn apply<K: Described>(api: &Api<K>, resource: &K, runtime: &Runtime) -> Result<Action> {
-    let (before, generation) =
-        (resource.status().cloned().unwrap_or_default(), resource.meta().generation);
+async fn apply<K: Reconcilable>(api: &Api<K>, resource: &K, runtime: &Runtime) -> Result<Action> {
+    let before = resource.status().cloned().unwrap_or_default();
+    let generation = resource.meta().generation;
     let is_outdated = |now: Option<&K>| now.is_none_or(|now| now.meta().generation != generation);
     let outdated = async {
-        tokio::time::sleep(AGAIN[1]).await;
+        tokio::time::sleep(REQUEUE_AFTER[1]).await;
         await_condition(api.clone(), &resource.name_any(), is_outdated).await
     };
     // A build that never ends must not keep its resource from being changed or deleted.
@@ -202,5 +202,5 @@ async fn apply<K: Described>(api: &Api<K>, resource: &K, runtime: &Runtime) -> R
             .await
             .map_err(failed)?;
     }
-    made.map(|_| Action::requeue(AGAIN[0]))
+    made.map(|_| Action::requeue(REQUEUE_AFTER[0]))
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use space_sandbox::{BuildTemplate, Error, ErrorKind, Policy, Result, Runtime, SetPool, Size};
 
-use super::{Described, Status};
+use super::{Reconcilable, Status};
 use crate::call::invalid;
 
 /// The label of a sandbox that has the uid of its resource. No other is changed or removed.
@@ -31,7 +31,7 @@ macro_rules! sized {
     }};
 }
 
-fn was_made(resource: &impl Described) -> bool {
+fn was_made(resource: &impl Reconcilable) -> bool {
     resource.status().is_some_and(|it| it.observed_generation.is_some())
 }
 
@@ -58,13 +58,14 @@ pub(super) struct TemplateSpec {
     sizes: Sizes,
 }
 
-impl Described for SandboxTemplate {
+impl Reconcilable for SandboxTemplate {
     fn status(&self) -> Option<&Status> {
         self.status.as_ref()
     }
 
     async fn make(&self, runtime: &Runtime, has_changed: bool) -> Result<Status> {
-        let (spec, templates) = (&self.spec, runtime.templates());
+        let spec = &self.spec;
+        let templates = runtime.templates();
         match templates.get(&self.name_any()).await {
             Ok(_) if !has_changed => return Ok(self.status.clone().unwrap_or_default()),
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
@@ -93,13 +94,14 @@ pub(super) struct PoolSpec {
     warm: Option<String>,
 }
 
-impl Described for SandboxPool {
+impl Reconcilable for SandboxPool {
     fn status(&self) -> Option<&Status> {
         self.status.as_ref()
     }
 
     async fn make(&self, runtime: &Runtime, has_changed: bool) -> Result<Status> {
-        let (spec, pools) = (&self.spec, runtime.pools());
+        let spec = &self.spec;
+        let pools = runtime.pools();
         let size = runtime.templates().get(&spec.template).await?.resources();
         let is_it =
             |it: &space_sandbox::PoolInfo| it.template == spec.template && it.resources == size;
@@ -170,14 +172,15 @@ impl Sandbox {
     }
 }
 
-impl Described for Sandbox {
+impl Reconcilable for Sandbox {
     fn status(&self) -> Option<&Status> {
         self.status.as_ref()
     }
 
     /// A call may wake a sandbox, so its state is set only when the resource changes.
     async fn make(&self, runtime: &Runtime, has_changed: bool) -> Result<Status> {
-        let (spec, policy) = (&self.spec, policy(&self.spec.policy)?.unwrap_or_default());
+        let spec = &self.spec;
+        let policy = policy(&self.spec.policy)?.unwrap_or_default();
         let (sandbox, is_new) = match self.find(runtime).await? {
             Some(sandbox) => (sandbox, false),
             None => {
@@ -199,12 +202,13 @@ impl Described for Sandbox {
             Wanted::Stopped => sandbox.stop().await?,
         }
         let info = sandbox.inspect().await?;
-        let (id, state) = (Some(info.id.to_string()), Some(format!("{:?}", info.state)));
+        let id = Some(info.id.to_string());
+        let state = Some(format!("{:?}", info.state));
         info.failure.map_or(Ok(Status { id, state, node: info.node, ..Status::default() }), Err)
     }
 
     async fn remove(&self, runtime: &Runtime) -> Result<()> {
-        // A creation whose end was not seen may be under way. To repeat it is to wait for that.
+        // A create may still be in progress. It is idempotent, so repeating it waits for it to finish.
         let reason = self.status.iter().flat_map(|it| &it.conditions).map(|it| &*it.reason).next();
         if !was_made(self)
             && matches!(reason, None | Some("Unavailable" | "Interrupted"))

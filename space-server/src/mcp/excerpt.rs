@@ -45,7 +45,8 @@ mod tests {
         for size in [1, 1000, HALF, whole.len()] {
             let mut excerpt = Excerpt::default();
             whole.as_bytes().chunks(size).for_each(|piece| excerpt.add(piece));
-            let (text, gap) = (excerpt.text(), format!("[{} bytes", whole.len() - 2 * HALF));
+            let text = excerpt.text();
+            let gap = format!("[{} bytes", whole.len() - 2 * HALF);
             assert!(
                 text.starts_with(&whole[..HALF]) && text.ends_with(&whole[whole.len() - HALF..])
             );

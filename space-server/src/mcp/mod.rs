@@ -59,8 +59,9 @@ pub(crate) fn routes() -> Vec<Route> {
 
 /// There is no session, so each request stands on its own key.
 async fn answer(call: Call) -> Answer {
-    let (Mcp(runtime), body) = (Mcp::new(&call.runtime())?, call.bytes().await?);
-    // A page that rebinds its name to this server has no key.
+    let Mcp(runtime) = Mcp::new(&call.runtime())?;
+    let body = call.bytes().await?;
+    // No `Host` check is needed: a DNS rebinding attack has no API key.
     let config = StreamableHttpServerConfig::default().disable_allowed_hosts();
     let config = config.with_legacy_session_mode(false).with_json_response(true);
     let service = StreamableHttpService::new(

@@ -162,7 +162,8 @@ fn lines(lines: impl IntoIterator<Item = String>) -> String {
 }
 
 async fn gather(output: Option<ChildOutput>) -> Result<String, Error> {
-    let (mut excerpt, mut output) = (Excerpt::default(), futures::stream::iter(output).flatten());
+    let mut excerpt = Excerpt::default();
+    let mut output = futures::stream::iter(output).flatten();
     while let Some(data) = output.next().await {
         excerpt.add(&data?);
     }
@@ -232,7 +233,8 @@ impl Tools {
             child.kill().await?;
             return Err(Error::new(ErrorKind::Interrupted, "the command was cancelled").into());
         };
-        let ((stdout, stderr), status) = (outputs?, child.wait().await?);
+        let (stdout, stderr) = outputs?;
+        let status = child.wait().await?;
         let status = match status.timed_out() {
             true => {
                 format!("killed after {seconds} s: raise `timeout`, or run it in the background")
@@ -250,7 +252,8 @@ impl Tools {
         &self,
         Parameters(Read { sandbox, path, offset }): Parameters<Read>,
     ) -> Text {
-        let (files, mut data) = (self.find(&sandbox).await?.fs(), Vec::new());
+        let files = self.find(&sandbox).await?.fs();
+        let mut data = Vec::new();
         let range = offset..=offset.saturating_add(2 * HALF as u64);
         files.open(&path).range(range).await?.read_to_end(&mut data).await?;
         if data.contains(&0) {
@@ -262,7 +265,8 @@ impl Tools {
         // No character is cut in two.
         let end =
             (2 * HALF - 3..=2 * HALF).rfind(|at| data[*at] & 0xc0 != 0x80).unwrap_or(2 * HALF);
-        let (text, next) = (String::from_utf8_lossy(&data[..end]), offset + end as u64);
+        let text = String::from_utf8_lossy(&data[..end]);
+        let next = offset + end as u64;
         Ok(format!("{text}\n[There is more. Read on with offset={next}.]"))
     }
 

@@ -34,7 +34,8 @@ pub const CASES: &[Case<Arc<dyn Storage>>] = cases![
 ];
 
 async fn publish(storage: &Arc<dyn Storage>, key: &str, content: &str) -> Result<Volume> {
-    let (draft, volume) = (Draft::create(storage).await?, Volume::new(Shelf::Checkpoints, key)?);
+    let draft = Draft::create(storage).await?;
+    let volume = Volume::new(Shelf::Checkpoints, key)?;
     fs::write(draft.path().join("file"), content)?;
     draft.publish_if(Ok(volume.clone()), &volume).await
 }
@@ -58,7 +59,8 @@ async fn publishing_never_replaces(storage: Arc<dyn Storage>) -> Result<()> {
 }
 
 async fn a_clone_is_independent_and_keeps_its_holes(storage: Arc<dyn Storage>) -> Result<()> {
-    let (here, there) = (Draft::create(&storage).await?, Draft::create(&storage).await?);
+    let here = Draft::create(&storage).await?;
+    let there = Draft::create(&storage).await?;
     let original = File::create_new(here.path().join("disk"))?;
     original.set_len(8 << 30)?;
     original.write_all_at(b"start", 0)?;
@@ -110,8 +112,8 @@ async fn shared_blocks_count_once(storage: Arc<dyn Storage>) -> Result<()> {
         return Ok(());
     }
     let volume = publish(&storage, "one", &"data".repeat(1 << 20)).await?;
-    let (file, draft) =
-        (File::open(storage.path(&volume).join("file"))?, Draft::create(&storage).await?);
+    let file = File::open(storage.path(&volume).join("file"))?;
+    let draft = Draft::create(&storage).await?;
     assert_eq!(storage.used().await?.as_mib(), 4);
     storage.clone_file(&file, &draft.path().join("clone")).await?;
     assert_eq!(storage.used().await?.as_mib(), if storage.info().reflinks { 4 } else { 8 });

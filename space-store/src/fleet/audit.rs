@@ -19,7 +19,7 @@ pub struct AuditLine {
     /// The namespace and the name of its log.
     pub log: (String, String),
     time: i64,
-    /// By which one that is sent twice is known.
+    /// A random value that deduplicates retried inserts.
     nonce: i64,
     line: String,
 }
@@ -27,13 +27,14 @@ pub struct AuditLine {
 impl AuditLine {
     /// An entry of a log.
     pub fn new(namespace: &Name, log: &str, time: SystemTime, line: String) -> Self {
-        let (time, nonce) = (nanoseconds(time), i64::from_ne_bytes(random()));
+        let time = nanoseconds(time);
+        let nonce = i64::from_ne_bytes(random());
         Self { log: (namespace.to_string(), log.into()), time, nonce, line }
     }
 }
 
 impl Postgres {
-    /// Adds entries. This needs no lease: what a node did before it was lost must still be told.
+    /// Appends entries. This needs no lease, because a node's actions before it was lost must be logged.
     pub async fn append_audit(&self, lines: &[AuditLine]) -> Result<()> {
         let append = "INSERT INTO space.audit SELECT * FROM unnest($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING";
         let (namespaces, logs): (Vec<_>, Vec<_>) =

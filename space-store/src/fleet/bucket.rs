@@ -29,11 +29,11 @@ use crate::{
 /// Each object begins with this.
 const FORMAT: &[u8] = b"space-vault 1\n";
 const PACK: u64 = 8 << 20;
-const AT_ONCE: usize = 4;
+const CONCURRENCY: usize = 4;
 /// A pack is used again only if at least one in this many of its bytes is needed.
-const WASTE: u64 = 4;
+const MAX_PACK_OVERHEAD: u64 = 4;
 /// Images and templates wait this many times as long to be collected, as a build takes its time.
-const CACHED: f64 = 120.0;
+const CACHE_GRACE_FACTOR: f64 = 120.0;
 
 /// The bucket of a cluster.
 #[derive(Debug)]
@@ -43,12 +43,12 @@ pub struct ClusterBucket {
     key: Key,
 }
 
-/// A parcel whose objects are all in the bucket. It is collected unless it is made whole.
+/// An uploaded parcel that is not yet committed. It is garbage-collected unless it is committed.
 #[derive(Debug)]
 pub struct Upload {
     /// The key of its index.
     pub id: String,
-    /// The bytes that travelled.
+    /// The number of bytes uploaded.
     pub sent: u64,
 }
 
@@ -65,7 +65,8 @@ type Places = HashMap<Digest, (Vec<(Arc<File>, u64)>, u64)>;
 impl Index {
     /// Also gives the chunks in the order of the files.
     fn places(&self, open: impl Fn(&Name) -> Result<File>) -> Result<(Places, Vec<Digest>)> {
-        let (mut places, mut order) = (Places::new(), Vec::new());
+        let mut places = Places::new();
+        let mut order = Vec::new();
         for (name, layout) in &self.files {
             let file = Arc::new(open(name)?);
             for (offset, length, digest) in layout.chunks() {
@@ -83,7 +84,7 @@ impl ClusterBucket {
         Self { db, bucket, key }
     }
 
-    /// The id of the whole parcel of this name. It is not collected for a while.
+    /// The id of the committed parcel with this name. The lookup postpones its garbage collection.
     pub async fn find(&self, namespace: &Name, name: &str) -> Result<Option<String>> {
         let find = "UPDATE space.parcels SET used = now()
             WHERE (namespace, name) = ($1, $2) AND writer IS NULL AND repository IS NULL RETURNING id";
@@ -95,8 +96,8 @@ impl ClusterBucket {
         self.bucket.list(&format!("{namespace}/parcels/{name}")).await.map_err(away)
     }
 
-    /// Sends the files in `directory`, but for the chunks that the parcels named `bases` have. Each
-    /// object waits for `permit`.
+    /// Uploads the files in `directory`, skipping chunks that the parcels in `bases` have. `permit` is
+    /// called before each object is uploaded, and can abort the upload.
     pub async fn send(
         &self,
         (namespace, name): (&Name, &str),
@@ -131,13 +132,15 @@ impl ClusterBucket {
                 (SELECT key FROM space.objects WHERE key = ANY ($5) ORDER BY key FOR UPDATE) RETURNING key)
             INSERT INTO space.parcels SELECT $2, $3, $4, $1, ARRAY(SELECT key FROM kept)
             WHERE space.has_lease($1) RETURNING objects";
-        let (db, keys) = (&self.db, Vec::from_iter(offered.keys().cloned()));
+        let db = &self.db;
+        let keys = Vec::from_iter(offered.keys().cloned());
         let (kept,): (Vec<String>,) =
             sql!(db, begin, &db.writer, id, namespace.as_str(), name, keys).await?.swap_remove(0);
         index.packs.extend(kept.iter().filter_map(|key| offered.remove_entry(key)));
 
         let known: HashSet<_> = index.packs.values().flatten().map(|(digest, _)| *digest).collect();
-        let (mut packs, mut room) = (Vec::<(String, Vec<_>)>::new(), 0);
+        let mut packs = Vec::<(String, Vec<_>)>::new();
+        let mut room = 0;
         for digest in order.into_iter().filter(|digest| !known.contains(digest)) {
             let length = places[&digest].1;
             if length > room {
@@ -152,7 +155,7 @@ impl ClusterBucket {
             INSERT INTO space.objects SELECT unnest($2), 1 FROM parcel";
         let keys = Vec::from_iter(packs.iter().map(|(key, _)| &**key).chain([id]));
         if change!(db, note, id, keys).await? == 0 {
-            return Err(given_up());
+            return Err(upload_aborted());
         }
         let send = |(key, chunks): (String, Vec<(Digest, u64)>)| {
             let place = |(digest, length)| (places[&digest].0[0].clone(), length);
@@ -166,7 +169,7 @@ impl ClusterBucket {
             };
             self.put(namespace, key, read, permit)
         };
-        let sent = stream::iter(packs.clone()).map(send).buffer_unordered(AT_ONCE);
+        let sent = stream::iter(packs.clone()).map(send).buffer_unordered(CONCURRENCY);
         let sent = sent.try_fold(0, async |sum, sent| Ok(sum + sent)).await?;
         index.packs.extend(packs);
         let encode = move || encode_index(&index, MAX_INDEX);
@@ -180,7 +183,8 @@ impl ClusterBucket {
         bases: &[String],
         places: &Places,
     ) -> Result<BTreeMap<String, Vec<(Digest, u64)>>> {
-        let (mut packs, mut covered) = (BTreeMap::new(), HashSet::new());
+        let mut packs = BTreeMap::new();
+        let mut covered = HashSet::new();
         for base in bases {
             let Some(id) = self.find(namespace, base).await? else { continue };
             let index = match self.index(namespace, &id).await {
@@ -191,7 +195,7 @@ impl ClusterBucket {
                 let is_needed =
                     |it: &&(Digest, u64)| places.contains_key(&it.0) && !covered.contains(&it.0);
                 let needed: u64 = chunks.iter().filter(is_needed).map(|it| it.1).sum();
-                if needed * WASTE >= chunks.iter().map(|it| it.1).sum() {
+                if needed * MAX_PACK_OVERHEAD >= chunks.iter().map(|it| it.1).sum() {
                     covered.extend(chunks.iter().map(|it| it.0));
                     packs.insert(key, chunks);
                 }
@@ -200,7 +204,7 @@ impl ClusterBucket {
         Ok(packs)
     }
 
-    /// Makes an upload the parcel of its name, unless another node's has come first.
+    /// Commits an upload under its name, or discards it if another node committed that name first.
     pub async fn keep(&self, upload: &Upload) -> Result<()> {
         let keep = "UPDATE space.parcels SET writer = NULL, used = now()
             WHERE (SELECT space.has_lease($1)) AND id = $2";
@@ -210,12 +214,12 @@ impl ClusterBucket {
         }
         match kept {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-            Ok(0) => Err(given_up()),
+            Ok(0) => Err(upload_aborted()),
             kept => kept.map(drop),
         }
     }
 
-    /// Gives an upload up, unless it is whole. If that fails, it is collected a day later.
+    /// Aborts an uncommitted upload. If that fails, it is garbage-collected a day later.
     pub async fn discard(&self, upload: &Upload) {
         let discard = "DELETE FROM space.parcels WHERE id = $1 AND writer IS NOT NULL";
         let _ = change!(self.db, discard, &upload.id).await;
@@ -255,10 +259,10 @@ impl ClusterBucket {
             .await
         };
         let writes = Vec::from_iter(packs.into_iter().map(write));
-        stream::iter(writes).buffer_unordered(AT_ONCE).try_collect().await
+        stream::iter(writes).buffer_unordered(CONCURRENCY).try_collect().await
     }
 
-    /// Deletes what nothing has needed for a time of `grace`, and says how many objects that were.
+    /// Garbage-collects what has been unreferenced for `grace`. Returns the number of objects deleted.
     pub async fn collect(&self, grace: Duration) -> Result<usize> {
         let checkpoints = "WITH gone AS (DELETE FROM space.checkpoints c
                 WHERE removed <= now() - make_interval(secs => $1)
@@ -279,12 +283,13 @@ impl ClusterBucket {
             AND NOT EXISTS (SELECT FROM space.sandboxes
                 WHERE namespace = p.namespace AND mentions @> ARRAY[p.name COLLATE \"default\"])";
         let unfinished = "DELETE FROM space.parcels WHERE writer IS NOT NULL AND used < now() - interval '1 day'";
-        let (db, grace) = (&self.db, grace.as_secs_f64());
+        let db = &self.db;
+        let grace = grace.as_secs_f64();
         // One that fails does not keep the others from freeing what they can.
         let stages = [
             change!(db, checkpoints, grace).await,
             change!(db, repositories, grace).await,
-            change!(db, cached, grace * CACHED).await,
+            change!(db, cached, grace * CACHE_GRACE_FACTOR).await,
             change!(db, unfinished).await,
         ];
         let mut count = 0;
@@ -315,7 +320,8 @@ impl ClusterBucket {
         content: impl FnOnce() -> Result<Vec<u8>> + Send + 'static,
         permit: &(dyn Fn() -> Result<()> + Sync),
     ) -> Result<u64> {
-        let (key, label) = (self.key.of(namespace.as_str()), name.clone());
+        let key = self.key.of(namespace.as_str());
+        let label = name.clone();
         let seal = move || {
             let sealed = key.seal(&label, zstd::bulk::compress(&content()?, 1)?);
             Ok::<_, Error>([FORMAT, &sealed].concat())
@@ -329,7 +335,8 @@ impl ClusterBucket {
     async fn get(&self, namespace: &Name, name: &str, most: u64) -> Result<Vec<u8>> {
         let object = self.bucket.get(name, 2 * most).await.map_err(away)?;
         let object = object.ok_or_else(|| damaged(format!("{name} is missing from the bucket")))?;
-        let (key, name) = (self.key.of(namespace.as_str()), name.to_owned());
+        let key = self.key.of(namespace.as_str());
+        let name = name.to_owned();
         blocking(move || {
             let sealed = object.strip_prefix(FORMAT).ok_or_else(|| {
                 let message = format!("{name} does not have format 1, which this release reads");
@@ -351,7 +358,7 @@ fn describe(directory: &Path) -> Result<BTreeMap<Name, Layout>> {
     fs::read_dir(directory)?.map(describe).collect()
 }
 
-fn given_up() -> Error {
+fn upload_aborted() -> Error {
     Error::new(ErrorKind::Unavailable, "the upload was aborted because the node's lease expired")
 }
 

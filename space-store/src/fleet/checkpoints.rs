@@ -57,7 +57,9 @@ impl Postgres {
             SELECT $2, $3, $4, $5, $6, $7, $8, false, CASE WHEN $9 THEN now() END, $10 WHERE space.has_lease($1)
             ON CONFLICT (id) DO UPDATE SET removed = now() WHERE old.removed IS NOT NULL";
         let CheckpointRow { id, namespace, sandbox, node, volume, image, manifest, .. } = row;
-        let (writer, is_asked, is_removed) = (&self.writer, row.is_asked, row.is_removed);
+        let writer = &self.writer;
+        let is_asked = row.is_asked;
+        let is_removed = row.is_removed;
         change!(
             self, put, writer, id, namespace, sandbox, node, volume, image, is_asked, is_removed,
             manifest
@@ -95,7 +97,7 @@ impl Postgres {
         Ok(select!(self, "sandbox = $1 AND removed IS NULL", sandbox.to_string()))
     }
 
-    /// Those of them that can be had: they are uploaded, or their node is not lost.
+    /// A sandbox's available checkpoints: those that are uploaded, or whose node is still registered.
     pub async fn reachable_of(&self, sandbox: SandboxId) -> Result<Vec<CheckpointRow>> {
         Ok(select!(
             self,

@@ -34,7 +34,7 @@ fn token() -> String {
 }
 
 impl Postgres {
-    /// Makes this the database of a cluster that has `key`, unless it is, and gives that cluster's id.
+    /// Initializes the cluster with `key`, or verifies `key` if it exists. Returns the cluster's id.
     pub async fn found(&self, key: &Key) -> Result<String> {
         let found = "INSERT INTO space.cluster (id, key_check) VALUES ($1, $2)
             ON CONFLICT (is_one) DO UPDATE SET is_one = true RETURNING id, key_check";
@@ -61,7 +61,7 @@ impl Postgres {
         Self { required, ..self.clone() }
     }
 
-    /// Deletes the masks of each line of which no sandbox and no checkpoint is left.
+    /// Deletes the masks of each lineage that has no sandbox or checkpoint left.
     pub async fn sweep_masks(&self) -> Result<()> {
         let sweep = r#"DELETE FROM space.documents d WHERE kind = 'masks'
             AND NOT EXISTS (SELECT FROM space.sandboxes s WHERE s.id = d.id)

@@ -28,7 +28,7 @@ pub struct NodeRow {
     pub memory: Size,
     /// How much of that its sandboxes have.
     pub used: Size,
-    /// Whether it is giving its sandboxes away.
+    /// Whether it is draining, that is, moving its sandboxes to other nodes.
     pub draining: bool,
     /// Whether its lease holds.
     pub is_live: bool,
@@ -68,7 +68,7 @@ pub struct Heartbeat<'a> {
     pub lease: Duration,
     /// Where it listens.
     pub url: Option<&'a str>,
-    /// What it can start from at once, if that has changed.
+    /// The images, templates and pools that it has locally, if those have changed.
     pub has: Option<&'a [String]>,
 }
 
@@ -83,8 +83,8 @@ pub(super) fn node(columns: Columns) -> Option<NodeRow> {
 }
 
 impl Postgres {
-    /// Enrols this node, or carries its row on after a restart. Sandboxes that went with the process
-    /// before are removed.
+    /// Registers this node, or updates its row after a restart. Deletes the ephemeral and half-created
+    /// sandboxes of its previous process.
     pub async fn join(
         &self,
         name: &str,
@@ -100,7 +100,8 @@ impl Postgres {
             VALUES ($1, $2, $3, $4, now() + make_interval(secs => $5)) ON CONFLICT (id) DO UPDATE
             SET (name, isolation, memory, expires, url, draining) = ($2, $3, $4, EXCLUDED.expires, NULL, false)";
         let backend = Backend { isolation: isolation.clone(), walls: walls.into() };
-        let (isolation, memory) = (serde_json::json!(backend).to_string(), signed(memory));
+        let isolation = serde_json::json!(backend).to_string();
+        let memory = signed(memory);
         change!(self, join, &self.writer, name, isolation, memory, lease.as_secs_f64())
             .await
             .map(drop)
@@ -127,7 +128,7 @@ impl Postgres {
         change!(self, leave, &self.writer).await.map(drop)
     }
 
-    /// Has a node give its sandboxes away, or take some again.
+    /// Starts or stops draining a node.
     pub async fn set_draining(&self, node: &str, draining: bool) -> Result<()> {
         let set = "UPDATE space.nodes SET draining = $2 WHERE id = $1";
         change!(self, set, node, draining).await.map(drop)
@@ -161,8 +162,8 @@ impl Postgres {
         Ok(now)
     }
 
-    /// Declares the nodes lost whose leases had run out by `then`, and gives their names. Sessions end
-    /// likewise. So no node is lost because this statement was held up on its way.
+    /// Deletes the nodes and sessions whose leases had expired by `then`, and returns the nodes' names.
+    /// With a fixed cutoff, a delay of this statement cannot expire any further node.
     pub async fn expire(&self, then: f64) -> Result<Vec<String>> {
         let expire = "WITH ended AS (DELETE FROM space.sessions WHERE expires < to_timestamp($1))
             DELETE FROM space.nodes WHERE expires < to_timestamp($1) RETURNING name";

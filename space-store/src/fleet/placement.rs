@@ -13,7 +13,7 @@ use crate::{
 
 /// How many sandboxes one pass places at most.
 const BATCH: i64 = 256;
-/// What each counts for, against the share of a node's memory that is free.
+/// Score bonuses for having the checkpoint and for each cache hit, added to the free memory fraction.
 const NEAR: f64 = 0.5;
 const WARM: f64 = 0.25;
 /// Keeps control planes that choose at the same moment from all choosing alike.
@@ -24,11 +24,11 @@ const JITTER: f64 = 0.02;
 pub struct PlacementRequest {
     /// Its memory.
     pub memory: u64,
-    /// What saved the memory that it starts from.
+    /// The backend that took its memory snapshot. The node must be compatible with that.
     pub needs: Option<IsolationInfo>,
     /// The node that has its checkpoint.
     pub near: Option<String>,
-    /// Its image, its booted template and its pool.
+    /// Cache keys of its image, booted template and pool. Nodes that have them are preferred.
     pub likes: Vec<String>,
     /// The nodes that have refused it.
     pub avoid: Vec<String>,
@@ -58,7 +58,7 @@ fn distance(node: &IsolationInfo, saved: &IsolationInfo) -> (bool, u8) {
 fn rank(
     request: &PlacementRequest,
     nodes: Vec<(NodeRow, i64)>,
-    mut luck: impl FnMut() -> f64,
+    mut jitter: impl FnMut() -> f64,
 ) -> Result<Vec<NodeRow>> {
     let mut nodes = nodes;
     nodes.retain(|(node, _)| node.is_live && !node.draining && node.url.is_some());
@@ -84,7 +84,7 @@ fn rank(
         let free = node.memory.as_bytes().saturating_sub(node.used.as_bytes());
         let share = free.checked_sub(request.memory)? as f64 / node.memory.as_bytes().max(1) as f64;
         let near = if request.near.as_ref() == Some(&node.id) { NEAR } else { 0.0 };
-        let score = share + near + WARM * likes as f64 + JITTER * luck();
+        let score = share + near + WARM * likes as f64 + JITTER * jitter();
         (!request.avoid.contains(&node.id)).then_some((score, node))
     };
     let mut scored: Vec<_> = nodes.into_iter().filter_map(score).collect();
@@ -114,7 +114,8 @@ impl Postgres {
                 SET node = taken.id, arrived = false, moves = moves + 1, generation = generation + 1000
                 FROM taken WHERE s.id = $3 AND node IS NULL)
             SELECT id FROM taken";
-        let (memory, id) = (Size::bytes(request.memory), sandbox.map(|id| id.to_string()));
+        let memory = Size::bytes(request.memory);
+        let id = sandbox.map(|id| id.to_string());
         for node in rank(request, nodes, || f64::from(random::<1>()[0]) / 255.0)? {
             let taken: Vec<(String,)> = sql!(self, take, &node.id, signed(memory), &id).await?;
             if !taken.is_empty() {
@@ -125,15 +126,15 @@ impl Postgres {
             .with_remedy("suspend or remove a sandbox, add a node, or create with `wait`"))
     }
 
-    /// Takes back what was counted against a node for a sandbox that did not start.
+    /// Releases the memory that was reserved on a node for a sandbox that did not start.
     pub async fn refund(&self, node: &str, request: &PlacementRequest) -> Result<()> {
         let refund = "UPDATE space.nodes SET used = greatest(used - $2,
             (SELECT coalesce(sum(memory), 0) FROM space.sandboxes WHERE node = $1 AND has_vm)) WHERE id = $1";
         change!(self, refund, node, signed(Size::bytes(request.memory))).await.map(drop)
     }
 
-    /// Gives a sandbox to a node that is not to be `avoid`ed, unless one has it. One that is at rest,
-    /// or that someone has `asked` for, goes even where it could not run, so that it can be changed.
+    /// Assigns an unplaced sandbox to a node not in `avoid`. If it needs no VM, or a caller `asked` for it,
+    /// it may go to a node that cannot run it, so that it can still be modified.
     pub async fn place(&self, id: SandboxId, avoid: &[String], asked: bool) -> Result<()> {
         let find = "SELECT memory, needs, last_node, mentions, has_vm FROM space.sandboxes
             WHERE id = $1 AND node IS NULL";
@@ -159,7 +160,7 @@ impl Postgres {
 
     /// Places the sandboxes that need a node and have none. It reads no other.
     pub async fn reconcile(&self) -> Result<PlacementRound> {
-        // They are put off first, so that control planes share them, and none holds up the rest.
+        // Postpone them first, so that control planes split the work and no sandbox blocks the rest.
         let due =
             "UPDATE space.sandboxes SET due = now() + interval '5 seconds' WHERE id = ANY (ARRAY(
                 SELECT id FROM space.sandboxes WHERE node IS NULL AND due <= now()
@@ -196,7 +197,8 @@ mod tests {
 
     fn host(id: &str, used: u64, isolation: IsolationInfo) -> NodeRow {
         let (id, name, url) = (id.into(), id.into(), Some(String::new()));
-        let (memory, used) = (Size::gib(100), Size::gib(used));
+        let memory = Size::gib(100);
+        let used = Size::gib(used);
         NodeRow {
             id,
             name,

@@ -33,9 +33,9 @@ impl Postgres {
         Ok(Changes { seq, parcels, refs: refs.collect() })
     }
 
-    /// Moves refs and adds the `upload` that has their objects, if the first is at `expected`, where
-    /// empty text is nowhere. With no such word it makes the repository of the workspace `document`.
-    /// Gives the number of the change.
+    /// Updates refs and commits their `upload`, if the first ref is at `expected` (empty: does not exist).
+    /// If `expected` is `None`, creates the repository of the workspace `document`.
+    /// Returns the sequence number of the change.
     pub async fn move_refs(
         &self,
         (repository, document): (&str, &str),

@@ -19,7 +19,7 @@ pub struct SandboxRow {
     pub id: SandboxId,
     /// It must be above every generation that was tried before.
     pub generation: u64,
-    /// `None` only holds its name and its share of the quota.
+    /// The serialized record. `None` only reserves the name and the quota.
     pub body: Option<String>,
     /// Its tenant.
     pub namespace: Name,
@@ -35,11 +35,11 @@ pub struct SandboxRow {
     pub has_vm: bool,
     /// Its size.
     pub resources: Resources,
-    /// When it needs a node even if nobody calls on it.
+    /// When it must next be placed on a node, even without a request.
     pub due: Option<SystemTime>,
-    /// What its memory can be restored by: `None` if it has none, and `Some(None)` as before.
+    /// The backend of its memory snapshot: `None` if it has none, `Some(None)` to keep the stored value.
     pub needs: Option<Option<IsolationInfo>>,
-    /// What it can be found by, and the parcels that it needs.
+    /// Its lookup keys, and the names of the parcels that it references.
     pub mentions: Vec<String>,
 }
 
@@ -108,8 +108,8 @@ macro_rules! locate {
 }
 
 impl Postgres {
-    /// Stores a sandbox, unless what grows would go over the `quota` of sandboxes, disk, CPUs or
-    /// memory. Then this gives those totals, with 0 for any that is within it.
+    /// Stores a sandbox, unless that raises the count, disk, CPUs or memory above `quota`. In that case
+    /// it returns the four totals, with 0 for each that is within its limit.
     pub async fn put_sandbox(
         &self,
         row: &SandboxRow,
@@ -155,7 +155,7 @@ impl Postgres {
         change!(self, remove, &self.writer, id.to_string()).await.map(drop)
     }
 
-    /// Lets go of a sandbox, unless it has come back since this `generation`.
+    /// Unassigns a sandbox from this node, unless its generation is now above `generation`.
     pub async fn release(&self, id: SandboxId, generation: u64) -> Result<()> {
         let release = "UPDATE space.sandboxes SET node = NULL WHERE node = $1 AND id = $2 AND generation <= $3";
         change!(self, release, &self.writer, id.to_string(), generation.cast_signed())
@@ -163,7 +163,7 @@ impl Postgres {
             .map(drop)
     }
 
-    /// The records of this node's sandboxes: those that it has taken in, or else those that it has not.
+    /// The records of this node's sandboxes: those it has accepted if `arrived`, else the newly assigned.
     pub async fn records(&self, arrived: bool) -> Result<Vec<Document>> {
         let list = match arrived {
             true => "SELECT id, generation, body FROM space.sandboxes WHERE node = $1 AND arrived",
@@ -177,13 +177,13 @@ impl Postgres {
         Ok(rows.into_iter().map(record).collect())
     }
 
-    /// Notes that this node has taken these sandboxes in.
+    /// Marks these sandboxes as accepted by this node.
     pub async fn arrived(&self, ids: &[String]) -> Result<()> {
         let note = "UPDATE space.sandboxes SET arrived = true WHERE node = $1 AND id = ANY ($2)";
         change!(self, note, &self.writer, ids).await.map(drop)
     }
 
-    /// Where some sandboxes are, and `with_records` what they are.
+    /// The locations of the matching sandboxes, with their records if `with_records` is set.
     pub async fn locate(
         &self,
         namespace: &Name,

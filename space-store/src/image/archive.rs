@@ -21,7 +21,8 @@ struct LimitedReader<'a, R>(R, &'a Cell<u64>);
 
 impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let (count, Self(_, allowance)) = (self.0.read(buffer)?, &*self);
+        let count = self.0.read(buffer)?;
+        let Self(_, allowance) = &*self;
         allowance.set(allowance.get().saturating_sub(count as u64));
         if allowance.get() == 0 { Err(io::ErrorKind::InvalidData.into()) } else { Ok(count) }
     }
@@ -59,7 +60,8 @@ pub(super) fn unpack_layer(input: impl Read, tree: &mut Tree, writer: &mut Write
 
 /// Says whether there was any entry.
 fn unpack(input: impl Read, tree: &mut Tree, writer: &mut Writer) -> Result<bool> {
-    let (mut any, allowance) = (false, Cell::new(MAX_HEADERS));
+    let mut any = false;
+    let allowance = Cell::new(MAX_HEADERS);
     for entry in tar::Archive::new(LimitedReader(input, &allowance)).entries()? {
         let mut entry = entry.map_err(|error| match any || error.raw_os_error().is_some() {
             _ if allowance.get() == 0 => invalid("an entry's headers are over the limit of 4 MiB"),
@@ -108,7 +110,8 @@ fn add(
     let target = entry.link_name_bytes().unwrap_or_default().into_owned();
     let special = |kind| {
         let number = |field: io::Result<Option<u32>>| field.ok().flatten().unwrap_or(0);
-        let (major, minor) = (number(header.device_major()), number(header.device_minor()));
+        let major = number(header.device_major());
+        let minor = number(header.device_minor());
         Content::Special { kind, major, minor }
     };
     let content = match header.entry_type() {

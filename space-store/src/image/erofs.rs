@@ -136,7 +136,8 @@ struct Place {
 
 /// The nodes that can be reached, with siblings side by side, and the link count of each.
 fn survey(tree: &Tree) -> (Vec<NodeId>, Vec<Place>) {
-    let (mut order, mut places) = (vec![ROOT], vec![Place::default(); tree.nodes.len()]);
+    let mut order = vec![ROOT];
+    let mut places = vec![Place::default(); tree.nodes.len()];
     places[ROOT].links = 2;
     let mut visited = 0;
     while let Some(&parent) = order.get(visited) {
@@ -173,7 +174,8 @@ fn body(tree: &Tree, id: NodeId, places: &[Place]) -> Result<Vec<u8>> {
     let mut entries = vec![(&b"."[..], id), (&b".."[..], places[id].parent)];
     entries.extend(children.iter().map(|(name, child)| (&name[..], *child)));
     entries.sort_unstable();
-    let (mut out, mut left) = (Vec::new(), &entries[..]);
+    let mut out = Vec::new();
+    let mut left = &entries[..];
     while !left.is_empty() {
         out.resize(out.len().next_multiple_of(BLOCK), 0);
         let mut used = 0;

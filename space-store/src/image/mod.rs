@@ -33,7 +33,7 @@ use self::{
 use crate::Draft;
 
 /// A file that changed this recently could change again without its timestamps showing it.
-const SETTLED: Duration = Duration::from_secs(2);
+const MIN_FILE_AGE: Duration = Duration::from_secs(2);
 
 /// A read-only root filesystem.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,7 +70,7 @@ impl Locks {
     }
 }
 
-/// Whoever imports an image, and so must keep what that builds on from being evicted.
+/// The caller of an import, which pins the volumes that the import uses against eviction.
 #[async_trait::async_trait]
 pub trait CacheUser: std::fmt::Debug + Send + Sync {
     /// Once this has returned, the volume is not removed, whether it is there yet or not.
@@ -135,7 +135,7 @@ impl Images {
         imported.map_err(|error| error.during(format!("cannot import {source:?}")))
     }
 
-    /// Drops what registries have said of images that are no longer stored. This blocks.
+    /// Drops the cached manifests and tags of evicted images. This blocks.
     pub fn forget_evicted(&self) {
         #[cfg(feature = "registry")]
         self.registries.manifests.retain(|contents| self.path(top_of(contents)).is_some());
@@ -180,18 +180,20 @@ impl Images {
     }
 
     async fn pull(&self, repository: &dyn Repository, resolved: &Resolved) -> Result<Image> {
-        let (image, layers) = (resolved.description()?, &resolved.layers);
+        let image = resolved.description()?;
+        let layers = &resolved.layers;
         self.stack(image.contents(), image.config.clone(), |n| repository.blob(&layers[n])).await
     }
 
-    /// Adds the layers that are missing to the longest run of them that is stored.
+    /// Builds an image by applying the remaining layers to the longest cached prefix of them.
     async fn stack<F: Future<Output = Result<Blob>>>(
         &self,
         contents: &[Digest],
         config: Option<Config>,
         fetch: impl Fn(usize) -> F,
     ) -> Result<Image> {
-        let (chain, count) = (layers::chain(contents), contents.len());
+        let chain = layers::chain(contents);
+        let count = contents.len();
         self.keep(&chain).await?;
         let mut stored = chain.iter().rposition(|digest| self.path(*digest).is_some());
         while stored != Some(count) {
@@ -289,6 +291,6 @@ fn top_of(contents: &[Digest]) -> Digest {
 /// A name that changes whenever the file does.
 fn fingerprint(file: &fs::Metadata) -> Option<String> {
     let changed = Duration::new(file.ctime().try_into().ok()?, file.ctime_nsec().try_into().ok()?);
-    (file.is_file() && (UNIX_EPOCH + changed).elapsed().ok()? > SETTLED)
+    (file.is_file() && (UNIX_EPOCH + changed).elapsed().ok()? > MIN_FILE_AGE)
         .then(|| format!("{}-{}-{}-{}", file.dev(), file.ino(), file.len(), changed.as_nanos()))
 }

@@ -47,7 +47,8 @@ pub(super) fn open(
     }
     file.rewind()?;
     let whole = Blob::whole(file)?;
-    let (mut members, mut links) = (HashMap::new(), HashMap::new());
+    let mut members = HashMap::new();
+    let mut links = HashMap::new();
     for entry in tar::Archive::new(&*whole.file).entries_with_seek()? {
         let entry = entry.map_err(|_| foreign())?;
         let path = normal(&entry.path()?);

@@ -174,7 +174,8 @@ impl Tree {
     /// Follows symbolic links as a process inside this root would.
     fn directory(&mut self, names: &[&[u8]]) -> Result<NodeId> {
         let mut left: Vec<Name> = names.iter().rev().map(|name| name.to_vec()).collect();
-        let (mut trail, mut links) = (Vec::new(), 0);
+        let mut trail = Vec::new();
+        let mut links = 0;
         while let Some(name) = left.pop() {
             let here = trail.last().copied().unwrap_or(ROOT);
             self.touch(here, &name);
@@ -246,7 +247,8 @@ mod tests {
 
     #[test]
     fn attributes_count_against_the_limit() {
-        let (mut tree, mut node) = (Tree { text: MAX_TEXT - 3000, ..Tree::new() }, Node::implied());
+        let mut tree = Tree { text: MAX_TEXT - 3000, ..Tree::new() };
+        let mut node = Node::implied();
         node.attributes.extended.insert(b"user.a".to_vec(), vec![0; 2000]);
         tree.insert(b"a", node.clone()).unwrap();
         assert!(tree.insert(b"b", node).unwrap_err().message().contains("512 MiB"));

@@ -14,7 +14,7 @@ use crate::sqlite::stale;
 /// The format of a database is the number of these that it has had.
 const MIGRATIONS: [&str; 2] = [include_str!("1-state.sql"), include_str!("2-cluster.sql")];
 /// How long a call waits for a connection, and then for its answer.
-const PATIENCE: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(30)];
+const TIMEOUTS: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(30)];
 const CONNECTIONS: u32 = 8;
 
 /// A statement with its values. It gives a `Vec` of rows, each a tuple.
@@ -85,12 +85,14 @@ impl Postgres {
             migrate(&options, &MIGRATIONS).await?;
             check_pooler(&options).await
         };
-        let (role, host, port) = (options.get_username(), options.get_host(), options.get_port());
+        let role = options.get_username();
+        let host = options.get_host();
+        let port = options.get_port();
         prepare.await.map_err(|error| error.during(format!("as {role} at {host}:{port}")))?;
         Ok(Self { pool: pool(options, CONNECTIONS), writer: None, required: Default::default() })
     }
 
-    /// The same database, on so many connections of its own.
+    /// A handle to the same database, with a separate pool of this many connections.
     #[doc(hidden)]
     #[must_use]
     pub fn apart(&self, connections: u32) -> Self {
@@ -110,7 +112,7 @@ impl Postgres {
 fn pool(options: PgConnectOptions, connections: u32) -> PgPool {
     PgPoolOptions::new()
         .max_connections(connections)
-        .acquire_timeout(PATIENCE[0])
+        .acquire_timeout(TIMEOUTS[0])
         .connect_lazy_with(options)
 }
 
@@ -151,7 +153,8 @@ async fn migrate(options: &PgConnectOptions, migrations: &[&'static str]) -> Res
         }
         db.commit().await.map(|()| found)
     };
-    let (found, known) = (migrate.await.map_err(failed)?, migrations.len());
+    let found = migrate.await.map_err(failed)?;
+    let known = migrations.len();
     if found.cast_unsigned() > known as u64 {
         let message =
             format!("the database has format {found}, and this release reads format {known}");
@@ -196,7 +199,7 @@ impl fmt::Debug for Postgres {
 
 pub(crate) async fn answer<T>(query: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
     let late = |_| Err(sqlx::Error::Io(std::io::ErrorKind::TimedOut.into()));
-    tokio::time::timeout(PATIENCE[1], query).await.unwrap_or_else(late).map_err(failed)
+    tokio::time::timeout(TIMEOUTS[1], query).await.unwrap_or_else(late).map_err(failed)
 }
 
 fn failed(error: sqlx::Error) -> Error {
@@ -210,13 +213,14 @@ fn failed(error: sqlx::Error) -> Error {
     }
     let error = match error {
         sqlx::Error::Database(error) => error,
-        sqlx::Error::PoolTimedOut => return away(&format!("no connection in {:?}", PATIENCE[0])),
+        sqlx::Error::PoolTimedOut => return away(&format!("no connection in {:?}", TIMEOUTS[0])),
         error @ (sqlx::Error::Io(_) | sqlx::Error::Tls(_) | sqlx::Error::Protocol(_)) => {
             return away(&error);
         }
         error => return Error::new(ErrorKind::Io, format!("the database failed: {error}")),
     };
-    let (code, message) = (error.code().unwrap_or_default(), error.message());
+    let code = error.code().unwrap_or_default();
+    let message = error.message();
     let kind = match &*code {
         // The schema's own functions raise these.
         "SPCON" => return Error::new(ErrorKind::Conflict, message),

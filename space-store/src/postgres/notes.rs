@@ -84,7 +84,9 @@ impl NoteStore for Postgres {
                 AND ($5 OR words @@ wanted)
             ORDER BY CASE WHEN NOT $5 THEN ts_rank(words, wanted, 1) END DESC, id DESC LIMIT $6";
         let Query { notebooks, tags, text, limit, .. } = query;
-        let (words, is_blank, limit) = (words(&text), text.trim().is_empty(), i64::from(limit));
+        let words = words(&text);
+        let is_blank = text.trim().is_empty();
+        let limit = i64::from(limit);
         let rows = sql!(self, search, namespace, notebooks, tags, words, is_blank, limit).await?;
         Ok(rows.into_iter().map(note).collect())
     }

@@ -69,7 +69,8 @@ impl Sqlite {
 #[async_trait]
 impl StateStore for Sqlite {
     async fn write(&self, document: Document) -> Result<()> {
-        let (stale, Document { kind, id, generation, body, .. }) = (stale(&document), document);
+        let stale = stale(&document);
+        let Document { kind, id, generation, body, .. } = document;
         let statement = match generation {
             1 => "INSERT INTO documents VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO NOTHING",
             _ => {
@@ -82,7 +83,8 @@ impl StateStore for Sqlite {
     }
 
     async fn remove(&self, document: Document) -> Result<()> {
-        let (stale, Document { kind, id, generation, .. }) = (stale(&document), document);
+        let stale = stale(&document);
+        let Document { kind, id, generation, .. } = document;
         let other = self.with(move |db| {
             db.execute(
                 "DELETE FROM documents WHERE kind = ? AND id = ? AND generation = ?",
@@ -117,7 +119,8 @@ impl StateStore for Sqlite {
     }
 
     async fn get(&self, kind: &str, id: &str) -> Result<Option<Document>> {
-        let (kind, id) = (kind.to_owned(), id.to_owned());
+        let kind = kind.to_owned();
+        let id = id.to_owned();
         self.with(move |db| {
             let get = "SELECT generation, body FROM documents WHERE kind = ? AND id = ?";
             let document = |row: &rusqlite::Row<'_>| {

@@ -56,12 +56,12 @@ fn unlist(db: &Transaction<'_>, name: [&str; 3]) -> rusqlite::Result<usize> {
 #[async_trait]
 impl NoteStore for Sqlite {
     async fn write(&self, namespace: &str, note: Note, expected: Option<u64>) -> Result<u64> {
-        let (namespace, Note { notebook, key, text, tags, author, time, .. }) =
-            (namespace.to_owned(), note);
+        let namespace = namespace.to_owned();
+        let Note { notebook, key, text, tags, author, time, .. } = note;
         let time = nanoseconds(time);
         let write = move |db: &rusqlite::Connection| {
-            let (db, name) =
-                (Transaction::new_unchecked(db, Immediate)?, [&*namespace, &notebook, &key]);
+            let db = Transaction::new_unchecked(db, Immediate)?;
+            let name = [&*namespace, &notebook, &key];
             let latest = format!("SELECT coalesce(max(version), 0) FROM notes WHERE {THE_NOTE}");
             let latest: u64 = db.query_row(&latest, name, |row| row.get(0))?;
             if let Some(expected) = expected.filter(|expected| *expected != latest) {

@@ -68,8 +68,9 @@ impl TransferStore for ArchiveWriter {
     }
 
     async fn put(&self, key: &str, content: Vec<u8>) -> Result<()> {
-        let (builder, key, mut header) =
-            (self.builder.clone(), key.to_owned(), tar::Header::new_ustar());
+        let builder = self.builder.clone();
+        let key = key.to_owned();
+        let mut header = tar::Header::new_ustar();
         header.set_mode(0o600);
         header.set_size(content.len() as u64);
         Ok(blocking(move || lock(&builder).append_data(&mut header, key, &content[..])).await?)
@@ -91,11 +92,13 @@ impl ArchiveReader {
         if !metadata.is_file() {
             return Err(Error::new(ErrorKind::InvalidInput, "it is not a regular file"));
         }
-        let (file, mut objects) = (File::open(path)?, HashMap::new());
+        let file = File::open(path)?;
+        let mut objects = HashMap::new();
         let unsound = || damaged("it is cut short, damaged, or not an exported sandbox".into());
         for entry in tar::Archive::new(&file).entries_with_seek()?.raw(true) {
             let entry = entry.map_err(|_| unsound())?;
-            let (offset, length) = (entry.raw_file_position(), entry.size());
+            let offset = entry.raw_file_position();
+            let length = entry.size();
             if offset.saturating_add(length) > metadata.len() {
                 return Err(unsound());
             }
@@ -113,8 +116,8 @@ impl TransferStore for ArchiveReader {
     async fn get(&self, key: &str, limit: u64) -> Result<Option<Vec<u8>>> {
         let Some(&(offset, length)) = self.objects.get(key.as_bytes()) else { return Ok(None) };
         let length = usize::try_from(length).ok().filter(|_| length <= limit);
-        let (file, mut content) =
-            (self.file.clone(), vec![0; length.ok_or_else(|| too_large(key, limit))?]);
+        let file = self.file.clone();
+        let mut content = vec![0; length.ok_or_else(|| too_large(key, limit))?];
         Ok(blocking(move || file.read_exact_at(&mut content, offset).map(|()| Some(content)))
             .await?)
     }

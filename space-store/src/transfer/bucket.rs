@@ -152,7 +152,8 @@ fn failed(error: object_store::Error) -> Error {
         Generic { store: "S3", .. } => ErrorKind::Unavailable,
         _ => local.map_or(ErrorKind::Io, |cause| cause.kind().into()),
     };
-    let (message, cause) = (error.to_string(), root_cause(&error));
+    let message = error.to_string();
+    let cause = root_cause(&error);
     let message = if message.contains(&cause) { message } else { format!("{message}: {cause}") };
     let message = strip_request_details(&message);
     match PERMANENT_ERRORS.iter().find(|(words, ..)| message.contains(words)) {

@@ -31,7 +31,7 @@ const FORMAT: u32 = 1;
 const MAX_CHUNK: u64 = 1 << 20;
 /// Enough for 400 GiB of data that changes.
 pub(crate) const MAX_INDEX: u64 = 256 << 20;
-const AT_ONCE: usize = 16;
+const CONCURRENCY: usize = 16;
 
 /// Where parcels are kept, as objects under keys.
 #[async_trait]
@@ -128,7 +128,7 @@ impl Layout {
                     .await
                 }
             })
-            .buffer_unordered(AT_ONCE);
+            .buffer_unordered(CONCURRENCY);
         let mut done = 0;
         while written.try_next().await?.is_some() {
             done += self.chunk;
@@ -152,7 +152,8 @@ impl<T: Serialize + DeserializeOwned> TransferIndex<T> {
     pub async fn find(store: &dyn TransferStore, name: &Name) -> Result<Option<Self>> {
         let Some(stored) = store.get(&index_key(name), MAX_INDEX).await? else { return Ok(None) };
         let mut parts = stored.splitn(2, |byte| *byte == b'\n');
-        let (line, packed) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+        let line = parts.next().unwrap_or_default();
+        let packed = parts.next().unwrap_or_default();
         let line = String::from_utf8_lossy(line);
         let ["space-parcel", format, sum, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
             return Err(damaged("its index is damaged".into()));
@@ -200,12 +201,14 @@ impl<T: Serialize + DeserializeOwned> TransferIndex<T> {
             let length = packed.len() as u64;
             store.put(&chunk_key(name), packed).await.map(|()| length)
         };
-        let (mut sent, mut done, total) = (0, 0, self.files.values().map(Layout::data).sum());
+        let mut sent = 0;
+        let mut done = 0;
+        let total = self.files.values().map(Layout::data).sum();
         for (file, layout) in &self.files {
             let chunks = stream::iter(layout.chunks.clone());
             let mut lengths = chunks
                 .map(|(offset, name)| send(files[file].clone(), offset, layout.chunk, name))
-                .buffer_unordered(AT_ONCE);
+                .buffer_unordered(CONCURRENCY);
             while let Some(length) = lengths.try_next().await? {
                 (sent, done) = (sent + length, done + layout.chunk);
                 progress.report("sending", done, Some(total));

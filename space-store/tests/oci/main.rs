@@ -31,8 +31,10 @@ struct Home {
 
 impl Home {
     fn new() -> Self {
-        let (directory, tasks) = (tempfile::tempdir().unwrap(), Arc::<Mutex<Vec<_>>>::default());
-        let (storage, seen) = (space_store::open(directory.path()).unwrap(), tasks.clone());
+        let directory = tempfile::tempdir().unwrap();
+        let tasks = Arc::<Mutex<Vec<_>>>::default();
+        let storage = space_store::open(directory.path()).unwrap();
+        let seen = tasks.clone();
         let progress = Progress::new(move |step| seen.lock().unwrap().push(step.task.to_owned()));
         let images = Images::new(storage.clone(), directory.path().join("cache"), progress);
         let home = Self { directory, storage, images, registries: Registries::default(), tasks };
@@ -128,7 +130,8 @@ async fn a_bad_image_is_named_and_leaves_the_cache_sound() {
     // An archive has only the digests of the uncompressed layers.
     home.sh("skopeo copy -q oci:oci:app docker-archive:saved.tar; printf XXXX | dd of=saved.tar bs=1 seek=200000 conv=notrunc");
     home.refuses("docker-archive:~/saved.tar", Corrupt, "layer 2 of 2: its digest is").await;
-    let (path, sound) = (home.largest_blob(), fs::read(home.largest_blob()).unwrap());
+    let path = home.largest_blob();
+    let sound = fs::read(home.largest_blob()).unwrap();
     fs::write(&path, &sound[..1000]).unwrap();
     home.refuses("oci:~/oci:app", Corrupt, "layer 2 of 2: its digest is").await;
     fs::write(&path, sound).unwrap();

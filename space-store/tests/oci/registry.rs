@@ -17,7 +17,8 @@ use crate::Home;
 
 /// A home, a registry in which `app:1` is the home's `app`, and that image's name.
 fn publish(is_public: bool) -> (Home, Registry, String) {
-    let (home, registry) = (Home::new(), Registry::start(is_public).unwrap());
+    let home = Home::new();
+    let registry = Registry::start(is_public).unwrap();
     registry.push(&home.expand("oci:~/oci:app"), "app:1").unwrap();
     let name = format!("{}/app:1", registry.address);
     (home, registry, name)
@@ -270,8 +271,8 @@ async fn this_platform_is_picked_from_an_index() {
 
 /// Redirects `/moved` to another path of its own, which it does not have. It reports each request.
 fn redirecting_server() -> (u16, mpsc::Receiver<String>) {
-    let (listener, (report, requests)) =
-        (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (report, requests) = mpsc::channel();
     let port = listener.local_addr().unwrap().port();
     std::thread::spawn(move || {
         for mut client in listener.incoming().flatten() {
@@ -288,7 +289,8 @@ fn redirecting_server() -> (u16, mpsc::Receiver<String>) {
 
 #[tokio::test]
 async fn a_token_follows_no_redirect_to_another_server() {
-    let ((home, registry, name), (port, requests)) = (publish(true), redirecting_server());
+    let (home, registry, name) = publish(true);
+    let (port, requests) = redirecting_server();
     fail(&registry, "GET /v2/app/blobs", Fault::Redirect(port), 1);
     let _ = home.import(&name).await;
     let requests = Vec::from_iter(requests.try_iter());

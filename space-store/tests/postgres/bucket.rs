@@ -37,7 +37,9 @@ fn files(path: &Path) -> Vec<PathBuf> {
 impl Rig {
     /// Its files are 20 MiB of noise in a sparse gigabyte, and a small one.
     async fn new(url: &str) -> Result<Self> {
-        let (db, bucket, files) = (node(url, "one", 8).await?, tempdir()?, tempdir()?);
+        let db = node(url, "one", 8).await?;
+        let bucket = tempdir()?;
+        let files = tempdir()?;
         let cluster_bucket = ClusterBucket::new(
             db.clone(),
             Bucket::open(&bucket.path().to_string_lossy(), &[].into())?,
@@ -101,7 +103,8 @@ pub(crate) async fn files_travel_encrypted_and_only_what_changed(url: String) ->
     let noise = fs::read(rig.files.path().join("state"))?;
     assert!(rig.megabytes() >= 41);
     for path in files(rig.bucket.path()) {
-        let (content, tenant) = (fs::read(&path)?, path.strip_prefix(rig.bucket.path()).unwrap());
+        let content = fs::read(&path)?;
+        let tenant = path.strip_prefix(rig.bucket.path()).unwrap();
         assert!(tenant.starts_with("a") || tenant.starts_with("b"), "{tenant:?}");
         assert!(!content.windows(noise.len()).any(|it| it == noise), "{tenant:?}");
     }
@@ -117,12 +120,14 @@ pub(crate) async fn only_what_nothing_needs_is_collected(url: String) -> Result<
     let collect =
         async || rig.cluster_bucket.collect(Duration::ZERO).await.map(|_| rig.megabytes());
     let ids = [1, 2].map(|n| CheckpointId::from_bytes([n; 16]));
-    let ([old, new], image) =
-        (ids.map(|id| id.to_string()), format!("images-v1-{}", "1".repeat(64)));
+    let [old, new] = ids.map(|id| id.to_string());
+    let image = format!("images-v1-{}", "1".repeat(64));
     for id in [&old, &new] {
         let [id, namespace, sandbox, node, volume, image, manifest] =
             [id, "default", "other", "one", "", &image, ""].map(String::from);
-        let (is_asked, is_uploaded, is_removed) = (true, false, false);
+        let is_asked = true;
+        let is_uploaded = false;
+        let is_removed = false;
         let row = CheckpointRow {
             id,
             namespace,
@@ -175,7 +180,8 @@ pub(crate) async fn only_what_nothing_needs_is_collected(url: String) -> Result<
 }
 
 pub(crate) async fn one_of_two_moves_of_a_ref_wins(url: String) -> Result<()> {
-    let (rig, main) = (Rig::new(&url).await?, |to: &str| [("main".to_owned(), to.to_owned())]);
+    let rig = Rig::new(&url).await?;
+    let main = |to: &str| [("main".to_owned(), to.to_owned())];
     fs::remove_file(rig.files.path().join("memory"))?;
     let shift = async |to, from| {
         let upload = rig.send("default", "git", &[]).await?;
@@ -193,7 +199,8 @@ pub(crate) async fn one_of_two_moves_of_a_ref_wins(url: String) -> Result<()> {
     assert_eq!((changes.seq, changes.parcels.len()), (2, 1));
     assert_eq!(changes.refs, main(if b.is_some() { "b" } else { "c" }));
 
-    let (upload, below) = (rig.send("default", "git", &[]).await?, [("main/x".into(), "e".into())]);
+    let upload = rig.send("default", "git", &[]).await?;
+    let below = [("main/x".into(), "e".into())];
     let clash = rig.db.move_refs(("repository", ""), &upload, &below, Some("")).await;
     assert_fails(clash, Conflict, "beside main");
     rig.cluster_bucket.discard(&upload).await;
@@ -212,8 +219,8 @@ pub(crate) async fn one_of_two_moves_of_a_ref_wins(url: String) -> Result<()> {
 }
 
 pub(crate) async fn a_bucket_of_format_1_is_read(url: String) -> Result<()> {
-    let (sample, received) =
-        (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/postgres/vault-1"), tempdir()?);
+    let sample = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/postgres/vault-1");
+    let received = tempdir()?;
     let cluster_bucket =
         ClusterBucket::new(node(&url, "one", 8).await?, Bucket::open(sample, &[].into())?, key());
     let shop = "shop".parse()?;

@@ -70,7 +70,8 @@ async fn places(db: &Postgres) -> Result<String> {
 }
 
 pub(crate) async fn a_node_writes_only_its_own_and_only_under_its_lease(url: String) -> Result<()> {
-    let (one, two) = (node(&url, "one", 4).await?, node(&url, "two", 4).await?);
+    let one = node(&url, "one", 4).await?;
+    let two = node(&url, "two", 4).await?;
     let write = async |db: &Postgres, generation| {
         db.put_sandbox(&SandboxRow { generation, ..sandbox(1) }, Writing::Change, NO_QUOTA).await
     };
@@ -117,10 +118,11 @@ pub(crate) async fn a_node_writes_only_its_own_and_only_under_its_lease(url: Str
 }
 
 pub(crate) async fn a_lost_nodes_sandboxes_go_where_there_is_room(url: String) -> Result<()> {
-    let (one, two) = (node(&url, "one", 8).await?, node(&url, "two", 1).await?);
+    let one = node(&url, "one", 8).await?;
+    let two = node(&url, "two", 1).await?;
     let at_rest = SandboxRow { has_vm: false, due: None, ..sandbox(3) };
-    let (ephemeral, unborn) =
-        (SandboxRow { durable: false, ..sandbox(4) }, SandboxRow { body: None, ..sandbox(5) });
+    let ephemeral = SandboxRow { durable: false, ..sandbox(4) };
+    let unborn = SandboxRow { body: None, ..sandbox(5) };
     for row in [sandbox(1), sandbox(2), at_rest, ephemeral, unborn] {
         add(&one, &row).await?;
     }
@@ -167,8 +169,10 @@ pub(crate) async fn names_and_quotas_hold_across_nodes(url: String) -> Result<()
 }
 
 pub(crate) async fn every_member_sees_the_same_changes_in_order(url: String) -> Result<()> {
-    let (one, two) = (node(&url, "one", 1).await?, node(&url, "two", 1).await?);
-    let (mut seen, mut known) = (0, std::collections::BTreeMap::new());
+    let one = node(&url, "one", 1).await?;
+    let two = node(&url, "two", 1).await?;
+    let mut seen = 0;
+    let mut known = std::collections::BTreeMap::new();
     let write = async |n: u64| {
         let document = |generation| Document::new("kind", n, generation, generation.to_string());
         StateStore::write(&one, document(1)).await.unwrap();

@@ -36,7 +36,8 @@ const OWN: &[Case<String>] = cases![
 ];
 
 async fn execute(url: &str, statement: &str) {
-    let (pool, statement) = (sqlx::PgPool::connect(url).await.unwrap(), statement.to_owned());
+    let pool = sqlx::PgPool::connect(url).await.unwrap();
+    let statement = statement.to_owned();
     sqlx::raw_sql(sqlx::AssertSqlSafe(statement)).execute(&pool).await.unwrap();
     pool.close().await;
 }
@@ -74,8 +75,8 @@ async fn an_earlier_format_is_migrated_and_a_later_one_refused(url: String) -> R
 
 async fn calls_fail_while_it_is_away_and_work_afterwards(_: String) -> Result<()> {
     let mut server = space_testbed::Postgres::start().unwrap();
-    let (store, document) =
-        (Postgres::connect(&server.url()).await?, |n| Document::new("kind", "id", n, "{}"));
+    let store = Postgres::connect(&server.url()).await?;
+    let document = |n| Document::new("kind", "id", n, "{}");
     StateStore::write(&store, document(1)).await?;
     server.service.kill();
     let written = StateStore::write(&store, document(2)).await;

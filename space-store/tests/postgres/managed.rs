@@ -13,7 +13,8 @@ fn trusting(pooler: &PgBouncer) -> String {
 }
 
 async fn stores(url: &str, id: &str) -> Result<()> {
-    let (store, document) = (fleet::node(url, id, 1).await?, Document::new("kind", id, 1, "{}"));
+    let store = fleet::node(url, id, 1).await?;
+    let document = Document::new("kind", id, 1, "{}");
     StateStore::write(&store, document.clone()).await?;
     assert_eq!(StateStore::get(&store, "kind", id).await?, Some(document));
     assert!(store.now().await? > 1e9);

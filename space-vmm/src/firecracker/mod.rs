@@ -54,7 +54,7 @@ const CONNECT_RETRY: Duration = Duration::from_millis(5);
 
 #[derive(Debug)]
 pub(crate) struct Firecracker {
-    /// Has a directory for each build, by its digest.
+    /// The cache of Firecracker binaries, with one subdirectory per digest.
     kept: PathBuf,
     vmm: Vmm<Control>,
     info: IsolationInfo,
@@ -92,7 +92,8 @@ fn keep(program: &Path, kept: &Path) -> io::Result<Digest> {
     if !copy.exists() {
         write_durably(&copy, &content)?;
     }
-    let (filter, copy_of_filter) = (seccomp::filter_of(program), seccomp::filter_of(&copy));
+    let filter = seccomp::filter_of(program);
+    let copy_of_filter = seccomp::filter_of(&copy);
     if filter.exists() {
         let content = fs::read(filter)?;
         if fs::read(&copy_of_filter).ok().as_ref() != Some(&content) {
@@ -117,19 +118,20 @@ pub(crate) fn version(program: &Path) -> Result<Version> {
     if (version.major, version.minor) >= OLDEST {
         return Ok(version);
     }
-    let (program, (major, minor)) = (program.display(), OLDEST);
+    let program = program.display();
+    let (major, minor) = OLDEST;
     let message = format!(
         "{program} is Firecracker {version}, and snapshots are unsafe before {major}.{minor}"
     );
     Err(Error::new(ErrorKind::HostSetup, message).with_remedy("`space setup` gets one that works"))
 }
 
-/// The build that saved memory restores it if it is `kept`, even one too old to start a new VM.
+/// Restores with the binary that took the snapshot if it is in `kept`, even one too old for new VMs.
 fn restorer(own: &IsolationInfo, kept: &Path, saved: &IsolationInfo) -> Option<IsolationInfo> {
     match saved.program {
         _ if !own.is_like(saved) => None,
         Some(digest) if copy_of(kept, digest).exists() => {
-            // The guest keeps the processor that it booted on. Its next snapshot is this kernel's.
+            // The guest keeps its original CPU model, but its next snapshot is taken under this host kernel.
             let mut restorer = saved.clone();
             restorer.host_kernel.clone_from(&own.host_kernel);
             Some(restorer)
@@ -222,7 +224,8 @@ impl Driver for Control {
     const LIMITS_DISK_RATE: bool = true;
 
     fn new(process: VmmProcess) -> io::Result<Self> {
-        let (sockets, memory) = (process.own_sockets()?, process.memory);
+        let sockets = process.own_sockets()?;
+        let memory = process.memory;
         Ok(Self { sockets, memory, paused: watch::Sender::new(false), channel: Mutex::default() })
     }
 

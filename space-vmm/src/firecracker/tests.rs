@@ -38,7 +38,8 @@ fn a_kept_older_build_restores_what_it_saved() {
         (info.cpu_flags, info.host_kernel) = ("aes avx2".into(), kernel.into());
         info
     };
-    let (own, mut saved) = (on("1.17.0", "6.12.1"), on("1.15.1", "6.1.0"));
+    let own = on("1.17.0", "6.12.1");
+    let mut saved = on("1.15.1", "6.1.0");
     saved.program = Some(keep(&program(directory.path(), "1.15.1"), &kept).unwrap());
     let chosen = restorer(&own, &kept, &saved).unwrap();
     assert_eq!((chosen.program, &*chosen.version), (saved.program, "1.15.1"));

@@ -73,7 +73,8 @@ impl Qemu {
         let emulated = self.info.level == IsolationLevel::Emulated;
         let (accel, cpu) =
             if emulated { ("tcg,tb-size=256", EMULATED_CPU) } else { ("kvm", "host") };
-        let (cpus, mib) = (launch.resources.cpus(), launch.resources.memory().as_mib());
+        let cpus = launch.resources.cpus();
+        let mib = launch.resources.memory().as_mib();
         let [memory, base, disk] = [Slot::Memory, Slot::Base, Slot::Disk].map(Slot::path);
         let [control, channel] = [Slot::Control, Slot::Channel].map(Slot::fd);
         // The firmware leaves the old interrupt controller unprogrammed. A tick of the old timer would
@@ -108,7 +109,8 @@ impl Qemu {
                 " mitigations=off init_on_alloc=0 tsc=reliable tsc_early_khz={khz} no_timer_check"
             );
         }
-        let (kernel, initramfs) = (Slot::Kernel.path(), Slot::Initramfs.path());
+        let kernel = Slot::Kernel.path();
+        let initramfs = Slot::Initramfs.path();
         let line = Kernel::command_line(ChannelDevice::Serial, &extra);
         arguments.extend(
             ["-kernel", &kernel, "-initrd", &initramfs, "-append", &line].map(String::from),
@@ -124,7 +126,7 @@ fn counter_khz() -> u128 {
     let counter = || unsafe { std::arch::x86_64::_rdtsc() };
     #[cfg(not(target_arch = "x86_64"))]
     let counter = || -> u64 { unreachable!("no backend opens on this processor") };
-    // The tightest of several readings is the one that nothing interrupted.
+    // Take the sample with the shortest TSC interval, which is the least likely to have been preempted.
     let reading = || {
         let tries = (0..16).map(|_| (counter(), Instant::now(), counter()));
         let best = tries.min_by_key(|(before, _, after)| after.wrapping_sub(*before));

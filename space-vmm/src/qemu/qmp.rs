@@ -40,7 +40,7 @@ impl Qmp {
     }
 
     pub(super) async fn query(&mut self, command: &str, arguments: Value) -> Result<Value> {
-        // An answer that a runtime did not live to read comes to the next one.
+        // Use a random id, because a reply meant for a previous runtime may still be in the socket.
         let id = u32::from_ne_bytes(space_core::random());
         let request = json!({ "execute": command, "arguments": arguments, "id": id });
         self.stream.write_all(format!("{request}\n").as_bytes()).await?;

@@ -31,7 +31,9 @@ impl Pin<'_> {
             Error::new(ErrorKind::HostSetup, format!("cannot download {}", self.url))
                 .caused_by(cause)
         })?;
-        let (name, expected, to) = (self.name.to_owned(), self.sha256.to_owned(), to.to_owned());
+        let name = self.name.to_owned();
+        let expected = self.sha256.to_owned();
+        let to = to.to_owned();
         space_core::blocking(move || match hex::encode(Sha256::digest(&data)) {
             digest if digest == expected => Ok(std::fs::write(to, data)?),
             digest => Err(Error::new(
@@ -50,11 +52,12 @@ impl Pin<'_> {
         use backon::{ExponentialBuilder, Retryable};
         const MAX_SIZE: usize = 256 << 20;
         let fetch = || async {
-            let patience = Duration::from_secs(30);
+            let io_timeout = Duration::from_secs(30);
             let client =
-                reqwest::Client::builder().connect_timeout(patience).read_timeout(patience);
+                reqwest::Client::builder().connect_timeout(io_timeout).read_timeout(io_timeout);
             let mut response = client.build()?.get(self.url).send().await?.error_for_status()?;
-            let (task, total) = (format!("downloading {}", self.name), response.content_length());
+            let task = format!("downloading {}", self.name);
+            let total = response.content_length();
             let mut data = Vec::new();
             while let Some(chunk) = response.chunk().await?.filter(|_| data.len() < MAX_SIZE) {
                 data.extend_from_slice(&chunk);
@@ -111,8 +114,10 @@ pub(super) mod tests {
 
     async fn download(replies: &[(&str, &[u8])]) -> Result<(String, Option<u64>)> {
         let url = serve(replies).await;
-        let (directory, done) = (tempfile::tempdir()?, Arc::new(Mutex::new(None)));
-        let (path, seen) = (directory.path().join("file"), done.clone());
+        let directory = tempfile::tempdir()?;
+        let done = Arc::new(Mutex::new(None));
+        let path = directory.path().join("file");
+        let seen = done.clone();
         let progress = Progress::new(move |step| *seen.lock().unwrap() = Some(step.done));
         let result = Pin { name: "it", url: &url, sha256: ABC }.download(&path, &progress).await;
         assert_eq!(result.is_ok(), path.exists());

@@ -66,7 +66,8 @@ pub(super) fn install(source: &Path, draft: &Path, directory: &Path) -> Result<(
 
 /// Returns the kernel image.
 fn unpack_package(package: &[u8], modules: &Path) -> io::Result<Vec<u8>> {
-    let (mut members, mut image) = (ar::Archive::new(package), Vec::new());
+    let mut members = ar::Archive::new(package);
+    let mut image = Vec::new();
     while let Some(member) = members.next_entry().transpose()? {
         if !member.header().identifier().starts_with(b"data.tar") {
             continue;

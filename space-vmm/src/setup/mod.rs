@@ -50,7 +50,8 @@ async fn any_kernel(
 async fn install_kernel(source: &Path, directory: &Path, progress: &Progress) -> Result<()> {
     progress.report("unpacking the kernel", 0, None);
     let draft = scratch_beside(directory)?;
-    let (source, directory) = (source.to_owned(), directory.to_owned());
+    let source = source.to_owned();
+    let directory = directory.to_owned();
     blocking(move || {
         kernel::install(&source, draft.path(), &directory).map_err(|error| {
             error.during(format!("cannot install the kernel {}", source.display()))
@@ -61,7 +62,8 @@ async fn install_kernel(source: &Path, directory: &Path, progress: &Progress) ->
 
 /// Installs the pinned Firecracker as `program`, with its seccomp filter beside it.
 pub(crate) async fn firecracker(program: &Path, progress: &Progress) -> Result<()> {
-    let (scratch, program) = (scratch_beside(program)?, program.to_owned());
+    let scratch = scratch_beside(program)?;
+    let program = program.to_owned();
     let release = scratch.path().join("release");
     download::FIRECRACKER.download(&release, progress).await?;
     blocking(move || unpack_firecracker(&release, &program)).await
@@ -121,7 +123,8 @@ mod tests {
     #[test]
     fn a_release_gives_the_program_and_a_filter_that_lets_its_allocator_work() {
         let directory = tempfile::tempdir().unwrap();
-        let (release, program) = (directory.path().join("release"), directory.path().join("fc"));
+        let release = directory.path().join("release");
+        let program = directory.path().join("fc");
         let mut archive = tar::Builder::new(File::create(&release).unwrap());
         let rules = r#"{"api": {"filter": []}, "vcpu": {"filter": [{"syscall": "brk"}]}, "vmm": {"filter": []}}"#;
         for (name, content) in [
@@ -151,10 +154,12 @@ mod tests {
 
     #[cfg(feature = "download")]
     fn package(file: &str, content: &[u8]) -> Vec<u8> {
-        let (mut data, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+        let mut data = tar::Builder::new(Vec::new());
+        let mut header = tar::Header::new_gnu();
         header.set_size(content.len() as u64);
         data.append_data(&mut header, file, content).unwrap();
-        let (data, mut package) = (data.into_inner().unwrap(), ar::Builder::new(Vec::new()));
+        let data = data.into_inner().unwrap();
+        let mut package = ar::Builder::new(Vec::new());
         package.append(&ar::Header::new(b"data.tar".into(), data.len() as u64), &*data).unwrap();
         package.into_inner().unwrap()
     }
@@ -172,8 +177,8 @@ mod tests {
         let whole = package("boot/vmlinuz-6", image);
         let url = download::tests::serve(&[("200 OK", &whole)]).await;
         let sha256 = &hex::encode(Sha256::digest(&whole));
-        let (tools, pin) =
-            (tempfile::tempdir().unwrap(), download::Pin { name: "it", url: &url, sha256 });
+        let tools = tempfile::tempdir().unwrap();
+        let pin = download::Pin { name: "it", url: &url, sha256 };
         any_kernel(empty, &pin, &tools.path().join("kernel"), &Progress::default()).await.unwrap();
         assert_eq!(fs::read(tools.path().join("kernel/vmlinux")).unwrap(), image);
         assert_eq!(fs::read_dir(tools.path()).unwrap().count(), 1);

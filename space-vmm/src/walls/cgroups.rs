@@ -44,7 +44,7 @@ pub(super) struct Place {
 }
 
 impl Place {
-    /// Tries it out, and removes the cgroups that a runtime did not live to remove.
+    /// Finds the parent cgroup, removes stale cgroups of earlier runtimes, and tests creating one.
     pub(super) fn find(controller: Controller) -> Result<Self> {
         let find = || {
             let own = fs::read_to_string("/proc/self/cgroup")?;
@@ -73,13 +73,14 @@ impl Place {
         };
         if let Some(own) = path_of(name) {
             // A container has its own cgroup mounted, though it is told the host's name for that.
-            let (top, own) = (mount.join(name), mount.join(name).join(own));
+            let top = mount.join(name);
+            let own = mount.join(name).join(own);
             let parent = if own.exists() { own } else { top };
             return Ok(Self { controller, parent, is_unified: false });
         }
         let own = mount.join(path_of("").ok_or(io::ErrorKind::NotFound)?);
         let parent = own.parent().filter(|_| own != mount).unwrap_or(mount).to_owned();
-        // What a container takes for the root has a type, and cannot have both processes and limits below.
+        // A container's root cgroup has `cgroup.type`, and cannot both hold processes and enable controllers.
         let is_root = own == mount && !own.join("cgroup.type").exists();
         let is_marked = |mark| rustix::fs::getxattr(&parent, mark, &mut [0_u8; 1]).is_ok();
         let is_delegated =
@@ -110,7 +111,7 @@ impl Place {
         fs::create_dir_all(group)?;
         let set = |file, value: u64| fs::write(group.join(file), value.to_string());
         let memory = 2 * resources.memory().as_bytes() + OVERHEAD;
-        // The one more is for the VMM's devices.
+        // One extra CPU for the VMM's device emulation.
         let time = u64::from(resources.cpus() + 1) * PERIOD_MICROSECONDS;
         match (self.controller, self.is_unified) {
             // A kernel that does not count swap has no file for it.
@@ -171,7 +172,8 @@ mod tests {
 
         write("unit/runtime/cgroup.type", "domain");
         assert!(parent(Controller::Memory, "0::/unit/runtime").unwrap_err().contains("delegated"));
-        let (unit, flags) = (mount.path().join("unit"), rustix::fs::XattrFlags::empty());
+        let unit = mount.path().join("unit");
+        let flags = rustix::fs::XattrFlags::empty();
         rustix::fs::setxattr(unit, "user.delegate", b"1", flags).unwrap();
         assert_eq!(parent(Controller::Memory, "0::/unit/runtime").unwrap(), "unit");
 

@@ -22,7 +22,7 @@ pub(crate) const WRITE: BitFlags<AccessFs> =
     make_bitflags!(AccessFs::{ReadFile | WriteFile | IoctlDev});
 pub(crate) const LISTEN: BitFlags<AccessFs> = make_bitflags!(AccessFs::{MakeSock});
 
-/// What it takes to run `program`, and exists. None is below another.
+/// The existing paths that are needed to run `program`, without those nested in another.
 pub(super) fn needed_by(program: &Path) -> Vec<PathBuf> {
     // A VMM that is installed elsewhere has its libraries and firmware under its own prefix.
     let prefix = program.ancestors().nth(2).unwrap_or(program);
@@ -69,13 +69,14 @@ impl Rules {
 pub(super) struct Sealed(OwnedFd);
 
 impl Sealed {
-    /// For what is made only after the fork.
+    /// Adds a rule for a path that is created only after the fork.
     pub(super) fn allow(&self, path: &CStr, access: BitFlags<AccessFs>) -> io::Result<()> {
         #[repr(C, packed)]
         struct Beneath(u64, i32);
         let file = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         let add = |access: BitFlags<AccessFs>| {
-            let (rules, rule) = (self.0.as_raw_fd(), Beneath(access.bits(), file.as_raw_fd()));
+            let rules = self.0.as_raw_fd();
+            let rule = Beneath(access.bits(), file.as_raw_fd());
             // SAFETY: the rule has the layout of the kernel's rule type 1, and outlives the call.
             checked(unsafe { libc::syscall(libc::SYS_landlock_add_rule, rules, 1, &rule, 0) })
         };

@@ -37,10 +37,10 @@ use super::{
 const FIRST_USER: u32 = 0x7000_0000;
 const KVM: &str = "/dev/kvm";
 
-/// Whose process a jailed VMM is.
+/// Which user a jailed VMM runs as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum User {
-    /// One of its own, which takes root.
+    /// A dedicated user. This requires root.
     Own,
     /// The runtime's, in a user namespace.
     Runtime,
@@ -61,11 +61,13 @@ pub(super) struct Jail {
 impl Jail {
     pub(super) fn new(user: User, needed: &[PathBuf]) -> io::Result<Self> {
         let kvm = std::fs::metadata(KVM).ok().map(|device| device.rdev());
-        let (own_kvm, shared_kvm) = (kvm.filter(|_| user == User::Own), kvm.map(|_| KVM));
+        let own_kvm = kvm.filter(|_| user == User::Own);
+        let shared_kvm = kvm.map(|_| KVM);
         let others = ["/dev/null", "/dev/urandom", "/proc/self/fd"].into_iter();
         let others = others.chain(shared_kvm.filter(|_| own_kvm.is_none())).map(Path::new);
         let text = |path: &Path| CString::new(path.as_os_str().as_bytes());
-        let (mut directories, mut binds) = (BTreeSet::from([c"run".to_owned()]), Vec::new());
+        let mut directories = BTreeSet::from([c"run".to_owned()]);
+        let mut binds = Vec::new();
         for path in needed.iter().map(Path::new).chain(others) {
             let inside = path.strip_prefix("/").map_err(io::Error::other)?;
             for above in inside.ancestors().skip(1).filter(|it| it.file_name().is_some()) {
@@ -97,7 +99,8 @@ impl Jail {
         self.change_root(rules)?;
         if self.user == User::Own {
             let id = FIRST_USER + process::getpid().as_raw_pid().cast_unsigned();
-            let (user, group) = (Uid::from_raw(id), Gid::from_raw(id));
+            let user = Uid::from_raw(id);
+            let group = Gid::from_raw(id);
             disk.map(|disk| rustix::fs::fchown(disk, Some(user), None)).transpose()?;
             thread::set_thread_groups(&[])?;
             thread::set_thread_res_gid(group, group, group)?;
@@ -126,7 +129,7 @@ impl Jail {
             rules.allow(c"dev/kvm", WRITE)?;
         }
         process::pivot_root(c".", c".")?;
-        // Otherwise no filesystem that the host has now could go before this VM does.
+        // Detach the old root, or this VM would keep every current host filesystem busy.
         mount::unmount(c".", UnmountFlags::DETACH)?;
         freeze(c"/")?;
         let inert = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
@@ -147,7 +150,9 @@ fn empty_filesystem() -> rustix::io::Result<OwnedFd> {
 fn freeze(path: &CStr) -> io::Result<()> {
     let attr_set = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID;
     let change = libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd: 0 };
-    let (path, below, size) = (path.as_ptr(), libc::AT_RECURSIVE, size_of_val(&change));
+    let path = path.as_ptr();
+    let below = libc::AT_RECURSIVE;
+    let size = size_of_val(&change);
     // SAFETY: both pointers outlive the call, and the size is that of `change`.
     checked(unsafe {
         libc::syscall(libc::SYS_mount_setattr, libc::AT_FDCWD, path, below, &change, size)

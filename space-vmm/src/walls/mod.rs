@@ -52,9 +52,9 @@ impl Walls {
         let needed = CapabilitySet::SYS_PTRACE | CapabilitySet::KILL | CapabilitySet::CHOWN;
         let held = rustix::thread::capabilities(None).map_err(io::Error::from)?.effective;
         let own = held.contains(needed | CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER);
-        let jail = match own && try_out(program, User::Own).is_ok() {
+        let jail = match own && probe_jail(program, User::Own).is_ok() {
             true => Ok(User::Own),
-            false => try_out(program, User::Runtime).map(|()| User::Runtime),
+            false => probe_jail(program, User::Runtime).map(|()| User::Runtime),
         };
         Ok(Self {
             jail,
@@ -108,7 +108,7 @@ impl Walls {
     }
 }
 
-fn try_out(program: &Path, user: User) -> Result<()> {
+fn probe_jail(program: &Path, user: User) -> Result<()> {
     let (confinement, _) = Plan::new(program, Some(user))?.seal()?;
     let mut command = Command::new(program);
     // SAFETY: `enter` makes system calls and nothing else, which is safe after a fork.
@@ -149,7 +149,8 @@ impl Plan {
 
     pub(crate) fn seal(self) -> Result<(Confinement, Limits)> {
         let Self { rules, jail, disk, limits } = self;
-        let (rules, filter) = (rules.seal()?, seccomp::filter().map_err(failed)?);
+        let rules = rules.seal()?;
+        let filter = seccomp::filter().map_err(failed)?;
         Ok((Confinement { rules, filter, jail, disk }, limits))
     }
 }

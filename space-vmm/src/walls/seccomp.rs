@@ -70,13 +70,14 @@ pub(super) fn filter() -> Result<BpfProgram, seccompiler::BackendError> {
         rules.insert(call, vec![when(0, SeccompCmpOp::Ne, libc::AF_UNIX as u32)?, datagram]);
     }
     // Before Linux 6.2, Landlock lets a file that may be read be opened for reading and emptied.
-    let (flags, emptying) = ((libc::O_ACCMODE | libc::O_TRUNC) as u64, libc::O_TRUNC as u32);
+    let flags = (libc::O_ACCMODE | libc::O_TRUNC) as u64;
+    let emptying = libc::O_TRUNC as u32;
     for &(call, at) in OPENING {
         // An access mode of 3 asks for neither reading nor writing.
         let modes = [0, 3].map(|mode| when(at, SeccompCmpOp::MaskedEq(flags), emptying | mode));
         rules.insert(call, modes.into_iter().collect::<Result<_, _>>()?);
     }
-    // These act on any process of the same user, unless they are given none.
+    // These can target any process of the same user, so allow only PID 0 (the caller).
     use libc::{SYS_prlimit64, SYS_sched_setattr, SYS_sched_setparam, SYS_sched_setscheduler};
     for call in [SYS_prlimit64, SYS_sched_setattr, SYS_sched_setparam, SYS_sched_setscheduler] {
         rules.insert(call, vec![when(0, SeccompCmpOp::Ne, 0)?]);

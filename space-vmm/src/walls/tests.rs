@@ -39,7 +39,8 @@ fn only_what_was_handed_over_can_be_reached() {
         let own = rustix::thread::gettid().as_raw_pid();
         // SAFETY: the call takes no pointer, and signal 0 is not sent.
         checked(unsafe { libc::syscall(libc::SYS_tkill, own, 0) }).unwrap();
-        let (by_id, core) = (Some(rustix::process::getpid()), Resource::Core);
+        let by_id = Some(rustix::process::getpid());
+        let core = Resource::Core;
         let attempts = [
             rustix::process::prlimit(by_id, core, rustix::process::getrlimit(core))
                 .map(drop)
@@ -68,7 +69,8 @@ const SHELL: &str = "/usr/bin/bash";
 
 /// Runs `script` as a VMM is run, and returns how it ended and its console. `$1` is another's file.
 async fn run(walls: &Walls, script: &str) -> (String, String) {
-    let (home, size) = (tempfile::tempdir().unwrap(), Size::mib(128));
+    let home = tempfile::tempdir().unwrap();
+    let size = Size::mib(128);
     let plan = walls.plan(SHELL.as_ref(), Resources::new(1, size, size).unwrap()).unwrap();
     let directory = File::open(&home).unwrap();
     let mut launcher = Launcher::new("the shell", SHELL.as_ref(), &directory, plan).unwrap();

@@ -28,7 +28,8 @@ pub(super) fn as_one_crate(name: &str, crates: &[Value]) -> Result<Value> {
         }
     }
 
-    let (mut index, mut paths) = (Map::new(), Map::new());
+    let mut index = Map::new();
+    let mut paths = Map::new();
     for (offset, krate) in numbered() {
         let new_id = |id: u64| match &krate["paths"][id.to_string()] {
             summary if summary["crate_id"].as_u64() > Some(0) => ids[&place(summary)],

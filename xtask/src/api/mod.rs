@@ -35,8 +35,12 @@ pub(crate) fn check_macos(sh: &Shell) -> Result<()> {
     let bin = fixtures::from_conda(sh, "rust-for-macos", &packages)?;
     let bin = bin.context("there is no micromamba to install Rust's library for macOS")?;
     // The C of the TLS library needs Apple's SDK, and a check links nothing. So its build is skipped.
+    let library = cmd!(sh, "cargo pkgid aws-lc-sys").read()?;
+    let version = library.rsplit('@').next().unwrap_or_default().replace('.', "_");
+    let skip = format!("target.{MACOS}.aws_lc_{version}.rustc-cfg=['universal']");
     let _rustc = sh.push_env("RUSTC", bin.join("rustc"));
-    let check = || cmd!(sh, "{bin}/cargo check --target {MACOS} --target-dir target/macos");
+    let check =
+        || cmd!(sh, "{bin}/cargo check --config {skip} --target {MACOS} --target-dir target/macos");
     check().args(CLIENT).run()?;
     Ok(check().arg("--package=space-sandbox-cli").run()?)
 }
@@ -47,7 +51,8 @@ pub(crate) fn check_against_release(sh: &Shell) -> Result<()> {
     let tool = fixtures.join("semver-checks");
     cmd!(sh, "cargo install --quiet --debug --locked --root {tool} {SEMVER_CHECKS}").run()?;
 
-    let (released, current) = (fixtures.join("api-released"), fixtures.join("api-current"));
+    let released = fixtures.join("api-released");
+    let current = fixtures.join("api-current");
     let target = sh.current_dir().join("target/api");
     if !released.exists() {
         let source = upgrade::released_source(sh)?;

@@ -40,7 +40,8 @@ impl Files {
     /// Whatever the guest sends, nothing is written outside `to` and no file is set-id. Links are
     /// copied as they are and may point anywhere, so take care before you follow one.
     pub fn download(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Download {
-        let (from, to) = (from.as_ref().to_owned(), to.as_ref().to_owned());
+        let from = from.as_ref().to_owned();
+        let to = to.as_ref().to_owned();
         Download { files: self.clone(), from, to, limit: Size::gib(64) }
     }
 
@@ -54,7 +55,8 @@ impl Files {
     ) -> Result<()> {
         let call = self.begin("copy to", to, FileCall::Unpack { owner, mode }).await?;
         let wanted = CancellationToken::new();
-        let (mut output, _guard) = (While(call, wanted.clone()), wanted.drop_guard());
+        let mut output = BlockingIo(call, wanted.clone());
+        let _guard = wanted.drop_guard();
         let send = async {
             let mut call = blocking(move || pack(&mut output).map(|()| output.0)).await?;
             call.finish().await
@@ -63,8 +65,8 @@ impl Files {
     }
 }
 
-/// A stream for a thread that may block. It fails once the future that started the thread is dropped.
-struct While<T>(T, CancellationToken);
+/// A blocking adapter for an async stream. It fails once the future that owns the thread is dropped.
+struct BlockingIo<T>(T, CancellationToken);
 
 fn wait(
     wanted: &CancellationToken,
@@ -74,13 +76,13 @@ fn wait(
     outcome.unwrap_or_else(|| Err(io::ErrorKind::ConnectionAborted.into()))
 }
 
-impl<T: AsyncRead + Unpin> io::Read for While<T> {
+impl<T: AsyncRead + Unpin> io::Read for BlockingIo<T> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         wait(&self.1, self.0.read(buffer))
     }
 }
 
-impl<T: AsyncWrite + Unpin> Write for While<T> {
+impl<T: AsyncWrite + Unpin> Write for BlockingIo<T> {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
         wait(&self.1, self.0.write(data))
     }
@@ -140,7 +142,8 @@ impl IntoFuture for Download {
         Box::pin(async move {
             let tree = FileReader::new(files.begin("copy", &from, FileCall::Pack).await?, None);
             let wanted = CancellationToken::new();
-            let (input, _guard) = (While(tree, wanted.clone()), wanted.drop_guard());
+            let input = BlockingIo(tree, wanted.clone());
+            let _guard = wanted.drop_guard();
             let unpack =
                 tree::Unpack { trusted: false, limit: limit.as_bytes(), owner: None, mode: None };
             let unpacked = blocking(move || unpack.run(input, &std::path::absolute(to)?)).await;

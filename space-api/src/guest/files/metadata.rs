@@ -54,7 +54,8 @@ fn metadata(entry: Entry) -> Result<Metadata> {
     if entry.name.contains(&b'/') || entry.name == ".." {
         return Err(unexpected_reply());
     }
-    let (seconds, nanos) = (Duration::from_secs(entry.modified.0.unsigned_abs()), entry.modified.1);
+    let seconds = Duration::from_secs(entry.modified.0.unsigned_abs());
+    let nanos = entry.modified.1;
     let whole = if entry.modified.0 < 0 {
         UNIX_EPOCH.checked_sub(seconds)
     } else {
@@ -92,7 +93,7 @@ impl Files {
 
     /// Whether there is a file or a directory at `path`.
     pub async fn exists(&self, path: impl AsRef<Path>) -> Result<bool> {
-        // A sandbox that is gone must not pass for a file that is.
+        // Connect first, so that `NotFound` for a removed sandbox is not mistaken for a missing file.
         let files = Self { target: Target::Vm(self.target.guest().await?), ..self.clone() };
         match files.metadata(path).await {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
@@ -119,7 +120,8 @@ impl Files {
 
     pub(super) async fn entries(&self, path: &Path, call: FileCall) -> Result<Vec<Entry>> {
         let (mut call, mut reply) = self.call("list", path, call).await?;
-        let (mut files, mut bytes) = (Vec::new(), 0);
+        let mut files = Vec::new();
+        let mut bytes = 0;
         while let Reply::Entries(entries) = reply {
             for entry in entries {
                 bytes += size_of::<Entry>()

@@ -60,7 +60,8 @@ impl Files {
     /// `NotFound` or `PermissionDenied` as the guest says, and `InvalidInput` for a directory or a
     /// larger file.
     pub async fn read(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
-        let (path, mut content) = (path.as_ref(), Vec::new());
+        let path = path.as_ref();
+        let mut content = Vec::new();
         let read =
             self.open(path).range(..=MAX_READ.as_bytes()).await?.read_to_end(&mut content).await;
         if read.map_err(|error| about(error.into(), "read", path))? as u64 > MAX_READ.as_bytes() {

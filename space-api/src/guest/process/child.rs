@@ -32,7 +32,7 @@ impl FromStr for ProcessId {
     }
 }
 
-type Ending = Pin<Box<dyn Future<Output = Result<ExitStatus>> + Send + Sync>>;
+type ExitFuture = Pin<Box<dyn Future<Output = Result<ExitStatus>> + Send + Sync>>;
 
 /// A process in a sandbox. By default it runs on when this is dropped.
 #[non_exhaustive]
@@ -46,7 +46,7 @@ pub struct Child {
     guest: Guest,
     id: ProcessId,
     pub(super) pid: Option<u32>,
-    ending: Ending,
+    ending: ExitFuture,
     ended: Option<ExitStatus>,
     max_output: usize,
 }
@@ -99,8 +99,8 @@ impl Child {
         outcome
     }
 
-    /// The handle of the one who started a process is its `owner`: it holds the outputs from their
-    /// first byte, and dropping its input closes that.
+    /// Opens the standard streams. The `owner` is the handle that spawned the process: it gets the
+    /// outputs without loss from the first byte, and dropping its stdin closes the process's input.
     pub(super) async fn connect(
         &mut self,
         stdin: bool,
@@ -167,7 +167,7 @@ impl Child {
     /// taken stop holding the process back.
     pub async fn wait(&mut self) -> Result<ExitStatus> {
         self.stdin = None;
-        self.stdout.iter_mut().chain(&mut self.stderr).for_each(ChildOutput::let_go);
+        self.stdout.iter_mut().chain(&mut self.stderr).for_each(ChildOutput::release_stream);
         if let Some(status) = self.ended {
             return Ok(status);
         }
@@ -192,7 +192,8 @@ impl Child {
         let most = self.max_output;
         let collect = async |output: Option<ChildOutput>| {
             let Some(mut output) = output else { return Ok::<_, Error>((Vec::new(), false)) };
-            let (mut kept, mut cut) = (Vec::new(), false);
+            let mut kept = Vec::new();
+            let mut cut = false;
             while let Some(data) = output.next().await {
                 cut |= match data {
                     Err(error) if error.kind() == ErrorKind::Lagged => true,

@@ -275,7 +275,9 @@ impl Command {
             std::future::pending().await
         };
         let read = async {
-            let (mut stdout, mut stderr, mut truncated) = (Vec::new(), Vec::new(), false);
+            let mut stdout = Vec::new();
+            let mut stderr = Vec::new();
+            let mut truncated = false;
             loop {
                 match call.next().await? {
                     Packet::Data(lane, data) => {

@@ -6,7 +6,7 @@ use space_protocol::message::{Reply, Request};
 use super::{ExitStatus, ProcessId};
 use crate::guest::call::{Guest, os_string, unexpected_reply};
 
-/// More than a guest can run, and a bound on one that lies.
+/// The maximum size of a process list. Only a malicious guest could reach it.
 const MAX_BYTES: usize = 256 << 20;
 
 /// A process that was started through SPACE.
@@ -33,7 +33,8 @@ pub struct ProcessInfo {
 /// The processes that can be attached to, the oldest first.
 pub async fn processes(guest: &Guest) -> Result<Vec<ProcessInfo>> {
     let mut call = guest.call(&Request::Processes).await?;
-    let (mut processes, mut bytes) = (Vec::new(), 0);
+    let mut processes = Vec::new();
+    let mut bytes = 0;
     loop {
         match call.reply().await? {
             Reply::Process { id, pid, argv, exit, written: [stdout_len, stderr_len], terminal }

@@ -57,7 +57,7 @@ impl ChildOutput {
     /// Goes on from `offset`, such as the one that another reader had come to.
     pub fn seek(&mut self, offset: u64) {
         self.offset = offset;
-        self.let_go();
+        self.release_stream();
     }
 
     /// How many bytes were skipped because the guest no longer had them.
@@ -70,8 +70,8 @@ impl ChildOutput {
         self.guest.wake().await?.ask(&Request::CloseOutput { id: self.id.0, lane: self.lane }).await
     }
 
-    /// Stops holding the process back. The next read asks for the output again.
-    pub(super) fn let_go(&mut self) {
+    /// Closes the output stream, which ends backpressure on the process. The next read reopens it.
+    pub(super) fn release_stream(&mut self) {
         (self.unread, self.packets) = (Bytes::new(), None);
     }
 
@@ -95,7 +95,8 @@ impl ChildOutput {
     /// Leaves `unread` empty only at the end.
     fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         while self.unread.is_empty() {
-            let (guest, request) = (&self.guest, self.request());
+            let guest = &self.guest;
+            let request = self.request();
             let packets = self.packets.get_or_insert_with(|| {
                 let guest = guest.clone();
                 packets(async move { guest.call(&request).await })

@@ -110,7 +110,8 @@ proptest! {
         has_owner: bool,
         steps in vec((any::<prop::sample::Index>(), step()), 1..12),
     ) {
-        let (mut roster, tenant) = (Roster::default(), Name::default());
+let mut roster = Roster::default();
+let tenant = Name::default();
         let key = |agent: usize| (Name::default(), AGENTS[agent].to_owned());
         let grant = |agent: usize| crate::access::new_grant(AGENTS[agent], SandboxId::from_bytes(random()));
         roster.agents.extend((0..3).map(|agent| (key(agent), (1, ceilings[agent].clone().into()))));
@@ -127,7 +128,8 @@ proptest! {
                     let (rights, dropped) =
                         roster.pass(&tenant, before.clone(), Some(&tenant), AGENTS[to], only.as_ref())?;
                     held.grants.push(grant(to));
-                    let (had, has) = (abilities(&before), abilities(&roster.apply(&tenant, &rights, &held.grants)));
+let had = abilities(&before);
+let has = abilities(&roster.apply(&tenant, &rights, &held.grants));
                     let passed = within(&only.unwrap_or_else(Permissions::all));
                     prop_assert_eq!(&has, &(&(&had & &passed) & &within(&roster.agents[&key(to)].1)));
                     for lost in had.difference(&has) {

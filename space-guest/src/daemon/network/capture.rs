@@ -15,7 +15,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::RESOLVER;
 
-/// What takes the last route comes from this address.
+/// The source address of connections that use the catch-all route.
 const SOURCE: Ipv4Addr = Ipv4Addr::new(127, 0, 2, 1);
 const TABLE: u8 = 198;
 
@@ -29,8 +29,8 @@ pub(super) fn set_up() -> io::Result<(TcpListener, UdpSocket, OwnedFd)> {
         socket.set_ip_transparent_v4(true)?;
         socket.bind(&address.into()).map(|()| socket)
     };
-    let (listener, resolver) =
-        (socket(Type::STREAM, (SOURCE, 0).into())?, socket(Type::DGRAM, (RESOLVER, 53).into())?);
+    let listener = socket(Type::STREAM, (SOURCE, 0).into())?;
+    let resolver = socket(Type::DGRAM, (RESOLVER, 53).into())?;
     listener.listen(1024)?;
     let link = steer_to(&listener)?;
     Ok((listener.into(), resolver.into(), link))
@@ -40,7 +40,8 @@ fn add_routes() -> io::Result<()> {
     const FRA_PRIORITY: u16 = 6;
     const FRA_IP_PROTO: u16 = 22;
     const TO_TABLE: u8 = 1;
-    let (inet, loopback) = (2, (libc::RTA_OIF, &1u32.to_ne_bytes()[..]));
+    let inet = 2;
+    let loopback = (libc::RTA_OIF, &1u32.to_ne_bytes()[..]);
     // Without an address of its own, glibc takes the machine to have no IPv4.
     let own = RESOLVER.octets();
     netlink(
@@ -90,8 +91,8 @@ fn netlink(kind: u16, head: &[u8], attributes: [(u16, &[u8]); 2]) -> io::Result<
                 .concat(),
         );
     }
-    let (mut socket, mut reply) =
-        (Socket::new(libc::AF_NETLINK.into(), Type::DGRAM, None)?, [0; 20]);
+    let mut socket = Socket::new(libc::AF_NETLINK.into(), Type::DGRAM, None)?;
+    let mut reply = [0; 20];
     socket.write_all(&message)?;
     socket.read_exact(&mut reply)?;
     match reply.last_chunk().map_or(0, |error| i32::from_ne_bytes(*error)) {
@@ -118,7 +119,8 @@ fn program(map: i32) -> [Instruction; 29] {
     // The places of these in `bpf_sk_lookup`, and the numbers of three helpers.
     let [family, protocol, from, to] = [8, 12, 16, 40];
     let [map_lookup, assign, release] = [1, 124, 86];
-    let (load, constant) = (|field| Instruction(0x61, 0x62, field, 0), i32::from_ne_bytes);
+    let load = |field| Instruction(0x61, 0x62, field, 0);
+    let constant = i32::from_ne_bytes;
     // A jump at `line` to where the lookup goes on as usual.
     let pass = |line: i16| 26 - line;
     [
@@ -131,7 +133,7 @@ fn program(map: i32) -> [Instruction; 29] {
         load(to),
         Instruction(AND, 2, 0, constant([255, 254, 0, 0])),
         Instruction(IF_EQUAL, 2, 5, constant([198, 18, 0, 0])),
-        // So is what has taken the last route, unless it is for the loopback.
+        // Also capture connections that used the catch-all route, except those to loopback.
         load(to),
         Instruction(AND, 2, 0, constant([255, 0, 0, 0])),
         Instruction(IF_EQUAL, 2, pass(10), constant([127, 0, 0, 0])),
@@ -175,14 +177,17 @@ fn steer_to(listener: &Socket) -> io::Result<OwnedFd> {
     let [socket_map, sk_lookup, attach_to_sk_lookup] = [15, 30, 36];
     let pair = |low: u64, high: u64| low | high << 32;
     let number = |fd: &dyn AsRawFd| u64::from(fd.as_raw_fd().cast_unsigned());
-    let (key, value, namespace) = (0u32, number(listener), File::open("/proc/self/ns/net")?);
+    let key = 0u32;
+    let value = number(listener);
+    let namespace = File::open("/proc/self/ns/net")?;
     // SAFETY: the addresses are of a key and a value of the map's sizes, of as many instructions as
     // are stated, and of a C string. All outlive their calls. The three commands whose results are
     // taken over return new descriptors.
     unsafe {
         let map = OwnedFd::from_raw_fd(bpf(map_create, &[pair(socket_map, 4), pair(8, 1)])?);
         bpf(map_update, &[number(&map), &raw const key as u64, &raw const value as u64, 0])?;
-        let (code, licence) = (program(map.as_raw_fd()), c"Apache-2.0".as_ptr() as u64);
+        let code = program(map.as_raw_fd());
+        let licence = c"Apache-2.0".as_ptr() as u64;
         let attributes = [
             pair(sk_lookup, code.len() as u64),
             code.as_ptr() as u64,

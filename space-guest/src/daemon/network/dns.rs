@@ -23,7 +23,8 @@ pub(super) struct Names {
 fn question(query: &[u8]) -> Option<(Vec<&[u8]>, usize)> {
     let header =
         query.get(..HEADER).filter(|header| header[2] & 0xf8 == 0 && header[4..6] == [0, 1])?;
-    let (mut labels, mut at) = (Vec::new(), header.len());
+    let mut labels = Vec::new();
+    let mut at = header.len();
     loop {
         match usize::from(*query.get(at)?) {
             0 => return Some((labels, at + 5)).filter(|(_, end)| *end <= query.len()),

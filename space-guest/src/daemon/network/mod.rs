@@ -1,4 +1,4 @@
-//! The way out of a machine that has no network card.
+//! Outbound networking for a VM that has no network interface.
 //!
 //! Each name gets an address of its own from [`dns`]. Every TCP connection that has no other route
 //! is [caught](capture), and becomes a stream to the host, labelled with that name.
@@ -29,15 +29,16 @@ use self::dns::Names;
 /// The first address of 198.18.0.0/15, which no real server has. The rest stand for names.
 pub(crate) const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 
-/// No client gives up sooner than this.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// If opening the stream takes longer than this, check whether the client has disconnected.
+const SLOW_CONNECT: Duration = Duration::from_secs(2);
 
 type Sessions = watch::Receiver<Option<Channel>>;
 
 /// Serves the workload from now on, through whichever session is the latest.
 pub(crate) fn start(sessions: Sessions) -> io::Result<()> {
     let (listener, resolver, link) = capture::set_up()?;
-    let (listener, resolver) = (TcpListener::from_std(listener)?, UdpSocket::from_std(resolver)?);
+    let listener = TcpListener::from_std(listener)?;
+    let resolver = UdpSocket::from_std(resolver)?;
     let names = Arc::new(Mutex::new(Names::default()));
     tokio::spawn(resolve(resolver, names.clone()));
     tokio::spawn(async move {
@@ -75,8 +76,8 @@ async fn carry(mut socket: TcpStream, target: Option<Outbound>, sessions: Sessio
     let carried = async {
         let began = Instant::now();
         let stream = open(&target.ok_or(io::ErrorKind::HostUnreachable)?, sessions).await?;
-        // What a client has given up on, and perhaps sent again, must not arrive after all.
-        if began.elapsed() > PATIENCE
+        // Do not deliver a request that the client has abandoned and may already have retried.
+        if began.elapsed() > SLOW_CONNECT
             && socket.ready(Interest::READABLE | Interest::WRITABLE).await?.is_read_closed()
         {
             return Err(io::ErrorKind::TimedOut.into());
@@ -112,7 +113,8 @@ async fn open(target: &Outbound, mut sessions: Sessions) -> io::Result<Stream> {
 }
 
 async fn relay(socket: &mut TcpStream, stream: &Stream) -> io::Result<()> {
-    let ((mut from, mut to), mut host) = (socket.split(), stream);
+    let (mut from, mut to) = socket.split();
+    let mut host = stream;
     let outward = async {
         let mut buffer = Vec::with_capacity(CHUNK);
         while from.read_buf(&mut buffer).await? > 0 {

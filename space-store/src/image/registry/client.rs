@@ -20,7 +20,7 @@ use crate::image::{
 };
 
 /// A blob this small gets no progress.
-const QUIET: u64 = 64 << 10;
+const PROGRESS_THRESHOLD: u64 = 64 << 10;
 /// How long a login is used without a look at Docker's file, so how long it outlasts a logout.
 const LOGIN_LIFE: Duration = Duration::from_secs(300);
 const MANIFESTS: &str = "application/vnd.oci.image.index.v1+json, \
@@ -28,7 +28,7 @@ const MANIFESTS: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.docker.distribution.manifest.v2+json";
 
-/// What makes the check of a tag one request on an open connection.
+/// Cached connections and credentials, so that checking a tag takes one request.
 #[derive(Default)]
 pub(super) struct Connections {
     http: Http,
@@ -74,7 +74,8 @@ impl<'a> Client<'a> {
             url.query_pairs_mut().append_pair("ns", self.pull.name.registry.as_str());
         }
         let accepted = if kind == "manifests" { MANIFESTS } else { "*/*" };
-        let (method, url) = (&method, &url);
+        let method = &method;
+        let url = &url;
         let send = |authorization: Option<Authorization>| async move {
             let complete = |request: RequestBuilder| {
                 let request = request.header(ACCEPT, accepted);
@@ -99,7 +100,7 @@ impl<'a> Client<'a> {
             lock(&connections.authorizations).remove(&self.url);
         }
         let response = send(None).await?;
-        // A server that this one redirects to has no claim on the login.
+        // Never send credentials in response to a challenge from a redirect target.
         if response.status() != 401 || response.url().origin() != url.origin() {
             return Ok(response);
         }
@@ -148,13 +149,14 @@ impl<'a> Client<'a> {
         let task = format!("pulling {:.12}", descriptor.digest.hex());
         let response = self.request(Method::GET, "blobs", &descriptor.digest.to_string()).await?;
         let mut response = checked(response).await?;
-        let (mut file, mut done) = (tempfile::tempfile_in(self.pull.scratch)?, 0);
+        let mut file = tempfile::tempfile_in(self.pull.scratch)?;
+        let mut done = 0;
         // The digest is checked afterwards, so that a wrong one is not taken for a broken connection.
         while done < descriptor.size {
             let Some(chunk) = response.chunk().await.map_err(broken)? else { break };
             done += chunk.len() as u64;
             file = blocking(move || file.write_all(&chunk).map(|()| file)).await?;
-            if descriptor.size > QUIET {
+            if descriptor.size > PROGRESS_THRESHOLD {
                 self.pull.images.progress.report(&task, done, Some(descriptor.size));
             }
         }
@@ -165,7 +167,8 @@ impl<'a> Client<'a> {
 #[async_trait]
 impl Repository for Client<'_> {
     async fn blob(&self, descriptor: &Descriptor) -> Result<Blob> {
-        let (blob, digest) = (retry(TRIES, || self.download(descriptor)).await?, descriptor.digest);
+        let blob = retry(TRIES, || self.download(descriptor)).await?;
+        let digest = descriptor.digest;
         blocking(move || blob.verified(digest)).await
     }
 
@@ -215,7 +218,7 @@ pub(super) async fn checked(response: Response) -> Result<Response> {
     Err(failure(status, said))
 }
 
-/// What it means that a server has `said` this, with that status.
+/// Maps an HTTP status and the server's message to an error.
 pub(super) fn failure(status: StatusCode, said: String) -> Error {
     match status.as_u16() {
         401 | 403 => refused(&said),

@@ -12,7 +12,7 @@ use super::{
     http::Http,
 };
 
-/// What a request carries to prove its right.
+/// The credentials for the `Authorization` header.
 #[derive(Clone)]
 pub(super) enum Authorization {
     Basic(String, String),
@@ -46,7 +46,7 @@ struct Granted {
     access_token: Option<String>,
 }
 
-/// What a server asks for in its `refusal`, or `None` if there is nothing to offer it.
+/// Answers the authentication challenge in `refusal`. `None` if there are no suitable credentials.
 pub(super) async fn answer(
     http: &Http,
     credential: Option<DockerCredential>,
@@ -111,7 +111,7 @@ fn parameter(challenge: &ChallengeRef<'_>, name: &str) -> Option<String> {
     found.map(|(_, value)| value.to_unescaped())
 }
 
-/// Docker's login for `host`, and the words for a refusal that say whether there was one. This blocks.
+/// Docker's credentials for `host`, and error context that says whether any were found. This blocks.
 pub(super) fn stored(host: &str) -> (Option<DockerCredential>, String) {
     use CredentialRetrievalError::{
         ConfigNotFound, ConfigReadError, HelperCommunicationError, HelperFailure,

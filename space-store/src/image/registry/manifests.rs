@@ -1,4 +1,4 @@
-//! What registries have said, kept by digest. A file that is missing or damaged costs only a request.
+//! An on-disk cache of manifests and tags. A missing or corrupt file is just a cache miss.
 
 use std::{
     fs,
