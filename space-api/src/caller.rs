@@ -76,7 +76,7 @@ impl Caller {
             return Ok(());
         }
         let needed = match least {
-            Role::Admin => "an admin, the operator of the host",
+            Role::Admin => "an admin",
             Role::Operator => "the operator",
             _ => "an agent or the operator",
         };

@@ -32,27 +32,50 @@ pub(crate) struct Access {
 #[derive(Debug, Subcommand)]
 pub(crate) enum PolicyAction {
     /// Replace a sandbox's policy, for open connections too
-    Set { name: String, file: PathBuf },
+    Set {
+        /// The sandbox's name or id
+        name: String,
+        /// A policy in TOML
+        file: PathBuf,
+    },
     /// Print a sandbox's policy
-    Show { name: String },
+    Show {
+        /// The sandbox's name or id
+        name: String,
+    },
     /// Say whether a policy file has a mistake
-    Check { file: PathBuf },
+    Check {
+        /// A policy in TOML
+        file: PathBuf,
+    },
 }
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum SecretAction {
     /// Give a sandbox the value of this shell's variable SECRET, until the runtime ends
-    Set { name: String, secret: String },
+    Set {
+        /// The sandbox's name or id
+        name: String,
+        /// The secret's name, as the policy has it
+        secret: String,
+    },
     /// Let a sandbox use a secret
     Grant {
+        /// The sandbox's name or id
         name: String,
+        /// The secret's name, as the policy has it
         secret: String,
         /// For this long, such as 10m
         #[arg(long = "for", value_name = "TIME", value_parser = humantime::parse_duration)]
         span: Option<Duration>,
     },
     /// Refuse a sandbox a secret from now on, whatever it is rewound to
-    Revoke { name: String, secret: String },
+    Revoke {
+        /// The sandbox's name or id
+        name: String,
+        /// The secret's name, as the policy has it
+        secret: String,
+    },
 }
 
 fn invalid(message: impl Into<String>) -> Error {

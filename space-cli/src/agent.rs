@@ -11,19 +11,34 @@ use crate::output::{Output, plain};
 #[derive(Debug, Subcommand)]
 pub(crate) enum AgentAction {
     /// Make an agent, or replace its ceiling, with the permissions in a TOML file
-    Set { name: String, file: PathBuf },
+    Set {
+        /// The agent's name
+        name: String,
+        /// Permissions in TOML
+        file: PathBuf,
+    },
     /// Print an agent's ceiling
-    Show { name: String },
+    Show {
+        /// The agent's name
+        name: String,
+    },
     /// List the agents
     Ls,
     /// Remove an agent, and revoke its grants
-    Rm { name: String },
+    Rm {
+        /// The agent's name
+        name: String,
+    },
     /// Take every permission from a grant, and from all that came from it
-    Revoke { grant: GrantId },
+    Revoke {
+        /// The grant's id, which `space inspect` shows
+        grant: GrantId,
+    },
 }
 
 #[derive(Debug, Args)]
 pub(crate) struct Handoff {
+    /// The sandbox's name or id
     name: String,
     /// The agent that gets it
     #[arg(long, value_name = "AGENT")]

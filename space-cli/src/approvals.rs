@@ -16,13 +16,17 @@ pub(crate) enum ApprovalAction {
     Ls,
     /// Approve a pending request
     Approve {
+        /// The id that `space approvals` shows
         id: ApprovalId,
         /// Also approve later requests with the same rule, host, method and tools, until the policy is set again
         #[arg(long)]
         always: bool,
     },
     /// Refuse one
-    Deny { id: ApprovalId },
+    Deny {
+        /// The id that `space approvals` shows
+        id: ApprovalId,
+    },
 }
 
 pub(crate) async fn perform(

@@ -58,7 +58,10 @@ pub(crate) enum Action {
         detach: bool,
     },
     /// Print the completions for a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell to complete for
+        shell: clap_complete::Shell,
+    },
     #[command(flatten)]
     Request(Box<Request>),
 }
@@ -70,6 +73,7 @@ pub(crate) enum Request {
     ///
     /// Exits with the command's status, 124 on a timeout, and 125 if SPACE itself fails.
     Run {
+        /// A template, a checkpoint or an image
         #[arg(help = SOURCE)]
         source: String,
         #[command(flatten)]
@@ -96,9 +100,13 @@ pub(crate) enum Request {
     #[command(subcommand)]
     Node(NodeAction),
     /// Move a sandbox to another node of its cluster, with its processes
-    Relocate { name: String },
+    Relocate {
+        /// The sandbox's name or id
+        name: String,
+    },
     /// Start a sandbox that stays until it is removed
     Create {
+        /// A template, a checkpoint or an image
         #[arg(help = SOURCE)]
         source: String,
         #[command(flatten)]
@@ -108,6 +116,7 @@ pub(crate) enum Request {
     ///
     /// Exits with the command's status, 124 on a timeout, and 125 if SPACE itself fails.
     Exec {
+        /// The sandbox's name or id
         name: String,
         #[command(flatten)]
         settings: Settings,
@@ -115,25 +124,39 @@ pub(crate) enum Request {
         exec: Exec,
     },
     /// List the processes that were started in a sandbox
-    Ps { name: String },
+    Ps {
+        /// The sandbox's name or id
+        name: String,
+    },
     /// Show a process's output from its start, and exit with its status
     Attach {
+        /// The sandbox's name or id
         name: String,
+        /// The id that `space ps` shows
         process: ProcessId,
         #[command(flatten)]
         streams: Streams,
     },
     /// Copy a file or a directory to or from NAME:/path, or from CHECKPOINT:/path
-    Cp { from: OsString, to: OsString },
+    Cp {
+        /// A path on this host, or NAME:PATH in a sandbox or a checkpoint
+        from: OsString,
+        /// A path on this host, or NAME:PATH in a sandbox
+        to: OsString,
+    },
     /// Forward a port of this host's loopback to a sandbox, until interrupted
     Forward {
+        /// The sandbox's name or id
         name: String,
         /// PORT, or HOST_PORT:PORT, where 0 is any
         #[arg(value_parser = ports)]
         port: (u16, u16),
     },
     /// Print a secret address on this host's loopback that leads to a sandbox's browser, until interrupted
-    Browser { name: String },
+    Browser {
+        /// The sandbox's name or id
+        name: String,
+    },
     /// List the sandboxes
     Ls {
         /// Only those with this label
@@ -141,9 +164,13 @@ pub(crate) enum Request {
         label: Vec<(String, String)>,
     },
     /// Print all that is known of a sandbox, as JSON
-    Inspect { name: String },
+    Inspect {
+        /// The sandbox's name or id
+        name: String,
+    },
     /// Change a sandbox's labels and policies, or the size of a stopped one
     Update {
+        /// The sandbox's name or id
         name: String,
         #[command(flatten)]
         sizes: Sizes,
@@ -155,6 +182,7 @@ pub(crate) enum Request {
     },
     /// Remove sandboxes or checkpoints
     Rm {
+        /// Their names or ids
         #[arg(required = true, value_name = "NAME | CHECKPOINT")]
         names: Vec<String>,
         /// Remove a sandbox even if the work in its checkout cannot be saved, and lose that
@@ -162,15 +190,28 @@ pub(crate) enum Request {
         force: bool,
     },
     /// Stop a sandbox's processors, and keep its memory
-    Pause { name: String },
+    Pause {
+        /// The sandbox's name or id
+        name: String,
+    },
     /// Make a sandbox run, from any state
-    Resume { name: String },
+    Resume {
+        /// The sandbox's name or id
+        name: String,
+    },
     /// Save a sandbox with its processes, and end its VM
-    Suspend { name: String },
+    Suspend {
+        /// The sandbox's name or id
+        name: String,
+    },
     /// Save a sandbox's disk alone, and end its VM
-    Stop { name: String },
+    Stop {
+        /// The sandbox's name or id
+        name: String,
+    },
     /// Save a sandbox, and print the checkpoint's id
     Checkpoint {
+        /// The sandbox's name or id
         name: String,
         /// Text to know it by
         #[arg(long)]
@@ -180,12 +221,22 @@ pub(crate) enum Request {
         disk_only: bool,
     },
     /// Draw the checkpoints and forks of a sandbox, or of all
-    Timeline { name: Option<String> },
+    Timeline {
+        /// The sandbox's name or id
+        name: Option<String>,
+    },
     /// List the files that differ between two checkpoints
-    Changes { from: CheckpointId, to: CheckpointId },
+    Changes {
+        /// The earlier checkpoint
+        from: CheckpointId,
+        /// The later checkpoint
+        to: CheckpointId,
+    },
     /// Rewind a sandbox to a checkpoint, and print the checkpoint that undoes the rewind
     Rewind {
+        /// The sandbox's name or id
         name: String,
+        /// The id that `space timeline` shows
         #[arg(required_unless_present = "ago", conflicts_with = "ago")]
         checkpoint: Option<CheckpointId>,
         /// Go to the last checkpoint that is this old, such as 10m
@@ -198,16 +249,24 @@ pub(crate) enum Request {
     /// Create copies of a sandbox, from its current state or from a checkpoint
     Fork(Fork),
     /// Write a sandbox, with its processes and its image, to one file
-    Export { name: String, file: PathBuf },
+    Export {
+        /// The sandbox's name or id
+        name: String,
+        /// The archive to write
+        file: PathBuf,
+    },
     /// Start a sandbox from an exported one
     Import {
+        /// An archive from `space export`
         file: PathBuf,
         #[command(flatten)]
         create: Create,
     },
     /// Upload a sandbox to a bucket, skipping data that is already there
     Push {
+        /// The sandbox's name or id
         name: String,
+        /// A directory, or s3://BUCKET/PREFIX
         #[arg(help = BUCKET)]
         bucket: String,
     },
@@ -216,6 +275,7 @@ pub(crate) enum Request {
         /// The name that it was pushed under
         #[arg(value_name = "NAME")]
         pushed: String,
+        /// A directory, or s3://BUCKET/PREFIX
         #[arg(help = BUCKET)]
         bucket: String,
         #[command(flatten)]
@@ -229,6 +289,7 @@ pub(crate) enum Request {
     Secret(SecretAction),
     /// Show the gateway's decisions on a sandbox, or on a template's builds
     Audit {
+        /// A sandbox's name or id, or a template's name
         name: String,
         /// How many of the latest
         #[arg(long, value_name = "N", default_value_t = 1000)]
@@ -314,13 +375,17 @@ pub(crate) enum TemplateAction {
     /// List the templates
     Ls,
     /// Remove a template
-    Rm { name: String },
+    Rm {
+        /// The template's name
+        name: String,
+    },
     /// Remove the cached images and build steps that nothing needs
     Prune,
 }
 
 #[derive(Debug, Args)]
 pub(crate) struct Build {
+    /// The template's name
     pub(crate) name: String,
     /// An image or a template. With --dockerfile it takes the place of FROM
     #[arg(long, value_name = "SOURCE", required_unless_present = "dockerfile")]
@@ -396,6 +461,7 @@ pub(crate) struct Create {
 
 #[derive(Debug, Args)]
 pub(crate) struct Fork {
+    /// The sandbox's name or id
     #[arg(value_name = "NAME")]
     pub(crate) original: String,
     /// The fork's name. With --count, each gets -1, -2 and so on
@@ -425,10 +491,10 @@ pub(crate) struct Choices {
     /// Set a label
     #[arg(long, value_name = "KEY=VALUE", value_parser = variable)]
     pub(crate) label: Vec<(String, String)>,
-    /// How often memory and disk are saved, or never [default: 1m, with reflinks]
+    /// How often memory and disk are saved, or never [default: 1m, or never where each save is a full copy]
     #[arg(long, value_name = "TIME", value_parser = or_never)]
     pub(crate) checkpoint_every: Option<Duration>,
-    /// How often the disk alone is saved, or never [default: 20s, with reflinks]
+    /// How often the disk alone is saved, or never [default: 20s, or never where each save is a full copy]
     #[arg(long, value_name = "TIME", value_parser = or_never)]
     pub(crate) checkpoint_disk_every: Option<Duration>,
     /// How far back those checkpoints reach [default: 7d]

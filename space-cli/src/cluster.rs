@@ -11,9 +11,15 @@ pub(crate) enum NodeAction {
     /// List the nodes
     Ls,
     /// Move every sandbox off a node, with its processes, and place no more there
-    Drain { name: String },
+    Drain {
+        /// The node's name
+        name: String,
+    },
     /// Have a node that was drained take sandboxes again
-    Admit { name: String },
+    Admit {
+        /// The node's name
+        name: String,
+    },
 }
 
 pub(crate) async fn perform(nodes: &Nodes, action: NodeAction, output: &Output) -> Result<()> {

@@ -27,7 +27,10 @@ pub(crate) enum KeyAction {
     /// List the keys that work
     Ls,
     /// Refuse a key and its tokens from now on
-    Revoke { id: KeyId },
+    Revoke {
+        /// The id that `space key ls` shows
+        id: KeyId,
+    },
 }
 
 pub(crate) async fn manage(keys: &Keys, action: KeyAction, output: &Output) -> Result<()> {
@@ -58,7 +61,9 @@ pub(crate) async fn manage(keys: &Keys, action: KeyAction, output: &Output) -> R
 
 #[derive(Debug, Args)]
 pub(crate) struct Token {
+    /// The sandbox's name or id
     name: String,
+    /// The port in the sandbox
     port: u16,
     /// How long it works
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = humantime::parse_duration)]

@@ -14,10 +14,13 @@ const MOST_READ: u64 = (1 << 20) + 1;
 pub(crate) enum NoteAction {
     /// Write the next version of a note, and print its number
     Put {
+        /// The notebook's name
         notebook: String,
+        /// The note's key
         key: String,
         /// By default standard input
         text: Option<String>,
+        /// A tag to find it by
         #[arg(long)]
         tag: Vec<String>,
         /// Fail unless this is the latest version, where 0 is none
@@ -25,11 +28,22 @@ pub(crate) enum NoteAction {
         if_version: Option<u64>,
     },
     /// Print a note
-    Get { notebook: String, key: String },
+    Get {
+        /// The notebook's name
+        notebook: String,
+        /// The note's key
+        key: String,
+    },
     /// List the versions of a note
-    Versions { notebook: String, key: String },
+    Versions {
+        /// The notebook's name
+        notebook: String,
+        /// The note's key
+        key: String,
+    },
     /// List the notes that best match some words, or else the latest
     Search {
+        /// The words to look for
         words: Vec<String>,
         /// Only in this notebook
         #[arg(long)]
@@ -37,11 +51,17 @@ pub(crate) enum NoteAction {
         /// Only those with this tag
         #[arg(long)]
         tag: Vec<String>,
+        /// The most notes to print
         #[arg(long, value_name = "N", default_value_t = 20)]
         limit: u32,
     },
     /// Remove all versions of a note
-    Rm { notebook: String, key: String },
+    Rm {
+        /// The notebook's name
+        notebook: String,
+        /// The note's key
+        key: String,
+    },
 }
 
 fn list(notes: &Vec<Note>, output: &Output) {

@@ -13,6 +13,7 @@ use crate::{
 pub(crate) enum PoolAction {
     /// Keep VMs of a template ready, and wait until they are
     Set {
+        /// The template's name
         template: String,
         /// How many. 0 removes the pool
         #[arg(long, value_name = "N")]
@@ -29,7 +30,10 @@ pub(crate) enum PoolAction {
     /// List the pools
     Ls,
     /// Remove the pools of a template
-    Rm { template: String },
+    Rm {
+        /// The template's name
+        template: String,
+    },
 }
 
 pub(crate) async fn perform(pools: &Pools, action: PoolAction, output: &Output) -> Result<()> {

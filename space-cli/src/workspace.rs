@@ -26,7 +26,8 @@ pub(crate) struct Checkout {
     /// Check a workspace out in /workspace: its name, or the path or URL of a repository
     #[arg(long, value_name = "REPO")]
     workspace: Option<String>,
-    /// Bring a directory into /workspace, with its uncommitted work and without its ignored files
+    /// Bring a directory into /workspace, with its uncommitted work and without its ignored files.
+    /// With --url it is a directory on the server's host, and needs an admin's key
     #[arg(long, value_name = "PATH", conflicts_with = "workspace")]
     dir: Option<PathBuf>,
     /// Bring this part of --dir too, though it is ignored, or a credential such as .env
@@ -41,6 +42,7 @@ pub(crate) struct Checkout {
 pub(crate) enum WorkspaceAction {
     /// Make a workspace, empty or from a repository
     Create {
+        /// The workspace's name
         name: String,
         /// The path or URL of its upstream
         #[arg(long, value_name = "REPO")]
@@ -51,7 +53,10 @@ pub(crate) enum WorkspaceAction {
     /// List the workspaces
     Ls,
     /// Remove a workspace, with all the work that is saved in it
-    Rm { name: String },
+    Rm {
+        /// The workspace's name
+        name: String,
+    },
     /// Merge a branch of the upstream repository into the workspace
     Pull(Exchange),
     /// Push a branch to the upstream repository (fast-forward only)
@@ -62,6 +67,7 @@ const TOKEN: &str = "This shell's variable that has the upstream's password";
 
 #[derive(Debug, Args)]
 pub(crate) struct Exchange {
+    /// The workspace's name
     name: String,
     /// The branch [default: the workspace's default branch]
     #[arg(long)]
@@ -74,16 +80,27 @@ pub(crate) struct Exchange {
 pub(crate) enum WorkAction {
     /// Commit a sandbox's changes, and land them on its branch. Exits with 1 on a conflict
     Submit {
+        /// The sandbox's name or id
         name: String,
+        /// The commit's message
         #[arg(short, long)]
         message: String,
     },
     /// Bring others' work into a sandbox. Exits with 1 if that leaves conflict markers
-    Sync { name: String },
+    Sync {
+        /// The sandbox's name or id
+        name: String,
+    },
     /// Print what a sandbox has changed, as a patch
-    Diff { name: String },
-    /// Make those changes in the directory that was given with --dir. Exits with 1 on a conflict
-    Apply { name: String },
+    Diff {
+        /// The sandbox's name or id
+        name: String,
+    },
+    /// Make a sandbox's changes in the directory that was given with --dir. Exits with 1 on a conflict
+    Apply {
+        /// The sandbox's name or id
+        name: String,
+    },
 }
 
 /// A name from the end of a path or a URL, that no other workspace is likely to have.

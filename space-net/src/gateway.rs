@@ -70,7 +70,9 @@ impl Settings {
             }
         };
         let extra_roots = match network.upstream.extra_ca.clone() {
-            Some(path) => blocking(move || read(path)).await?,
+            Some(path) => {
+                blocking(move || read(path)).await.map_err(|it| it.during("`upstream.extra_ca`"))?
+            }
             None => Vec::new(),
         };
         let proxies = network.proxies();
@@ -91,6 +93,11 @@ fn pem(certificates: &[CertificateDer<'_>]) -> String {
 }
 
 impl Gateway {
+    /// Fails as [`new`](Self::new) would with these settings, such as for a file that is missing.
+    pub async fn check(network: Network) -> Result<()> {
+        Settings::new(network).await.map(drop)
+    }
+
     /// A gateway that keeps its audit logs below `logs`.
     pub async fn new(network: Network, hooks: Hooks, logs: PathBuf) -> Result<Arc<Self>> {
         let inspectors = hooks.inspectors.into_iter().map(|(rule, inspector)| {

@@ -128,7 +128,7 @@ fn by_key(call: &Call, keyless: Keyless) -> Result<Served> {
         None if keyless == Keyless::Owner => call.served.clone(),
         None => {
             return Err(Error::new(ErrorKind::Unauthenticated, "the request has no key")
-                .with_remedy("send one from `space key create` as `Authorization: Bearer KEY`"));
+                .with_remedy("send one from `space key create` as `Authorization: Bearer KEY`, or set SPACE_KEY for `space`"));
         }
     };
     let [namespace, agent, session, role] =

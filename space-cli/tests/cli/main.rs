@@ -126,6 +126,8 @@ fn doctor_gives_each_fault_a_remedy(home: &Path) {
     assert!(expect(&mut space(home, "doctor"), 0).0.contains("ok      backend          qemu"));
     fs::write(home.join("config.toml"), "[images]\npull = 'nevr'").unwrap();
     assert!(expect(&mut space(home, "doctor"), 1).0.contains("\"nevr\" is not a pull policy"));
+    fs::write(home.join("config.toml"), "[upstream]\nextra_ca = 'missing.pem'").unwrap();
+    assert!(expect(&mut space(home, "doctor"), 1).0.contains("`upstream.extra_ca`: cannot read"));
     fs::remove_file(home.join("config.toml")).unwrap();
 }
 

@@ -56,7 +56,7 @@ impl CheckpointDirectory {
                     |memory| if memory { MEMORY_CHECKPOINT_PREFERENCE } else { Duration::ZERO };
                 let best = earlier.iter().max_by_key(|key| key.created + bonus(key.memory));
                 let best = best.ok_or_else(|| {
-                    Error::new(ErrorKind::NotFound, format!("{sandbox} has no checkpoint that old"))
+                    Error::new(ErrorKind::NotFound, "the sandbox has no checkpoint that old")
                 })?;
                 (best.id, earlier.last().map(|last| last.id).filter(|last| *last != best.id))
             }

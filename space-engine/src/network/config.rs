@@ -61,7 +61,7 @@ impl ConfigFile {
 
 /// Reports a mistake in the `config.toml` of a home.
 pub async fn check_config_file(home: &Path) -> Result<()> {
-    ConfigFile::open(home).await.map(drop)
+    Gateway::check(ConfigFile::open(home).await?.1).await
 }
 
 /// The gateway, and the source of its settings.

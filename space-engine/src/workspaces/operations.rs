@@ -26,7 +26,10 @@ fn check_request(caller: &Caller, request: &CreateWorkspace) -> Result<()> {
     let CreateWorkspace { upstream, directory, include, .. } = request;
     // Git would reach the host's files and its private network, with the host's own logins.
     if upstream.is_some() || directory.is_some() {
-        caller.require(Role::Admin)?;
+        let what = "cannot use a directory or an upstream, which the runtime's host would read";
+        caller.require(Role::Admin).map_err(|error| {
+            error.during(what).with_remedy("have an admin create the workspace, and give its name")
+        })?;
     }
     let authority = upstream.as_ref().and_then(|url| url.split_once("://")?.1.split('/').next());
     let login = authority.and_then(|it| it.rsplit_once('@'));
