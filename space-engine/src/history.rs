@@ -88,15 +88,22 @@ impl History {
         let _admission = self.capacity.admit(entry, start.spec.resources)?;
         let lineage = entry.state().record.lineage();
         self.checkpoints.lineages.inherit(lineage, start.spec.lineage_of(pin.sandbox)).await?;
-        let undo = if request.discard { None } else { self.save_for_undo(lock).await? };
-
         let go_back = |record: &mut Record| {
             pin.make_head_of(record);
             record.spec.go_back_to(start.spec.clone());
             record.desired = Desired::Running;
         };
-        entry.state().checkout.was_rolled_back = true;
-        self.lifecycle.start(lock, start.origin.clone(), None, go_back).await?;
+        let replace = async {
+            let undo = if request.discard { None } else { self.save_for_undo(lock).await? };
+            entry.state().checkout.was_rolled_back = true;
+            self.lifecycle.start(lock, start.origin.clone(), None, go_back).await.map(|()| undo)
+        };
+        let undo = replace.await;
+        if undo.is_err() && entry.state().observed() == Observed::Paused {
+            // This resumes a VM that was paused only for the undo checkpoint.
+            let _ = self.lifecycle.settle(lock).await;
+        }
+        let undo = undo?;
 
         let undo = undo.map(|(_, checkpoint)| checkpoint);
         let processes_lost = !start.origin.has_memory();
@@ -137,6 +144,10 @@ impl History {
         };
         if lock.entry.state().record.vm.is_some() {
             settled?;
+        }
+        // It stays paused until it is replaced, so that it acknowledges nothing that the checkpoint lacks.
+        if let Some(instance) = lock.entry.instance() {
+            instance.set_paused(true).await?;
         }
         self.saver.checkpoint(lock, SaveRequest::new(Reason::Undo)).await
     }

@@ -305,6 +305,7 @@ fn main() -> std::process::ExitCode {
         work::a_killed_runtime_keeps_the_work_of_a_run,
         work::an_export_carries_a_checkout_and_replaces_only_an_archive,
         work::rm_saves_all_work_or_refuses,
+        work::a_removal_saves_what_a_process_wrote_up_to_its_end,
         work::an_interrupted_run_keeps_and_names_its_work,
         work::untracked_credentials_stay_out_unless_they_are_asked_for,
         crashes::a_crash_keeps_what_was_synced_and_the_next_caller_is_told,

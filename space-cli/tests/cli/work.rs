@@ -379,6 +379,39 @@ pub(crate) fn rm_saves_all_work_or_refuses(home: &Path) {
     assert_eq!(project.sh("cat ../kept"), "one\n");
 }
 
+pub(crate) fn a_removal_saves_what_a_process_wrote_up_to_its_end(home: &Path) {
+    let project = Project::new(home, &format!("echo > first; {COMMIT}"));
+    let count = "n=0; while n=$((n + 1)); do echo $n >> count; echo $n; sleep 0.02; done";
+    for (name, rest) in
+        [("running", None), ("paused", Some("pause")), ("expiring", Some("suspend"))]
+    {
+        project.expect(&format!("create git --name {name} --dir ."), 0);
+        let id = json(&mut project.space(&format!("inspect {name} --json")), 0)["id"].take();
+        let id = id.as_str().unwrap();
+        let mut counter = project.space(&format!("exec {name} -- sh -c"));
+        let mut counter = counter.arg(count).stdout(Stdio::piped()).spawn().unwrap();
+        let mut printed = BufReader::new(counter.stdout.take().unwrap()).lines();
+        printed.next().unwrap().unwrap();
+        rest.map(|verb| project.expect(&format!("{verb} {name}"), 0));
+        if name == "expiring" {
+            let mut events = project.space("events").stdout(Stdio::piped()).spawn().unwrap();
+            project.expect("update expiring --lifetime 3s", 0);
+            let lines = BufReader::new(events.stdout.take().unwrap()).lines();
+            lines.map(Result::unwrap).find(|line| line.contains(r#""removed""#)).unwrap();
+            events.kill().and_then(|()| events.wait()).unwrap();
+        } else {
+            project.expect(&format!("rm {name}"), 0);
+        }
+        let last: u64 = printed.last().unwrap().unwrap().parse().unwrap();
+        counter.wait().unwrap();
+        let workspaces = json(&mut project.space("workspace ls --json"), 0);
+        let show = format!("git show refs/space/{id}/saved:count 2> /dev/null | tail -n 1");
+        let read = |it: &serde_json::Value| sh(it["path"].as_str().unwrap().as_ref(), &show);
+        let saved: String = workspaces.as_array().unwrap().iter().map(read).collect();
+        assert!(saved.trim().parse::<u64>().unwrap() >= last, "{name}: {saved} of {last}");
+    }
+}
+
 pub(crate) fn an_interrupted_run_keeps_and_names_its_work(home: &Path) {
     let project = Project::new(home, &format!("echo > first; {COMMIT}"));
     for (signal, code) in [(Signal::INT, 130), (Signal::TERM, 143)] {

@@ -93,7 +93,7 @@ impl Lifecycle {
                 self.adopt(lock).await
             }
             Step::Pause => {
-                let is_saved = self.checkouts.try_save(entry).await;
+                let is_saved = self.checkouts.try_save_before_pause(entry).await;
                 instance()?.set_paused(true).await?;
                 self.set_work_is_saved(entry, is_saved).await
             }
@@ -138,7 +138,7 @@ impl Lifecycle {
         if memory {
             self.vms.volumes.check_not_full().await?;
         }
-        let is_saved = self.checkouts.try_save(entry).await;
+        let is_saved = self.checkouts.try_save_before_pause(entry).await;
         if let Err(error) = instance.trim().await {
             tracing::debug!(%error, "a disk is saved with its free blocks");
         }

@@ -14,7 +14,7 @@ use space_core::{Error, ErrorKind, Name, Result};
 use super::{Lifecycle, RunningSandbox};
 use crate::{
     record::{Desired, Record},
-    sandboxes::{OperationLock, SandboxEntry, VmHandle},
+    sandboxes::{OperationLock, SandboxEntry, VmHandle, plan::Observed},
 };
 
 fn has_unsaved_work(entry: &SandboxEntry) -> bool {
@@ -34,14 +34,17 @@ impl Lifecycle {
             // Removing its files makes the room that the state store needs.
             entry.state().record.desired = Desired::Removed;
         }
-        // The VM goes first, because the operation that has the lock may be waiting for it.
-        self.kill_vm(entry).await;
+        // The VM goes first, because the operation that has the lock may be waiting for it. None waits
+        // for a paused one, which must be resumed under that lock to save its work.
+        if !has_unsaved_work(entry) || entry.state().observed() != Observed::Paused {
+            self.kill_vm(entry).await;
+        }
         self.settle(&entry.lock().await).await
     }
 
     /// Saves the checkout's unsaved changes and kills the VM, without deleting the VM's files.
     async fn kill_vm(&self, entry: &SandboxEntry) {
-        if has_unsaved_work(entry) && self.checkouts.try_save(entry).await {
+        if has_unsaved_work(entry) && self.checkouts.try_save_finally(entry).await {
             entry.state().record.work_is_saved = true;
         }
         let handle = entry.state().vm.clone();
@@ -58,7 +61,31 @@ impl Lifecycle {
         }
     }
 
+    /// Makes a sandbox run that is paused or saved, for the last save of its work.
+    async fn wake_to_save(&self, lock: &OperationLock) -> Result<()> {
+        let entry = &lock.entry;
+        let observed = entry.state().observed();
+        match (observed, entry.instance()) {
+            (Observed::Paused, Some(instance)) => instance.set_paused(false).await,
+            (Observed::Saved { .. }, _) => {
+                let record = entry.record();
+                let _admission = self.capacity.admit(entry, record.spec.resources)?;
+                let (origin, _) = self.head_origin(&record).await?;
+                // No record names this VM, so after a crash the head is still what there is to save.
+                let instance = self.vms.start(&entry.gate, &record.spec, origin, false).await?;
+                entry.state().vm = VmHandle::Instance(Arc::new(instance));
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub(super) async fn finish_removal(&self, lock: &OperationLock) -> Result<()> {
+        if has_unsaved_work(&lock.entry)
+            && let Err(error) = Box::pin(self.wake_to_save(lock)).await
+        {
+            tracing::warn!(%error, "cannot wake a sandbox to save its work, so its disk is kept");
+        }
         self.kill_vm(&lock.entry).await;
         if has_unsaved_work(&lock.entry) {
             let kept = self.keep_disk(&lock.entry).await;
@@ -131,17 +158,16 @@ impl Lifecycle {
         if entry.state().is_visible() {
             self.sandboxes.check_holder(caller, &entry)?;
         }
-        let mut may_destroy_work = force;
         if force {
             self.checkouts.try_save(&entry).await;
         } else if !keep_disk && has_unsaved_work(&entry) && entry.state().is_visible() {
+            // This can still refuse. What is written after it is saved once nothing runs any more.
             self.save_before_removal(caller, &sandbox).await?;
-            may_destroy_work = true;
         }
 
         let mark_removed = |record: &mut Record| {
             record.desired = Desired::Removed;
-            record.work_is_saved |= may_destroy_work;
+            record.work_is_saved |= force;
         };
         if let Err(error) = self.sandboxes.commit_for(caller, &entry, mark_removed).await {
             // Go on if a removal has begun already, or if the disk is full: removing it frees space.

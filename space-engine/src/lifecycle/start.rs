@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use space_api::types::EventKind;
 use space_core::{Error, ErrorKind, Result};
+use space_net::Authority;
 
 use super::Lifecycle;
 use crate::{
@@ -37,13 +38,17 @@ impl Lifecycle {
         Ok(entry)
     }
 
-    pub(super) async fn start_from_head(self: &Arc<Self>, lock: &OperationLock) -> Result<()> {
-        let record = lock.entry.record();
-        let (directory, manifest) = self.checkpoints.open_head(&record).await?;
+    /// What a VM of the head starts from, and the certificate authority that its guest trusts.
+    pub(super) async fn head_origin(&self, record: &Record) -> Result<(Origin, Option<Authority>)> {
+        let (directory, manifest) = self.checkpoints.open_head(record).await?;
         manifest.verify(&directory, record.head_has_memory()).await?;
         let origin = self.checkpoints.origin(&manifest, directory, record.head_has_memory())?;
         // A booted template may have been made again, with another authority.
-        let authority = manifest.authority_for(&record.namespace).or(record.spec.authority);
+        Ok((origin, manifest.authority_for(&record.namespace).or(record.spec.authority.clone())))
+    }
+
+    pub(super) async fn start_from_head(self: &Arc<Self>, lock: &OperationLock) -> Result<()> {
+        let (origin, authority) = self.head_origin(&lock.entry.record()).await?;
         self.start(lock, origin, None, |record| record.spec.authority = authority.clone()).await
     }
 

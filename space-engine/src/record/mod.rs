@@ -86,7 +86,7 @@ pub struct Record {
     /// What its next caller is to be told.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) notices: Vec<String>,
-    /// True if it has not run since its checkout was last saved, or if its work may be discarded.
+    /// True if nothing can have changed its checkout since that was saved, or if its work may be discarded.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub work_is_saved: bool,
     /// Whether its last VM was ended for a failure of its disk. It is not started until it is used.

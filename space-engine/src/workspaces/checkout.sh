@@ -469,6 +469,15 @@ deleted)
         printf "%s\0" "$it"
     done' -
     ;;
+alone)
+    # Fails if another process could write to the checkout. Process 2 is the parent of the kernel's threads.
+    for process in /proc/[0-9]*; do
+        case ${process#/proc/} in 1 | 2 | $$) continue ;; esac
+        read -r fields 2> /dev/null < "$process/stat" || exit 1
+        set -- ${fields##*) }
+        [ "$1" = Z ] || [ "$2" = 2 ] || exit 1
+    done
+    ;;
 torn)
     # ARGUMENT is the time of the last crash.
     refuse_torn_files "$argument"

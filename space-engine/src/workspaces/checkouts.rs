@@ -37,6 +37,18 @@ pub(crate) fn checkout_of(entry: &SandboxEntry) -> Result<Checkout> {
     })
 }
 
+/// The VM and the guest of a sandbox that runs, and has a checkout.
+fn running_checkout(entry: &SandboxEntry) -> Option<(Arc<Instance>, Target)> {
+    let state = entry.state();
+    let has_checkout = state.record.checkout.is_some() && state.generation > 0;
+    let runs = |it: &&Arc<Instance>| !it.is_paused() && it.end_reason().is_none();
+    let instance = state.instance().filter(|it| has_checkout && runs(it))?.clone();
+    let settings = state.record.spec.settings.clone();
+    drop(state);
+    let guest = instance.target(&settings);
+    Some((instance, guest))
+}
+
 /// Paths as `xargs -0` reads them.
 pub(crate) fn nul_terminated(paths: &[PathBuf]) -> Vec<u8> {
     paths.iter().flat_map(|path| [path.as_os_str().as_bytes(), b"\0"].concat()).collect()
@@ -230,23 +242,55 @@ impl Checkouts {
     /// Saves the checkout of a VM that runs, if it has one, and says whether it did. A failure gives
     /// an event, and holds nothing up.
     pub(crate) async fn try_save(&self, entry: &SandboxEntry) -> bool {
-        let (instance, settings) = {
-            let state = entry.state();
-            let has_checkout = state.record.checkout.is_some() && state.generation > 0;
-            let runs = |it: &&Arc<Instance>| !it.is_paused() && it.end_reason().is_none();
-            let Some(instance) = state.instance().filter(|it| has_checkout && runs(it)) else {
-                return false;
-            };
-            (instance.clone(), state.record.spec.settings.clone())
+        let Some((instance, guest)) = running_checkout(entry) else { return false };
+        self.attempt(entry, &instance, self.save(entry, &instance, &guest)).await.is_some()
+    }
+
+    /// As [`try_save`](Self::try_save), for a VM that takes no new calls and is about to be paused. It
+    /// is true only if no process or open stream could change the checkout before that pause.
+    pub(crate) async fn try_save_before_pause(&self, entry: &SandboxEntry) -> bool {
+        let Some((instance, guest)) = running_checkout(entry) else { return false };
+        let channel = &instance.guest.channel;
+        let save = async {
+            let is_alone = !channel.is_in_use()
+                && self.run_script(entry, &guest, "alone", "", "").await?.status.success();
+            self.save(entry, &instance, &guest).await?;
+            Ok(is_alone && !channel.is_in_use())
         };
-        let guest = instance.target(&settings);
-        let saved = tokio::time::timeout(SAVE_TIMEOUT, self.save(entry, &instance, &guest)).await;
+        self.attempt(entry, &instance, save).await == Some(true)
+    }
+
+    /// As [`try_save`](Self::try_save), for a sandbox that is being removed. It first ends all calls and
+    /// processes, so that nothing is written after the save.
+    pub(crate) async fn try_save_finally(&self, entry: &SandboxEntry) -> bool {
+        let Some((instance, guest)) = running_checkout(entry) else { return false };
+        instance.guest.channel.recall(Arc::new(entry.interrupted("removed")));
+        let save = async {
+            let save_lock = entry.state().checkout.save_lock.clone();
+            let no_other_save = save_lock.lock().await;
+            // This spares only the daemon and the shell itself. It fails if there is no other process.
+            let mut kill = guest.command("/bin/sh");
+            kill.args(["-c", "kill -9 -1"]).user("0:0").current_dir("/").status().await?;
+            drop(no_other_save);
+            self.save(entry, &instance, &guest).await
+        };
+        self.attempt(entry, &instance, save).await.is_some()
+    }
+
+    /// Gives a save that nobody waits for a time limit, and turns its failure into an event.
+    async fn attempt<T>(
+        &self,
+        entry: &SandboxEntry,
+        instance: &Instance,
+        save: impl Future<Output = Result<T>>,
+    ) -> Option<T> {
+        let saved = tokio::time::timeout(SAVE_TIMEOUT, save).await;
         match saved.unwrap_or_else(|_| Err(no_answer(&*instance.machine, SAVE_TIMEOUT))) {
-            Ok(_) => return true,
+            Ok(saved) => return Some(saved),
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
             Err(error) => self.sandboxes.emit_failure(entry, error.during("cannot save its work")),
         }
-        false
+        None
     }
 
     /// Begins a save if one is due. That takes no operation lock, so no checkpoint waits for it.

@@ -118,3 +118,35 @@ async fn a_guest_that_hangs_times_out_and_can_be_removed() -> Result<()> {
     assert_eq!(host.vms.alive(), 0);
     runtime.close().await
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_write_during_a_rewind_is_in_the_new_state_or_in_the_undo_checkpoint() -> Result<()> {
+    let host = Host::new()?;
+    let runtime = host.open().await?;
+    let sandbox = runtime.sandboxes().create(TEMPLATE).name("a").await?;
+    let before = sandbox.checkpoint().await?;
+    let mut rewind = sandbox.rewind(&before).into_future();
+    let mut written = Vec::new();
+    let write = async {
+        for path in (0..).map(|number| format!("/{number}")) {
+            if sandbox.fs().write(&path, "acknowledged").await.is_ok() {
+                written.push(path);
+            }
+        }
+    };
+    let undo = tokio::select! {
+        undo = &mut rewind => undo?.unwrap(),
+        () = write => unreachable!(),
+    };
+    let old = runtime.sandboxes().create(&undo).await?;
+    assert!(!written.is_empty());
+    for path in written {
+        assert!(read(&sandbox, &path).await?.or(read(&old, &path).await?).is_some(), "{path}");
+    }
+
+    host.faults.fail_every(crate::backend::Call::StartVm);
+    sandbox.rewind(&before).await.unwrap_err();
+    assert_eq!(sandbox.state().await?, State::Running);
+    host.faults.stop();
+    runtime.close().await
+}
