@@ -34,15 +34,15 @@ pub(crate) fn check_macos(sh: &Shell) -> Result<()> {
     let packages = ["rust=1.96", &format!("rust-std-{MACOS}=1.96")];
     let bin = fixtures::from_conda(sh, "rust-for-macos", &packages)?;
     let bin = bin.context("there is no micromamba to install Rust's library for macOS")?;
-    // The C of the TLS library needs Apple's SDK, and a check links nothing. So its build is skipped.
-    let library = cmd!(sh, "cargo pkgid aws-lc-sys").read()?;
-    let version = library.rsplit('@').next().unwrap_or_default().replace('.', "_");
-    let skip = format!("target.{MACOS}.aws_lc_{version}.rustc-cfg=['universal']");
+    let config = "--config=xtask/src/api/macos.toml";
     let _rustc = sh.push_env("RUSTC", bin.join("rustc"));
     let check =
-        || cmd!(sh, "{bin}/cargo check --config {skip} --target {MACOS} --target-dir target/macos");
+        || cmd!(sh, "{bin}/cargo check {config} --target {MACOS} --target-dir target/macos");
     check().args(CLIENT).run()?;
-    Ok(check().arg("--package=space-sandbox-cli").run()?)
+    // The feature `kubernetes` has assembly, which needs a compiler for macOS.
+    Ok(check()
+        .args(["--package=space-sandbox-cli", "--no-default-features", "--features=btrfs"])
+        .run()?)
 }
 
 /// Fails if a program of the first release could stop compiling.
@@ -73,6 +73,8 @@ pub(crate) fn check_against_release(sh: &Shell) -> Result<()> {
 
 /// Writes rustdoc's JSON of each public crate to `directory`, with all that the crate re-exports.
 fn describe(sh: &Shell, target: &Path, directory: &Path) -> Result<()> {
+    // Both versions share their dependencies, and Cargo would take one's crates for the other's.
+    cmd!(sh, "cargo clean --quiet --workspace --target-dir {target}").run()?;
     sh.remove_path(target.join("doc"))?;
     cmd!(sh, "cargo doc --quiet --workspace --exclude space-fuzz --lib --all-features --no-deps")
         .arg("--target-dir")
