@@ -1,6 +1,6 @@
 //! The stored documents that belong to no one sandbox: quotas, agents, keys, templates and the like.
 //!
-//! Each component caches its documents in memory, updated only by [`Subscriber::apply`]: at startup,
+//! Each component caches its documents in memory, updated only by `Subscriber::apply`: at startup,
 //! after a write, and after a write by another host that shares the state store.
 
 use std::{

@@ -96,7 +96,7 @@ async fn until_state(sandbox: &Sandbox, state: State) -> Result<()> {
 async fn read(sandbox: &Sandbox, path: &str) -> Result<Option<String>> {
     match sandbox.fs().read(path).await {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        content => Ok(Some(String::from_utf8(content?.into()).unwrap())),
+        content => Ok(Some(String::from_utf8(content?).unwrap())),
     }
 }
 

@@ -15,7 +15,7 @@ pub(super) fn as_one_crate(name: &str, crates: &[Value]) -> Result<Value> {
     let main = crates.iter().find(is_main).with_context(|| format!("{name} has no JSON"))?;
     let others = crates.iter().filter(|it| !is_main(it));
     let numbered =
-        || (0..).step_by(IDS_PER_CRATE as usize).zip([main].into_iter().chain(others.clone()));
+        || (0..).map(|number| number * IDS_PER_CRATE).zip([main].into_iter().chain(others.clone()));
     let place = |summary: &Value| format!("{} {}", summary["kind"], summary["path"]);
 
     // An item has an id in each crate that mentions it. That of the crate which defines it wins.

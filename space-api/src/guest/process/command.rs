@@ -191,7 +191,7 @@ impl Command {
         self
     }
 
-    /// Keeps the sandbox from being [idle](crate::Idle) while it runs, as an agent needs that waits
+    /// Keeps the sandbox from being [idle](crate::types::Idle) while it runs, as an agent needs that waits
     /// for its model with nobody attached.
     pub fn keep_awake(&mut self, keep: bool) -> &mut Self {
         self.spawn.keep_awake = keep;
