@@ -87,7 +87,7 @@ fn not_a_tar() -> Error {
 
 /// An I/O error that the system did not report comes from a decoder.
 pub(super) fn damaged(error: Error) -> Error {
-    let source = std::error::Error::source(&error).and_then(|e| e.downcast_ref::<io::Error>());
+    let source = error.underlying().and_then(|e| e.downcast_ref::<io::Error>());
     match source.is_some_and(|source| source.raw_os_error().is_none()) {
         true => {
             Error::new(ErrorKind::Corrupt, "the archive is damaged or cut short").caused_by(error)

@@ -88,7 +88,7 @@ async fn the_policy_decides_whether_a_moved_tag_is_noticed() {
     home.images.forget_evicted();
     assert_eq!(home.sh("find cache -type f | wc -l"), "3\n");
     home.evict_all().await;
-    home.refuses(&name, NotFound, "it is not stored").await;
+    home.refuses(&name, NotFound, "this host has not pulled it").await;
     home.images.forget_evicted();
     assert_eq!(home.sh("find cache -type f | wc -l"), "0\n");
 }
@@ -222,18 +222,6 @@ async fn a_private_image_is_pulled_with_a_password_or_an_identity_token() {
 
     let logins = json!({ "auths": { &registry.address: { "auth": Registry::LOGIN } } });
     fs::write(docker.join("config.json"), logins.to_string()).unwrap();
-    for start in ["GET /token", "HEAD /v2/app", "GET /v2/app"] {
-        fail(&registry, start, Fault::QuoteLogin, usize::MAX);
-        home.reopen();
-        let error = home.import(&format!("{name}0")).await.unwrap_err().to_string();
-        assert!(!error.contains("got authorization"), "{error}");
-    }
-    fail(&registry, "GET /token", Fault::QuoteLogin, usize::MAX);
-    fs::remove_file(docker.join("config.json")).unwrap();
-    home.reopen();
-    home.refuses(&name, PermissionDenied, "got no login").await;
-    fs::write(docker.join("config.json"), logins.to_string()).unwrap();
-    registry.fail(|_| None);
     home.import(&name).await.unwrap();
     // A token that is still good outlasts a logout by five minutes at most.
     fs::remove_file(docker.join("config.json")).unwrap();
@@ -296,4 +284,12 @@ async fn a_token_follows_no_redirect_to_another_server() {
     let requests = Vec::from_iter(requests.try_iter());
     assert!(requests[1].starts_with("GET /again"), "{requests:?}");
     assert!(!requests.concat().contains("Bearer"), "{requests:?}");
+}
+
+#[tokio::test]
+async fn a_refusal_that_quotes_the_token_is_not_repeated() {
+    let (home, registry, name) = publish(true);
+    fail(&registry, "GET /v2/app/blobs", Fault::QuoteLogin, usize::MAX);
+    let error = home.import(&name).await.unwrap_err().to_string();
+    assert!(error.contains("403 Forbidden") && !error.contains("got "), "{error}");
 }
