@@ -31,7 +31,7 @@ pub enum Fault {
     CutAfter(u64),
     /// Sends the client on, with a 307, to the path `/moved` on this port of loopback.
     Redirect(u16),
-    /// Refuses with a 403, and quotes the request's `Authorization` header as the reason.
+    /// Refuses a request that has an `Authorization` header with a 403, and quotes that as the reason.
     QuoteLogin,
 }
 
@@ -146,7 +146,9 @@ fn serve(
             Some(Fault::Status(status)) => reply(&client, status, ""),
             Some(Fault::QuoteLogin) => {
                 let is_login = |it: &&str| it.to_ascii_lowercase().starts_with("authorization:");
-                let login = request.lines().find(is_login).unwrap_or("no login");
+                let Some(login) = request.lines().find(is_login) else {
+                    return answer(&request, &client, u64::MAX);
+                };
                 reply(&client, 403, &format!(r#"{{"errors": [{{"message": "got {login}"}}]}}"#))
             }
             Some(Fault::Redirect(port)) => {
