@@ -24,19 +24,20 @@ use tokio_rustls::{
 
 use crate::Body;
 
-/// Speaks TLS to `name`, trusting the authorities in `pem` alone, and offering one `protocol`.
+/// Speaks TLS to `name`, trusting the authorities in `pem` alone, and offering the `protocols`, which
+/// are separated by commas.
 pub async fn secure<S: AsyncRead + AsyncWrite + Unpin>(
     stream: S,
     name: &str,
     pem: &str,
-    protocol: &str,
+    protocols: &str,
 ) -> Result<TlsStream<S>> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem.as_bytes()).flatten());
     let config = ClientConfig::builder_with_provider(Arc::new(default_provider()))
         .with_safe_default_protocol_versions()?;
     let mut config = config.with_root_certificates(roots).with_no_client_auth();
-    config.alpn_protocols = vec![protocol.into()];
+    config.alpn_protocols = protocols.split_terminator(',').map(Vec::from).collect();
     Ok(TlsConnector::from(Arc::new(config)).connect(name.to_owned().try_into()?, stream).await?)
 }
 

@@ -171,6 +171,9 @@ requests! {
         #[serde(with = "humantime_serde", rename = "save_work_every")]
         #[schemars(with = "Option<Span>")]
         pub save_every: Option<Duration>,
+        /// Whether the workspace, which came from a directory, is for this sandbox alone and goes with it.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        pub owns_workspace: bool,
     }
 
     pub struct Update {

@@ -22,8 +22,13 @@ pub(crate) async fn run(
     let is_named = options.name.is_some();
     let detach = exec.detach;
     let checkout = options.checkout.clone();
-    let create =
+    let mut create =
         options.configure(runtime, runtime.sandboxes().create(source), is_named || detach)?;
+    // The runtime then makes the branch, even if this process is killed.
+    let owns_workspace = checkout.is_directory() && !is_named && !detach;
+    if owns_workspace {
+        create = create.owns_workspace();
+    }
     let workspace = match signals.interrupt(checkout.workspace(runtime)).await {
         Ok(workspace) => workspace?,
         Err(code) => return Ok(code),
@@ -37,6 +42,10 @@ pub(crate) async fn run(
         Err(code) => (creating.await?, Some(code)),
     };
     output.notices(&sandbox).await;
+    let branch = sandbox.id().work_branch();
+    if owns_workspace {
+        remark(format!("any changes will be on the branch {branch}"));
+    }
     let execute = process::execute(&sandbox, Default::default(), exec, output, true);
     let code = match interruption {
         Some(code) => Ok(code),
@@ -50,7 +59,7 @@ pub(crate) async fn run(
         None => {}
         Some(workspace) => {
             let saved = format!("refs/space/{}/saved of the workspace {workspace}", sandbox.id());
-            match signals.interrupt(checkout.finish(runtime, &sandbox, workspace, output)).await {
+            match signals.interrupt(checkout.finish(&sandbox, output)).await {
                 Ok(Err(error)) if error.kind() == ErrorKind::Unavailable => {
                     return Err(error.with_remedy(format!(
                         "the work is on {saved}, or on a disk that `space timeline` lists as unsaved work"
@@ -58,7 +67,8 @@ pub(crate) async fn run(
                 }
                 Ok(finished) => finished?,
                 Err(code) => {
-                    remark(format!("the work goes to {saved}"));
+                    let place = if owns_workspace { format!("the branch {branch}") } else { saved };
+                    remark(format!("the work goes to {place}"));
                     return Ok(code);
                 }
             }

@@ -150,6 +150,10 @@ impl Checkout {
         Ok(Some(workspace.name))
     }
 
+    pub(crate) fn is_directory(&self) -> bool {
+        self.dir.is_some()
+    }
+
     /// Removes a workspace that was made for a directory. That fails while a sandbox has it.
     pub(crate) async fn discard(&self, runtime: &Runtime, workspace: Option<&str>) -> Result<()> {
         match workspace.filter(|_| self.dir.is_some()) {
@@ -174,18 +178,12 @@ impl Checkout {
     }
 
     /// Leaves the work of `space run` on a branch, removes the sandbox, and says where the work is.
-    pub(crate) async fn finish(
-        &self,
-        runtime: &Runtime,
-        sandbox: &Sandbox,
-        workspace: &str,
-        output: &Output,
-    ) -> Result<()> {
+    pub(crate) async fn finish(&self, sandbox: &Sandbox, output: &Output) -> Result<()> {
         // The disk of a VM that has died has the work.
         if sandbox.state().await? == State::Failed && sandbox.resume().await.is_ok() {
             output.notices(sandbox).await;
         }
-        let branch = format!("space/{}", &sandbox.id().hex()[..8]);
+        let branch = sandbox.id().work_branch();
         let kept = match sandbox.keep_work(&branch).await {
             Ok(kept) => kept,
             Err(error) => {
@@ -199,13 +197,8 @@ impl Checkout {
             remark(format!("the work is on the branch {branch} of {}", repository.display()));
         }
         output.notices(sandbox).await;
-        let removed = sandbox.removal().keep_disk().await?;
-        output.about(sandbox, &removed);
-        let has_work = kept == Some(runtime.workspaces().get(workspace).await?.path);
-        match has_work || removed.pending.is_some() {
-            true => Ok(()),
-            false => self.discard(runtime, Some(workspace)).await,
-        }
+        output.about(sandbox, sandbox.removal().keep_disk().await?);
+        Ok(())
     }
 }
 

@@ -120,7 +120,11 @@ impl AllRecords {
     pub(crate) fn describe(&self, record: &Record, location: Location) -> SandboxInfo {
         let has_lost_node = location.url.is_none() && record.vm.is_some();
         let state = if has_lost_node { State::Starting } else { state_of(record) };
-        let info = self.access.describe(record, state, timeline_without_reflinks());
+        let default_timeline = match record.migration.has_reflinks {
+            true => Default::default(),
+            false => timeline_without_reflinks(),
+        };
+        let info = self.access.describe(record, state, default_timeline);
         SandboxInfoFields { node: location.node.map(|(_, name)| name), ..info }.build()
     }
 

@@ -84,6 +84,14 @@ hex_id!(
     /// Identifies a sandbox on every host: `sb-` and 32 hexadecimal digits.
     SandboxId, "sb-", 16, "a sandbox id"
 );
+
+impl SandboxId {
+    /// The name of the branch that `space run` leaves this sandbox's work on.
+    pub fn work_branch(&self) -> String {
+        format!("space/{}", &self.hex()[..8])
+    }
+}
+
 hex_id!(
     /// Identifies a checkpoint on every host: `cp-` and 32 hexadecimal digits.
     CheckpointId, "cp-", 16, "a checkpoint id"

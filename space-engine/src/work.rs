@@ -236,18 +236,6 @@ impl Work {
             }
             checked => checked?,
         }
-        let workspace = self.workspaces.record(&entry.namespace, &checkout_of(entry)?.workspace)?;
-        let mut place = repository.path().to_owned();
-        if let Some((path, taken)) = &workspace.directory
-            && let Some(work) =
-                repository.without_included(taken, &commit, &workspace.included).await?
-            && Directory::open(path).await?.leave(&repository, &work, &branch).await?
-        {
-            place.clone_from(path);
-        } else {
-            repository.add_branch(&branch, &commit).await?;
-        }
-        entry.state().checkout.on_branch = Some(commit);
-        Ok(Some(place))
+        self.checkouts.put_on_branch(entry, commit, &branch).await.map(Some)
     }
 }

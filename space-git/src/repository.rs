@@ -143,6 +143,13 @@ impl Repository {
         self.resolve(&saved_reference(sandbox)).await
     }
 
+    /// Whether any sandbox but this one has saved work here.
+    pub async fn has_work_of_others(&self, sandbox: SandboxId) -> Result<bool> {
+        let list = self.git().verb("for-each-ref --count=2 --format=%(refname)");
+        let list = list.arg("refs/space/*/saved").text().await?;
+        Ok(list.lines().any(|name| name != saved_reference(sandbox)))
+    }
+
     /// Copies the saved work to a ref of its own, because a mirror has no reflog.
     pub async fn keep_saved_work(&self, sandbox: SandboxId) -> Result<()> {
         let Some(work) = self.saved_work(sandbox).await? else { return Ok(()) };

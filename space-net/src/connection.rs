@@ -153,10 +153,10 @@ impl Connection {
             let rules = self.guard.gate.rules();
             let question = self.guard.question(None);
             let is_asked = rules.verdict(question).0 == Effect::Ask;
-            // Another port of a host may be the same web server.
-            let may_echo = offers_http == Some(true) && rules.has_sent_to(question.host);
-            rules.passes(question) && !may_echo
-                || !offers_http.unwrap_or(is_web || !is_asked || rules.minds_http(question))
+            // Another port of a host may be the same web server, whatever the client says that it speaks.
+            let may_echo = rules.has_sent_to(question.host);
+            let is_http = offers_http.unwrap_or(is_web || !is_asked || rules.minds_http(question));
+            !may_echo && (rules.passes(question) || !is_http)
         };
         if fault.is_none() && is_passthrough {
             match self.take_tunnel().await {

@@ -185,9 +185,9 @@ impl ConnectionGuard {
             }
             _ => {}
         }
-        let may_echo = match outbound.call {
-            Some(_) => rules.has_sent_to(question.host),
-            None => rules.may_echo(question),
+        let may_echo = match outbound.call.is_some() || self.is_tls.load(Relaxed) {
+            true => rules.has_sent_to(question.host),
+            false => rules.may_echo(question),
         };
         if may_echo && !outbound.is_masked {
             return Err(Refusal::forbidden(

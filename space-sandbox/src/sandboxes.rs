@@ -214,6 +214,15 @@ impl CreateSandbox {
         self
     }
 
+    /// Makes its [`workspace`](Self::workspace), which must have come from a directory, go with it,
+    /// unless that has the only copy of any work. If the sandbox goes with its last handle, as when this
+    /// program is killed, its changes are first [put on](Sandbox::keep_work) its
+    /// [`work_branch`](crate::SandboxId::work_branch). This needs an admin.
+    pub fn owns_workspace(mut self) -> Self {
+        self.request.checkout.owns_workspace = true;
+        self
+    }
+
     /// How often its work in progress is [saved](Sandbox::save_work). By default every minute.
     pub fn save_work_every(mut self, interval: Duration) -> Self {
         self.request.checkout.save_every = Some(interval);

@@ -58,12 +58,21 @@ fn status(pid: &dyn std::fmt::Display, field: usize) -> Option<String> {
     Some(fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.split(' ').nth(field)?.into())
 }
 
-fn until_ended(pid: &dyn std::fmt::Display) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while status(pid, 2).is_some_and(|state| state != "Z") {
-        assert!(Instant::now() < deadline, "process {pid} lives on");
+#[track_caller]
+fn until<T>(mut found: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    loop {
+        if let Some(found) = found() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "it has not happened");
         std::thread::yield_now();
     }
+}
+
+#[track_caller]
+fn until_ended(pid: &dyn std::fmt::Display) {
+    until(|| status(pid, 2).is_none_or(|state| state == "Z").then_some(()));
 }
 
 /// Kills a sandbox's VMM, and waits until the runtime knows.
@@ -304,9 +313,11 @@ fn main() -> std::process::ExitCode {
         work::the_history_of_a_nested_repository_is_saved,
         work::a_killed_runtime_keeps_the_work_of_a_run,
         work::an_export_carries_a_checkout_and_replaces_only_an_archive,
+        work::rm_protects_a_checkout_that_was_imported_with_no_workspace,
         work::rm_saves_all_work_or_refuses,
         work::a_removal_saves_what_a_process_wrote_up_to_its_end,
         work::an_interrupted_run_keeps_and_names_its_work,
+        work::a_killed_run_has_named_the_branch_that_gets_its_work,
         work::untracked_credentials_stay_out_unless_they_are_asked_for,
         crashes::a_crash_keeps_what_was_synced_and_the_next_caller_is_told,
         crashes::a_rewind_says_where_it_has_landed,
@@ -319,7 +330,7 @@ fn main() -> std::process::ExitCode {
         lifecycle::a_pool_serves_a_create_within_the_budget
     ];
     // Each of these has a namespace in one home, so that their template is booted once.
-    let shares_home = |name: &str| name.starts_with("work::") && !name.contains("killed_runtime");
+    let shares_home = |name: &str| name.starts_with("work::") && !name.contains("killed_run");
     let shared = Home(tempfile::tempdir().unwrap());
     let trials = tests.map(|(name, test)| {
         let lacking = match () {

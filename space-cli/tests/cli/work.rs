@@ -10,7 +10,7 @@ use std::{
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{expect, json, kill_vmm, space, status, teams::sh, until_ended};
+use crate::{expect, json, kill_vmm, space, status, teams::sh, until, until_ended};
 
 /// A repository on the host, and a namespace with a template that has Git.
 struct Project<'a> {
@@ -340,6 +340,38 @@ pub(crate) fn an_export_carries_a_checkout_and_replaces_only_an_archive(home: &P
     assert_eq!(project.in_workspace("git show main:made"), "work\n");
 }
 
+pub(crate) fn rm_protects_a_checkout_that_was_imported_with_no_workspace(home: &Path) {
+    let project = Project::new(home, &format!("echo > first; {COMMIT}; echo mine > notes"));
+    project.expect("create git --name d --dir .", 0);
+    project.expect("export d ../archive", 0);
+    project.expect("rm d", 0);
+    project.expect("import ../archive", 0);
+    project.expect("fork d --name unchanged", 0);
+    assert_eq!(project.expect("rm unchanged", 0).1, "");
+
+    let work = "git checkout -qb side; git commit -q --allow-empty -m one; git checkout -q main
+        git commit -q --allow-empty -m two; echo work > made";
+    project.exec("d", work);
+    project.expect("export d ../archive", 0);
+    project.expect("import ../archive --name again", 0);
+    project.expect("fork again --name fork", 0);
+    project.expect("suspend fork", 0);
+    let said = project.expect("rm fork", 125).1;
+    for part in ["no workspace", "made\n", " two\n", "side", "--force"] {
+        assert_has(&said, part);
+    }
+    project.expect("rm --force fork again", 0);
+
+    project.expect("update d --lifetime 1s", 0);
+    let kept = until(|| {
+        let all = json(&mut project.space("timeline --json"), 0)["checkpoints"].take();
+        let mut all = all.as_array().unwrap().iter();
+        all.find(|it| it["label"] == "unsaved work of d").map(|it| it["id"].clone())
+    });
+    project.expect(&format!("cp {}:/workspace/made ../kept", kept.as_str().unwrap()), 0);
+    assert_eq!(project.sh("cat ../kept"), "work\n");
+}
+
 pub(crate) fn rm_saves_all_work_or_refuses(home: &Path) {
     let project = Project::new(home, &format!("echo > first; {COMMIT}"));
     project.expect("create git --name d --dir . --user daemon", 0);
@@ -428,6 +460,35 @@ pub(crate) fn an_interrupted_run_keeps_and_names_its_work(home: &Path) {
         assert_eq!(project.sh(&format!("git show {branch}:made")), format!("{code}\n"));
         assert_eq!(project.expect("workspace ls --json", 0).0, "[]\n");
     }
+}
+
+pub(crate) fn a_killed_run_has_named_the_branch_that_gets_its_work(home: &Path) {
+    let project = Project::new(home, &format!("echo > first; {COMMIT}"));
+    let kill_run = |line: &str, meanwhile: &dyn Fn()| {
+        let mut run = project.space("run git --dir . -- sh -c");
+        run.arg(format!("{line}; echo up; sleep 600"));
+        let mut run = run.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        BufReader::new(run.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+        meanwhile();
+        run.kill().unwrap();
+        let said = String::from_utf8(run.wait_with_output().unwrap().stderr).unwrap();
+        said[said.find("space/").expect(&said)..][..14].to_owned()
+    };
+    let branch = kill_run("echo work > made", &|| ());
+    until(|| (project.expect("workspace ls --json", 0).0 == "[]\n").then_some(()));
+    assert_eq!(project.sh(&format!("git show {branch}:made")), "work\n");
+
+    // The workspace has the only copy of what a fork did.
+    let branch = kill_run("echo more > made", &|| {
+        let id = json(&mut project.space("ls --json"), 0)[0]["id"].take();
+        project.expect(&format!("fork {} --name fork", id.as_str().unwrap()), 0);
+        project.exec("fork", "echo fork > made");
+        project.expect("rm fork", 0);
+    });
+    until(|| (project.sh(&format!("git branch --list {branch}")) != "").then_some(()));
+    project.expect("shutdown", 0);
+    let saved = "git for-each-ref --format='%(refname):made' refs/space | xargs git show | sort";
+    assert_eq!(project.in_workspace(saved), "fork\nmore\n");
 }
 
 pub(crate) fn untracked_credentials_stay_out_unless_they_are_asked_for(home: &Path) {

@@ -115,6 +115,7 @@ impl Joining {
             shared.clone(),
             foundation.quotas.clone(),
             checkpoints.clone(),
+            settings.storage.info().reflinks,
         ));
         let extensions = Extensions {
             records: records.clone(),

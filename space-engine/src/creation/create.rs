@@ -46,7 +46,14 @@ struct Resolved {
     /// The name that comes with it.
     name: Option<Name>,
     claim: Option<Claim>,
+    detached_checkout: Option<Name>,
     notices: Vec<String>,
+}
+
+impl Resolved {
+    fn new(start: StartingPoint) -> Self {
+        Self { start, name: None, claim: None, detached_checkout: None, notices: Vec::new() }
+    }
 }
 
 impl Creator {
@@ -146,8 +153,7 @@ impl Creator {
             }
         }
         check_bounds(&initial.rights)?;
-        initial.checkout =
-            self.checkouts.plan(&caller.namespace, &request.checkout, &limits).await?;
+        initial.checkout = self.checkouts.plan(caller, &request.checkout, &limits).await?;
         Ok(initial.with(&request.access))
     }
 
@@ -192,7 +198,7 @@ impl Creator {
     ) -> Result<SandboxInfo> {
         let Checked { request, name, initial, key, deadline, .. } = checked;
         let job = &self.templates.job(caller);
-        let Resolved { mut start, name: own_name, claim, notices } =
+        let Resolved { mut start, name: own_name, claim, detached_checkout, notices } =
             self.resolve(caller, job, id, &request).await?;
         let member = claim.as_ref().and_then(|claim| claim.member.as_ref());
         let id = member.map_or(id, |member| member.instance.gate.subject().sandbox);
@@ -201,6 +207,7 @@ impl Creator {
         let new = NewSandbox { caller, job, start: &start, initial: &initial };
         let record = Record {
             key,
+            detached_checkout,
             notices,
             make_workdir: request.settings.workdir.is_some(),
             make_checkout: initial.checkout.is_some(),
@@ -233,10 +240,10 @@ impl Creator {
         let of_checkpoint =
             |pin| StartingPoint::of_checkpoint(&self.checkpoints, pin, request.sizes, memory);
         let Source::Text(text) = &request.source else {
-            let Received { pin, name, options, notices } =
+            let Received { pin, name, options, detached_checkout, notices } =
                 self.transfers.receive(job, id, request).await?;
             let start = StartingPoint { options, ancestor: None, ..of_checkpoint(pin).await? };
-            return Ok(Resolved { start, name, claim: None, notices });
+            return Ok(Resolved { name, detached_checkout, notices, ..Resolved::new(start) });
         };
         if let Ok(checkpoint) = text.parse() {
             let pin = match self.directory.find(caller, checkpoint).await {
@@ -245,12 +252,7 @@ impl Creator {
                 }
                 found => found?.0,
             };
-            return Ok(Resolved {
-                start: of_checkpoint(pin).await?,
-                name: None,
-                claim: None,
-                notices: Vec::new(),
-            });
+            return Ok(Resolved::new(of_checkpoint(pin).await?));
         }
 
         let template = self.tasks.while_open(self.templates.find(job, text, request.pull)).await?;
@@ -263,7 +265,7 @@ impl Creator {
                     .await?
             }
         };
-        Ok(Resolved { start, name: None, claim, notices: Vec::from_iter(template.notice) })
+        Ok(Resolved { claim, notices: Vec::from_iter(template.notice), ..Resolved::new(start) })
     }
 
     /// Downloads a checkpoint that the index does not list, and republishes it under `sandbox`.

@@ -105,6 +105,7 @@ impl NewSandbox<'_> {
             rights: initial.rights.clone(),
             grants,
             checkout: initial.checkout.clone(),
+            detached_checkout: initial.detached_checkout.clone(),
             spec: start.spec.clone(),
             desired: Desired::Running,
             vm: None,

@@ -8,12 +8,15 @@ mod cache;
 mod reclaim;
 mod watch;
 
-use std::sync::Arc;
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 pub(crate) use cache::CacheKeeper;
+use futures::FutureExt;
 pub(crate) use reclaim::Reclaimer;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub(crate) use watch::DiskWatch;
+
+const AFTER_PANIC: Duration = Duration::from_secs(1);
 
 /// Background loops that go on while the runtime closes, because suspending writes a lot.
 #[derive(Debug, Default)]
@@ -30,14 +33,19 @@ impl Loops {
         round: impl Fn(Arc<T>, S) -> F + Send + 'static,
     ) where
         S: Default + Send,
-        F: Future<Output = (std::time::Duration, S)> + Send,
+        F: Future<Output = (Duration, S)> + Send,
     {
         let owner = Arc::downgrade(owner);
         let stop = self.stop.clone();
         self.tracker.spawn(async move {
             let mut state = S::default();
             while let Some(owner) = owner.upgrade() {
-                let (delay, next) = round(owner, state).await;
+                let round = AssertUnwindSafe(round(owner, state)).catch_unwind();
+                // A user's `Storage` runs in these rounds, and one panic must not end the watch for good.
+                let (delay, next) = round.await.unwrap_or_else(|_| {
+                    tracing::error!("the watch on the disk has panicked, and starts again");
+                    (AFTER_PANIC, S::default())
+                });
                 state = next;
                 stop.run_until_cancelled(tokio::time::sleep(delay)).await?;
             }
@@ -49,5 +57,25 @@ impl Loops {
         self.stop.cancel();
         self.tracker.close();
         self.tracker.wait().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::Semaphore;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_loop_goes_on_after_a_panic() {
+        let loops = Loops::default();
+        let rounds = Arc::new(Semaphore::new(0));
+        loops.repeat(&rounds, |rounds, ()| async move {
+            rounds.add_permits(1);
+            panic!("a storage's fault")
+        });
+        let third = tokio::time::timeout(10 * AFTER_PANIC, rounds.acquire_many(3));
+        assert!(third.await.is_ok());
+        loops.stop().await;
     }
 }

@@ -93,9 +93,9 @@ impl Lifecycle {
                 self.adopt(lock).await
             }
             Step::Pause => {
-                let is_saved = self.checkouts.try_save_before_pause(entry).await;
+                let watch = self.checkouts.try_save_before_pause(entry).await;
                 instance()?.set_paused(true).await?;
-                self.set_work_is_saved(entry, is_saved).await
+                self.set_work_is_saved(entry, watch.is_some_and(|it| it.has_seen_no_call())).await
             }
             Step::Resume => {
                 self.set_work_is_saved(entry, false).await?;
@@ -138,7 +138,7 @@ impl Lifecycle {
         if memory {
             self.vms.volumes.check_not_full().await?;
         }
-        let is_saved = self.checkouts.try_save_before_pause(entry).await;
+        let watch = self.checkouts.try_save_before_pause(entry).await;
         if let Err(error) = instance.trim().await {
             tracing::debug!(%error, "a disk is saved with its free blocks");
         }
@@ -147,6 +147,7 @@ impl Lifecycle {
         }
         // It stays paused, so that it does nothing that the checkpoint lacks.
         instance.set_paused(true).await?;
+        let is_saved = watch.is_some_and(|it| it.has_seen_no_call());
         let (pin, _) = self.saver.save(lock, SaveRequest { reason, label: None, memory }).await?;
         let change = |record: &mut Record| {
             pin.make_head_of(record);

@@ -19,7 +19,7 @@ use crate::{
 
 fn has_unsaved_work(entry: &SandboxEntry) -> bool {
     let state = entry.state();
-    state.generation > 0 && state.record.checkout.is_some() && !state.record.work_is_saved
+    state.generation > 0 && state.record.has_checkout() && !state.record.work_is_saved
 }
 
 impl Lifecycle {
@@ -40,6 +40,19 @@ impl Lifecycle {
             self.kill_vm(entry).await;
         }
         self.settle(&entry.lock().await).await
+    }
+
+    /// Removes an ephemeral sandbox whose last handle has gone, perhaps with its program.
+    pub(crate) async fn remove_abandoned(
+        self: &Arc<Self>,
+        entry: &Arc<SandboxEntry>,
+    ) -> Result<()> {
+        self.remove(entry).await?;
+        if let Err(error) = self.checkouts.keep_abandoned_work(entry).await {
+            self.sandboxes.emit_failure(entry, error.during("its work stays in its workspace"));
+        }
+        self.checkouts.remove_owned_workspace(entry).await;
+        Ok(())
     }
 
     /// Saves the checkout's unsaved changes and kills the VM, without deleting the VM's files.
@@ -134,9 +147,7 @@ impl Lifecycle {
     async fn save_before_removal(self: &Arc<Self>, caller: &Caller, sandbox: &Name) -> Result<()> {
         let save = async {
             let RunningSandbox { entry, instance, guest, .. } = self.wake(caller, sandbox).await?;
-            self.checkouts.save(&entry, &instance, &Target::Vm(guest)).await?;
-            let repository = self.checkouts.repository(&entry).await?;
-            self.checkouts.saved_work(&entry, &repository).await.map(drop)
+            self.checkouts.secure(&entry, &instance, &Target::Vm(guest)).await
         };
         self.tasks.while_open(save).await.map_err(|error| {
             let message =
@@ -185,6 +196,7 @@ impl Lifecycle {
                 error.during(format!("{sandbox} is removed, but its saved work cannot be read"))
             })?,
         };
+        self.checkouts.remove_owned_workspace(&entry).await;
         Ok(RemovedFields { pending, disk: entry.state().checkout.kept_disk }.build())
     }
 }

@@ -31,6 +31,7 @@ pub(crate) struct InitialRights {
     pub(crate) rights: Rights,
     pub(crate) grants: Vec<space_api::types::Grant>,
     pub(crate) checkout: Option<Checkout>,
+    pub(crate) detached_checkout: Option<space_core::Name>,
     /// The values of its own secrets.
     pub(crate) secrets: Vec<(String, Secret)>,
 }
@@ -38,8 +39,9 @@ pub(crate) struct InitialRights {
 impl InitialRights {
     /// What a fork of this sandbox would get now.
     pub(crate) fn of(entry: &SandboxEntry) -> Self {
-        let Record { rights, grants, checkout, .. } = entry.record();
-        Self { rights, grants, checkout, secrets: entry.gate.bound() }
+        let Record { rights, grants, checkout, detached_checkout, .. } = entry.record();
+        let checkout = checkout.map(|it| Checkout { owns_workspace: false, ..it });
+        Self { rights, grants, checkout, detached_checkout, secrets: entry.gate.bound() }
     }
 
     /// These, with the policy and the secrets of a request.

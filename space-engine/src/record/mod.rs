@@ -69,6 +69,9 @@ pub struct Record {
     pub(crate) grants: Vec<Grant>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) checkout: Option<Checkout>,
+    /// The workspace of a checkout that was imported without one, and so has nowhere to be saved.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) detached_checkout: Option<Name>,
     /// What its VM is.
     pub spec: Spec,
     /// The state that it is meant to be in.
@@ -160,6 +163,9 @@ pub(crate) struct Checkout {
     pub(crate) branch: Branch,
     #[serde(with = "humantime_serde")]
     pub(crate) save_every: Duration,
+    /// Whether the workspace goes with the sandbox. A fork's never does.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) owns_workspace: bool,
 }
 
 /// What another host needs to take a sandbox over. The engine only carries it.
@@ -171,6 +177,9 @@ pub struct Migration {
     pub secrets: Option<String>,
     /// How many handles each session had when an ephemeral sandbox left its host.
     pub holds: Vec<(u64, usize)>,
+    /// Whether the storage of its last host has reflinks, which decides its default timeline.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_reflinks: bool,
 }
 
 impl Migration {
@@ -227,6 +236,11 @@ pub enum Saved {
 }
 
 impl Record {
+    /// Whether a removal must look after work in its `/workspace`.
+    pub(crate) fn has_checkout(&self) -> bool {
+        self.checkout.is_some() || self.detached_checkout.is_some()
+    }
+
     /// Its secondary index keys.
     pub fn mentions(&self) -> impl Iterator<Item = Mention<'_>> {
         let grants = self.grants.iter().flat_map(|grant| {

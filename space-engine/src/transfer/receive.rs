@@ -28,6 +28,8 @@ pub(crate) struct Received {
     pub(crate) pin: Pin,
     pub(crate) name: Option<Name>,
     pub(crate) options: Options,
+    /// The workspace that it has a checkout of, if it is given none in its place.
+    pub(crate) detached_checkout: Option<Name>,
     /// What it could not carry.
     pub(crate) notices: Vec<String>,
 }
@@ -91,14 +93,15 @@ impl Transfers {
         let lineage =
             lineage.filter(|(namespace, _)| *namespace == job.namespace).map(|(_, it)| it);
         about.spec = Spec { authority, lineage, ..about.spec };
-        let detached = about.workspace.as_ref().filter(|_| request.checkout.workspace.is_none());
-        notices.extend(detached.map(|name| {
-            format!("it has a checkout of {name}, and was given no workspace, so its work is not saved and goes when it is removed")
+        let detached_checkout =
+            about.workspace.clone().filter(|_| request.checkout.workspace.is_none());
+        notices.extend(detached_checkout.iter().map(|name| {
+            format!("it has a checkout of {name}, and was given no workspace, so its work is only on its own disk")
         }));
 
         let pin = self.unpack(job, id, store, &about, files, memory).await?;
         self.checkpoints.lineages.masks(lineage.unwrap_or(id)).inherit(&sent).await?;
-        Ok(Received { pin, name: about.name, options: about.options, notices })
+        Ok(Received { pin, name: about.name, options: about.options, detached_checkout, notices })
     }
 
     fn check_budget(&self, files: &BTreeMap<Name, Layout>) -> Result<()> {

@@ -92,7 +92,7 @@ impl Transfers {
         let sent = self.checkpoints.lineages.sent_by(record.lineage()).await?;
         let lineage = (record.namespace.clone(), record.lineage());
         let about = Description {
-            workspace: record.checkout.map(|it| it.workspace),
+            workspace: record.checkout.map(|it| it.workspace).or(record.detached_checkout),
             name: record.name,
             options: record.options,
             checkpoint,

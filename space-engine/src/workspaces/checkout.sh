@@ -337,6 +337,23 @@ nested_branches() {
         xargs -0 -r sh -ec "$copy_nested" -
 }
 
+# Sets `head`, `head_tree`, `tree` with all the files, `others` and `unread`. The index stays as it is.
+read_work() {
+    sign
+    mend
+    export GIT_INDEX_FILE=/workspace/.git/space-index.$$
+    trap 'rm -f "$GIT_INDEX_FILE"' EXIT
+    # After a crash, a process of the same id may have left them.
+    rm -f "$GIT_INDEX_FILE" "$GIT_INDEX_FILE.lock"
+    [ ! -e .git/index ] || cp -p .git/index "$GIT_INDEX_FILE"
+    distrust_index
+    stage
+    read_head
+    tree=$(git write-tree)
+    inner=$(nested_branches)
+    others=$(other_branches; [ -z "$inner" ] || printf '%s\n' "$inner" | sort -u)
+}
+
 case $verb in
 make)
     # ARGUMENT is the branch to begin from, and standard input has a line that says what is checked
@@ -420,19 +437,8 @@ save)
     # Prints what stands for this state, and saves it unless that is ARGUMENT. Then prints the marks.
     # A checkout of the first release has none. It prints `unmarked` if it has made the commit that
     # standard input names, which is what the host last applied.
-    sign
-    mend
-    export GIT_INDEX_FILE=/workspace/.git/space-index.$$
-    trap 'rm -f "$GIT_INDEX_FILE"' EXIT
-    # After a crash, a process of the same id may have left them.
-    rm -f "$GIT_INDEX_FILE" "$GIT_INDEX_FILE.lock"
-    [ ! -e .git/index ] || cp -p .git/index "$GIT_INDEX_FILE"
-    distrust_index
-    stage
-    read_head
-    work=$head tree=$(git write-tree) updates=
-    inner=$(nested_branches)
-    others=$(other_branches; [ -z "$inner" ] || printf '%s\n' "$inner" | sort -u)
+    read_work
+    work=$head updates=
     state=$head:$tree:$([ -z "$others" ] || echo "$others" | git hash-object --stdin)
     if [ "$state" != "$argument" ]; then
         [ "$tree" = "$head_tree" ] ||
@@ -453,6 +459,17 @@ save)
     elif read -r applied && git cat-file -e "$applied" 2> /dev/null; then
         echo unmarked
     fi
+    ;;
+detached)
+    # ARGUMENT is the workspace that the checkout came from, and can no longer reach. Fails if there is
+    # work that this workspace lacked.
+    read_work
+    refuse "its checkout of $argument was imported with no workspace, and has" "$({
+        git diff-tree -r --name-only "${head_tree:-$(git hash-object -t tree /dev/null)}" "$tree"
+        [ -z "$head" ] || git log --format='the commit %h %s' "$head" --not --remotes=origin --
+        [ -z "$others" ] || printf '%s\n' "$others" | cut -d ' ' -f 2-
+        [ -z "$unread" ] || printf '%s\n' "$unread"
+    } 2>&1 | head -n 20)"
     ;;
 deleted)
     # ARGUMENT is the commit that the directory was taken as, and standard input has the files that an

@@ -4,13 +4,18 @@
 use std::{os::unix::ffi::OsStrExt, path::PathBuf, sync::Arc, time::Duration};
 
 use space_api::{
+    Caller,
     errors::unexpected_reply,
     guest::{Output, Target},
     requests::CheckoutOptions,
     types::{PendingWork, PendingWorkFields},
 };
-use space_core::{Aspect, Error, ErrorKind, Name, Result, git::Commit, now, since};
-use space_git::{Mark, Repository};
+use space_core::{
+    Aspect, Error, ErrorKind, Name, Result, Role,
+    git::{Branch, Commit},
+    now,
+};
+use space_git::{Directory, Mark, Repository};
 use space_net::Rights;
 
 use super::Workspaces;
@@ -18,35 +23,20 @@ use crate::{
     record::{Checkout, command_failed},
     sandboxes::{SandboxEntry, Sandboxes},
     tasks::Tasks,
-    vm::{Instance, no_answer},
+    vm::Instance,
 };
 
 pub(crate) const CHECKOUT_DIRECTORY: &str = "/workspace";
 const SCRIPT: &str = include_str!("checkout.sh");
 /// The script's status when something in the checkout is in the way.
 const CONFLICT: i32 = 3;
-/// For a call that someone has asked for.
 const TIMEOUT: Duration = Duration::from_secs(3600);
-/// For a save that a pause or a removal waits for.
-const SAVE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) fn checkout_of(entry: &SandboxEntry) -> Result<Checkout> {
     entry.state().record.checkout.clone().ok_or_else(|| {
         Error::new(ErrorKind::InvalidInput, format!("{} has no workspace", entry.id))
             .with_remedy("give one when the sandbox is created")
     })
-}
-
-/// The VM and the guest of a sandbox that runs, and has a checkout.
-fn running_checkout(entry: &SandboxEntry) -> Option<(Arc<Instance>, Target)> {
-    let state = entry.state();
-    let has_checkout = state.record.checkout.is_some() && state.generation > 0;
-    let runs = |it: &&Arc<Instance>| !it.is_paused() && it.end_reason().is_none();
-    let instance = state.instance().filter(|it| has_checkout && runs(it))?.clone();
-    let settings = state.record.spec.settings.clone();
-    drop(state);
-    let guest = instance.target(&settings);
-    Some((instance, guest))
 }
 
 /// Paths as `xargs -0` reads them.
@@ -78,7 +68,7 @@ impl Checkouts {
     /// The checkout that a new sandbox is to have, if `rights` permit it.
     pub(crate) async fn plan(
         &self,
-        namespace: &Name,
+        caller: &Caller,
         options: &CheckoutOptions,
         rights: &Rights,
     ) -> Result<Option<Checkout>> {
@@ -87,6 +77,8 @@ impl Checkouts {
         else {
             if options.branch.is_some() || options.save_every.is_some() {
                 return invalid("a branch or an interval for saving needs a workspace");
+            } else if options.owns_workspace {
+                return invalid("a sandbox can only own a workspace that it is given");
             }
             return Ok(None);
         };
@@ -97,7 +89,14 @@ impl Checkouts {
             })
         };
         check(Aspect::Workspace, workspace.as_str())?;
-        let repository = self.workspaces.repository(namespace, &workspace).await?;
+        let repository = self.workspaces.repository(&caller.namespace, &workspace).await?;
+        let owns_workspace = options.owns_workspace;
+        if owns_workspace {
+            caller.require(Role::Admin)?;
+            if self.workspaces.record(&caller.namespace, &workspace)?.directory.is_none() {
+                return invalid("a sandbox can only own a workspace that came from a directory");
+            }
+        }
         let branch = match &options.branch {
             Some(branch) => branch.parse()?,
             None => repository.default_branch().await?,
@@ -107,7 +106,7 @@ impl Checkouts {
         if save_every < Duration::from_secs(1) {
             return invalid("work is saved at most once a second");
         }
-        Ok(Some(Checkout { workspace, branch, save_every }))
+        Ok(Some(Checkout { workspace, branch, save_every, owns_workspace }))
     }
 
     /// Runs one verb of `checkout.sh` in a sandbox's guest.
@@ -119,10 +118,11 @@ impl Checkouts {
         argument: &str,
         input: impl Into<Vec<u8>>,
     ) -> Result<Output> {
-        let branch = checkout_of(entry)?.branch;
+        // A detached checkout has no branch on the host.
+        let branch = checkout_of(entry).map_or("HEAD".into(), |it| it.branch.to_string());
         let author = entry.state().record.author();
         let mut command = guest.command("/bin/sh");
-        command.args(["-c", SCRIPT, verb, verb, branch.as_str(), &author, argument]);
+        command.args(["-c", SCRIPT, verb, verb, &branch, &author, argument]);
         let run = command.current_dir("/").input(input).output();
         let late =
             |_| Error::new(ErrorKind::TimedOut, format!("Git took over {TIMEOUT:?} in the guest"));
@@ -203,6 +203,25 @@ impl Checkouts {
         }
     }
 
+    /// Makes sure that the host has all the work in a checkout. A detached one cannot be saved, so that
+    /// fails unless it has nothing that its workspace lacked.
+    pub(crate) async fn secure(
+        &self,
+        entry: &SandboxEntry,
+        instance: &Instance,
+        guest: &Target,
+    ) -> Result<()> {
+        let detached = entry.state().record.detached_checkout.clone();
+        if let Some(workspace) = detached {
+            let save_lock = entry.state().checkout.save_lock.clone();
+            let _no_other_save = save_lock.lock().await;
+            let output = self.run_script(entry, guest, "detached", workspace.as_str(), "").await?;
+            return printed(output).map(drop);
+        }
+        self.save(entry, instance, guest).await?;
+        self.saved_work(entry, &self.repository(entry).await?).await.map(drop)
+    }
+
     /// The work that was last saved of a sandbox, which has just saved some.
     pub(crate) async fn saved_work(
         &self,
@@ -239,76 +258,6 @@ impl Checkouts {
         Ok(found)
     }
 
-    /// Saves the checkout of a VM that runs, if it has one, and says whether it did. A failure gives
-    /// an event, and holds nothing up.
-    pub(crate) async fn try_save(&self, entry: &SandboxEntry) -> bool {
-        let Some((instance, guest)) = running_checkout(entry) else { return false };
-        self.attempt(entry, &instance, self.save(entry, &instance, &guest)).await.is_some()
-    }
-
-    /// As [`try_save`](Self::try_save), for a VM that takes no new calls and is about to be paused. It
-    /// is true only if no process or open stream could change the checkout before that pause.
-    pub(crate) async fn try_save_before_pause(&self, entry: &SandboxEntry) -> bool {
-        let Some((instance, guest)) = running_checkout(entry) else { return false };
-        let channel = &instance.guest.channel;
-        let save = async {
-            let is_alone = !channel.is_in_use()
-                && self.run_script(entry, &guest, "alone", "", "").await?.status.success();
-            self.save(entry, &instance, &guest).await?;
-            Ok(is_alone && !channel.is_in_use())
-        };
-        self.attempt(entry, &instance, save).await == Some(true)
-    }
-
-    /// As [`try_save`](Self::try_save), for a sandbox that is being removed. It first ends all calls and
-    /// processes, so that nothing is written after the save.
-    pub(crate) async fn try_save_finally(&self, entry: &SandboxEntry) -> bool {
-        let Some((instance, guest)) = running_checkout(entry) else { return false };
-        instance.guest.channel.recall(Arc::new(entry.interrupted("removed")));
-        let save = async {
-            let save_lock = entry.state().checkout.save_lock.clone();
-            let no_other_save = save_lock.lock().await;
-            // This spares only the daemon and the shell itself. It fails if there is no other process.
-            let mut kill = guest.command("/bin/sh");
-            kill.args(["-c", "kill -9 -1"]).user("0:0").current_dir("/").status().await?;
-            drop(no_other_save);
-            self.save(entry, &instance, &guest).await
-        };
-        self.attempt(entry, &instance, save).await.is_some()
-    }
-
-    /// Gives a save that nobody waits for a time limit, and turns its failure into an event.
-    async fn attempt<T>(
-        &self,
-        entry: &SandboxEntry,
-        instance: &Instance,
-        save: impl Future<Output = Result<T>>,
-    ) -> Option<T> {
-        let saved = tokio::time::timeout(SAVE_TIMEOUT, save).await;
-        match saved.unwrap_or_else(|_| Err(no_answer(&*instance.machine, SAVE_TIMEOUT))) {
-            Ok(saved) => return Some(saved),
-            Err(error) if error.kind() == ErrorKind::Interrupted => {}
-            Err(error) => self.sandboxes.emit_failure(entry, error.during("cannot save its work")),
-        }
-        None
-    }
-
-    /// Begins a save if one is due. That takes no operation lock, so no checkpoint waits for it.
-    pub(crate) fn save_if_due(self: &Arc<Self>, entry: &Arc<SandboxEntry>) {
-        let is_due = {
-            let state = entry.state();
-            let saved = state.checkout.saved.unwrap_or(state.record.created);
-            let is_old =
-                state.record.checkout.as_ref().is_some_and(|it| since(saved) >= it.save_every);
-            is_old && state.activity.changed > saved && !state.checkout.is_saving()
-        };
-        if is_due {
-            let checkouts = self.clone();
-            let entry = entry.clone();
-            self.tasks.spawn(async move { checkouts.try_save(&entry).await });
-        }
-    }
-
     /// The base commit for diffs: the last applied one, or else the merge base or the branch's head.
     pub(crate) async fn base(
         &self,
@@ -328,6 +277,30 @@ impl Checkouts {
             Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(head),
             base => base,
         }
+    }
+
+    /// Puts saved work on a new branch, and returns the repository that has that: the one that the
+    /// workspace was taken from if it can, and else the workspace.
+    pub(crate) async fn put_on_branch(
+        &self,
+        entry: &SandboxEntry,
+        work: Commit,
+        branch: &Branch,
+    ) -> Result<PathBuf> {
+        let repository = self.repository(entry).await?;
+        let workspace = self.workspaces.record(&entry.namespace, &checkout_of(entry)?.workspace)?;
+        let mut place = repository.path().to_owned();
+        if let Some((path, taken)) = &workspace.directory
+            && let Some(work) =
+                repository.without_included(taken, &work, &workspace.included).await?
+            && Directory::open(path).await?.leave(&repository, &work, branch).await?
+        {
+            place.clone_from(path);
+        } else {
+            repository.add_branch(branch, &work).await?;
+        }
+        entry.state().checkout.on_branch = Some(work);
+        Ok(place)
     }
 
     /// Its saved work, if any of that is neither applied nor submitted.

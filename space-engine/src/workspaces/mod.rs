@@ -2,8 +2,10 @@
 //!
 //! A workspace is a Git repository in the home, and a document that says that it exists.
 
+mod autosave;
 mod checkouts;
 mod operations;
+mod owned;
 mod store;
 
 use std::{

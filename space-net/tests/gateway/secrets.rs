@@ -261,6 +261,29 @@ async fn a_stored_fingerprint_masks_and_opens_tls() {
 }
 
 #[tokio::test]
+async fn no_tls_to_another_port_of_that_host_gets_round_the_mask() {
+    let rig = Rig::new(Policy::new().allow(Rule::host(API).port(443).port(8443))).await;
+    std::fs::write(rig.origin.directory().join("kept"), format!("<{TOKEN}>")).unwrap();
+    let connect = async |protocols| {
+        let stream = secure(rig.connect(API, 8443), API, &rig.roots(), protocols).await.ok()?;
+        Client::new(stream, false).await.ok()
+    };
+    let mut earlier = connect("").await.unwrap();
+    assert_eq!(earlier.text(get("/files/kept")).await.unwrap().1, format!("<{TOKEN}>"));
+
+    rig.gate.masks().absorb(&serde_json::from_str(STORED).unwrap());
+    let masked = format!("<{}>", "*".repeat(TOKEN.len()));
+    for protocols in ["", "http/1.1"] {
+        let request = get(&format!("https://{API}:8443/files/kept"));
+        assert_eq!(connect(protocols).await.unwrap().text(request).await.unwrap().1, masked);
+    }
+    earlier.text(get("/files/kept")).await.unwrap_err();
+    assert!(connect("imap").await.is_none());
+    let log = rig.audit().await;
+    assert!(log.iter().any(|it| it.reason.contains("interception was required")), "{log:?}");
+}
+
+#[tokio::test]
 async fn a_guest_cannot_push_a_mask_out() {
     let rig = rig(Rule::host("*.example.test").secret("TOKEN").plain_http()).await;
     std::fs::write(rig.origin.directory().join("kept"), TOKEN).unwrap();

@@ -98,6 +98,11 @@ impl Channel {
         self.lock().is_in_use()
     }
 
+    /// How many streams the handles from [`lend`](Self::lend) have opened so far.
+    pub fn lent_streams(&self) -> u64 {
+        self.lock().lent_streams
+    }
+
     /// Fails the streams that are open now. The session lives on.
     pub fn abort_streams(&self, reason: &Reason) {
         self.lock().abort_streams(reason);

@@ -119,6 +119,7 @@ pub(super) struct Session {
     pub(super) term: u64,
     /// The reason given to the last recall.
     recalled: Option<Reason>,
+    pub(super) lent_streams: u64,
 }
 
 impl Session {
@@ -139,6 +140,7 @@ impl Session {
             closed: None,
             term: 0,
             recalled: None,
+            lent_streams: 0,
         }
     }
 
@@ -292,6 +294,7 @@ impl Session {
             self.next_stream = id.wrapping_add(2);
             if let std::collections::hash_map::Entry::Vacant(entry) = self.streams.entry(id) {
                 entry.insert(StreamState { is_lent: lease.is_some(), ..StreamState::new() });
+                self.lent_streams += u64::from(lease.is_some());
                 self.send(Frame::Open(id));
                 return Ok(id);
             }
