@@ -487,7 +487,8 @@ pub(crate) fn a_killed_run_has_named_the_branch_that_gets_its_work(home: &Path) 
     });
     until(|| (project.sh(&format!("git branch --list {branch}")) != "").then_some(()));
     project.expect("shutdown", 0);
-    let saved = "git for-each-ref --format='%(refname):made' refs/space | xargs git show | sort";
+    let saved =
+        "git for-each-ref --format='%(refname):made' 'refs/space/*/saved' | xargs git show | sort";
     assert_eq!(project.in_workspace(saved), "fork\nmore\n");
 }
 
