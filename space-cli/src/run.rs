@@ -58,8 +58,12 @@ pub(crate) async fn run(
         None if detach => sandbox.remove().await?,
         None => {}
         Some(workspace) => {
-            let saved = format!("refs/space/{}/saved of the workspace {workspace}", sandbox.id());
-            match signals.interrupt(checkout.finish(&sandbox, output)).await {
+            let mut saved =
+                format!("refs/space/{}/saved of the workspace {workspace}", sandbox.id());
+            if owns_workspace {
+                saved = format!("the branch {branch}, or else {saved}");
+            }
+            match signals.interrupt(checkout.finish(runtime, &sandbox, workspace, output)).await {
                 Ok(Err(error)) if error.kind() == ErrorKind::Unavailable => {
                     return Err(error.with_remedy(format!(
                         "the work is on {saved}, or on a disk that `space timeline` lists as unsaved work"
@@ -67,8 +71,7 @@ pub(crate) async fn run(
                 }
                 Ok(finished) => finished?,
                 Err(code) => {
-                    let place = if owns_workspace { format!("the branch {branch}") } else { saved };
-                    remark(format!("the work goes to {place}"));
+                    remark(format!("the work goes to {saved}"));
                     return Ok(code);
                 }
             }

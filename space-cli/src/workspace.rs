@@ -178,7 +178,13 @@ impl Checkout {
     }
 
     /// Leaves the work of `space run` on a branch, removes the sandbox, and says where the work is.
-    pub(crate) async fn finish(&self, sandbox: &Sandbox, output: &Output) -> Result<()> {
+    pub(crate) async fn finish(
+        &self,
+        runtime: &Runtime,
+        sandbox: &Sandbox,
+        workspace: &str,
+        output: &Output,
+    ) -> Result<()> {
         // The disk of a VM that has died has the work.
         if sandbox.state().await? == State::Failed && sandbox.resume().await.is_ok() {
             output.notices(sandbox).await;
@@ -198,6 +204,13 @@ impl Checkout {
         }
         output.notices(sandbox).await;
         output.about(sandbox, sandbox.removal().keep_disk().await?);
+        if self.is_directory()
+            && let Ok(Workspace { path, .. }) = runtime.workspaces().get(workspace).await
+            && kept.as_ref() != Some(&path)
+        {
+            let log = format!("git -C {} log --all", path.display());
+            remark(format!("the workspace {workspace} stays, as it has more work: see `{log}`"));
+        }
         Ok(())
     }
 }

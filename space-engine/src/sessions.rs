@@ -47,6 +47,6 @@ impl Sessions {
             handles.retain(|_, held| is_unused || *held > 0);
             is_unused
         };
-        if is_unused { self.lifecycle.remove_abandoned(&entry).await } else { Ok(()) }
+        if is_unused { self.lifecycle.remove(&entry).await } else { Ok(()) }
     }
 }

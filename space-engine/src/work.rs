@@ -219,12 +219,10 @@ impl Work {
         let KeepWork { sandbox, branch } = request;
         let checkout = self.tasks.while_open(self.open(caller, &sandbox)).await?;
         let saved = self.tasks.while_open(checkout.save()).await?;
-        let base = checkout.base(&saved).await?;
-        let SavedWork { repository, commit, .. } = saved;
-        if repository.count_changes(&base, &commit).await? == 0 {
+        let entry = &checkout.entry;
+        if !self.checkouts.is_new(entry, &saved.repository, &saved.commit).await? {
             return Ok(None);
         }
-        let entry = &checkout.entry;
         // A new branch overwrites nothing, so files damaged by a crash give a notice and not an error.
         match checkout.check_no_file_is_torn().await {
             Err(torn) if torn.kind() == ErrorKind::Conflict => {
@@ -236,6 +234,6 @@ impl Work {
             }
             checked => checked?,
         }
-        self.checkouts.put_on_branch(entry, commit, &branch).await.map(Some)
+        self.checkouts.put_on_branch(entry, saved.commit, &branch).await
     }
 }

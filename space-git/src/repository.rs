@@ -143,11 +143,21 @@ impl Repository {
         self.resolve(&saved_reference(sandbox)).await
     }
 
-    /// Whether any sandbox but this one has saved work here.
-    pub async fn has_work_of_others(&self, sandbox: SandboxId) -> Result<bool> {
-        let list = self.git().verb("for-each-ref --count=2 --format=%(refname)");
-        let list = list.arg("refs/space/*/saved").text().await?;
-        Ok(list.lines().any(|name| name != saved_reference(sandbox)))
+    /// Whether `commit` is `head`, or in its history.
+    pub async fn contains(&self, head: &Commit, commit: &Commit) -> Result<bool> {
+        Ok(self.git().verb("merge-base --is-ancestor").args([commit, head]).ask().await?.0)
+    }
+
+    /// Whether any ref has a commit that is not in the history of `known`. The last commit that
+    /// `sandbox` has saved does not count, nor do its [other branches](Self::saved_branches).
+    pub async fn has_more_than(&self, known: &[Commit], sandbox: SandboxId) -> Result<bool> {
+        let saved = saved_reference(sandbox);
+        let list = self.git().verb("rev-list --max-count=1");
+        let list = list.arg(format!("--exclude={saved}"));
+        let list = list.arg(format!("--exclude={}", branches_reference(sandbox))).arg("--all");
+        let parents = self.resolve(&saved).await?.map(|work| format!("{work}^@"));
+        let revisions = parents.into_iter().chain(known.iter().map(|it| format!("^{it}")));
+        Ok(!revisions.fold(list, |list, it| list.arg(it)).text().await?.is_empty())
     }
 
     /// Copies the saved work to a ref of its own, because a mirror has no reflog.

@@ -88,8 +88,7 @@ impl Repository {
         base: &Commit,
         work: &Commit,
     ) -> Result<()> {
-        let is_ancestor = self.git().verb("merge-base --is-ancestor").args([taken, work]);
-        if is_ancestor.ask().await?.0
+        if self.contains(work, taken).await?
             || self.git().verb("log -1 --format=%s").arg(taken).text().await? != UNCOMMITTED
         {
             return Ok(());

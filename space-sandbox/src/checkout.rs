@@ -77,7 +77,7 @@ impl Sandbox {
 
     /// Puts its work on a new branch, and returns the repository that has that: the one that its
     /// workspace came from if that was the top of a checkout, and else the workspace. Without
-    /// [changes](Self::diff) it makes no branch.
+    /// [changes](Self::diff) or new commits it makes no branch.
     pub async fn keep_work(&self, branch: &str) -> Result<Option<PathBuf>> {
         let request = requests::KeepWork { sandbox: self.key(), branch: branch.parse()? };
         self.runtime().call::<op::KeepWork>(request).await

@@ -215,8 +215,8 @@ impl CreateSandbox {
     }
 
     /// Makes its [`workspace`](Self::workspace), which must have come from a directory, go with it,
-    /// unless that has the only copy of any work. If the sandbox goes with its last handle, as when this
-    /// program is killed, its changes are first [put on](Sandbox::keep_work) its
+    /// unless that has the only copy of any work. However the sandbox is removed, also after this
+    /// program was killed, its changes are first [put on](Sandbox::keep_work) its
     /// [`work_branch`](crate::SandboxId::work_branch). This needs an admin.
     pub fn owns_workspace(mut self) -> Self {
         self.request.checkout.owns_workspace = true;

@@ -69,6 +69,12 @@ fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "{part:?} is not in: {text}");
 }
 
+/// The first branch of a `run` that a text names.
+#[track_caller]
+fn branch_in(said: &str) -> &str {
+    &said[said.find("space/").expect(said)..][..14]
+}
+
 pub(crate) fn an_apply_that_meets_an_ignored_directory_changes_nothing(home: &Path) {
     let project = Project::new(
         home,
@@ -214,7 +220,7 @@ pub(crate) fn work_that_git_overlooks_is_kept(home: &Path) {
         git worktree add -q --detach /tmp/tree; echo tree > /tmp/tree/t; echo 1 > data.log/out";
     project.sh("mkdir data.log; touch data.log/in");
     let said = expect(project.space("run git --dir . --include data.log -- sh -ec").arg(hide), 0).1;
-    let branch = &said[said.find("space/").unwrap()..][..14];
+    let branch = branch_in(&said);
     let shown = project
         .sh(&format!("for it in a b app/kept.log data.log/out; do git show {branch}:$it; done"));
     assert_eq!(shown, "1\n1\n1\n1\n");
@@ -223,6 +229,38 @@ pub(crate) fn work_that_git_overlooks_is_kept(home: &Path) {
     let others = "git log --format=%s --name-only --glob='refs/space/*/branches'";
     let others = project.in_workspace(others);
     assert!(others.contains("tagged\n") && others.contains("progress\n\nt\n"), "{others}");
+}
+
+pub(crate) fn a_run_keeps_the_commits_that_its_files_do_not_show(home: &Path) {
+    let project = Project::new(home, &format!("echo > first; {COMMIT}"));
+    let run = |then: &str| {
+        let line = format!("echo work > made; git add made; git commit -qm work; {then}");
+        expect(project.space("run git --dir . -- sh -ec").arg(line), 0).1
+    };
+    let said = run("git revert --no-edit HEAD");
+    assert_eq!(project.sh(&format!("git show {}~:made", branch_in(&said))), "work\n");
+    assert_eq!(project.expect("workspace ls --json", 0).0, "[]\n");
+
+    let said = run("git push -q origin HEAD:refs/for/feature; git reset -q --hard HEAD~");
+    assert_has(&said, "stays, as it has more work");
+    assert_eq!(project.in_workspace("git show feature:made"), "work\n");
+}
+
+pub(crate) fn what_only_the_index_or_a_remote_in_the_sandbox_has_is_saved(home: &Path) {
+    let project = Project::new(home, &format!("echo > first; {COMMIT}"));
+    project.expect("create git --name d --workspace .", 0);
+    project.exec(
+        "d",
+        "git checkout -qb side; echo side > first; git commit -qam side; git checkout -q main
+        git init -q --bare /tmp/near; git remote add near /tmp/near; git push -q near side
+        echo staged > first; git add first; git restore --source HEAD first; git init -q app
+        git -C app -c user.name=a -c user.email=a@example.test commit -q --allow-empty -m app
+        git add app 2> /dev/null",
+    );
+    assert_has(&project.expect("rm d", 0).1, "other branches and stashes are saved");
+    let saved = "$(git for-each-ref --format='%(refname)' 'refs/space/*/branches')";
+    let files = format!("git rev-parse {saved}^@ | xargs -I@ git grep -h . @ -- first | sort");
+    assert_eq!(project.in_workspace(&files), "side\nstaged\n");
 }
 
 pub(crate) fn an_apply_keeps_what_only_the_directory_has(home: &Path) {
@@ -277,6 +315,7 @@ pub(crate) fn the_history_of_a_nested_repository_is_saved(home: &Path) {
         write() { echo $1 > file; git add file; git commit -qm $1; }
         git init -qb main /tmp/library; cd /tmp/library; write old; write upstream
         git clone -q --depth 1 file:///tmp/library /workspace/clone; cd /workspace/clone
+        git remote set-url origin https://git.example.test/library
         git checkout -qb fix; write fix; git checkout -q main
         git init -qb main '../my app'; cd '../my app'; write one; write two
         git checkout -qb side; write side; git checkout -q main; echo stash > file; git stash -q"#,
@@ -456,7 +495,7 @@ pub(crate) fn an_interrupted_run_keeps_and_names_its_work(home: &Path) {
         let said = String::from_utf8(output.stderr).unwrap();
         assert_eq!(output.status.code(), Some(code), "{said}");
         assert_has(&said, "the work is on the branch space/");
-        let branch = &said[said.find("space/").unwrap()..][..14];
+        let branch = branch_in(&said);
         assert_eq!(project.sh(&format!("git show {branch}:made")), format!("{code}\n"));
         assert_eq!(project.expect("workspace ls --json", 0).0, "[]\n");
     }
@@ -472,7 +511,7 @@ pub(crate) fn a_killed_run_has_named_the_branch_that_gets_its_work(home: &Path) 
         meanwhile();
         run.kill().unwrap();
         let said = String::from_utf8(run.wait_with_output().unwrap().stderr).unwrap();
-        said[said.find("space/").expect(&said)..][..14].to_owned()
+        branch_in(&said).to_owned()
     };
     let branch = kill_run("echo work > made", &|| ());
     until(|| (project.expect("workspace ls --json", 0).0 == "[]\n").then_some(()));

@@ -42,19 +42,6 @@ impl Lifecycle {
         self.settle(&entry.lock().await).await
     }
 
-    /// Removes an ephemeral sandbox whose last handle has gone, perhaps with its program.
-    pub(crate) async fn remove_abandoned(
-        self: &Arc<Self>,
-        entry: &Arc<SandboxEntry>,
-    ) -> Result<()> {
-        self.remove(entry).await?;
-        if let Err(error) = self.checkouts.keep_abandoned_work(entry).await {
-            self.sandboxes.emit_failure(entry, error.during("its work stays in its workspace"));
-        }
-        self.checkouts.remove_owned_workspace(entry).await;
-        Ok(())
-    }
-
     /// Saves the checkout's unsaved changes and kills the VM, without deleting the VM's files.
     async fn kill_vm(&self, entry: &SandboxEntry) {
         if has_unsaved_work(entry) && self.checkouts.try_save_finally(entry).await {
@@ -104,7 +91,10 @@ impl Lifecycle {
             let kept = self.keep_disk(&lock.entry).await;
             kept.map_err(|error| error.during("cannot keep the disk that has its unsaved work"))?;
         }
-        self.destroy(lock).await
+        self.checkouts.keep_owned_work(&lock.entry).await;
+        self.destroy(lock).await?;
+        self.checkouts.remove_owned_workspace(&lock.entry).await;
+        Ok(())
     }
 
     async fn keep_disk(&self, entry: &SandboxEntry) -> Result<()> {
@@ -196,7 +186,6 @@ impl Lifecycle {
                 error.during(format!("{sandbox} is removed, but its saved work cannot be read"))
             })?,
         };
-        self.checkouts.remove_owned_workspace(&entry).await;
         Ok(RemovedFields { pending, disk: entry.state().checkout.kept_disk }.build())
     }
 }

@@ -144,6 +144,8 @@ pub(crate) struct CheckoutState {
     pub(crate) outcomes: Vec<(Commit, Result<Submission>)>,
     /// The work that was last put on a branch.
     pub(crate) on_branch: Option<Commit>,
+    /// The head of that branch, if it is in the repository that the workspace was taken from.
+    pub(crate) in_directory: Option<Commit>,
     /// The checkpoint of its disk, if it was removed with work that could not be saved.
     pub(crate) kept_disk: Option<CheckpointId>,
 }

@@ -283,19 +283,29 @@ other_worktrees() {
     ); done
 }
 
+# Takes Git's options. Prints the arguments for `rev-list` that name the branches of each remote
+# outside the sandbox. A remote within it goes when the sandbox does.
+outside_remotes='git "$@" config --get-regexp "^remote\..*\.url$" | while read -r key url; do
+    case $url in
+    file:* | /* | .* | *[/@]localhost[:/]* | localhost:* | *[/@]127.*) ;;
+    *:*) key=${key#remote.}; echo "--remotes=${key%.url}" ;;
+    esac
+done'
+
 # Prints the id and the name of each branch, tag, stash and worktree that is not saved with HEAD.
 # A workspace that was taken from a directory may go with its sandbox, so what is pushed to it counts too.
 other_branches() {
+    remotes=$(sh -c "$outside_remotes")
     case $(git config space.checkout) in
     *', taken as '*) pushed=refs/remotes/origin safe=$(git config space.checkout | sed 's/.* //') ;;
-    *) pushed= safe=--remotes ;;
+    *) pushed= safe=$remotes ;;
     esac
     worktrees=$(other_worktrees)
-    tagged=$(git rev-list --simplify-by-decoration --tags --not --remotes $head)
+    tagged=$(git rev-list --simplify-by-decoration --tags --not $remotes $head)
     {
         [ -z "$worktrees" ] || echo "$worktrees"
         [ -z "$tagged" ] || git log --no-walk --format='%H %D' $tagged
-        git for-each-ref --format='%(objectname) %(refname:short)' refs/heads $pushed
+        git for-each-ref --format='%(objectname) %(refname:short)' refs/heads refs/notes $pushed
         [ ! -e .git/logs/refs/stash ] || git log --walk-reflogs --format='%H %gd' refs/stash
         cat .git/rebase-*/autostash .git/MERGE_AUTOSTASH 2> /dev/null | sed 's/$/ autostash/'
     } | while read -r id name; do
@@ -314,9 +324,10 @@ for it; do
     inner() { git --git-dir="./$it/.git" "$@"; }
     common=$(inner rev-parse --git-common-dir 2> /dev/null) && ! [ "$common" -ef .git ] || continue
     known=$(git rev-parse --quiet --verify "$theirs:$it") || :
+    remotes=$(sh -c "$outside_remotes" - --git-dir="./$it/.git")
     elsewhere=$(inner for-each-ref --count=1 refs/remotes; inner rev-parse --is-shallow-repository)
     inner for-each-ref > /dev/null && commits=$(inner log --ignore-missing --simplify-by-decoration \
-        --format="%H %D" HEAD --branches --tags --not --remotes $known --) ||
+        --format="%H %D" HEAD --branches --tags --not $remotes $known --) ||
         { printf "the history of %s cannot be read, so repair or delete it\n" "$it" >&2; exit 255; }
     tips=$(printf "%s\n" "$commits" | grep " ." || :
         [ ! -e "$common/logs/refs/stash" ] || inner log --walk-reflogs --format="%H %gd" refs/stash --)
@@ -332,9 +343,20 @@ for it; do
 done'
 
 nested_branches() {
-    export theirs
+    export theirs outside_remotes
     { git ls-tree -r -d -z --name-only "$tree"; printf '%s\n' "$nested" | tr '\n' '\0'; } |
         xargs -0 -r sh -ec "$copy_nested" -
+}
+
+# Takes the tree of the index. Prints a commit of it if it has content that neither HEAD nor a file has.
+only_staged() {
+    [ -n "$1" ] && [ "$1" != "$head_tree" ] && [ "$1" != "$tree" ] || return 0
+    for other in "${head_tree:-$(git hash-object -t tree /dev/null)}" "$tree"; do
+        git diff-tree -r --name-only --ignore-submodules --diff-filter=d "$other" "$1"
+    done | sort | uniq -d | grep -q . || return 0
+    id=$(GIT_AUTHOR_DATE='@1 +0000' GIT_COMMITTER_DATE='@1 +0000' \
+        git commit-tree --no-gpg-sign ${head:+-p "$head"} -m 'Staged changes' "$1")
+    echo "$id the index"
 }
 
 # Sets `head`, `head_tree`, `tree` with all the files, `others` and `unread`. The index stays as it is.
@@ -346,12 +368,14 @@ read_work() {
     # After a crash, a process of the same id may have left them.
     rm -f "$GIT_INDEX_FILE" "$GIT_INDEX_FILE.lock"
     [ ! -e .git/index ] || cp -p .git/index "$GIT_INDEX_FILE"
+    # An index with conflicts has no tree.
+    staged=$(git write-tree 2> /dev/null) || staged=
     distrust_index
     stage
     read_head
     tree=$(git write-tree)
     inner=$(nested_branches)
-    others=$(other_branches; [ -z "$inner" ] || printf '%s\n' "$inner" | sort -u)
+    others=$(other_branches; only_staged "$staged"; [ -z "$inner" ] || printf '%s\n' "$inner" | sort -u)
 }
 
 case $verb in
@@ -466,7 +490,7 @@ detached)
     read_work
     refuse "its checkout of $argument was imported with no workspace, and has" "$({
         git diff-tree -r --name-only "${head_tree:-$(git hash-object -t tree /dev/null)}" "$tree"
-        [ -z "$head" ] || git log --format='the commit %h %s' "$head" --not --remotes=origin --
+        [ -z "$head" ] || git log --format='the commit %h %s' "$head" --not $(sh -c "$outside_remotes") --
         [ -z "$others" ] || printf '%s\n' "$others" | cut -d ' ' -f 2-
         [ -z "$unread" ] || printf '%s\n' "$unread"
     } 2>&1 | head -n 20)"

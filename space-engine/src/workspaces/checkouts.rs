@@ -279,28 +279,44 @@ impl Checkouts {
         }
     }
 
-    /// Puts saved work on a new branch, and returns the repository that has that: the one that the
-    /// workspace was taken from if it can, and else the workspace.
+    /// Whether saved work has anything new, if only commits that undo each other.
+    pub(crate) async fn is_new(
+        &self,
+        entry: &SandboxEntry,
+        repository: &Repository,
+        work: &Commit,
+    ) -> Result<bool> {
+        let base = self.base(entry, repository, work).await?;
+        Ok(repository.count_changes(&base, work).await? > 0
+            || !repository.contains(&base, work).await?)
+    }
+
+    /// Puts saved work on a new branch if it has anything new. Returns the repository that has the
+    /// branch: the one that the workspace was taken from if it can, and else the workspace.
     pub(crate) async fn put_on_branch(
         &self,
         entry: &SandboxEntry,
         work: Commit,
         branch: &Branch,
-    ) -> Result<PathBuf> {
+    ) -> Result<Option<PathBuf>> {
         let repository = self.repository(entry).await?;
+        if !self.is_new(entry, &repository, &work).await? {
+            return Ok(None);
+        }
         let workspace = self.workspaces.record(&entry.namespace, &checkout_of(entry)?.workspace)?;
         let mut place = repository.path().to_owned();
         if let Some((path, taken)) = &workspace.directory
-            && let Some(work) =
+            && let Some(head) =
                 repository.without_included(taken, &work, &workspace.included).await?
-            && Directory::open(path).await?.leave(&repository, &work, branch).await?
+            && Directory::open(path).await?.leave(&repository, &head, branch).await?
         {
             place.clone_from(path);
+            entry.state().checkout.in_directory = Some(head);
         } else {
             repository.add_branch(branch, &work).await?;
         }
         entry.state().checkout.on_branch = Some(work);
-        Ok(place)
+        Ok(Some(place))
     }
 
     /// Its saved work, if any of that is neither applied nor submitted.

@@ -1,7 +1,7 @@
 //! A workspace that was taken from a directory for one sandbox, and goes with that sandbox.
 
 use space_api::types::event;
-use space_core::{ErrorKind, Name, Result, git::Branch};
+use space_core::{Error, ErrorKind, Name};
 
 use super::Checkouts;
 use crate::sandboxes::SandboxEntry;
@@ -11,39 +11,38 @@ fn owned_workspace(entry: &SandboxEntry) -> Option<Name> {
     checkout.owns_workspace.then_some(checkout.workspace)
 }
 
-fn work_branch(entry: &SandboxEntry) -> Result<Branch> {
-    entry.id.work_branch().parse()
-}
-
 impl Checkouts {
-    /// Puts the work of a sandbox that went with its last handle on a branch, as nobody is left to.
-    pub(crate) async fn keep_abandoned_work(&self, entry: &SandboxEntry) -> Result<()> {
+    /// Puts the saved work of a sandbox that is being removed on a branch, unless its owner has.
+    pub(crate) async fn keep_owned_work(&self, entry: &SandboxEntry) {
         if owned_workspace(entry).is_none() || entry.state().checkout.on_branch.is_some() {
-            return Ok(());
+            return;
         }
-        let pending = match self.pending_work(entry).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => None,
-            pending => pending?,
+        let keep = async {
+            let repository = self.repository(entry).await?;
+            let Some(work) = repository.saved_work(entry.id).await? else { return Ok(()) };
+            let branch = entry.id.work_branch().parse()?;
+            if let Some(place) = self.put_on_branch(entry, work, &branch).await? {
+                let notice = format!("the work is on the branch {branch} of {}", place.display());
+                self.sandboxes.emit(entry, event::notice(notice));
+            }
+            Ok::<_, Error>(())
         };
-        if let Some(pending) = pending.filter(|it| it.files > 0) {
-            let branch = work_branch(entry)?;
-            let place = self.put_on_branch(entry, pending.commit, &branch).await?;
-            let notice = format!("the work is on the branch {branch} of {}", place.display());
-            self.sandboxes.emit(entry, event::notice(notice));
+        if let Err(error) = keep.await {
+            self.sandboxes.emit_failure(entry, error.during("its work stays in its workspace"));
         }
-        Ok(())
     }
 
     /// Removes the workspace that a removed sandbox owned, unless it has the only copy of any work.
     pub(crate) async fn remove_owned_workspace(&self, entry: &SandboxEntry) {
         let Some(workspace) = owned_workspace(entry) else { return };
         let remove = async {
-            let repository = self.repository(entry).await?;
+            let Some((_, taken)) = self.directory(entry)? else { return Ok(()) };
+            let mut in_directory = vec![taken];
+            in_directory.extend(entry.state().checkout.in_directory.clone());
             let has_kept_disk = entry.state().checkout.kept_disk.is_some();
             let is_needed = has_kept_disk
                 || self.pending_work(entry).await?.is_some()
-                || repository.has_work_of_others(entry.id).await?
-                || self.has_new_branch(entry).await?;
+                || self.repository(entry).await?.has_more_than(&in_directory, entry.id).await?;
             match is_needed {
                 true => Ok(()),
                 false => self.workspaces.remove(&entry.namespace, &workspace).await,
@@ -55,13 +54,5 @@ impl Checkouts {
             Err(error) => self.sandboxes.emit_failure(entry, error.during("its workspace stays")),
             Ok(()) => {}
         }
-    }
-
-    /// Whether the workspace has the branch that the sandbox's work was put on.
-    async fn has_new_branch(&self, entry: &SandboxEntry) -> Result<bool> {
-        let Some(work) = entry.state().checkout.on_branch.clone() else { return Ok(false) };
-        let mut branches = self.repository(entry).await?.branches().await?;
-        branches.remove(&super::checkout_of(entry)?.branch);
-        Ok(branches.values().any(|head| *head == work))
     }
 }
