@@ -251,16 +251,21 @@ pub(crate) fn what_only_the_index_or_a_remote_in_the_sandbox_has_is_saved(home: 
     project.expect("create git --name d --workspace .", 0);
     project.exec(
         "d",
-        "git checkout -qb side; echo side > first; git commit -qam side; git checkout -q main
+        r#"git config --global user.name a; git config --global user.email a@example.test
+        stage() { echo $1 > mark; git add mark; echo other > mark; }
+        git checkout -qb side; echo side | tee first > mark; git add -A; git commit -qm side
         git init -q --bare /tmp/near; git remote add near /tmp/near; git push -q near side
-        echo staged > first; git add first; git restore --source HEAD first; git init -q app
-        git -C app -c user.name=a -c user.email=a@example.test commit -q --allow-empty -m app
-        git add app 2> /dev/null",
+        git checkout -q main; git branch -qD side; git tag -am 'release notes' v1
+        git worktree add -q --detach /tmp/tree; (cd /tmp/tree; stage worktree)
+        git checkout -qb theirs; echo 1 > first; git commit -qam 1; git checkout -q main
+        echo 2 > first; git commit -qam 2; git merge -q theirs > /dev/null || stage conflict
+        git init -q app; cd app; git commit -q --allow-empty -m app; stage nested"#,
     );
     assert_has(&project.expect("rm d", 0).1, "other branches and stashes are saved");
-    let saved = "$(git for-each-ref --format='%(refname)' 'refs/space/*/branches')";
-    let files = format!("git rev-parse {saved}^@ | xargs -I@ git grep -h . @ -- first | sort");
-    assert_eq!(project.in_workspace(&files), "side\nstaged\n");
+    let saved = "git rev-parse $(git for-each-ref --format='%(refname)^@' 'refs/space/*/branches')";
+    let marks = project.in_workspace(&format!("git grep -h . $({saved}) -- mark | sort | xargs"));
+    assert_eq!(marks, "conflict nested other side worktree\n");
+    assert_has(&project.in_workspace(&format!("git show -s $({saved})")), "release notes");
 }
 
 pub(crate) fn an_apply_keeps_what_only_the_directory_has(home: &Path) {

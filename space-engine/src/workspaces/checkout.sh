@@ -263,12 +263,43 @@ distrust_index() {
     done
 }
 
+# Takes a worktree. Prints a commit of its index if that has content which neither HEAD nor a file has.
+# The same index gives the same one.
+only_staged='unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
+cd "$1"
+list="git diff --name-only --no-renames --ignore-submodules"
+staged=$($list --cached --diff-filter=du 2> /dev/null) && [ -n "$staged" ] || exit 0
+index=$(git rev-parse --absolute-git-dir)/index
+export GIT_INDEX_FILE="$index.space" GIT_AUTHOR_DATE="@1 +0000" GIT_COMMITTER_DATE="@1 +0000"
+trap "rm -f \"\$GIT_INDEX_FILE\"" EXIT
+rm -f "$GIT_INDEX_FILE.lock"
+cp -p "$index" "$GIT_INDEX_FILE"
+# An index with conflicts has no tree.
+$list -z --diff-filter=U | git update-index -z --force-remove --stdin
+{ printf "%s\n" "$staged"; $list; } | sort | uniq -d | grep -q . || exit 0
+head=$(git rev-parse --quiet --verify HEAD) || :
+! tree=$(git write-tree 2> /dev/null) ||
+    echo "$(git commit-tree --no-gpg-sign ${head:+-p "$head"} -m "Staged changes" "$tree") the index"'
+
+# Prints a commit with the text of each annotated tag that was made here, and the name of that tag.
+own_tags() (
+    export GIT_AUTHOR_DATE='@1 +0000' GIT_COMMITTER_DATE='@1 +0000'
+    git for-each-ref --format='%(*objecttype) %(refname:strip=2) %(taggeremail)' refs/tags |
+        while read -r type name tagger; do
+            [ "$type" = commit ] && [ "$tagger" = "<${own:=$(git config user.email)}>" ] || continue
+            tag=refs/tags/$name
+            id=$(git cat-file tag "$tag" | git commit-tree --no-gpg-sign -p "$tag^{commit}" "$tag^{tree}")
+            echo "$id the tag $name"
+        done
+)
+
 # Prints a commit of the files of each linked worktree, and its path. The same files give the same one.
 other_worktrees() {
     [ -d .git/worktrees ] || return 0
     git worktree list --porcelain | sed -n '2,$s/^worktree //p' | while read -r path; do (
         [ -e "$path/.git" ] || exit 0
         unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
+        sh -ec "$only_staged" - "$path" | sed 's/$/ of a worktree/'
         cd "$path"
         index=$(git rev-parse --absolute-git-dir)/index
         export GIT_INDEX_FILE="$index.space" GIT_AUTHOR_DATE='@1 +0000' GIT_COMMITTER_DATE='@1 +0000'
@@ -301,9 +332,11 @@ other_branches() {
     *) pushed= safe=$remotes ;;
     esac
     worktrees=$(other_worktrees)
-    tagged=$(git rev-list --simplify-by-decoration --tags --not $remotes $head)
+    tagged=$(git rev-list --simplify-by-decoration --tags --remotes --not $remotes $head)
     {
         [ -z "$worktrees" ] || echo "$worktrees"
+        sh -ec "$only_staged" - .
+        own_tags
         [ -z "$tagged" ] || git log --no-walk --format='%H %D' $tagged
         git for-each-ref --format='%(objectname) %(refname:short)' refs/heads refs/notes $pushed
         [ ! -e .git/logs/refs/stash ] || git log --walk-reflogs --format='%H %gd' refs/stash
@@ -327,9 +360,11 @@ for it; do
     remotes=$(sh -c "$outside_remotes" - --git-dir="./$it/.git")
     elsewhere=$(inner for-each-ref --count=1 refs/remotes; inner rev-parse --is-shallow-repository)
     inner for-each-ref > /dev/null && commits=$(inner log --ignore-missing --simplify-by-decoration \
-        --format="%H %D" HEAD --branches --tags --not $remotes $known --) ||
+        --format="%H %D" HEAD --branches --tags --remotes --not $remotes $known --) ||
         { printf "the history of %s cannot be read, so repair or delete it\n" "$it" >&2; exit 255; }
     tips=$(printf "%s\n" "$commits" | grep " ." || :
+        inner for-each-ref --format="%(objectname) %(refname:short)" refs/notes
+        sh -ec "$only_staged" - "./$it"
         [ ! -e "$common/logs/refs/stash" ] || inner log --walk-reflogs --format="%H %gd" refs/stash --)
     [ -z "$tips" ] || printf "%s\n" "$tips" | while read -r id name; do
         [ "$elsewhere" = false ] || id=$(inner log -1 --format=%B "$id" -- |
@@ -343,20 +378,9 @@ for it; do
 done'
 
 nested_branches() {
-    export theirs outside_remotes
+    export theirs outside_remotes only_staged
     { git ls-tree -r -d -z --name-only "$tree"; printf '%s\n' "$nested" | tr '\n' '\0'; } |
         xargs -0 -r sh -ec "$copy_nested" -
-}
-
-# Takes the tree of the index. Prints a commit of it if it has content that neither HEAD nor a file has.
-only_staged() {
-    [ -n "$1" ] && [ "$1" != "$head_tree" ] && [ "$1" != "$tree" ] || return 0
-    for other in "${head_tree:-$(git hash-object -t tree /dev/null)}" "$tree"; do
-        git diff-tree -r --name-only --ignore-submodules --diff-filter=d "$other" "$1"
-    done | sort | uniq -d | grep -q . || return 0
-    id=$(GIT_AUTHOR_DATE='@1 +0000' GIT_COMMITTER_DATE='@1 +0000' \
-        git commit-tree --no-gpg-sign ${head:+-p "$head"} -m 'Staged changes' "$1")
-    echo "$id the index"
 }
 
 # Sets `head`, `head_tree`, `tree` with all the files, `others` and `unread`. The index stays as it is.
@@ -368,14 +392,12 @@ read_work() {
     # After a crash, a process of the same id may have left them.
     rm -f "$GIT_INDEX_FILE" "$GIT_INDEX_FILE.lock"
     [ ! -e .git/index ] || cp -p .git/index "$GIT_INDEX_FILE"
-    # An index with conflicts has no tree.
-    staged=$(git write-tree 2> /dev/null) || staged=
     distrust_index
     stage
     read_head
     tree=$(git write-tree)
     inner=$(nested_branches)
-    others=$(other_branches; only_staged "$staged"; [ -z "$inner" ] || printf '%s\n' "$inner" | sort -u)
+    others=$(other_branches; [ -z "$inner" ] || printf '%s\n' "$inner" | sort -u)
 }
 
 case $verb in
