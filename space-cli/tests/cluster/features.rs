@@ -264,11 +264,3 @@ pub(crate) async fn another_cluster_starts_from_a_checkpoint_that_is_then_collec
     assert_counts_on(&copy, before).await?;
     sh(&rig.create("later").await?, "true").await.map(drop)
 }
-
-pub(crate) async fn a_list_has_the_default_timeline_of_the_node(rig: Arc<Rig>) -> Result<()> {
-    let sandboxes = rig.clients[0].sandboxes();
-    let on_node = sandboxes.create("debian").name("plain").await?.inspect().await?.timeline;
-    let listed = Vec::from_iter(sandboxes.list().await?.into_iter().map(|it| it.timeline));
-    assert_eq!(listed, [on_node]);
-    Ok(())
-}

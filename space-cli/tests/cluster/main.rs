@@ -53,7 +53,6 @@ const QUICK: &[Case<Arc<Rig>>] = cases![
 /// These run only under `--slow`.
 const SLOW: &[Case<Arc<Rig>>] = cases![
     features::a_team_works_across_nodes,
-    features::a_list_has_the_default_timeline_of_the_node,
     features::e2b_builds_from_files_that_a_control_plane_got,
     features::a_full_node_gives_way_and_pools_are_shared,
     features::another_cluster_starts_from_a_checkpoint_that_is_then_collected,

@@ -44,7 +44,9 @@ async fn an_image_needs_no_shell(fixture: Fixture) -> Result<()> {
 }
 
 /// Each create is from a new lookup of the tag.
-async fn create_from_a_registry(fixture: Fixture, count: usize) -> Result<()> {
+#[apply(vm_test!)]
+async fn a_tag_is_fetched_once_and_outlasts_its_registry(fixture: Fixture) -> Result<()> {
+    let count = if std::env::var_os("SPACE_TEST_SLOW").is_some() { 100 } else { 2 };
     let mut registry = Registry::start(true).unwrap();
     let layout = std::env::var("SPACE_TEST_OCI").unwrap();
     registry.push(&format!("oci:{layout}:python"), "app:1").unwrap();
@@ -69,15 +71,4 @@ async fn create_from_a_registry(fixture: Fixture, count: usize) -> Result<()> {
     assert_eq!(sh(&sandbox, "echo stored").await?, "stored");
     assert_eq!(create().pull(PullPolicy::Missing).await?.take_notices().await?, [""; 0]);
     Ok(())
-}
-
-#[apply(vm_test!)]
-async fn a_tag_is_fetched_once_and_outlasts_its_registry(fixture: Fixture) -> Result<()> {
-    create_from_a_registry(fixture, 2).await
-}
-
-#[apply(vm_test!)]
-#[needs(Time)]
-async fn a_hundred_creates_get_one_manifest(fixture: Fixture) -> Result<()> {
-    create_from_a_registry(fixture, 100).await
 }
