@@ -140,6 +140,26 @@ fn a_recall_ends_only_what_was_lent() {
 }
 
 #[test]
+fn a_greeting_that_is_dropped_or_answered_late_is_made_good() {
+    for (dropped, delay) in [(68, 0), (0, 5)] {
+        run(async {
+            let (host_end, mut near) = duplex(1 << 20);
+            tokio::spawn(async move {
+                near.read_exact(&mut vec![0; dropped]).await?;
+                tokio::time::sleep(Duration::from_secs(delay)).await;
+                let guest = echoing_guest();
+                let mut far = brittle(&guest, u64::MAX, u64::MAX);
+                tokio::io::copy_bidirectional(&mut near, &mut far).await
+            });
+            let link = Link::start(host_end).await.unwrap();
+            let channel = link.channel().clone();
+            tokio::spawn(link.run());
+            assert_eq!(echo(&channel, b"heard").await.unwrap(), b"heard");
+        });
+    }
+}
+
+#[test]
 fn a_new_session_ends_the_old_one() {
     run(async {
         let guest = echoing_guest();

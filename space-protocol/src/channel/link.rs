@@ -1,6 +1,15 @@
 //! Carries a session over a transport: the handshake on each side, then frames both ways.
 
-use std::{convert::Infallible, future::poll_fn, io, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    future::poll_fn,
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytes::BytesMut;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -14,6 +23,8 @@ use super::{
 
 /// How long the host waits for an answer before it assumes that the guest is inside a frame.
 const FILLER_DELAY: Duration = Duration::from_millis(50);
+/// How long it then waits before it greets again. Each later wait is twice the last.
+const FIRST_REPEAT: Duration = Duration::from_millis(500);
 
 /// Why a link ended, or did not begin.
 #[derive(Debug, thiserror::Error)]
@@ -89,29 +100,42 @@ async fn greet<T: AsyncRead + AsyncWrite + Unpin>(
     session: u64,
     received: u64,
 ) -> Result<(Greeting, BytesMut), LinkError> {
-    let nonce = random()?;
-    let hello =
-        Greeting { version: VERSION, capabilities: CAPABILITIES, nonce, session, received, tag: 0 };
+    // Only the answer to the latest greeting counts, as the guest starts over at each.
+    let latest = AtomicU64::new(0);
+    let hello = || {
+        let nonce = random()?;
+        latest.store(nonce, Relaxed);
+        let capabilities = CAPABILITIES;
+        io::Result::Ok(
+            Greeting { version: VERSION, capabilities, nonce, session, received, tag: 0 }.encode(),
+        )
+    };
     let (mut reader, mut writer) = tokio::io::split(transport);
     let mut input = BytesMut::new();
     let speak = async {
-        writer.write_all(&hello.encode()).await?;
+        writer.write_all(&hello()?).await?;
         // A guest that was saved inside a frame takes the greeting for the rest of it. Filler
         // completes that frame, whose tag is then wrong, and the guest looks at the bytes again.
         tokio::time::sleep(FILLER_DELAY).await;
         writer.write_all(&vec![0; MAX_FRAME]).await?;
-        std::future::pending::<io::Result<Infallible>>().await
+        // A guest that has just been restored can read a greeting from its serial port and drop it.
+        let mut delay = FIRST_REPEAT;
+        loop {
+            tokio::time::sleep(delay).await;
+            writer.write_all(&hello()?).await?;
+            delay = delay.saturating_mul(2);
+        }
     };
     let listen = async {
         loop {
             let answer = next_greeting(&mut reader, &mut input).await?;
-            if answer.nonce == nonce {
+            if answer.nonce == latest.load(Relaxed) {
                 return io::Result::Ok(answer);
             }
         }
     };
     let answer = tokio::select! {
-        Err(error) = speak => return Err(error.into()),
+        Err::<Infallible, io::Error>(error) = speak => return Err(error.into()),
         answer = listen => answer?,
     };
     match answer.version {
