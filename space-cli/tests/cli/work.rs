@@ -529,7 +529,7 @@ pub(crate) fn a_killed_run_has_named_the_branch_that_gets_its_work(home: &Path) 
         project.exec("fork", "echo fork > made");
         project.expect("rm fork", 0);
     });
-    until(|| (project.sh(&format!("git branch --list {branch}")) != "").then_some(()));
+    until(|| (!project.sh(&format!("git branch --list {branch}")).is_empty()).then_some(()));
     project.expect("shutdown", 0);
     let saved =
         "git for-each-ref --format='%(refname):made' 'refs/space/*/saved' | xargs git show | sort";
