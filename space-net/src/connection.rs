@@ -1,15 +1,24 @@
 //! Handles one guest connection: either tunnels it unchanged or intercepts it as HTTP.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    io,
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
+use futures::StreamExt;
 use hyper::StatusCode;
 use space_core::{
     Attempt, Transport,
     judge::{self, Effect},
+    lock,
 };
-use tokio::time::timeout;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    time::timeout,
+};
 use tokio_rustls::TlsAcceptor;
-use tokio_util::io::{InspectReader, InspectWriter};
+use tokio_util::io::{InspectReader, InspectWriter, ReaderStream, StreamReader};
 
 use crate::{
     Authority, Gate, MAX_CONNECTIONS,
@@ -18,7 +27,7 @@ use crate::{
     http,
     permit::{ConnectionGuard, OutboundRequest, Permit},
     refusal::Refusal,
-    sniff::{Client, Protocol},
+    sniff::{Client, Opening, Protocol},
 };
 
 const BUFFER: usize = 128 << 10;
@@ -143,7 +152,7 @@ impl Connection {
         is_web: bool,
     ) {
         self.attempt.tls = true;
-        self.guard.is_tls.store(true, std::sync::atomic::Ordering::Relaxed);
+        self.guard.is_tls.store(true, Relaxed);
         let other_name = name.filter(|name| judge::host(name).as_ref() != Some(&self.attempt.host));
         let mut fault = other_name.as_ref().map(|name| {
             let reason = format!("it connected to {} and its TLS names {name}", self.attempt.host);
@@ -160,7 +169,9 @@ impl Connection {
         };
         if fault.is_none() && is_passthrough {
             match self.take_tunnel().await {
-                Ok(tunnel) => return self.relay(tunnel).await,
+                Ok((_permit, Socket { stream, room: _room })) => {
+                    return relay(&self.guard.gate, self.client, stream).await;
+                }
                 // A range in a rule may have matched, and each request may still be allowed.
                 Err(_)
                     if offers_http != Some(false)
@@ -205,24 +216,46 @@ impl Connection {
         }
     }
 
+    /// Relays a protocol that is neither TLS nor HTTP. A client can disguise those, as by sending its
+    /// first line in pieces, so the server's first bytes are judged too before the client gets them.
     async fn pass(mut self) {
-        match self.take_tunnel().await {
-            Ok(tunnel) => self.relay(tunnel).await,
-            Err(refusal) => self.refuse(&refusal),
-        }
-    }
-
-    async fn relay(mut self, (_permit, Socket { stream, room: _room }): (Arc<Permit>, Socket)) {
-        let touch = |_: &[u8]| self.guard.gate.touch();
-        let mut server = InspectWriter::new(InspectReader::new(stream, touch), touch);
-        let _ =
-            tokio::io::copy_bidirectional_with_sizes(&mut server, &mut self.client, BUFFER, BUFFER)
-                .await;
+        let (permit, Socket { stream, room: _room }) = match self.take_tunnel().await {
+            Ok(tunnel) => tunnel,
+            Err(refusal) => return self.refuse(&refusal),
+        };
+        let Self { guard, attempt, client, .. } = self;
+        let opening = Mutex::new(Opening::default());
+        let client = InspectReader::new(client, |bytes: &[u8]| lock(&opening).extend(bytes));
+        let (answers, server) = tokio::io::split(stream);
+        let answers =
+            ReaderStream::with_capacity(answers, BUFFER).enumerate().map(|(at, bytes)| {
+                let bytes = bytes?;
+                if at == 0 && lock(&opening).is_answered_by_web_server(&bytes) {
+                    guard.is_web.store(true, Relaxed);
+                    guard.check(&permit).map_err(|refusal| {
+                        guard.gate.refuse(&attempt, &refusal);
+                        io::ErrorKind::PermissionDenied
+                    })?;
+                }
+                io::Result::Ok(bytes)
+            });
+        relay(&guard.gate, client, tokio::io::join(StreamReader::new(answers), server)).await;
     }
 
     fn refuse(&self, refusal: &Refusal) {
         self.guard.gate.refuse(&self.attempt, refusal);
     }
+}
+
+async fn relay(
+    gate: &Gate,
+    mut client: impl AsyncRead + AsyncWrite + Unpin,
+    server: impl AsyncRead + AsyncWrite + Unpin,
+) {
+    let touch = |_: &[u8]| gate.touch();
+    let mut server = InspectWriter::new(InspectReader::new(server, touch), touch);
+    let _ =
+        tokio::io::copy_bidirectional_with_sizes(&mut server, &mut client, BUFFER, BUFFER).await;
 }
 
 async fn tunnel(guard: &ConnectionGuard, attempt: &Attempt) -> Tunnel {

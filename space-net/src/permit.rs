@@ -33,6 +33,8 @@ pub(crate) struct ConnectionGuard {
     pub(crate) target: Endpoint,
     /// Whether the client has turned out to speak TLS.
     pub(crate) is_tls: AtomicBool,
+    /// Whether a web server has answered what did not look like HTTP or TLS.
+    pub(crate) is_web: AtomicBool,
     destination: OnceCell<Destination>,
     permits: Mutex<Vec<Weak<Permit>>>,
 }
@@ -85,6 +87,7 @@ impl ConnectionGuard {
             gate,
             target,
             is_tls: false.into(),
+            is_web: false.into(),
             destination: OnceCell::new(),
             permits: Mutex::default(),
         }
@@ -167,7 +170,7 @@ impl ConnectionGuard {
             .map_err(Refusal::forbidden)
     }
 
-    fn check(&self, Permit { outbound, approved, .. }: &Permit) -> Result<(), Refusal> {
+    pub(crate) fn check(&self, Permit { outbound, approved, .. }: &Permit) -> Result<(), Refusal> {
         let rules = self.gate.rules();
         let question = self.question(outbound.call.as_ref());
         match rules.verdict(question) {
@@ -185,7 +188,8 @@ impl ConnectionGuard {
             }
             _ => {}
         }
-        let may_echo = match outbound.call.is_some() || self.is_tls.load(Relaxed) {
+        let is_web = self.is_tls.load(Relaxed) || self.is_web.load(Relaxed);
+        let may_echo = match outbound.call.is_some() || is_web {
             true => rules.has_sent_to(question.host),
             false => rules.may_echo(question),
         };

@@ -28,6 +28,25 @@ pub(crate) enum Protocol {
     Other,
 }
 
+/// The first bytes that a client has sent, leaving out white space.
+#[derive(Debug, Default)]
+pub(crate) struct Opening(Vec<u8>);
+
+impl Opening {
+    pub(crate) fn extend(&mut self, bytes: &[u8]) {
+        let wanted = b"GET".len() - self.0.len();
+        self.0.extend(bytes.iter().filter(|byte| !byte.is_ascii_whitespace()).take(wanted));
+    }
+
+    /// Whether a server that begins with `answer` speaks HTTP or TLS.
+    pub(crate) fn is_answered_by_web_server(&self, answer: &[u8]) -> bool {
+        let is_http2_settings = matches!(answer, [0, _, _, 4, 0, 0, 0, 0, 0, ..]);
+        let is_tls_handshake = matches!(answer, [0x16, 3, _, _, _, 2, ..]);
+        // An answer in HTTP/0.9 has no head.
+        answer.starts_with(b"HTTP/") || is_http2_settings || is_tls_handshake || self.0 == b"GET"
+    }
+}
+
 pub(crate) struct Client {
     stream: Box<dyn Transport>,
     unread: BytesMut,
@@ -125,5 +144,26 @@ impl AsyncWrite for Client {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_web_server_is_told_from_other_servers() {
+        let is_web = |pieces: &[&[u8]], answer: &[u8]| {
+            let mut opening = Opening::default();
+            pieces.iter().for_each(|piece| opening.extend(piece));
+            opening.is_answered_by_web_server(answer)
+        };
+        assert!(is_web(&[b"PO", b"ST /"], b"HTTP/1.1 200 OK"));
+        assert!(is_web(&[b"\r\nG", b"ET /kept\r\n"], b"<html>"));
+        assert!(is_web(&[], b"\0\0\x12\x04\0\0\0\0\0"));
+        assert!(is_web(&[b"\x80\x2e\x01"], b"\x16\x03\x03\0\x51\x02"));
+        assert!(!is_web(&[b"SSH-2.0-client"], b"SSH-2.0-server"));
+        assert!(!is_web(&[b"*2\r\n$3\r\nGET\r\n"], b"$-1\r\n"));
+        assert!(!is_web(&[], b"\x4a\0\0\0\x0a8.0.36\0"));
     }
 }

@@ -256,6 +256,7 @@ pub(crate) fn what_only_the_index_or_a_remote_in_the_sandbox_has_is_saved(home: 
         git checkout -qb side; echo side | tee first > mark; git add -A; git commit -qm side
         git init -q --bare /tmp/near; git remote add near /tmp/near; git push -q near side
         git checkout -q main; git branch -qD side; git tag -am 'release notes' v1
+        git notes add -m 'a remark'
         git worktree add -q --detach /tmp/tree; (cd /tmp/tree; stage worktree)
         git checkout -qb theirs; echo 1 > first; git commit -qam 1; git checkout -q main
         echo 2 > first; git commit -qam 2; git merge -q theirs > /dev/null || stage conflict
@@ -266,6 +267,7 @@ pub(crate) fn what_only_the_index_or_a_remote_in_the_sandbox_has_is_saved(home: 
     let marks = project.in_workspace(&format!("git grep -h . $({saved}) -- mark | sort | xargs"));
     assert_eq!(marks, "conflict nested other side worktree\n");
     assert_has(&project.in_workspace(&format!("git show -s $({saved})")), "release notes");
+    assert_has(&project.in_workspace(&format!("git show $({saved})")), "+a remark");
 }
 
 pub(crate) fn an_apply_keeps_what_only_the_directory_has(home: &Path) {

@@ -261,6 +261,31 @@ async fn a_stored_fingerprint_masks_and_opens_tls() {
 }
 
 #[tokio::test]
+async fn no_disguised_http_to_another_port_of_that_host_gets_round_the_mask() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let rig = Rig::new(Policy::new().allow(Rule::host(API).port(443).port(8080))).await;
+    std::fs::write(rig.origin.directory().join("kept"), format!("<{TOKEN}>")).unwrap();
+    // The gateway reads no version in so long a line, and takes it for another protocol.
+    let fetch = async |method| {
+        let request = format!("{method} /files/kept?{} HTTP/1.0\r\n\r\n", "a".repeat(50_000));
+        let mut stream = rig.connect(API, 8080);
+        stream.write_all(request.as_bytes()).await.unwrap();
+        let mut answer = Vec::new();
+        let _ = stream.read_to_end(&mut answer).await;
+        String::from_utf8(answer).unwrap()
+    };
+    assert!(fetch("GET").await.contains(TOKEN));
+
+    rig.gate.masks().absorb(&serde_json::from_str(STORED).unwrap());
+    for method in ["GET", "HEAD"] {
+        assert_eq!(fetch(method).await, "");
+        let (_, reason) = rig.last().await;
+        assert!(reason.contains("could echo it unmasked"), "{reason}");
+    }
+}
+
+#[tokio::test]
 async fn no_tls_to_another_port_of_that_host_gets_round_the_mask() {
     let rig = Rig::new(Policy::new().allow(Rule::host(API).port(443).port(8443))).await;
     std::fs::write(rig.origin.directory().join("kept"), format!("<{TOKEN}>")).unwrap();
