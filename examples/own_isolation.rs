@@ -5,7 +5,6 @@
 //! Python, such as `python:3.12-slim`.
 
 use std::{
-    fs::File,
     io,
     path::PathBuf,
     sync::{Arc, Mutex},
@@ -16,7 +15,7 @@ use space_sandbox::{
     Error, ErrorKind, IsolationInfo, IsolationLevel, Result, Runtime, Size, Wall, async_trait,
     backend::{
         Adopt, Isolation, Launch, Machine,
-        kit::{ChangedPages, ChannelDevice, Driver, Kernel, Slot, Sockets, Vmm, VmmProcess},
+        kit::{ChannelDevice, Driver, Kernel, NewVm, Slot, Sockets, Vmm, VmmProcess},
     },
     conformance::Subject,
 };
@@ -42,16 +41,16 @@ struct Q35 {
 impl Q35 {
     fn new(kernel: Kernel) -> Result<Self> {
         let kernel = kernel.with_module("virtio_pci");
-        // Raise the version whenever `arguments` changes, as older checkpoints will not load then.
+        // Raise the version whenever `command_line` changes, as older checkpoints will not load then.
         let mut info = IsolationInfo::new("q35", "1", IsolationLevel::Emulated);
         info.boot = kernel.boot_id();
         info.memory_checkpoints = true;
-        Ok(Self { vmm: Vmm::new(QEMU.into(), kernel)?, info })
+        Ok(Self { vmm: Vmm::new(QEMU.into(), kernel, ())?, info })
     }
 }
 
 /// QEMU knows its files only as slots, so its saved state is right wherever that is restored.
-fn arguments(launch: &Launch) -> Vec<String> {
+fn command_line(launch: &Launch) -> Vec<String> {
     let cpus = launch.resources.cpus();
     let mib = launch.resources.memory().as_mib();
     let [memory, base, disk] = [Slot::Memory, Slot::Base, Slot::Disk].map(Slot::path);
@@ -72,7 +71,7 @@ fn arguments(launch: &Launch) -> Vec<String> {
     let line =
         Kernel::command_line(ChannelDevice::Serial, "reboot=t mitigations=off no_timer_check");
     let start = match launch.restore {
-        Some(_) => vec!["-incoming".into(), "defer".into()],
+        Some(_) => vec!["-S".into(), "-incoming".into(), "defer".into()],
         None => vec![
             "-kernel".into(),
             Slot::Kernel.path(),
@@ -93,11 +92,7 @@ impl Isolation for Q35 {
     }
 
     async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
-        let mut vm = self.vmm.prepare(&launch).await?;
-        vm.listen(Slot::Control, CONTROL)?;
-        // Saved state says that the serial port is connected, so it must be before that is loaded.
-        let channel = UnixStream::connect(vm.listen(Slot::Channel, CHANNEL)?).await?;
-        vm.spawn(&arguments(&launch), |monitor| monitor.first_channel = Some(channel).into()).await
+        self.vmm.start(launch).await
     }
 
     fn walls(&self) -> Vec<Wall> {
@@ -115,7 +110,6 @@ struct Monitor {
     sockets: Sockets,
     connection: OnceCell<tokio::sync::Mutex<BufReader<UnixStream>>>,
     first_channel: Mutex<Option<UnixStream>>,
-    pages: Arc<Mutex<ChangedPages>>,
 }
 
 async fn exchange(
@@ -154,25 +148,41 @@ impl Monitor {
 #[async_trait]
 impl Driver for Monitor {
     const NAME: &str = "QEMU q35";
-    const COMPARES_WITH_FILE: bool = true;
+
+    type Settings = ();
+
+    async fn arguments((): &(), vm: &mut NewVm) -> Result<Vec<String>> {
+        vm.listen(Slot::Control, CONTROL)?;
+        vm.listen(Slot::Channel, CHANNEL)?;
+        Ok(command_line(vm.launch()))
+    }
 
     fn new(process: VmmProcess) -> io::Result<Self> {
         Ok(Self {
-            pages: Arc::new(ChangedPages::new(&process).into()),
             sockets: process.sockets,
             connection: OnceCell::new(),
             first_channel: Mutex::default(),
         })
     }
 
-    async fn start(&self, launch: &Launch) -> Result<()> {
-        if launch.restore.is_some() {
-            let source = json!({ "uri": format!("file:{}", Slot::SavedState.path()) });
-            self.execute("migrate-incoming", source).await?;
-            // QEMU ends if it cannot load the state, and that ends this call.
-            while self.execute("query-migrate", json!({})).await?["status"] != "completed" {}
-        }
+    async fn boot(&self, _: &Launch) -> Result<()> {
         self.set_paused(false).await
+    }
+
+    async fn begin_restore(&self) -> Result<()> {
+        // Saved state says that the serial port is connected, so it must be before that is loaded.
+        let channel = UnixStream::connect(self.sockets.path(CHANNEL)).await?;
+        *self.first_channel.lock().expect("nothing panics with it") = Some(channel);
+        // QEMU answers once it has mapped the memory.
+        self.execute("query-status", json!({})).await.map(drop)
+    }
+
+    async fn finish_restore(&self, _: &Launch) -> Result<()> {
+        let source = json!({ "uri": format!("file:{}", Slot::SavedState.path()) });
+        self.execute("migrate-incoming", source).await?;
+        // QEMU ends if it cannot load the state, and that ends this call.
+        while self.execute("query-migrate", json!({})).await?["status"] != "completed" {}
+        Ok(())
     }
 
     async fn connect(&self) -> Result<UnixStream> {
@@ -187,14 +197,10 @@ impl Driver for Monitor {
         self.execute(if paused { "stop" } else { "cont" }, json!({})).await.map(drop)
     }
 
-    async fn capture(&self, changes: Arc<File>, whole: bool) -> Result<()> {
+    async fn capture(&self, _whole: bool) -> Result<()> {
         // This is the one command that saves the devices and leaves memory out. It needs no Xen.
         let target = json!({ "filename": Slot::NewState.path(), "live": false });
-        self.execute("xen-save-devices-state", target).await?;
-        let pages = self.pages.clone();
-        let capture =
-            move || pages.lock().expect("nothing panics with it").capture(&changes, whole);
-        Ok(tokio::task::spawn_blocking(capture).await.map_err(io::Error::from)??)
+        self.execute("xen-save-devices-state", target).await.map(drop)
     }
 }
 

@@ -1,4 +1,5 @@
 use std::{
+    any::Any,
     fmt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -56,8 +57,8 @@ pub trait Isolation: fmt::Debug + Send + Sync {
 
 /// One VM. Dropping it, or the death of this process, ends the VM unless it was released.
 ///
-/// The runtime never overlaps calls to `pause`, `resume`, `capture` and `save`, and never
-/// abandons one. The exception is a full disk, for which it may pause and resume during a `save`.
+/// The runtime never overlaps calls to `pause`, `resume`, `before_capture`, `capture` and `save`, and never
+/// abandons one. The exception is a full disk, for which it may pause and resume during a `before_capture` or a `save`.
 /// The other methods may be called at any time.
 #[async_trait]
 pub trait Machine: fmt::Debug + Send + Sync {
@@ -73,6 +74,12 @@ pub trait Machine: fmt::Debug + Send + Sync {
     /// Starts the processors again, unless they run.
     async fn resume(&self) -> Result<()>;
 
+    /// Does what can shorten the pause of the next [`capture`](Self::capture), while the VM still runs.
+    /// This is not called for a VM that is paused already.
+    async fn before_capture(&self, _storage: &dyn Storage) -> Result<()> {
+        Ok(())
+    }
+
     /// Takes the memory and device state of the paused VM and holds them for [`save`](Self::save).
     ///
     /// The guest is waiting, so leave all that can be done later to `save`.
@@ -83,9 +90,16 @@ pub trait Machine: fmt::Debug + Send + Sync {
     /// Writes the last capture as files that need no earlier checkpoint. The VM may be running.
     ///
     /// The names `disk` and `manifest.json` are the runtime's. If a capture or a save fails, or its
-    /// files are thrown away, the next one must still be whole.
+    /// files are thrown away, the next one must still be whole. A file whose name ends in `.local` is for
+    /// what a backend must be able to trust: no export has it, and no import can bring one.
     async fn save(&self, _request: Save<'_>) -> Result<()> {
         Err(no_memory_checkpoints())
+    }
+
+    /// A handle that keeps what the last [`save`](Self::save) wrote quick to restore, as by holding a file
+    /// open. The runtime keeps those of the sandboxes that it has suspended last.
+    fn saved_memory(&self) -> Option<Arc<dyn Any + Send + Sync>> {
+        None
     }
 
     /// Its writable disk, if the backend has a [format](IsolationInfo::disk_format) of its own.
@@ -127,9 +141,14 @@ pub trait Machine: fmt::Debug + Send + Sync {
         String::new()
     }
 
-    /// The host process that runs the VM, if there is one.
+    /// The host process that runs the VM, if there is one. After a capture it may be another.
     fn pid(&self) -> Option<u32> {
         None
+    }
+
+    /// The processor time of the processes that ran the VM before that one.
+    fn earlier_cpu(&self) -> Duration {
+        Duration::ZERO
     }
 
     /// The kinds of confinement that this process is under.
@@ -289,6 +308,8 @@ pub struct Launch {
     pub restore: Option<PathBuf>,
     /// The program of the [`restorer`](Isolation::restorer), if it has one.
     pub program: Option<Digest>,
+    /// The storage that holds `dir`, for cheap copies.
+    pub storage: Option<Arc<dyn Storage>>,
 }
 
 impl Launch {
@@ -303,6 +324,7 @@ impl Launch {
             disk_rate: Size::gib(1),
             restore: None,
             program: None,
+            storage: None,
         }
     }
 }
@@ -313,12 +335,14 @@ impl Launch {
 pub struct Adopt {
     /// The directory of its [`Launch`], maybe by another path.
     pub dir: PathBuf,
+    /// Its disks and sizes, as a launch would give them now. `None` for a VM that is only to be ended.
+    pub launch: Option<Launch>,
 }
 
 impl Adopt {
     /// The VM that ran from `dir`.
     pub fn new(dir: PathBuf) -> Self {
-        Self { dir }
+        Self { dir, launch: None }
     }
 }
 

@@ -9,21 +9,26 @@ use space_core::{Digest, Document, Error, ErrorKind, Name, Result};
 
 const FORMAT: u64 = 1;
 
-pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    decode(&fs::read(path)?, path.file_name().unwrap_or_default().display())
+/// Reads a file whose format may be any up to `newest`.
+pub(crate) fn read<T: DeserializeOwned>(path: &Path, newest: u64) -> Result<T> {
+    decode_up_to(&fs::read(path)?, path.file_name().unwrap_or_default().display(), newest)
 }
 
 /// Reads a document that errors call `name`. One with no checksum, as after a repair by hand, is
 /// read as it is.
 pub fn decode<T: DeserializeOwned>(text: &[u8], name: impl Display) -> Result<T> {
+    decode_up_to(text, name, FORMAT)
+}
+
+fn decode_up_to<T: DeserializeOwned>(text: &[u8], name: impl Display, newest: u64) -> Result<T> {
     let damaged = || Error::new(ErrorKind::Corrupt, format!("{name} is damaged"));
     let mut fields: Map<_, _> =
         serde_json::from_slice(text).map_err(|error| damaged().caused_by(error))?;
     match fields.remove("format").and_then(|format| format.as_u64()).ok_or_else(damaged)? {
-        FORMAT => {}
+        known if (1..=newest).contains(&known) => {}
         other => {
             let message =
-                format!("{name} has format {other}, and this release reads format {FORMAT}");
+                format!("{name} has format {other}, and this release reads up to {newest}");
             return Err(
                 Error::new(ErrorKind::Incompatible, message).with_remedy("use a newer release")
             );
@@ -39,18 +44,22 @@ pub fn decode<T: DeserializeOwned>(text: &[u8], name: impl Display) -> Result<T>
 }
 
 pub(crate) fn encode(content: &impl Serialize) -> Result<String> {
-    Ok(format!("{:#}", with_format(content)?))
+    encode_as(content, FORMAT)
+}
+
+pub(crate) fn encode_as(content: &impl Serialize, format: u64) -> Result<String> {
+    Ok(format!("{:#}", with_format(content, format)?))
 }
 
 /// Encodes a document on one line, for the kinds that there may be millions of.
 pub fn encode_compact(content: &impl Serialize) -> Result<String> {
-    Ok(with_format(content)?.to_string())
+    Ok(with_format(content, FORMAT)?.to_string())
 }
 
-fn with_format(content: &impl Serialize) -> Result<Value> {
+fn with_format(content: &impl Serialize, format: u64) -> Result<Value> {
     let mut content = serde_json::to_value(content).map_err(std::io::Error::from)?;
     content["checksum"] = checksum(&mut content)?;
-    content["format"] = FORMAT.into();
+    content["format"] = format.into();
     Ok(content)
 }
 

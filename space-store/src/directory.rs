@@ -122,7 +122,10 @@ fn measure(root: &Path, reflinks: bool) -> u64 {
     let files = volumes.flat_map(|volume| children(volume.path()));
     let files = files.filter(|file| file.file_type().is_ok_and(|kind| kind.is_file()));
     if !reflinks {
-        return files.filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum();
+        // A file may have several names.
+        let sizes =
+            files.filter_map(|file| file.metadata().ok()).map(|it| (it.ino(), it.blocks() * 512));
+        return BTreeSet::from_iter(sizes).into_iter().map(|(_, size)| size).sum();
     }
     let mut placed = BTreeSet::new();
     let mut total = 0;

@@ -8,17 +8,20 @@ use std::{
         unix::fs::OpenOptionsExt,
     },
     path::Path,
+    time::Duration,
 };
 
-use rustix::process::{Pid, PidfdFlags};
+use rustix::process::{Pid, PidfdFlags, Signal};
 use serde::{Deserialize, Serialize};
 
-use crate::process::ConfinedProcess;
+use crate::{memory::BaseIdentity, process::ConfinedProcess};
 
 const NOTE: &str = "process.json";
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
+/// Linux counts processor time for programs in these ticks.
+const TICK: Duration = Duration::from_millis(10);
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Note {
     format: u64,
     pub(crate) vmm: String,
@@ -27,18 +30,44 @@ pub(crate) struct Note {
     pub(crate) memory: u64,
     /// Boot id and start time, to detect PID reuse.
     birth: String,
+    /// The base that it maps, unless it has booted.
+    #[serde(default)]
+    pub(crate) base: Option<BaseIdentity>,
+    #[serde(default)]
+    pub(crate) has_second_sockets: bool,
+    /// The processor time of the processes that ran its VM before it.
+    #[serde(default)]
+    pub(crate) earlier_cpu: Duration,
+    /// The id and the birth of the process that it replaces or that was to replace it, which must end.
+    #[serde(default)]
+    other: Option<(u32, String)>,
 }
 
 impl Note {
-    pub(crate) fn write(
-        directory: &Path,
-        vmm: &str,
-        process: ConfinedProcess,
-        memory: u64,
-    ) -> io::Result<()> {
-        let birth = birth(process.pid)?;
-        let note = Self { format: FORMAT, vmm: vmm.into(), process, memory, birth };
-        fs::write(directory.join(NOTE), serde_json::to_vec(&note)?)
+    pub(crate) fn new(vmm: &str, process: ConfinedProcess, memory: u64) -> io::Result<Self> {
+        Ok(Self {
+            format: FORMAT,
+            vmm: vmm.into(),
+            birth: birth(process.pid)?,
+            process,
+            memory,
+            base: None,
+            has_second_sockets: false,
+            earlier_cpu: Duration::ZERO,
+            other: None,
+        })
+    }
+
+    /// The same, while the process of `other` may be alive too.
+    pub(crate) fn beside(&self, other: &Self) -> Self {
+        Self { other: Some((other.process.pid, other.birth.clone())), ..self.clone() }
+    }
+
+    /// Replaces the note in `directory` in one step.
+    pub(crate) fn write(&self, directory: &Path) -> io::Result<()> {
+        let draft = directory.join(NOTE).with_extension("new");
+        fs::write(&draft, serde_json::to_vec(self)?)?;
+        fs::rename(draft, directory.join(NOTE))
     }
 
     /// Reads the metadata in `directory` and opens a pidfd, if the process still exists. A file that was
@@ -48,16 +77,19 @@ impl Note {
             let note: serde_json::Value = serde_json::from_slice(&fs::read(directory.join(NOTE))?)?;
             if let Some(format) = note["format"].as_u64().filter(|format| *format > FORMAT) {
                 let message =
-                    format!("{NOTE} has format {format}, and this release reads format {FORMAT}");
+                    format!("{NOTE} has format {format}, and this release reads up to {FORMAT}");
                 return Err(
                     space_core::Error::new(space_core::ErrorKind::Incompatible, message).into()
                 );
             }
             let note: Self = serde_json::from_value(note)?;
-            let id = note.process.pid;
-            let pid = Pid::from_raw(id.cast_signed()).ok_or(io::ErrorKind::InvalidData)?;
-            let process = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
-            io::Result::Ok((birth(id)? == note.birth).then_some((note, process)))
+            if let Some(Ok(Some(other))) = note.other.as_ref().map(|(id, it)| open_process(*id, it))
+            {
+                let _ = rustix::process::pidfd_send_signal(other, Signal::KILL);
+            }
+            io::Result::Ok(
+                open_process(note.process.pid, &note.birth)?.map(|process| (note, process)),
+            )
         };
         find().or_else(|error| match error.raw_os_error() {
             None if error.kind() == io::ErrorKind::Other => Err(error),
@@ -84,12 +116,35 @@ impl Note {
     }
 }
 
+/// A handle of the process `id`, unless that is now another's.
+fn open_process(id: u32, born: &str) -> io::Result<Option<OwnedFd>> {
+    let pid = Pid::from_raw(id.cast_signed()).ok_or(io::ErrorKind::InvalidData)?;
+    let process = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
+    Ok((birth(id)? == born).then_some(process))
+}
+
+/// Numbers in `/proc/PID/stat`, by their places after the name.
+fn status<const N: usize>(pid: u32, places: [usize; N]) -> io::Result<[u64; N]> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    let fields = Vec::from_iter(stat.rsplit(')').next().unwrap_or_default().split_whitespace());
+    let mut numbers = [0; N];
+    for (number, place) in numbers.iter_mut().zip(places) {
+        *number =
+            fields.get(place).and_then(|it| it.parse().ok()).ok_or(io::ErrorKind::InvalidData)?;
+    }
+    Ok(numbers)
+}
+
 /// The host's boot id, and the process's start time in clock ticks.
 fn birth(pid: u32) -> io::Result<String> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
-    let tick = stat.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(19));
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-    Ok(format!("{} {}", boot.trim(), tick.ok_or(io::ErrorKind::InvalidData)?))
+    let [tick] = status(pid, [19])?;
+    Ok(format!("{} {tick}", fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim()))
+}
+
+/// The processor time that a process has had, in the kernel and out of it.
+pub(crate) fn cpu_time(pid: u32) -> io::Result<Duration> {
+    let [user, system] = status(pid, [11, 12])?;
+    Ok(TICK * u32::try_from(user + system).unwrap_or(u32::MAX))
 }
 
 #[cfg(test)]
@@ -109,6 +164,26 @@ mod tests {
             Note::find(directory.path())
         };
         assert_eq!(find(1).unwrap().unwrap().0.process.walls, [space_core::Wall::OwnUser]);
-        assert!(find(2).unwrap_err().to_string().contains("has format 2"));
+        assert!(find(3).unwrap_err().to_string().contains("has format 3"));
+    }
+
+    #[test]
+    fn a_note_of_format_2_ends_the_other_process_of_its_vm() {
+        use std::os::unix::process::ExitStatusExt;
+
+        let directory = tempfile::tempdir().unwrap();
+        let pid = std::process::id();
+        let mut other = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let note = serde_json::json!({
+            "format": 2, "vmm": "qemu", "memory": 7, "birth": birth(pid).unwrap(),
+            "process": {"pid": pid, "walls": [], "cgroups": []},
+            "base": {"id": "000102030405060708090a0b0c0d0e0f", "device": 1, "inode": 2},
+            "has_second_sockets": true, "earlier_cpu": {"secs": 3, "nanos": 0},
+            "other": [other.id(), birth(other.id()).unwrap()],
+        });
+        fs::write(directory.path().join("process.json"), note.to_string()).unwrap();
+        let (note, _) = Note::find(directory.path()).unwrap().unwrap();
+        assert!(note.base.is_some() && note.has_second_sockets && note.earlier_cpu.as_secs() == 3);
+        assert_eq!(other.wait().unwrap().signal(), Some(libc::SIGKILL));
     }
 }

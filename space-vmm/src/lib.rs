@@ -11,10 +11,7 @@ mod host;
 mod initramfs;
 mod kernel;
 mod kvm;
-mod mapping;
 mod memory;
-mod pages;
-mod prefetch;
 mod process;
 mod qemu;
 mod setup;
@@ -32,8 +29,8 @@ pub use host::{Backend, Host};
 /// - **Boot files.** A [`Kernel`](kit::Kernel), and an initramfs with the guest's daemon.
 /// - **Confinement.** Landlock, seccomp, no capabilities, and the namespaces, user and cgroups that
 ///   the host allows. The VMM inherits its files as [slots](kit::Slot), and can open no others.
-/// - **Memory checkpoints.** The driver captures changed pages, as with
-///   [`ChangedPages`](kit::ChangedPages), and the kit merges them into files that stand alone.
+/// - **Memory checkpoints.** The driver saves and loads the devices. The kit finds the changed pages,
+///   stores them, and lets VMs share the rest.
 /// - **A life of its own.** The process dies with its runtime unless that releases it, and a later
 ///   runtime can adopt it.
 ///
@@ -44,7 +41,6 @@ pub mod kit {
 
     pub use crate::{
         kernel::{ChannelDevice, Kernel},
-        pages::ChangedPages,
         process::Slot,
         vm::{Driver, NewVm, Sockets, Vmm, VmmProcess},
     };

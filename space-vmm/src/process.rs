@@ -48,7 +48,7 @@ pub enum Slot {
     SavedState,
     /// Where a capture writes device state.
     NewState,
-    /// Where a capture writes changed pages.
+    /// Where a VMM that logs writes saves the changed pages.
     Changes,
     /// Free for a socket by which the VMM is controlled.
     Control,
@@ -269,8 +269,12 @@ impl Process {
         exit.unwrap_or_else(|| Error::new(ErrorKind::VmFailed, "the async runtime has shut down"))
     }
 
-    pub(crate) async fn kill(&self) {
+    pub(crate) fn start_killing(&self) {
         let _ = rustix::process::pidfd_send_signal(&self.handle, Signal::KILL);
+    }
+
+    pub(crate) async fn kill(&self) {
+        self.start_killing();
         self.exited().await;
     }
 

@@ -16,9 +16,11 @@ use crate::{record::Spec, stored, vm::DISK};
 
 /// The name of the manifest's file.
 pub const MANIFEST: &str = "manifest.json";
+/// In format 1, the memory of the built-in backends is all in one file.
+const FORMAT: u64 = 2;
 /// Files up to this size always get a checksum. Larger ones get one only in checkpoints on storage
 /// without reflinks, where saving them reads every byte anyway.
-const CHECKSUM_LIMIT: u64 = 16 << 20;
+const CHECKSUM_LIMIT: u64 = 1 << 20;
 
 /// Describes a checkpoint or a booted template.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -72,7 +74,7 @@ impl Manifest {
     /// Reads the manifest in a volume's directory.
     pub async fn read(directory: &Path) -> Result<Self> {
         let path = directory.join(MANIFEST);
-        blocking(move || stored::read(&path)).await.map_err(missing(MANIFEST))
+        blocking(move || stored::read(&path, FORMAT)).await.map_err(missing(MANIFEST))
     }
 
     /// Lists the files of `draft`, writes itself there, and publishes that as `volume`.
@@ -92,7 +94,7 @@ impl Manifest {
                     Content::of(&entry.path(), |length| checksums_all || length <= CHECKSUM_LIMIT)?;
                 self.files.insert(entry.file_name().to_string_lossy().parse()?, content);
             }
-            fs::write(directory.join(MANIFEST), stored::encode(&self)?)?;
+            fs::write(directory.join(MANIFEST), stored::encode_as(&self, FORMAT)?)?;
             Ok(self)
         };
         draft.publish_if(blocking(describe).await, volume).await

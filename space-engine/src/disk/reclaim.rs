@@ -11,6 +11,7 @@ use crate::{
     checkpoints::{Catalog, CheckpointKey},
     sandboxes::Sandboxes,
     tasks::Tasks,
+    vm::WarmMemory,
     volumes::{Level, Volumes, no_room},
 };
 
@@ -53,6 +54,7 @@ pub(crate) struct Reclaimer {
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) sandboxes: Arc<Sandboxes>,
     pub(crate) tasks: Arc<Tasks>,
+    pub(crate) warm: Arc<WarmMemory>,
 }
 
 impl Reclaimer {
@@ -153,6 +155,7 @@ impl Reclaimer {
         if self.is_met(goal).await? {
             return Ok(true);
         }
+        self.warm.release_all();
         match self.cache.prune().await {
             Ok(1..) if self.is_met(goal).await? => return Ok(true),
             Ok(_) => {}

@@ -26,7 +26,7 @@ use crate::{
     templates::Templates,
     transfer::{MoveKeys, Transfers},
     upkeep::Upkeep,
-    vm::Vms,
+    vm::{Vms, WarmMemory},
     volumes::Volumes,
     work::Work,
     workspaces::{Checkouts, Workspaces},
@@ -69,8 +69,9 @@ pub(super) fn assemble(
 
     // VMs, and what is saved of them.
     let volumes = Arc::new(Volumes::new(&home, storage, extensions.volumes));
+    let warm = Arc::<WarmMemory>::default();
     let vms = Arc::new(part!(Vms {
-        isolation, volumes, tasks;
+        isolation, volumes, tasks, warm;
         gateway: network.gateway.clone(), guest_timeout: settings.guest_timeout,
         disk_rate: settings.disk_rate, guest_services: Default::default(), processors: Default::default()
     }));
@@ -123,7 +124,7 @@ pub(super) fn assemble(
         limit: settings.cache_limit, programs: home.join(PROGRAMS), cache: volumes.cache.clone()
     }));
     let reclaimer = Arc::new(part!(Reclaimer {
-        cache, volumes, catalog, sandboxes, tasks;
+        cache, volumes, catalog, sandboxes, tasks, warm;
         budget: budgets.disk, fits_until: tokio::time::Instant::now().into()
     }));
     let transfers = Arc::new(part!(Transfers {

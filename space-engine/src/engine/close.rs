@@ -36,6 +36,7 @@ impl Engine {
         self.tasks.wait().await;
         self.pools.empty().await;
         self.disk_watch.stop().await;
+        self.vms.warm.release_all();
 
         let has_vm = |entry: &Arc<SandboxEntry>| {
             let state = entry.state();

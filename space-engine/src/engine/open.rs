@@ -46,8 +46,14 @@ impl Engine {
     }
 
     /// The VM that an earlier runtime has left running in a volume.
-    async fn find_machine(&self, volume: &Volume) -> Result<Option<Box<dyn Machine>>> {
-        self.vms.isolation.adopt(Adopt::new(self.vms.volumes.path(volume))).await
+    async fn find_machine(
+        &self,
+        volume: &Volume,
+        record: Option<&Record>,
+    ) -> Result<Option<Box<dyn Machine>>> {
+        let mut request = Adopt::new(self.vms.volumes.path(volume));
+        request.launch = record.and_then(|it| self.vms.cold_launch(&request.dir, &it.spec).ok());
+        self.vms.isolation.adopt(request).await
     }
 
     /// Loads every record, and only then destroys the VMs and scratch volumes that none refers to.
@@ -58,14 +64,16 @@ impl Engine {
             let mut handle = VmHandle::None;
             if let Some(volume) = record.vm.as_ref().map(|vm| vm.volume()).transpose()? {
                 garbage.remove(&volume);
-                let machine =
-                    self.find_machine(&volume).await.map_err(|error| error.during(record.id))?;
+                let machine = self
+                    .find_machine(&volume, Some(&record))
+                    .await
+                    .map_err(|error| error.during(record.id))?;
                 handle = machine.map_or(handle, |machine| VmHandle::Unadopted(machine.into()));
             }
             self.lifecycle.enroll(record, generation, handle).await?;
         }
         for volume in garbage {
-            match self.find_machine(&volume).await {
+            match self.find_machine(&volume, None).await {
                 Ok(machine) => self.vms.destroy(machine.as_deref(), &volume).await,
                 Err(error) => {
                     tracing::warn!(%error, %volume, "a VM that no sandbox has is left running")

@@ -155,6 +155,9 @@ impl Lifecycle {
             record.work_is_saved |= is_saved;
         };
         self.sandboxes.commit_then(entry, change, |state| state.vm = VmHandle::None).await?;
+        if memory {
+            self.vms.warm.keep(entry.id, &*instance.machine);
+        }
         instance.stop(entry.interrupted(how).with_remedy("`attach` finds a process again")).await;
         self.saver.thin(entry).await;
         Ok(())

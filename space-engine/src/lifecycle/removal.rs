@@ -122,6 +122,7 @@ impl Lifecycle {
         let generation = entry.state().generation;
         let handle = std::mem::take(&mut entry.state().vm);
         entry.state().head_pin = None;
+        self.vms.warm.release(entry.id);
         self.destroy_vm(handle, record.vm.clone(), entry.interrupted("removed")).await?;
         self.checkpoints.catalog.unlist_automatic(entry.id);
         let collected = self.checkpoints.catalog.collect_garbage().await;

@@ -152,6 +152,7 @@ impl Lifecycle {
             std::mem::replace(&mut state.vm, VmHandle::Instance(instance.clone()))
         };
         let old = self.sandboxes.commit_then(entry, store, swap).await?;
+        self.vms.warm.release(entry.id);
         if is_durable {
             instance.keep();
         }

@@ -26,6 +26,11 @@ use crate::{
 
 /// The name of the image's file in a transfer.
 const IMAGE: &str = "image";
+
+/// Whether a file of a checkpoint is one that its backend trusts, and that therefore never travels.
+fn is_local(file: &Name) -> bool {
+    file.as_str().to_ascii_lowercase().ends_with(".local")
+}
 /// What the one sandbox in an archive is called there.
 const EXPORTED: &str = "exported";
 

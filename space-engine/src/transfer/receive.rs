@@ -12,7 +12,7 @@ use space_store::{
     transfer::{ArchiveReader, Layout, TransferIndex, TransferStore},
 };
 
-use super::{Description, EXPORTED, IMAGE, Transfers, open, sealing::Unsealed};
+use super::{Description, EXPORTED, IMAGE, Transfers, is_local, open, sealing::Unsealed};
 use crate::{
     checkpoints::{MANIFEST, Pin, Unpublished, new_checkpoint},
     record::{Options, Spec},
@@ -40,6 +40,7 @@ fn is_valid_layout(files: &BTreeMap<Name, Layout>, resources: Resources) -> bool
         IMAGE => MAX_IMAGE.as_bytes(),
         DISK => resources.disk().as_bytes(),
         MANIFEST => 0,
+        _ if is_local(name) => 0,
         _ => resources.memory().as_bytes(),
     };
     files.len() <= MAX_FILES

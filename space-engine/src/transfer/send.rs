@@ -13,7 +13,7 @@ use space_store::{
     transfer::{ArchiveWriter, Layout, TransferIndex, TransferStore},
 };
 
-use super::{Description, EXPORTED, IMAGE, Transfers, open};
+use super::{Description, EXPORTED, IMAGE, Transfers, is_local, open};
 use crate::{
     checkpoints::{Manifest, Pin},
     record::Spec,
@@ -62,8 +62,10 @@ impl Transfers {
             .images
             .path(manifest.spec.image)
             .ok_or(io::Error::from(io::ErrorKind::NotFound))?;
-        let paths =
-            manifest.file_names(true).map(|name| (name.clone(), directory.join(name.as_str())));
+        let paths = manifest
+            .file_names(true)
+            .filter(|name| !is_local(name))
+            .map(|name| (name.clone(), directory.join(name.as_str())));
         Ok(paths.chain([(IMAGE.parse()?, image)]).collect())
     }
 

@@ -244,6 +244,9 @@ impl Instance {
         let storage = &*self.vms.volumes.storage;
         let with_memory = self.backend.memory_checkpoints && purpose != Purpose::Disk;
         let running = !self.is_paused();
+        if running && with_memory {
+            self.machine.before_capture(storage).await?;
+        }
         if running && !with_memory {
             self.sync().await?;
         } else if running && purpose == Purpose::Checkpoint {

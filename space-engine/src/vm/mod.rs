@@ -7,6 +7,7 @@ mod processors;
 mod supervisor;
 mod trim;
 mod usage;
+mod warm;
 
 use std::{
     path::{Path, PathBuf},
@@ -26,6 +27,7 @@ use space_protocol::message::{Identity, Request, Trust};
 use space_store::Images;
 pub(crate) use supervisor::no_answer;
 pub(crate) use usage::saved_usage;
+pub(crate) use warm::WarmMemory;
 
 use self::{disk_image::DiskImage, instance::Running};
 use crate::{
@@ -72,6 +74,7 @@ pub(crate) struct Vms {
     /// Set once the parts behind it exist, which is before any VM starts.
     pub(crate) guest_services: OnceLock<Weak<dyn GuestServices>>,
     pub(crate) processors: Mutex<Vec<Weak<Processors>>>,
+    pub(crate) warm: Arc<WarmMemory>,
 }
 
 fn authority_of(spec: &Spec) -> Result<Authority> {
@@ -122,13 +125,20 @@ impl Vms {
         Ok(instance)
     }
 
-    /// Starts a machine, and does the handshake with its daemon. On failure no process is left.
-    async fn launch(&self, directory: &Path, spec: &Spec, origin: Origin) -> Result<Running> {
+    /// A cold boot of the VM in `directory`.
+    pub(crate) fn cold_launch(&self, directory: &Path, spec: &Spec) -> Result<Launch> {
         let base = self.volumes.images.path(spec.image).ok_or_else(|| {
             Error::new(ErrorKind::NotFound, format!("the image {} is not in this home", spec.image))
         })?;
         let mut launch = Launch::new(directory.into(), base, directory.join(DISK), spec.resources);
         launch.disk_rate = self.disk_rate.unwrap_or(launch.disk_rate);
+        launch.storage = Some(self.volumes.storage.clone());
+        Ok(launch)
+    }
+
+    /// Starts a machine, and does the handshake with its daemon. On failure no process is left.
+    async fn launch(&self, directory: &Path, spec: &Spec, origin: Origin) -> Result<Running> {
+        let mut launch = self.cold_launch(directory, spec)?;
         let mut image = None;
         if self.isolation.info().disk_format.is_some() {
             launch.saved_disk = origin.saved_disk();

@@ -17,7 +17,9 @@ impl Instance {
         if self.end_reason().is_none() {
             measured = self.machine.usage().await?;
             if let Some(pid) = self.machine.pid().filter(|_| measured.is_none()) {
-                measured = Some(blocking(move || measure_process(pid)).await?);
+                let mut process = blocking(move || measure_process(pid)).await?;
+                process.cpu += self.machine.earlier_cpu();
+                measured = Some(process);
             }
         }
         let (cpu, memory) = measured.map_or((Duration::ZERO, NOTHING), |it| (it.cpu, it.memory));

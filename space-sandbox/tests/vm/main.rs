@@ -46,8 +46,6 @@ use crate::catalog::{Test, Way};
 
 /// Only a test that hangs takes this long.
 const LIMIT: Duration = Duration::from_secs(900);
-/// The same in the slow suite, where an emulated Chromium shares two cores with other tests.
-const SLOW_LIMIT: Duration = Duration::from_secs(2700);
 
 /// One runtime and one booted template, for every test that does not need its own.
 #[derive(Clone)]
@@ -223,8 +221,7 @@ fn main() -> std::process::ExitCode {
                     fleet.get_or_init(start).await.clone()?.0.connected().await?
                 }
             };
-            let limit = std::env::var_os("SPACE_TEST_SLOW").map_or(LIMIT, |_| SLOW_LIMIT);
-            tokio::time::timeout(limit, test.run(fixture)).await.expect("the test hangs")
+            tokio::time::timeout(LIMIT, test.run(fixture)).await.expect("the test hangs")
         };
         Trial::test(name, move || Ok(tokio.block_on(run).map_err(|error| format!("{error:?}"))?))
             .with_ignored_flag(lacking.is_some())

@@ -27,7 +27,8 @@ use space_core::{Digest, Error, ErrorKind, Name, Progress, Result, blocking, loc
 
 use crate::sparse;
 
-const FORMAT: u32 = 1;
+/// In format 1, the memory of the built-in backends is all in one file.
+const FORMAT: u32 = 2;
 const MAX_CHUNK: u64 = 1 << 20;
 /// Enough for 400 GiB of data that changes.
 pub(crate) const MAX_INDEX: u64 = 256 << 20;
@@ -158,9 +159,9 @@ impl<T: Serialize + DeserializeOwned> TransferIndex<T> {
         let ["space-parcel", format, sum, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
             return Err(damaged("its index is damaged".into()));
         };
-        if format != FORMAT.to_string() {
+        if !(1..=FORMAT).any(|known| format == known.to_string()) {
             let message = format!(
-                "it has format {:.20}, and this release reads format {FORMAT}",
+                "it has format {:.20}, and this release reads up to {FORMAT}",
                 format.escape_default().to_string()
             );
             return Err(

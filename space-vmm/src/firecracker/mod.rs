@@ -9,9 +9,10 @@ use std::{
     fs::{self, File, Permissions},
     io::{self, Write},
     net::Shutdown,
+    ops::Range,
     os::{fd::AsFd, unix::fs::PermissionsExt},
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::Mutex,
     time::Duration,
 };
 
@@ -36,7 +37,7 @@ use crate::{
     kernel::{ChannelDevice, Kernel},
     kvm,
     process::{Slot, version_of},
-    vm::{Driver, Sockets, Vmm, VmmProcess},
+    vm::{Driver, NewVm, Sockets, Vmm, VmmProcess},
 };
 
 const API: &str = "api.sock";
@@ -76,7 +77,7 @@ impl Firecracker {
         let digest = keep(program, kept)
             .context(|| format!("cannot keep a copy of {}", program.display()))?;
         info.program = Some(digest);
-        let vmm = Vmm::new(copy_of(kept, digest), kernel)?;
+        let vmm = Vmm::new(copy_of(kept, digest), kernel, ())?;
         Ok(Self { kept: kept.to_owned(), vmm, info })
     }
 }
@@ -153,15 +154,7 @@ impl Isolation for Firecracker {
 
     async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
         let digest = launch.program.or(self.info.program).expect("this backend has a program");
-        let program = copy_of(&self.kept, digest);
-        let mut vm = self.vmm.with_program(program.clone()).prepare(&launch).await?;
-        let mut arguments = Vec::from(["--api-sock", API, "--level", "Error"].map(String::from));
-        let filter = seccomp::filter_of(&program);
-        if filter.exists() {
-            vm.share(Slot::Extra, File::open(filter)?)?;
-            arguments.extend(["--seccomp-filter".into(), Slot::Extra.path()]);
-        }
-        vm.spawn(&arguments, |_| ()).await
+        self.vmm.with_program(copy_of(&self.kept, digest)).start(launch).await
     }
 
     fn walls(&self) -> Vec<Wall> {
@@ -217,11 +210,29 @@ impl Control {
     }
 }
 
+fn limiter(launch: &Launch) -> Value {
+    json!({ "bandwidth": { "size": launch.disk_rate.as_bytes(), "refill_time": 1000 } })
+}
+
 #[async_trait]
 impl Driver for Control {
     const NAME: &str = "Firecracker";
-    const COMPARES_WITH_FILE: bool = false;
+    const LOGS_WRITES: bool = true;
+    /// Its ACPI tables, with the VMGenID and VMClock devices, which tell a guest that it was restored.
+    const RENEWED_MEMORY: Range<u64> = 0xa_0000..0xe_0000;
     const LIMITS_DISK_RATE: bool = true;
+
+    type Settings = ();
+
+    async fn arguments((): &(), vm: &mut NewVm) -> Result<Vec<String>> {
+        let mut arguments = Vec::from(["--api-sock", API, "--level", "Error"].map(String::from));
+        let filter = seccomp::filter_of(vm.program());
+        if filter.exists() {
+            vm.share(Slot::Extra, File::open(filter)?)?;
+            arguments.extend(["--seccomp-filter".into(), Slot::Extra.path()]);
+        }
+        Ok(arguments)
+    }
 
     fn new(process: VmmProcess) -> io::Result<Self> {
         let sockets = process.own_sockets()?;
@@ -229,24 +240,27 @@ impl Driver for Control {
         Ok(Self { sockets, memory, paused: watch::Sender::new(false), channel: Mutex::default() })
     }
 
-    async fn start(&self, launch: &Launch) -> Result<()> {
-        let limiter =
-            json!({ "bandwidth": { "size": launch.disk_rate.as_bytes(), "refill_time": 1000 } });
-        if launch.restore.is_some() {
-            let load = json!({
-                "snapshot_path": Slot::SavedState.path(),
-                "mem_backend": { "backend_type": "File", "backend_path": Slot::Memory.path() },
-                "track_dirty_pages": true,
-                "resume_vm": true,
-            });
-            self.put("/snapshot/load", load).await?;
-            // The saved state has the rate of the host that saved it.
-            for id in ["base", "disk"] {
-                let drive = json!({ "drive_id": id, "rate_limiter": limiter });
-                self.call(Method::PATCH, &format!("/drives/{id}"), drive).await?;
-            }
-            return Ok(());
+    /// A load takes pointers to the guest's queues, and reads them only when the VM resumes.
+    async fn begin_restore(&self) -> Result<()> {
+        let load = json!({
+            "snapshot_path": Slot::SavedState.path(),
+            "mem_backend": { "backend_type": "File", "backend_path": Slot::Memory.path() },
+            "track_dirty_pages": true,
+            "resume_vm": false,
+        });
+        self.put("/snapshot/load", load).await
+    }
+
+    /// The saved state has the disk rate of the host that saved it.
+    async fn finish_restore(&self, launch: &Launch) -> Result<()> {
+        for id in ["base", "disk"] {
+            let drive = json!({ "drive_id": id, "rate_limiter": limiter(launch) });
+            self.call(Method::PATCH, &format!("/drives/{id}"), drive).await?;
         }
+        Ok(())
+    }
+
+    async fn boot(&self, launch: &Launch) -> Result<()> {
         let machine = json!({
             "vcpu_count": launch.resources.cpus(),
             "mem_size_mib": launch.resources.memory().as_mib(),
@@ -266,7 +280,7 @@ impl Driver for Control {
                 "is_root_device": false,
                 "is_read_only": read_only,
                 "cache_type": if read_only { "Unsafe" } else { "Writeback" },
-                "rate_limiter": limiter,
+                "rate_limiter": limiter(launch),
             });
             self.put(&format!("/drives/{id}"), drive).await?;
         }
@@ -296,7 +310,7 @@ impl Driver for Control {
         Ok(())
     }
 
-    async fn capture(&self, _: Arc<File>, whole: bool) -> Result<()> {
+    async fn capture(&self, whole: bool) -> Result<()> {
         let whole = whole || !self.can_diff().await?;
         // A snapshot makes the guest drop its connections, and tells the host nothing.
         if let Some(channel) = lock(&self.channel).take() {

@@ -3,10 +3,9 @@
 mod qmp;
 
 use std::{
-    fs::File,
     io,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::Mutex,
     time::{Duration, Instant},
 };
 
@@ -14,8 +13,8 @@ use async_trait::async_trait;
 use semver::Version;
 use serde_json::json;
 use space_core::{
-    Adopt, Context, Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Launch, Machine,
-    Result, Wall, blocking, lock,
+    Adopt, Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Launch, Machine, Result,
+    Wall, blocking, lock,
 };
 use tokio::{net::UnixStream, sync::OnceCell};
 
@@ -23,9 +22,8 @@ use self::qmp::Qmp;
 use crate::{
     kernel::{ChannelDevice, Kernel},
     kvm,
-    pages::ChangedPages,
     process::{Slot, version_of},
-    vm::{Driver, Sockets, Vmm, VmmProcess},
+    vm::{Driver, NewVm, Sockets, Vmm, VmmProcess},
 };
 
 const CONTROL: &str = "qmp.sock";
@@ -66,28 +64,29 @@ impl Qemu {
         }
         info.boot = kernel.boot_id();
         info.memory_checkpoints = true;
-        Ok(Self { vmm: Vmm::new(program, kernel)?, info })
+        Ok(Self { vmm: Vmm::new(program, kernel, level)?, info })
     }
+}
 
-    async fn arguments(&self, launch: &Launch) -> Vec<String> {
-        let emulated = self.info.level == IsolationLevel::Emulated;
-        let (accel, cpu) =
-            if emulated { ("tcg,tb-size=256", EMULATED_CPU) } else { ("kvm", "host") };
-        let cpus = launch.resources.cpus();
-        let mib = launch.resources.memory().as_mib();
-        let [memory, base, disk] = [Slot::Memory, Slot::Base, Slot::Disk].map(Slot::path);
-        let [control, channel] = [Slot::Control, Slot::Channel].map(Slot::fd);
-        // The firmware leaves the old interrupt controller unprogrammed. A tick of the old timer would
-        // reach a booting kernel through it as vector 0, a division by zero. Linux needs neither.
-        let words = format!(
+async fn command_line(level: IsolationLevel, launch: &Launch) -> Vec<String> {
+    let emulated = level == IsolationLevel::Emulated;
+    let (accel, cpu) = if emulated { ("tcg,tb-size=256", EMULATED_CPU) } else { ("kvm", "host") };
+    let cpus = launch.resources.cpus();
+    let mib = launch.resources.memory().as_mib();
+    let [memory, base, disk] = [Slot::Memory, Slot::Base, Slot::Disk].map(Slot::path);
+    let [control, channel] = [Slot::Control, Slot::Channel].map(Slot::fd);
+    // The firmware leaves the old interrupt controller unprogrammed. A tick of the old timer would
+    // reach a booting kernel through it as vector 0, a division by zero. Linux needs neither.
+    // By default a restore drops the disks from the page cache, where other VMs share the image.
+    let words = format!(
             "-nodefaults -no-user-config -display none -no-reboot -serial stdio
              -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
              -machine microvm,acpi=on,pic=off,pit=off,rtc=on,pcie=off,usb=off,memory-backend=ram,dump-guest-core=off
              -accel {accel} -cpu {cpu} -smp {cpus} -m {mib}M
              -object memory-backend-file,id=ram,size={mib}M,mem-path={memory},share=off,readonly=on,rom=off
              -global virtio-mmio.force-legacy=false -global migration.send-configuration=off
-             -blockdev file,node-name=base,filename={base},locking=off,read-only=on
-             -blockdev file,node-name=disk,filename={disk},locking=off,discard=unmap
+             -blockdev file,node-name=base,filename={base},locking=off,drop-cache=off,read-only=on
+             -blockdev file,node-name=disk,filename={disk},locking=off,drop-cache=off,discard=unmap
              -device virtio-blk-device,id=base,drive=base
              -device virtio-blk-device,id=disk,drive=disk,werror=enospc
              -device virtio-rng-device -device virtio-serial-device,max_ports=2
@@ -95,28 +94,26 @@ impl Qemu {
              -device virtserialport,chardev=channel
              -chardev socket,id=control,fd={control},server=on,wait=off -mon control,mode=control"
         );
-        let mut arguments: Vec<_> = words.split_whitespace().map(String::from).collect();
-        if launch.restore.is_some() {
-            arguments.extend(["-incoming", "defer"].map(String::from));
-            return arguments;
-        }
-        let mut extra = "pci=off reboot=t".to_owned();
-        if emulated {
-            // An emulated processor does not speculate, and is too unsteady to time its own clock.
-            // Clearing each allocation is hardening too, and emulation is no boundary to harden.
-            let khz = blocking(counter_khz).await;
-            extra += &format!(
-                " mitigations=off init_on_alloc=0 tsc=reliable tsc_early_khz={khz} no_timer_check"
-            );
-        }
-        let kernel = Slot::Kernel.path();
-        let initramfs = Slot::Initramfs.path();
-        let line = Kernel::command_line(ChannelDevice::Serial, &extra);
-        arguments.extend(
-            ["-kernel", &kernel, "-initrd", &initramfs, "-append", &line].map(String::from),
-        );
-        arguments
+    let mut arguments: Vec<_> = words.split_whitespace().map(String::from).collect();
+    if launch.restore.is_some() {
+        arguments.extend(["-S", "-incoming", "defer"].map(String::from));
+        return arguments;
     }
+    let mut extra = "pci=off reboot=t".to_owned();
+    if emulated {
+        // An emulated processor does not speculate, and is too unsteady to time its own clock.
+        // Clearing each allocation is hardening too, and emulation is no boundary to harden.
+        let khz = blocking(counter_khz).await;
+        extra += &format!(
+            " mitigations=off init_on_alloc=0 tsc=reliable tsc_early_khz={khz} no_timer_check"
+        );
+    }
+    let kernel = Slot::Kernel.path();
+    let initramfs = Slot::Initramfs.path();
+    let line = Kernel::command_line(ChannelDevice::Serial, &extra);
+    arguments
+        .extend(["-kernel", &kernel, "-initrd", &initramfs, "-append", &line].map(String::from));
+    arguments
 }
 
 /// The rate of the host's time-stamp counter, which an emulated guest reads as its own.
@@ -145,11 +142,7 @@ impl Isolation for Qemu {
     }
 
     async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
-        let mut vm = self.vmm.prepare(&launch).await?;
-        vm.listen(Slot::Control, CONTROL)?;
-        // The saved state says that the port is connected, and the guest is told if it is not.
-        let first = UnixStream::connect(vm.listen(Slot::Channel, CHANNEL)?).await?;
-        vm.spawn(&self.arguments(&launch).await, |control| control.first = Some(first).into()).await
+        self.vmm.start(launch).await
     }
 
     fn walls(&self) -> Vec<Wall> {
@@ -175,7 +168,6 @@ struct Control {
     sockets: Sockets,
     qmp: OnceCell<tokio::sync::Mutex<Qmp>>,
     first: Mutex<Option<UnixStream>>,
-    pages: Arc<Mutex<ChangedPages>>,
 }
 
 impl Control {
@@ -183,25 +175,9 @@ impl Control {
         let connect = async || Qmp::connect(&self.sockets.path(CONTROL)).await.map(Into::into);
         Ok(self.qmp.get_or_try_init(connect).await?.lock().await)
     }
-}
 
-#[async_trait]
-impl Driver for Control {
-    const NAME: &str = "QEMU";
-    const COMPARES_WITH_FILE: bool = true;
-    const LIMITS_DISK_RATE: bool = true;
-
-    fn new(process: VmmProcess) -> io::Result<Self> {
-        let pages = Arc::new(ChangedPages::new(&process).into());
-        Ok(Self { sockets: process.sockets, qmp: OnceCell::new(), first: Mutex::default(), pages })
-    }
-
-    async fn start(&self, launch: &Launch) -> Result<()> {
+    async fn limit_disks(&self, launch: &Launch) -> Result<()> {
         let mut qmp = self.qmp().await?;
-        if launch.restore.is_some() {
-            qmp.load(&Slot::SavedState.path()).await?;
-            qmp.execute("cont", json!({})).await?;
-        }
         for id in ["base", "disk"] {
             let rates = json!({
                 "id": id, "bps": launch.disk_rate.as_bytes(),
@@ -210,6 +186,43 @@ impl Driver for Control {
             qmp.execute("block_set_io_throttle", rates).await?;
         }
         Ok(())
+    }
+}
+
+#[async_trait]
+impl Driver for Control {
+    const NAME: &str = "QEMU";
+    const CAN_BE_REPLACED: bool = true;
+    const LIMITS_DISK_RATE: bool = true;
+
+    type Settings = IsolationLevel;
+
+    async fn arguments(level: &IsolationLevel, vm: &mut NewVm) -> Result<Vec<String>> {
+        vm.listen(Slot::Control, CONTROL)?;
+        vm.listen(Slot::Channel, CHANNEL)?;
+        let launch = vm.launch().clone();
+        Ok(command_line(*level, &launch).await)
+    }
+
+    fn new(process: VmmProcess) -> io::Result<Self> {
+        Ok(Self { sockets: process.sockets, qmp: OnceCell::new(), first: Mutex::default() })
+    }
+
+    async fn boot(&self, launch: &Launch) -> Result<()> {
+        self.limit_disks(launch).await
+    }
+
+    async fn begin_restore(&self) -> Result<()> {
+        // The saved state says that the port is connected, and the guest is told if it is not.
+        let first = UnixStream::connect(self.sockets.path(CHANNEL)).await?;
+        *lock(&self.first) = Some(first);
+        // QEMU answers once it has made the machine.
+        self.qmp().await.map(drop)
+    }
+
+    async fn finish_restore(&self, launch: &Launch) -> Result<()> {
+        self.qmp().await?.load(&Slot::SavedState.path()).await?;
+        self.limit_disks(launch).await
     }
 
     async fn connect(&self) -> Result<UnixStream> {
@@ -232,13 +245,9 @@ impl Driver for Control {
         Ok(self.qmp().await?.query("query-status", json!({})).await?["status"] == "io-error")
     }
 
-    async fn capture(&self, changes: Arc<File>, whole: bool) -> Result<()> {
+    async fn capture(&self, _whole: bool) -> Result<()> {
         // Despite its name this needs no Xen. It is the one command that leaves RAM out.
         let devices = json!({ "filename": Slot::NewState.path(), "live": false });
-        self.qmp().await?.execute("xen-save-devices-state", devices).await?;
-        let pages = self.pages.clone();
-        blocking(move || lock(&pages).capture(&changes, whole))
-            .await
-            .context(|| "cannot read the VM's memory")
+        self.qmp().await?.execute("xen-save-devices-state", devices).await
     }
 }

@@ -1,0 +1,161 @@
+//! The memory files that VMMs map, and which of them have the same content.
+//!
+//! Each checkpoint has its own reflink of its base, so it depends on no other. Those have the same
+//! id, and a VM maps whichever of them is open already, as that one is in the page cache.
+
+use std::{
+    collections::HashMap,
+    fs::{self, File},
+    io,
+    os::unix::fs::MetadataExt,
+    path::Path,
+    sync::{Arc, Mutex, Weak},
+};
+
+use rustix::fs::{AtFlags, CWD};
+use serde::{Deserialize, Serialize};
+use space_core::{Error, ErrorKind, Result, Shelf, Storage, Volume, blocking, lock, random};
+
+use super::{PageNumber, pages_in, path_of, remove_if_present, write_out};
+
+/// The name of a base in a checkpoint.
+const MEMORY: &str = "memory";
+/// Its id. By this name no import has one, so none can pass its memory off as another's.
+const ID: &str = "memory-id.local";
+/// Its name in the directory of a VM, where a hard link works.
+const LINK: &str = "base";
+
+/// Says that two files have the same content. It is random.
+type Id = [u8; 16];
+
+/// A sparse file of a guest's whole memory, which never changes.
+#[derive(Debug)]
+pub(crate) struct Base {
+    /// Open for reading only. It may have no name.
+    pub(crate) file: File,
+    pub(crate) identity: BaseIdentity,
+    /// How many of its pages are not holes.
+    pub(super) data: PageNumber,
+}
+
+/// Which content a base has, and which file it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct BaseIdentity {
+    #[serde(with = "hex")]
+    id: Id,
+    device: u64,
+    inode: u64,
+}
+
+impl BaseIdentity {
+    fn is_same_file(&self, other: &Self) -> bool {
+        (self.device, self.inode) == (other.device, other.inode)
+    }
+}
+
+impl Base {
+    fn new(file: File, id: Id) -> io::Result<Self> {
+        let status = file.metadata()?;
+        let identity = BaseIdentity { id, device: status.dev(), inode: status.ino() };
+        Ok(Self { file, identity, data: pages_in(status.blocks() * 512) })
+    }
+
+    fn link(&self, to: &Path) -> io::Result<()> {
+        Ok(rustix::fs::linkat(CWD, path_of(&self.file), CWD, to, AtFlags::SYMLINK_FOLLOW)?)
+    }
+
+    /// Gives it a name in a VM's directory, as a file that has lost its last name can only be copied.
+    /// Between Btrfs subvolumes there are no hard links, and reflinks need no name.
+    pub(super) fn keep_linkable(&self, directory: &Path) {
+        let path = directory.join(LINK);
+        let _ = remove_if_present(&path).and_then(|()| self.link(&path));
+    }
+
+    /// Puts it into the directory of a checkpoint, without copying it where that is possible.
+    pub(super) async fn save(&self, checkpoint: &Path, storage: &dyn Storage) -> Result<()> {
+        let path = checkpoint.join(MEMORY);
+        if self.link(&path).is_err() {
+            storage.clone_file(&self.file, &path).await?;
+        }
+        Ok(fs::write(checkpoint.join(ID), self.identity.id)?)
+    }
+}
+
+/// The bases that are open.
+#[derive(Debug, Default)]
+pub(crate) struct Bases(Mutex<HashMap<Id, Weak<Base>>>);
+
+impl Bases {
+    /// The base that is open with the same content as `base`, which may be that one from now on.
+    fn share(&self, base: Base) -> Arc<Base> {
+        let mut open = lock(&self.0);
+        open.retain(|_, it| it.strong_count() > 0);
+        let is_same_file = |it: &Arc<Base>| it.identity.is_same_file(&base.identity);
+        let known = open.get(&base.identity.id).and_then(Weak::upgrade);
+        known.or_else(|| open.values().filter_map(Weak::upgrade).find(is_same_file)).unwrap_or_else(
+            || {
+                let base = Arc::new(base);
+                open.insert(base.identity.id, Arc::downgrade(&base));
+                base
+            },
+        )
+    }
+
+    /// The base of a checkpoint, for a guest of `size` bytes. This blocks.
+    pub(super) fn open(&self, checkpoint: &Path, size: u64) -> Result<Arc<Base>> {
+        let id = fs::read(checkpoint.join(ID)).ok().and_then(|id| id.try_into().ok());
+        let base =
+            self.share(Base::new(File::open(checkpoint.join(MEMORY))?, id.unwrap_or_else(random))?);
+        if base.file.metadata()?.len() != size {
+            return Err(Error::new(ErrorKind::Corrupt, "the memory file has the wrong size"));
+        }
+        Ok(base)
+    }
+
+    /// The base that a VMM of an earlier runtime has as `file`, unless it has put another in its place.
+    pub(crate) fn adopt(&self, file: File, noted: BaseIdentity) -> io::Result<Option<Arc<Base>>> {
+        let base = Base::new(file, noted.id)?;
+        Ok((base.identity == noted).then(|| self.share(base)))
+    }
+
+    /// Makes a base of `size` bytes for the VM in `directory`. `write` gets a clone of `old`, or zeros.
+    ///
+    /// It is made in a volume of its own. On Btrfs an open file keeps all of a removed volume on the
+    /// disk, and a base may outlive both its VM and its first checkpoint.
+    pub(super) async fn create(
+        &self,
+        storage: &dyn Storage,
+        directory: &Path,
+        old: Option<&Base>,
+        size: u64,
+        write: impl FnOnce(&File) -> io::Result<()> + Send + 'static,
+    ) -> Result<Arc<Base>> {
+        let volume = Volume::new(Shelf::Scratch, hex::encode(random::<16>()))?;
+        let path = storage.path(&volume).join(MEMORY);
+        let create = async {
+            storage.create(&volume).await?;
+            if let Some(old) = old {
+                storage.clone_file(&old.file, &path).await?;
+            }
+            let target = path.clone();
+            let fill = move || {
+                let file =
+                    File::options().write(true).create(true).truncate(false).open(&target)?;
+                file.set_len(size).and_then(|()| write(&file)).and_then(|()| write_out(&file))?;
+                Ok::<_, io::Error>(file)
+            };
+            let written = blocking(fill).await?;
+            if old.is_some() {
+                storage.defragment(&written).await;
+            }
+            let base = Base::new(File::open(&path)?, random())?;
+            base.keep_linkable(directory);
+            Ok(self.share(base))
+        };
+        let created = create.await;
+        if let Err(error) = storage.remove(&volume).await {
+            tracing::warn!(%error, "cannot remove a temporary volume until the next start");
+        }
+        created
+    }
+}
