@@ -2,7 +2,8 @@
 //! after-restore step.
 
 use std::{
-    fs::File,
+    fs::{self, File},
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant},
@@ -14,15 +15,21 @@ use space_protocol::{
     message::{Reply, Request, Spawn},
     packet::{self, Packet},
 };
-use space_sandbox::backend::{Isolation, Launch, Machine, Save};
+use space_sandbox::{
+    Checkpoint, Resources,
+    backend::{Isolation, Launch, Machine, Save, Shelf},
+};
 use space_store::{Draft, Images};
 
 use crate::Bench;
+
+const PAGE: usize = 4096;
 
 pub(crate) struct Bare<'a> {
     bench: &'a Bench,
     pub(crate) isolation: Arc<dyn Isolation>,
     base: PathBuf,
+    resources: Resources,
 }
 
 pub(crate) struct Vm {
@@ -44,14 +51,41 @@ impl<'a> Bare<'a> {
             space_vmm::Host::new(tools, bench.backend).open(&bench.home.join("programs"))?;
         let images = Images::new(bench.storage.clone(), bench.home.clone(), Default::default());
         let base = images.path(bench.template.image()).context("the image is gone")?;
-        Ok(Self { bench, isolation, base })
+        Ok(Self { bench, isolation, base, resources: bench.template.resources() })
+    }
+
+    pub(crate) fn sized_as(self, checkpoint: &Checkpoint) -> Self {
+        Self { resources: checkpoint.resources(), ..self }
+    }
+
+    /// A copy of a checkpoint with all its memory in one file, so that a restore writes no page.
+    pub(crate) async fn flatten(&self, checkpoint: &Checkpoint) -> Result<Draft> {
+        let storage = &self.bench.storage;
+        let volumes = storage.list(Shelf::Checkpoints).await?;
+        let saved = volumes.iter().find(|it| it.key().starts_with(&checkpoint.id().to_string()));
+        let saved = storage.path(saved.context("the checkpoint is gone")?);
+        let copy = Draft::create(storage).await?;
+        for name in ["disk", "memory", "state", "touched"] {
+            storage.clone_file(&File::open(saved.join(name))?, &copy.path().join(name)).await?;
+        }
+        if saved.join("pages").exists() {
+            let memory = File::options().write(true).open(copy.path().join("memory"))?;
+            let index = fs::read(saved.join("pages.index"))?;
+            for (page, content) in
+                index.as_chunks().0.iter().zip(fs::read(saved.join("pages"))?.chunks(PAGE))
+            {
+                memory.write_all_at(content, u64::from(u32::from_le_bytes(*page)) * PAGE as u64)?;
+            }
+        }
+        // This warms the page cache.
+        self.restore(&copy.path(), crate::PYTHON).await?.0.end().await;
+        Ok(copy)
     }
 
     /// A cold boot in `directory`.
     pub(crate) fn launch(&self, directory: &Draft) -> Launch {
         let directory = directory.path();
-        let resources = self.bench.template.resources();
-        Launch::new(directory.clone(), self.base.clone(), directory.join("disk"), resources)
+        Launch::new(directory.clone(), self.base.clone(), directory.join("disk"), self.resources)
     }
 
     /// Times a VM from its spawn to the result of `argv`. Its copy of the disk is made beforehand.
@@ -66,25 +100,19 @@ impl<'a> Bare<'a> {
         Ok((Vm { machine, directory }, start.elapsed()))
     }
 
-    /// Times the saving of `source`, and then a [`restore`](Self::restore) from that new file, which
-    /// is not in the page cache.
-    pub(crate) async fn fork(&self, source: &Vm, argv: &[&str]) -> Result<(Duration, Duration)> {
+    /// Times the saving of `source`.
+    pub(crate) async fn save(&self, source: &Vm) -> Result<(Draft, Duration)> {
         let storage = &self.bench.storage;
         let machine = &source.machine;
         let saved = Draft::create(storage).await?;
         let disk = File::open(source.directory.path().join("disk"))?;
-        run(&**machine, crate::TRUE).await?;
         let start = Instant::now();
         machine.pause().await?;
         machine.capture().await?;
         storage.clone_file(&disk, &saved.path().join("disk")).await?;
         machine.resume().await?;
         machine.save(Save::new(&saved.path(), &**storage)).await?;
-        let saving = start.elapsed();
-        let (fork, restoring) = self.restore(&saved.path(), argv).await?;
-        fork.end().await;
-        saved.discard().await;
-        Ok((saving, restoring))
+        Ok((saved, start.elapsed()))
     }
 }
 

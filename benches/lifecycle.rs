@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use space_sandbox::backend::Shelf;
+use space_sandbox::{Sandbox, backend::Shelf};
 
 use crate::{
     Bench, TRUE,
@@ -15,7 +15,8 @@ use crate::{
 pub(crate) async fn run(bench: &Bench) -> Result<()> {
     create(bench).await?;
     checkpoint(bench).await?;
-    restore(bench).await
+    bench.plot.add("Fork", &restore(bench, bench.create().await?, "").await?);
+    Ok(())
 }
 
 async fn create(bench: &Bench) -> Result<()> {
@@ -67,28 +68,23 @@ async fn checkpoint(bench: &Bench) -> Result<()> {
     Ok(sandbox.remove().await?)
 }
 
-async fn restore(bench: &Bench) -> Result<()> {
-    let bare = Bare::new(bench)?;
-    let sandbox = bench.create().await?;
+/// Rewinds, forks and wakes `sandbox`, and removes it. Each row begins with `prefix`. Returns the forks'.
+pub(crate) async fn restore(bench: &Bench, sandbox: Sandbox, prefix: &str) -> Result<Row> {
     result(&sandbox, TRUE, Instant::now()).await?;
     let checkpoint = sandbox.checkpoint().await?;
-    let volumes = bench.storage.list(Shelf::Checkpoints).await?;
-    let saved = volumes.iter().find(|it| it.key().starts_with(&checkpoint.id().to_string()));
-    let saved = bench.storage.path(saved.context("the checkpoint is gone")?);
-    // This also warms the page cache.
-    bare.restore(&saved, crate::PYTHON).await?.0.end().await;
+    let bare = Bare::new(bench)?.sized_as(&checkpoint);
+    let saved = bare.flatten(&checkpoint).await?;
 
-    let [mut floor, mut with_save, mut cold, mut cold_with_save]: [Row; 4] = Default::default();
+    let [mut floor, mut with_save]: [Row; 2] = Default::default();
     let [mut fork, mut rewind, mut discard, mut wake]: [Row; 4] = Default::default();
     for argv in bench.commands() {
-        let (vm, time) = bare.restore(&saved, argv).await?;
+        let (vm, time) = bare.restore(&saved.path(), argv).await?;
         floor.add(argv, time);
         vm.end().await;
-        let (vm, _) = bare.restore(&saved, TRUE).await?;
-        let (saving, restoring) = bare.fork(&vm, argv).await?;
+        let (vm, _) = bare.restore(&saved.path(), TRUE).await?;
+        let (copy, saving) = bare.save(&vm).await?;
         with_save.add(argv, saving + time);
-        cold.add(argv, restoring);
-        cold_with_save.add(argv, saving + restoring);
+        copy.discard().await;
         vm.end().await;
 
         let start = Instant::now();
@@ -108,18 +104,18 @@ async fn restore(bench: &Bench) -> Result<()> {
         sandbox.suspend().await?;
         wake.add(argv, result(&sandbox, argv, Instant::now()).await?);
     }
-    bench.plot.add("Fork", &fork);
-    floor.print("Bare VMM: restore a checkpoint");
-    discard.print_over("Rewind, discarding the present", &floor, "bare restore");
-    cold.print_over("Bare VMM: restore a new, uncached checkpoint", &floor, "bare restore");
-    wake.print_over("Wake from suspension", &floor, "bare restore");
-    with_save.print("Bare VMM: save, and restore a checkpoint");
-    rewind.print_over("Rewind, saving the present", &with_save, "bare save and restore");
-    cold_with_save.print_over(
-        "Bare VMM: save, and restore that",
-        &with_save,
-        "bare save and restore",
-    );
-    fork.print_over("Fork", &with_save, "bare save and restore");
-    Ok(sandbox.remove().await?)
+    let name = |row: &str| match prefix {
+        "" => row.to_owned(),
+        _ => format!("{prefix}{}{}", row[..1].to_lowercase(), &row[1..]),
+    };
+    floor.print(&name("Bare VMM: restore a checkpoint"));
+    discard.print_over(&name("Rewind, discarding the present"), &floor, "bare restore");
+    wake.print_over(&name("Wake from suspension"), &floor, "bare restore");
+    with_save.print(&name("Bare VMM: save, and restore a checkpoint"));
+    rewind.print_over(&name("Rewind, saving the present"), &with_save, "bare save and restore");
+    fork.print_over(&name("Fork"), &with_save, "bare save and restore");
+    saved.discard().await;
+    sandbox.remove().await?;
+    bench.runtime.checkpoints().remove(checkpoint.id()).await?;
+    Ok(fork)
 }

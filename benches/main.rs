@@ -6,8 +6,10 @@ mod cluster;
 mod density;
 mod fleet;
 mod gateway;
+mod holder;
 mod images;
 mod lifecycle;
+mod loaded;
 mod pause;
 mod peer;
 mod plot;
@@ -15,6 +17,7 @@ mod pool;
 mod raw;
 mod replay;
 mod samples;
+mod search;
 mod server;
 mod submit;
 mod table;
@@ -51,6 +54,9 @@ struct Arguments {
     backend: Backend,
     #[arg(long, default_value = "512M")]
     memory: Size,
+    /// What a loaded guest holds. It has twice as much memory
+    #[arg(long, default_value = "1G")]
+    held: Size,
     /// How many times each operation is timed. Claims are twice as many
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
     samples: u32,
@@ -70,7 +76,7 @@ struct Arguments {
     #[arg(long)]
     plot: Option<PathBuf>,
     /// Which benchmarks to run
-    #[arg(default_values = ["density", "pool", "lifecycle", "pause", "fleet", "peer"])]
+    #[arg(default_values = ["density", "pool", "lifecycle", "loaded", "search", "pause", "fleet", "peer"])]
     parts: Vec<Part>,
 }
 
@@ -81,6 +87,8 @@ enum Part {
     Density,
     Pool,
     Lifecycle,
+    Loaded,
+    Search,
     Pause,
     Fleet,
     Peer,
@@ -100,6 +108,7 @@ struct Bench {
     runtime: Runtime,
     storage: Arc<dyn Storage>,
     template: Template,
+    held: Size,
     samples: u32,
     plot: plot::Plot,
 }
@@ -138,6 +147,7 @@ async fn main() -> Result<()> {
         msb,
         backend,
         memory,
+        held,
         samples,
         interval,
         load,
@@ -157,7 +167,7 @@ async fn main() -> Result<()> {
     let msb = msb.filter(|_| runtime.isolation().level == IsolationLevel::Hardware);
     let home = home.path().into();
     let plot = Default::default();
-    let bench = Bench { home, backend, runtime, storage, template, samples, plot };
+    let bench = Bench { home, backend, runtime, storage, template, held, samples, plot };
     parts.sort();
     if parts.first().is_some_and(|part| *part <= Part::Peer) {
         table::heading();
@@ -169,6 +179,8 @@ async fn main() -> Result<()> {
         match (part, msb.clone()) {
             (Part::Pool, _) => pool::run(&bench, Duration::from_secs(interval.into())).await?,
             (Part::Lifecycle, _) => lifecycle::run(&bench).await?,
+            (Part::Loaded, _) => loaded::run(&bench).await?,
+            (Part::Search, _) => search::run(&bench).await?,
             (Part::Pause, _) => pause::run(&bench).await?,
             (Part::Density, _) => density::run(&bench).await?,
             (Part::Fleet, _) => fleet::run(&bench, &image).await?,

@@ -166,8 +166,8 @@ async fn a_damaged_or_foreign_checkpoint_is_refused(_: Fixture) -> Result<()> {
     fn replace(text: Vec<u8>, from: &str, to: &str) -> Vec<u8> {
         String::from_utf8(text).unwrap().replace(from, to).into()
     }
-    let newer = with("manifest.json", |text| replace(text, "\"format\": 1", "\"format\": 2")).await;
-    assert_fails(newer, Incompatible, "has format 2");
+    let newer = with("manifest.json", |text| replace(text, "\"format\": 2", "\"format\": 3")).await;
+    assert_fails(newer, Incompatible, "has format 3");
     let altered =
         with("manifest.json", |text| replace(text, "\"cpu\": \"", "\"cpu\": \"Z80 ")).await;
     assert_fails(altered, Corrupt, "its checksum is wrong");

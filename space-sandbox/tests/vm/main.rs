@@ -12,6 +12,7 @@ mod disk;
 mod durable;
 mod faults;
 mod formats;
+mod generations;
 mod history;
 mod images;
 mod lifecycle;

@@ -54,10 +54,15 @@ async fn shared(sandbox: &Sandbox) -> Result<(String, u64)> {
 
 #[apply(vm_test!)]
 #[also(InShortLab)]
-async fn forks_share_the_pages_of_one_capture(fixture: Fixture) -> Result<()> {
+async fn forks_share_memory_whenever_they_are_taken(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
     let sum = sh(&sandbox, FILL).await?;
-    let forks = sandbox.fork().many(3).await?.into_iter().collect::<Result<Vec<_>>>()?;
+    let mut forks = sandbox.fork().many(2).await?.into_iter().collect::<Result<Vec<_>>>()?;
+    forks.push(sandbox.fork().await?);
+    forks.push(forks[0].fork().await?);
+    let woken = forks[3].fork().await?;
+    woken.suspend().await?;
+    forks.push(woken);
     for fork in &forks {
         assert_eq!(sh(fork, "cksum < /dev/shm/data").await?, sum);
     }
@@ -108,4 +113,98 @@ async fn firecracker_saves_the_changes_to_memory_above_3_gib(fixture: Fixture) -
     let checkpoint = sandbox.checkpoint().await?;
     assert_eq!(sh(&sandboxes.create(&checkpoint).await?, "md5sum < /dev/shm/high").await?, sum);
     fixture.runtime.checkpoints().remove(checkpoint.id()).await
+}
+
+#[apply(vm_test!)]
+#[also(InLab)]
+async fn an_import_cannot_pass_its_memory_off_as_that_of_another_sandbox(
+    fixture: Fixture,
+) -> Result<()> {
+    let sandbox = fixture.sandbox().await?;
+    let sum = sh(&sandbox, FILL).await?;
+    let archive = tempfile::tempdir()?;
+    let archive = archive.path().join("archive");
+    let sent = sandbox.export(&archive).await?;
+    let own = fixture.runtime.sandboxes().create(sent.checkpoint).await?;
+    let imported = fixture.empty_tenant()?.sandboxes().import(&archive).await?;
+    for copy in [&own, &imported] {
+        assert_eq!(sh(copy, "cksum < /dev/shm/data").await?, sum);
+    }
+    assert_eq!(shared(&own).await?.0, shared(&sandbox.fork().await?).await?.0);
+    assert_ne!(shared(&own).await?.0, shared(&imported).await?.0);
+    imported.remove().await
+}
+
+/// How many KiB its VMM has that are its own.
+async fn anonymous(sandbox: &Sandbox) -> Result<u64> {
+    let status = fs::read_to_string(process_of(sandbox).await?.join("status"))?;
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    Ok(line.split_whitespace().next().unwrap().parse().unwrap())
+}
+
+#[apply(vm_test!)]
+async fn qemu_gives_up_its_copy_of_a_large_save_and_nothing_notices(_: Fixture) -> Result<()> {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let home = tempfile::tempdir()?;
+    let open = || crate::builder(home.path()).backend(space_sandbox::Backend::Qemu).open();
+    let runtime = open().await?;
+    let create = runtime.sandboxes().create(crate::small_root()).name("box");
+    let sandbox = create.timeline(space_sandbox::Timeline::off()).await?;
+    let mut adder = Adder::start(&sandbox).await?;
+    let fill = async |sandbox: &Sandbox, byte: char| {
+        let fill = format!("head -c 1048576 /dev/zero | tr '\\0' {byte} > /dev/shm/part");
+        let copy = "for it in $(seq 96); do cat /dev/shm/part; done | dd of=/dev/shm/data bs=1M conv=notrunc";
+        sh(sandbox, &format!("{fill}; {copy}; tail -c 1 /dev/shm/data"))
+            .await
+            .map(|it| assert!(it.ends_with(byte)))
+    };
+    let save = async |sandbox: &Sandbox| {
+        let process = process_of(sandbox).await?;
+        let own = anonymous(sandbox).await?;
+        let cpu = sandbox.usage().await?.cpu;
+        sandbox.checkpoint().await?;
+        assert!(anonymous(sandbox).await? + (64 << 10) < own);
+        assert!(sandbox.usage().await?.cpu >= cpu);
+        crate::until(|| !process.join("fd/101").exists()).await;
+        Result::<_>::Ok(())
+    };
+
+    // A stream is in full flow both ways throughout.
+    fill(&sandbox, 'a').await?;
+    let mut cat = sandbox.command("cat").stdin(space_sandbox::Stdio::piped()).spawn().await?;
+    let (mut input, mut output) = cat.stdin.take().zip(cat.stdout.take()).unwrap();
+    let is_saved = std::sync::atomic::AtomicBool::new(false);
+    let echo = async {
+        for turn in 0_u32.. {
+            let sent = turn.to_le_bytes().repeat(100_000);
+            let mut received = vec![0; sent.len()];
+            let is_last = is_saved.load(std::sync::atomic::Ordering::Relaxed);
+            tokio::try_join!(input.write_all(&sent), output.read_exact(&mut received))?;
+            assert!(sent == received);
+            if is_last {
+                break;
+            }
+        }
+        Ok(())
+    };
+    let saving = async {
+        save(&sandbox).await.map(|()| is_saved.store(true, std::sync::atomic::Ordering::Relaxed))
+    };
+    tokio::try_join!(echo, saving)?;
+    assert_eq!(adder.add(&sandbox, 2).await?, 2);
+
+    // The next runtime adopts the new process, and can replace that too.
+    let process = process_of(&sandbox).await?;
+    runtime.detach().await?;
+    let runtime = open().await?;
+    let sandbox = runtime.sandboxes().get("box").await?;
+    assert_eq!((adder.add(&sandbox, 3).await?, process_of(&sandbox).await?), (5, process));
+    fill(&sandbox, 'b').await?;
+    save(&sandbox).await?;
+    let fork = sandbox.fork().await?;
+    assert_eq!(sh(&fork, "tr -d b < /dev/shm/data | wc -c").await?, "0");
+    assert_eq!(adder.add(&fork, 4).await?, 9);
+    sandbox.remove().await?;
+    runtime.close().await
 }

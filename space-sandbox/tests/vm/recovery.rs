@@ -295,7 +295,9 @@ async fn a_damaged_sandbox_can_be_rewound_and_removed(_: Fixture) -> Result<()> 
     let damage = async |name: &str| {
         sandbox.suspend().await?;
         let head = files_of(&*storage, sandbox.inspect().await?.latest.unwrap().checkpoint).await?;
-        Result::<_>::Ok(fs::File::options().write(true).open(head.join(name))?.set_len(100)?)
+        // Other checkpoints may have a hard link to the file.
+        fs::remove_file(head.join(name))?;
+        Result::<_>::Ok(fs::File::create(head.join(name))?.set_len(100)?)
     };
     damage("memory").await?;
     assert_fails(sh(&sandbox, "true").await, Corrupt, "\"memory\" has the wrong size");

@@ -314,16 +314,21 @@ async fn the_example_leaves_its_secret_nowhere(_: Fixture) -> Result<()> {
             "the secret and the marker in {place}"
         );
     };
-    for path in [saved.join("memory"), saved.join("disk"), audit] {
-        search(&path.to_string_lossy(), &data_of(&path)?);
+    let mut memory = data_of(&saved.join("memory"))?;
+    if saved.join("pages").exists() {
+        memory.extend(fs::read(saved.join("pages"))?);
     }
+    let disk = data_of(&saved.join("disk"))?;
+    search("the memory", &memory);
+    search("the disk", &disk);
+    search("the audit log", &data_of(&audit)?);
     search("the export", &decoded(&archive)?);
     search("the log", &output.stderr);
     search("the output", &output.stdout);
     // Nor has the key of the gateway's authority reached the guest, though its certificate has.
     let manifest: serde_json::Value =
         serde_json::from_slice(&fs::read(saved.join("manifest.json"))?).unwrap();
-    for file in ["memory", "disk"].map(|name| data_of(&saved.join(name)).unwrap()) {
+    for file in [memory, disk] {
         let has = |part: &str| {
             let line =
                 manifest["spec"]["authority"][part].as_str().unwrap().lines().nth(2).unwrap();
