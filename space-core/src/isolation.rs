@@ -11,7 +11,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::{Digest, Disk, Error, ErrorKind, Resources, Result, Salvage, Size, Storage, Wall};
+use crate::{
+    Digest, Disk, Error, ErrorKind, Resources, Result, Room, Salvage, Size, Storage, Wall,
+};
 
 /// A way to run VMs.
 ///
@@ -31,6 +33,12 @@ pub trait Isolation: fmt::Debug + Send + Sync {
     /// The kinds of confinement that each VMM which it starts will be under.
     fn walls(&self) -> Vec<Wall> {
         Vec::new()
+    }
+
+    /// The memory that its VMs draw on, if that is not this host's. This is asked many times a second,
+    /// so it must be quick.
+    fn memory_room(&self) -> Option<Room> {
+        None
     }
 
     /// What runs a VM that is restored from memory that `saved` wrote, or `None` if nothing can.

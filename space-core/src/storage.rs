@@ -73,7 +73,7 @@ pub trait Storage: fmt::Debug + Send + Sync {
     async fn close(&self) {}
 }
 
-/// The free space of a [`Storage`].
+/// The free space of a [`Storage`], or of the memory that VMs draw on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Room {

@@ -17,6 +17,8 @@ pub mod stored;
 
 pub mod tasks;
 
+mod loops;
+
 pub mod record;
 
 pub mod home;

@@ -113,7 +113,7 @@ reply! {
         pub walls: Vec<Wall>,
         /// Why it has [failed](State::Failed).
         pub failure: Option<Error>,
-        /// Why the runtime has [paused](State::Paused) it: the host's disk is full. It goes on by itself.
+        /// Why the runtime has [paused](State::Paused) it: the host's disk or memory is full. It goes on by itself.
         pub pause_reason: Option<Error>,
     }
 }

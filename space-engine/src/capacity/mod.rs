@@ -1,8 +1,10 @@
-//! Admission control: whether a VM fits in its namespace's quota and in the host's memory budget.
+//! Admission control: whether a VM fits in its namespace's quota, in the host's memory budget, and in
+//! the memory that is really free.
 //!
-//! A VM counts at its configured size, as its guest may use all of it. Only increases are
+//! For the first two a VM counts at its configured size, as its guest may use all of it. Only increases are
 //! checked, so lowering a limit does not block the sandboxes that already run.
 
+mod free_memory;
 mod quota;
 
 use std::{
@@ -11,15 +13,20 @@ use std::{
     time::Duration,
 };
 
-use space_core::{Error, ErrorKind, Name, Resources, Result, Size, lock};
+use space_core::{Error, ErrorKind, Isolation, Name, Resources, Result, Size, lock};
 use tokio::time::Instant;
 
+use self::free_memory::{FreeMemory, Starting};
+pub(crate) use self::free_memory::{Pressure, no_memory};
 use crate::{
     access::Quotas,
     home::Budgets,
     sandboxes::{EntryState, SandboxEntry, Sandboxes},
     tasks::{KeyedLock, Tasks},
 };
+
+/// How often a request that waits looks at the free memory, which changes with no event.
+const MEMORY_POLL: Duration = Duration::from_millis(250);
 
 /// This host's share of multi-host work. The default methods are for a single host.
 pub trait HostShare: fmt::Debug + Send + Sync {
@@ -61,6 +68,7 @@ impl Deadline {
 pub(crate) struct Capacity {
     memory_budget: Option<Size>,
     pool_budget: Size,
+    pub(crate) free_memory: FreeMemory,
     /// The bytes of the memory budget that are reserved for sandboxes to come. It is held while a
     /// sandbox is admitted, so that two cannot take the same room.
     reserved: Mutex<u64>,
@@ -78,6 +86,7 @@ pub(crate) struct Capacity {
 pub(crate) struct Reservation {
     capacity: Arc<Capacity>,
     bytes: u64,
+    starting: Option<Starting>,
 }
 
 impl Drop for Reservation {
@@ -93,6 +102,7 @@ impl Drop for Reservation {
 pub(crate) struct Admission<'a> {
     sandboxes: &'a Sandboxes,
     entry: &'a SandboxEntry,
+    _starting: Option<Starting>,
 }
 
 impl Drop for Admission<'_> {
@@ -112,6 +122,7 @@ fn memory_of(state: &EntryState) -> u64 {
 impl Capacity {
     pub(crate) fn new(
         budgets: Budgets,
+        isolation: Arc<dyn Isolation>,
         share: Arc<dyn HostShare>,
         sandboxes: Arc<Sandboxes>,
         quotas: Arc<Quotas>,
@@ -120,6 +131,7 @@ impl Capacity {
         Self {
             memory_budget: budgets.memory,
             pool_budget: budgets.pools.unwrap_or_else(|| Size::mib(host_memory().as_mib() / 2)),
+            free_memory: FreeMemory::new(isolation),
             reserved: Mutex::default(),
             queue: Default::default(),
             exclusive: KeyedLock::default(),
@@ -169,17 +181,20 @@ impl Capacity {
         self.check_quota(entry, size, true)?;
         let has = memory_of(&entry.state());
         self.check_budget(*reserved, has, size.memory())?;
+        // A rewind ends a VM for the one that it starts, and so may be what frees memory.
+        let _starting = (has == 0).then(|| self.free_memory.start()).transpose()?;
         entry.state().admitted = Some(size);
-        Ok(Admission { sandboxes: &self.sandboxes, entry })
+        Ok(Admission { sandboxes: &self.sandboxes, entry, _starting })
     }
 
     /// Adds a new sandbox in the place of its reservation. An ephemeral one gets a handle in `session`.
+    /// Keep what this returns until its VM has started.
     pub(crate) fn admit_new(
         &self,
         entry: &Arc<SandboxEntry>,
         session: Option<u64>,
         mut reservation: Reservation,
-    ) -> Result<()> {
+    ) -> Result<Option<Starting>> {
         let size = entry.state().record.spec.resources;
         let admit = || {
             let mut reserved = lock(&self.reserved);
@@ -190,15 +205,16 @@ impl Capacity {
         };
         let admitted = { admit }();
         self.sandboxes.usage_changed.send_replace(());
-        admitted
+        admitted.map(|()| reservation.starting.take())
     }
 
-    fn try_reserve(self: &Arc<Self>, wanted: Size) -> Result<Reservation> {
+    async fn try_reserve(self: &Arc<Self>, wanted: Size) -> Result<Reservation> {
+        let starting = Some(self.free_memory.start_in_turn().await?);
         let mut reserved = lock(&self.reserved);
         self.check_budget(*reserved, 0, wanted)?;
         let bytes = self.memory_budget.map_or(0, |_| wanted.as_bytes());
         *reserved += bytes;
-        Ok(Reservation { capacity: self.clone(), bytes })
+        Ok(Reservation { capacity: self.clone(), bytes, starting })
     }
 
     /// Waits until the host has room for a new sandbox, or the deadline passes.
@@ -209,24 +225,32 @@ impl Capacity {
     ) -> Result<Reservation> {
         let reserve = || self.try_reserve(size.memory());
         if deadline.left().is_zero() {
-            return reserve();
+            return reserve().await;
         }
         let wait = async {
             let _place = self.queue.lock().await;
             let mut usage = self.sandboxes.usage_changed.subscribe();
             loop {
-                match reserve() {
-                    Err(error) if error.kind() == ErrorKind::HostFull => _ = usage.changed().await,
+                match reserve().await {
+                    Err(error) if error.kind() == ErrorKind::HostFull => {
+                        _ = tokio::time::timeout(MEMORY_POLL, usage.changed()).await
+                    }
                     outcome => return outcome,
                 }
             }
         };
         let waited = tokio::time::timeout(deadline.left(), self.tasks.while_open(wait)).await;
-        waited.unwrap_or_else(|_| reserve())
+        match waited {
+            Ok(outcome) => outcome,
+            Err(_) => reserve().await,
+        }
     }
 
     /// The memory that pools may use. Reservations are not subtracted: they may still claim a member.
     pub(crate) fn room_for_pools(&self) -> Size {
+        if !self.free_memory.has_room_for_pools() {
+            return Size::bytes(0);
+        }
         let left =
             |budget: Size| Size::bytes(budget.as_bytes().saturating_sub(self.memory_in_use()));
         self.memory_budget.map(left).into_iter().fold(self.pool_budget, Size::min)

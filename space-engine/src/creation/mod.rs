@@ -136,7 +136,7 @@ impl Creator {
         self.sandboxes.check_name(&record.namespace, record.name.as_ref())?;
         let entry = self.gates.new_entry(record, gate)?;
         let lock = entry.lock().await;
-        self.capacity.admit_new(&entry, new.caller.session, reservation)?;
+        let _starting = self.capacity.admit_new(&entry, new.caller.session, reservation)?;
 
         let waiting = claim.and_then(|mut claim| claim.member.take()).map(|member| member.instance);
         let span = tracing::info_span!("create", sandbox = %entry.id);

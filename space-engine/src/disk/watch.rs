@@ -3,11 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
-use space_api::types::event;
-use space_core::{Error, Room};
+use space_core::{ErrorKind, Room};
 
-use super::{Loops, Reclaimer, reclaim::Rounds};
+use super::{Reclaimer, reclaim::Rounds};
 use crate::{
+    loops::Loops,
     sandboxes::Sandboxes,
     vm::{Processors, Vms},
     volumes::{Level, no_room},
@@ -66,18 +66,18 @@ impl DiskWatch {
         self.loops.stop().await;
     }
 
-    fn pause_or_resume_writers(self: &Arc<Self>, room: &Room) {
+    fn pause_or_resume_writers(&self, room: &Room) {
         let level = Level::of(room);
         // A guest that begins to write now would get an error before the next measurement.
         let is_exhausted = room.free.as_bytes() < room.floor().as_bytes() / 4;
         for processors in self.vms.all_processors() {
             let is_at_risk =
                 processors.has_written() || is_exhausted && !processors.can_wait_for_room();
-            let is_held = processors.held().is_some();
-            if level == Level::Full && is_at_risk && !is_held {
-                tokio::spawn(self.clone().set_hold(processors, Some(no_room(room))));
-            } else if level <= Level::Low && is_held {
-                tokio::spawn(self.clone().set_hold(processors, None));
+            let held = processors.held().map(|reason| reason.kind());
+            if level == Level::Full && is_at_risk && held.is_none() {
+                tokio::spawn(self.sandboxes.clone().set_hold(processors, Some(no_room(room))));
+            } else if level <= Level::Low && held == Some(ErrorKind::StorageFull) {
+                tokio::spawn(self.sandboxes.clone().set_hold(processors, None));
             }
         }
     }
@@ -89,32 +89,11 @@ impl DiskWatch {
             async move {
                 if processors.are_waiting_for_room().await {
                     let reason = no_room(&watch.vms.volumes.room().await);
-                    watch.set_hold(processors, Some(reason)).await;
+                    watch.sandboxes.clone().set_hold(processors, Some(reason)).await;
                 }
             }
         };
         let asked = join_all(self.vms.all_processors().into_iter().map(ask).map(tokio::spawn));
         let _ = tokio::time::timeout(VMM_INTERVAL, asked).await;
-    }
-
-    async fn set_hold(self: Arc<Self>, processors: Arc<Processors>, reason: Option<Error>) {
-        let reason = reason.map(|it| it.during("paused until there is room"));
-        // A VM that cannot be paused has died, and that is reported elsewhere.
-        if !processors.set_hold(reason.clone()).await.unwrap_or(false) {
-            return;
-        }
-        let mut entries = self.sandboxes.all().into_iter();
-        let owner = entries
-            .find(|it| it.instance().is_some_and(|it| Arc::ptr_eq(&it.processors, &processors)));
-        owner.iter().for_each(|entry| self.sandboxes.announce(entry));
-        match (owner, reason) {
-            (Some(entry), Some(reason)) => {
-                self.sandboxes.emit(&entry, event::notice(reason.to_string()))
-            }
-            (None, Some(error)) => {
-                tracing::warn!(%error, "a build or pool VM is paused because the disk is full")
-            }
-            (_, None) => {}
-        }
     }
 }

@@ -88,6 +88,7 @@ pub(super) fn assemble(
     }));
     let capacity = Arc::new(Capacity::new(
         budgets,
+        isolation.clone(),
         extensions.share,
         sandboxes.clone(),
         quotas.clone(),
@@ -143,7 +144,8 @@ pub(super) fn assemble(
         creator, transfers, cache;
         disk_watch: DiskWatch::new(vms.clone(), sandboxes.clone()),
         upkeep: Arc::new(part!(Upkeep {
-            sandboxes, lifecycle, saver, checkpoints, checkouts, reclaimer, network, tasks
+            sandboxes, lifecycle, saver, checkpoints, checkouts, reclaimer, network, tasks, pools;
+            memory_watch: Default::default()
         })),
         history: part!(History {
             sandboxes, lifecycle, saver, checkpoints, directory, capacity, reclaimer

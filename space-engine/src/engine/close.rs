@@ -33,6 +33,7 @@ impl Engine {
         let leaving: Vec<_> = entries.iter().map(|entry| self.leave(entry, suspend)).collect();
         let outcomes: Vec<_> =
             stream::iter(leaving).buffer_unordered(2 * processors()).collect().await;
+        self.upkeep.memory_watch.stop().await;
         self.tasks.wait().await;
         self.pools.empty().await;
         self.disk_watch.stop().await;

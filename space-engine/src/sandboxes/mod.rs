@@ -2,6 +2,7 @@
 
 mod entry;
 mod events;
+mod holds;
 mod lookup;
 pub(crate) mod plan;
 mod registry;

@@ -1,6 +1,7 @@
-//! Periodic maintenance: automatic checkpoints, idle policies and lifetimes.
+//! Periodic maintenance: automatic checkpoints, idle policies, lifetimes, and the host's free memory.
 
 mod due;
+mod memory;
 
 use std::{
     collections::HashSet,
@@ -19,9 +20,11 @@ use crate::{
     checkpoints::Checkpoints,
     disk::Reclaimer,
     lifecycle::Lifecycle,
+    loops::Loops,
     network::NetworkConfig,
+    pools::Pools,
     record::Desired,
-    sandboxes::{OperationLock, SandboxEntry, Sandboxes, plan::Observed},
+    sandboxes::{EntryState, OperationLock, SandboxEntry, Sandboxes, plan::Observed},
     saving::{SaveRequest, Saver},
     tasks::Tasks,
     vm::Instance,
@@ -43,6 +46,8 @@ pub(crate) struct Upkeep {
     pub(crate) reclaimer: Arc<Reclaimer>,
     pub(crate) network: Arc<NetworkConfig>,
     pub(crate) tasks: Arc<Tasks>,
+    pub(crate) pools: Arc<Pools>,
+    pub(crate) memory_watch: Loops,
 }
 
 /// What a tick has found to do for a sandbox.
@@ -83,6 +88,11 @@ async fn run(upkeep: Weak<Upkeep>, closing: CancellationToken) {
 impl Upkeep {
     pub(crate) fn start(self: &Arc<Self>) {
         tokio::spawn(run(Arc::downgrade(self), self.tasks.closing.clone()));
+        self.memory_watch.repeat(self, |upkeep, mut sizes| async move {
+            (upkeep.hold_growing_guests(&mut sizes).await, sizes)
+        });
+        self.memory_watch
+            .repeat(self, |upkeep, ()| async move { (upkeep.free_some_memory().await, ()) });
     }
 
     async fn sweep(&self) {
@@ -192,9 +202,18 @@ impl Upkeep {
 
     /// Pauses, suspends or removes a sandbox if that is due, and says whether it was.
     async fn apply_idle_policy(&self, lock: &OperationLock) -> Result<bool> {
+        self.go_idle(lock, due::idle_state).await
+    }
+
+    /// Takes a sandbox to the state that `decide` gives, and says whether that gave one.
+    async fn go_idle(
+        &self,
+        lock: &OperationLock,
+        decide: fn(&EntryState) -> Option<Desired>,
+    ) -> Result<bool> {
         let desired = {
             let mut state = lock.entry.state();
-            let Some(desired) = due::idle_state(&state) else { return Ok(false) };
+            let Some(desired) = decide(&state) else { return Ok(false) };
             state.going_idle = true;
             desired
         };

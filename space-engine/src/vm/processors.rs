@@ -1,7 +1,7 @@
 //! Whether a VM's processors run.
 //!
-//! Two things stop them. The runtime *pauses* them, as for a checkpoint. The disk watcher *holds* them
-//! while the host's disk is too full for what the guest writes. They run when neither applies.
+//! Two things stop them. The runtime *pauses* them, as for a checkpoint. A watcher *holds* them
+//! while the host's disk or memory is too full for what the guest does. They run when neither applies.
 
 use std::{
     sync::{Arc, Mutex},
@@ -10,7 +10,7 @@ use std::{
 
 use futures::FutureExt;
 use space_api::guest::Guest;
-use space_core::{Disk, Error, Machine, Result, lock};
+use space_core::{Disk, Error, Machine, Result, Size, lock};
 use space_protocol::message::Request;
 use tokio::sync::watch;
 
@@ -60,7 +60,7 @@ impl Processors {
         Ok(())
     }
 
-    /// Sets the full-disk hold, or releases it with `None`. Returns whether that changed anything.
+    /// Sets the hold, or releases it with `None`. Returns whether that changed anything.
     pub(crate) async fn set_hold(&self, reason: Option<Error>) -> Result<bool> {
         let is_paused = self.is_paused.lock().await;
         if self.held().is_some() == reason.is_some() || self.guest.end_reason().is_some() {
@@ -87,6 +87,21 @@ impl Processors {
     pub(crate) fn has_written(&self) -> bool {
         let written = self.disk.modified().ok();
         std::mem::replace(&mut *lock(&self.written), written) != written
+    }
+
+    /// The memory that the VM shares with no file, and that the host therefore cannot take back.
+    pub(crate) async fn own_memory(&self) -> Option<Size> {
+        if let Some(usage) = self.machine.usage().await.ok()? {
+            return Some(usage.memory);
+        }
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", self.machine.pid()?)).ok()?;
+        let kib = status
+            .lines()
+            .find_map(|line| line.strip_prefix("RssAnon:"))?
+            .split_whitespace()
+            .next()?;
+        Some(Size::bytes(kib.parse::<u64>().ok()? << 10))
     }
 
     pub(crate) fn can_wait_for_room(&self) -> bool {

@@ -10,6 +10,7 @@ mod faults;
 mod handoff;
 mod lifecycle;
 mod pools;
+mod pressure;
 mod recovery;
 mod secrets;
 

@@ -5,15 +5,17 @@ use std::{
     pin::pin,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
 
 use async_trait::async_trait;
 use futures::channel::mpsc::{self, UnboundedSender};
 use space_sandbox::{
-    Error, ErrorKind, IsolationInfo, IsolationLevel, Result,
-    backend::{Adopt, Disk, Isolation, Launch, Machine, Salvage, Save, Transport},
+    Error, ErrorKind, IsolationInfo, IsolationLevel, Result, Size,
+    backend::{
+        Adopt, Disk, Isolation, Launch, Machine, MachineUsage, Room, Salvage, Save, Transport,
+    },
 };
 use tokio::{io::DuplexStream, sync::watch};
 
@@ -21,6 +23,9 @@ use super::{
     Call, Faults,
     guest::{DISK, Guest, MEMORY, Memory, store},
 };
+
+const HOST_MEMORY: Size = Size::gib(16);
+const VM_MEMORY: Size = Size::mib(64);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Status {
@@ -37,6 +42,8 @@ struct Vm {
     status: watch::Sender<Status>,
     transports: UnboundedSender<DuplexStream>,
     is_released: AtomicBool,
+    /// The bytes of the host's memory that it takes.
+    memory: AtomicU64,
 }
 
 impl Vm {
@@ -54,6 +61,8 @@ pub(crate) struct SimulatedIsolation {
     info: IsolationInfo,
     faults: Arc<Faults>,
     vms: Mutex<Vec<Arc<Vm>>>,
+    /// The bytes of memory that would be free with no VM.
+    memory: AtomicU64,
 }
 
 impl SimulatedIsolation {
@@ -61,7 +70,22 @@ impl SimulatedIsolation {
         let mut info = IsolationInfo::new("simulated", "1", IsolationLevel::Emulated);
         info.memory_checkpoints = true;
         info.disk_format = Some(disk_format.into());
-        Self { info, faults, vms: Mutex::default() }
+        Self { info, faults, vms: Mutex::default(), memory: HOST_MEMORY.as_bytes().into() }
+    }
+
+    fn memory_of_vms(&self) -> u64 {
+        let vms = self.vms.lock().unwrap();
+        let alive = vms.iter().filter(|vm| *vm.status.borrow() != Status::Dead);
+        alive.map(|vm| vm.memory.load(Relaxed)).sum()
+    }
+
+    /// Has other programs take all but `free` of what the VMs leave.
+    pub(crate) fn set_free_memory(&self, free: Size) {
+        self.memory.store(self.memory_of_vms() + free.as_bytes(), Relaxed);
+    }
+
+    pub(crate) fn grow_newest(&self, by: Size) {
+        self.vms.lock().unwrap().last().unwrap().memory.fetch_add(by.as_bytes(), Relaxed);
     }
 
     /// How many VMs it has ever started.
@@ -108,6 +132,11 @@ impl Isolation for SimulatedIsolation {
         &self.info
     }
 
+    fn memory_room(&self) -> Option<Room> {
+        let free = self.memory.load(Relaxed).saturating_sub(self.memory_of_vms());
+        Some(Room::new(Size::bytes(free), HOST_MEMORY))
+    }
+
     async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
         self.faults.check(Call::StartVm).await?;
         let guest = Arc::new(Guest::launch(&launch, self.faults.clone())?);
@@ -115,8 +144,14 @@ impl Isolation for SimulatedIsolation {
         let (status, status_changes) = watch::channel(Status::Running);
         let running = guest.clone();
         tokio::spawn(schedule(async move { running.run(connections).await }, status_changes));
-        let vm =
-            Arc::new(Vm { dir: launch.dir, guest, status, transports, is_released: false.into() });
+        let vm = Arc::new(Vm {
+            dir: launch.dir,
+            guest,
+            status,
+            transports,
+            is_released: false.into(),
+            memory: VM_MEMORY.as_bytes().into(),
+        });
         self.vms.lock().unwrap().push(vm.clone());
         Ok(self.handle(vm))
     }
@@ -180,6 +215,10 @@ impl Machine for SimulatedMachine {
 
     fn disk(&self) -> Option<Arc<dyn Disk>> {
         Some(self.vm.guest.clone())
+    }
+
+    async fn usage(&self) -> Result<Option<MachineUsage>> {
+        Ok(Some(MachineUsage::new(Default::default(), Size::bytes(self.vm.memory.load(Relaxed)))))
     }
 
     fn release(&self) -> Result<()> {
