@@ -188,7 +188,7 @@ async fn main() -> Result<()> {
             (Part::Peer, Some(msb)) => {
                 let layout = layout.canonicalize()?;
                 let rounds = samples.div_ceil(5);
-                let contest = peer::Contest { msb, layout, memory, rounds };
+                let contest = peer::Contest { msb, layout, memory, held, rounds, steps: samples };
                 let scratch = tempfile::tempdir()?;
                 let run = || contest.run(scratch.path());
                 std::thread::scope(|scope| scope.spawn(run).join()).expect("no panic")?;

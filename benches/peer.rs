@@ -1,6 +1,7 @@
 //! `space` against microsandbox's `msb`, in turns: the same image and memory, and homes on one Btrfs.
 
 use std::{
+    cell::Cell,
     io::Read,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
@@ -8,13 +9,18 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use futures::FutureExt;
 use rustix::{
     mount::{MountPropagationFlags, mount_change},
     thread::UnshareFlags,
 };
 use space_sandbox::Size;
 
-use crate::{PYTHON, TRUE, table::Row};
+use crate::{
+    PYTHON, TRUE,
+    search::{Tree, search},
+    table::Row,
+};
 
 const OPERATIONS: [&str; 4] = ["create", "checkpoint", "fork", "restore"];
 
@@ -23,18 +29,41 @@ pub(crate) struct Contest {
     /// An OCI layout with the tag `python`.
     pub(crate) layout: PathBuf,
     pub(crate) memory: Size,
+    /// What a loaded guest holds. It has twice as much memory.
+    pub(crate) held: Size,
     pub(crate) rounds: u32,
+    /// Those of the tree search.
+    pub(crate) steps: u32,
 }
 
 struct Cli {
     program: PathBuf,
     home: (&'static str, PathBuf),
+    /// How many nodes its searches have made.
+    nodes: Cell<u32>,
 }
 
 impl Cli {
     fn run(&self, line: &str) -> Result<String> {
         let mut command = Command::new(&self.program);
         output(command.env(self.home.0, &self.home.1).args(line.split(' ')))
+    }
+
+    /// Has the sandbox `first` hold `size` in a file in its memory.
+    fn load(&self, size: Size) -> Result<()> {
+        self.run("exec first -- mount -t tmpfs -o size=90% data /mnt")?;
+        let write = format!(
+            "open('/mnt/data','wb').writelines([__import__('os').urandom(2**20)]*{})",
+            size.as_mib()
+        );
+        self.run(&format!("exec first -- python3 -c {write}")).map(drop)
+    }
+
+    /// Searches from the sandbox `first`, and removes every node.
+    fn search(&self, steps: u32) -> Result<Row> {
+        let (row, nodes) =
+            search(self, "first".into(), steps).now_or_never().expect("it never waits")?;
+        self.run(&format!("rm --force {}", nodes.join(" "))).map(|_| row)
     }
 
     /// Returns once it listens.
@@ -58,6 +87,20 @@ impl Cli {
     }
 }
 
+impl Tree for Cli {
+    type Node = String;
+
+    async fn expand(&self, parent: &String, argv: &[&str]) -> Result<String> {
+        let name = format!("node-{}", self.nodes.replace(self.nodes.get() + 1));
+        self.run(&format!("fork {parent} --name {name}"))?;
+        self.run(&format!("exec {name} -- {}", argv.join(" "))).map(|_| name)
+    }
+
+    async fn remove(&self, node: String) -> Result<()> {
+        self.run(&format!("rm --force {node}")).map(drop)
+    }
+}
+
 fn output(command: &mut Command) -> Result<String> {
     let output = command.stdin(Stdio::null()).output().with_context(|| format!("{command:?}"))?;
     ensure!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
@@ -75,11 +118,56 @@ impl Contest {
         output(Command::new("sh").args(["-ec", prepare]).arg(&self.layout).current_dir(scratch))?;
         std::env::set_current_dir(scratch.join("m"))?;
         let space = std::env::current_exe()?.with_file_name("space");
-        let space = Cli { program: space, home: ("SPACE_HOME", scratch.join("m/space")) };
-        let msb = Cli { program: self.msb.clone(), home: ("MSB_HOME", scratch.join("m/msb")) };
-        let outcome = self.compare(&space, &msb);
+        let space =
+            Cli { program: space, home: ("SPACE_HOME", scratch.join("m/space")), nodes: 0.into() };
+        let msb = Cli {
+            program: self.msb.clone(),
+            home: ("MSB_HOME", scratch.join("m/msb")),
+            nodes: 0.into(),
+        };
+        let outcome = self.compare(&space, &msb).and_then(|()| self.compare_loaded(&space, &msb));
         let _ = msb.run("rm --force first fork restored");
         space.run("shutdown").and(outcome)
+    }
+
+    /// After `compare`, which has given both their image.
+    fn compare_loaded(&self, space: &Cli, msb: &Cli) -> Result<()> {
+        let memory = format!("--memory {}M", 2 * self.held.as_mib());
+        let mut server = space.serve()?;
+        let [mut ours, mut theirs]: [[Row; 4]; 2] = Default::default();
+        for round in 1..=self.rounds {
+            let [checkpoint, fork, restore, step] = &mut ours;
+            space.run(&format!("create python --name first {memory}"))?;
+            space.load(self.held)?;
+            // The first has all the data to write, for both.
+            let first = space.run("checkpoint first")?;
+            let id = space.time(checkpoint, "checkpoint first", "first", TRUE)?;
+            space.time(fork, "fork first --name fork", "fork", TRUE)?;
+            space.time(restore, &format!("create {id} --name restored"), "restored", TRUE)?;
+            space.run(&format!("rm fork restored {first} {id}"))?;
+            let steps = if round == self.rounds { self.steps } else { 0 };
+            *step = space.search(steps)?;
+
+            let [checkpoint, fork, restore, step] = &mut theirs;
+            msb.run(&format!("create python --name first --cpus 1 {memory} --pull never"))?;
+            msb.load(self.held)?;
+            msb.run(&format!("snapshot create first{round} --sandbox first --full"))?;
+            let line = format!("snapshot create loaded{round} --sandbox first --full");
+            msb.time(checkpoint, &line, "first", TRUE)?;
+            msb.time(fork, "fork first --name fork", "fork", TRUE)?;
+            let line = format!("restore first:loaded{round} --name restored --cow-mem");
+            msb.time(restore, &line, "restored", TRUE)?;
+            msb.run("rm --force fork restored")?;
+            *step = msb.search(steps)?;
+        }
+        space.run("shutdown")?;
+        ensure!(server.wait()?.success(), "the runtime failed");
+        let operations = ["checkpoint", "fork", "restore", "a step of a search"];
+        for ((operation, ours), theirs) in operations.iter().zip(&ours).zip(&theirs) {
+            ours.print(&format!("Loaded: space: {operation}"));
+            theirs.print_over(&format!("Loaded: msb: {operation}"), ours, "space");
+        }
+        Ok(())
     }
 
     fn compare(&self, space: &Cli, msb: &Cli) -> Result<()> {

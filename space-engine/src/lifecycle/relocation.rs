@@ -46,6 +46,7 @@ impl Lifecycle {
 
     /// Marks the sandbox as moved to another host. Record writes and outbound traffic then fail.
     pub fn mark_moved(&self, entry: &SandboxEntry) {
+        self.vms.warm.release(entry.id);
         let mut state = entry.state();
         state.moved = true;
         state.gone = true;
