@@ -177,7 +177,8 @@ mod tests {
         let note = serde_json::json!({
             "format": 2, "vmm": "qemu", "memory": 7, "birth": birth(pid).unwrap(),
             "process": {"pid": pid, "walls": [], "cgroups": []},
-            "base": {"id": "000102030405060708090a0b0c0d0e0f", "device": 1, "inode": 2},
+            "base": {"id": "000102030405060708090a0b0c0d0e0f", "inode": 2,
+                "modified": {"secs_since_epoch": 1, "nanos_since_epoch": 0}},
             "has_second_sockets": true, "earlier_cpu": {"secs": 3, "nanos": 0},
             "other": [other.id(), birth(other.id()).unwrap()],
         });

@@ -73,17 +73,18 @@ impl Upkeep {
         (time_left / 2).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
     }
 
-    /// If memory is low, empties the pools, or else suspends the durable sandbox that has been idle
-    /// the longest. Returns how soon to do so again.
-    pub(super) async fn free_some_memory(&self) -> Duration {
-        let Some(room) = self.free_memory().filter(|it| Pressure::of(it) >= Pressure::Low) else {
-            return LONGEST_INTERVAL;
-        };
-        if !self.pools.stocked().is_empty() {
+    /// If memory is low, has the pools emptied. If it `was_low` at the last call too, suspends the durable
+    /// sandbox that has been idle the longest. Returns how soon to do so again.
+    pub(super) async fn free_some_memory(&self, was_low: &mut bool) -> Duration {
+        let room = self.free_memory().filter(|it| Pressure::of(it) >= Pressure::Low);
+        let is_first = !std::mem::replace(was_low, room.is_some());
+        let Some(room) = room else { return LONGEST_INTERVAL };
+        if is_first || !self.pools.stocked().is_empty() {
             self.pools.replan();
             return LONGEST_INTERVAL;
         }
-        let mut idle = self.sandboxes.matching(|entry| may_suspend(&entry.state()));
+        let mut idle = self.sandboxes.all();
+        idle.retain(|entry| may_suspend(&entry.state()));
         idle.sort_by_cached_key(|entry| entry.state().activity.used);
         for entry in idle {
             let Some(lock) = entry.try_lock() else { continue };

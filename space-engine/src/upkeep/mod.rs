@@ -91,8 +91,9 @@ impl Upkeep {
         self.memory_watch.repeat(self, |upkeep, mut sizes| async move {
             (upkeep.hold_growing_guests(&mut sizes).await, sizes)
         });
-        self.memory_watch
-            .repeat(self, |upkeep, ()| async move { (upkeep.free_some_memory().await, ()) });
+        self.memory_watch.repeat(self, |upkeep, mut was_low| async move {
+            (upkeep.free_some_memory(&mut was_low).await, was_low)
+        });
     }
 
     async fn sweep(&self) {

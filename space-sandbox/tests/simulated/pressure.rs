@@ -18,6 +18,7 @@ async fn pools_go_first_and_then_only_as_many_idle_sandboxes_as_it_takes() -> Re
     runtime.pools().set(TEMPLATE, 2).await?;
     pass(HOUR).await;
     pass(HOUR).await;
+    assert_eq!(host.vms.alive(), 5);
 
     host.vms.set_free_memory(Size::mib(2048 - 100));
     until(async || Ok(host.vms.alive() == 3)).await?;

@@ -1,7 +1,6 @@
 //! What a sandbox's memory costs the host.
 
 use std::{
-    collections::HashSet,
     fs,
     os::unix::fs::MetadataExt,
     time::{Duration, Instant},
@@ -31,10 +30,9 @@ async fn a_checkpoint_stores_no_untouched_memory(fixture: Fixture) -> Result<()>
     fixture.runtime.checkpoints().remove(checkpoint.id()).await
 }
 
-/// The memory file that its VMM maps, and how many KiB of that it shares with another process.
-async fn shared(sandbox: &Sandbox) -> Result<(String, u64)> {
+/// How many KiB of its memory file its VMM shares with another process.
+async fn shared(sandbox: &Sandbox) -> Result<u64> {
     let maps = fs::read_to_string(process_of(sandbox).await?.join("smaps"))?;
-    let mut file = String::new();
     let mut is_memory = false;
     let mut kib = 0;
     for line in maps.lines() {
@@ -42,14 +40,13 @@ async fn shared(sandbox: &Sandbox) -> Result<(String, u64)> {
             ["Shared_Clean:" | "Shared_Dirty:", size, _] if is_memory => {
                 kib += size.parse::<u64>().unwrap();
             }
-            [range, _, _, device, inode, ..] if range.contains('-') => {
+            [range, ..] if range.contains('-') => {
                 is_memory = line.trim_end_matches(" (deleted)").ends_with("/memory");
-                file = if is_memory { format!("{device} {inode}") } else { file };
             }
             _ => {}
         }
     }
-    Ok((file, kib))
+    Ok(kib)
 }
 
 #[apply(vm_test!)]
@@ -66,13 +63,10 @@ async fn forks_share_memory_whenever_they_are_taken(fixture: Fixture) -> Result<
     for fork in &forks {
         assert_eq!(sh(fork, "cksum < /dev/shm/data").await?, sum);
     }
-    let mut files = HashSet::new();
     for fork in &forks {
-        let (file, kib) = shared(fork).await?;
+        let kib = shared(fork).await?;
         assert!(kib >= 32 << 10, "a fork shares {kib} KiB");
-        files.insert(file);
     }
-    assert_eq!(files.len(), 1, "{files:?}");
     Ok(())
 }
 
@@ -117,9 +111,7 @@ async fn firecracker_saves_the_changes_to_memory_above_3_gib(fixture: Fixture) -
 
 #[apply(vm_test!)]
 #[also(InLab)]
-async fn an_import_cannot_pass_its_memory_off_as_that_of_another_sandbox(
-    fixture: Fixture,
-) -> Result<()> {
+async fn an_import_shares_no_memory_with_what_it_claims_to_be(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
     let sum = sh(&sandbox, FILL).await?;
     let archive = tempfile::tempdir()?;
@@ -127,11 +119,13 @@ async fn an_import_cannot_pass_its_memory_off_as_that_of_another_sandbox(
     let sent = sandbox.export(&archive).await?;
     let own = fixture.runtime.sandboxes().create(sent.checkpoint).await?;
     let imported = fixture.empty_tenant()?.sandboxes().import(&archive).await?;
-    for copy in [&own, &imported] {
+    let fork = sandbox.fork().await?;
+    for copy in [&own, &fork, &imported] {
         assert_eq!(sh(copy, "cksum < /dev/shm/data").await?, sum);
     }
-    assert_eq!(shared(&own).await?.0, shared(&sandbox.fork().await?).await?.0);
-    assert_ne!(shared(&own).await?.0, shared(&imported).await?.0);
+    assert!(shared(&own).await? >= 32 << 10);
+    assert_eq!(shared(&imported).await?, 0);
+    fixture.runtime.checkpoints().remove(sent.checkpoint).await?;
     imported.remove().await
 }
 
@@ -164,7 +158,8 @@ async fn qemu_gives_up_its_copy_of_a_large_save_and_nothing_notices(_: Fixture) 
         let own = anonymous(sandbox).await?;
         let cpu = sandbox.usage().await?.cpu;
         sandbox.checkpoint().await?;
-        assert!(anonymous(sandbox).await? + (64 << 10) < own);
+        let left = anonymous(sandbox).await?;
+        assert!(left + (64 << 10) < own, "{left} KiB are left of {own}");
         assert!(sandbox.usage().await?.cpu >= cpu);
         crate::until(|| !process.join("fd/101").exists()).await;
         Result::<_>::Ok(())

@@ -10,10 +10,12 @@ use std::{
     os::unix::fs::MetadataExt,
     path::Path,
     sync::{Arc, Mutex, Weak},
+    time::SystemTime,
 };
 
 use rustix::fs::{AtFlags, CWD};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
 use space_core::{Error, ErrorKind, Result, Shelf, Storage, Volume, blocking, lock, random};
 
 use super::{PageNumber, pages_in, path_of, remove_if_present, write_out};
@@ -25,7 +27,7 @@ const ID: &str = "memory-id.local";
 /// Its name in the directory of a VM, where a hard link works.
 const LINK: &str = "base";
 
-/// Says that two files have the same content. It is random.
+/// Says that two files have the same content. It cannot be guessed.
 type Id = [u8; 16];
 
 /// A sparse file of a guest's whole memory, which never changes.
@@ -38,25 +40,21 @@ pub(crate) struct Base {
     pub(super) data: PageNumber,
 }
 
-/// Which content a base has, and which file it is.
+/// Which content a base has, and which file it is. Its device would not tell: Btrfs gives the number of
+/// a removed subvolume to the next, even while a file in it is open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct BaseIdentity {
     #[serde(with = "hex")]
     id: Id,
-    device: u64,
     inode: u64,
-}
-
-impl BaseIdentity {
-    fn is_same_file(&self, other: &Self) -> bool {
-        (self.device, self.inode) == (other.device, other.inode)
-    }
+    /// No VMM may set this time.
+    modified: SystemTime,
 }
 
 impl Base {
     fn new(file: File, id: Id) -> io::Result<Self> {
         let status = file.metadata()?;
-        let identity = BaseIdentity { id, device: status.dev(), inode: status.ino() };
+        let identity = BaseIdentity { id, inode: status.ino(), modified: status.modified()? };
         Ok(Self { file, identity, data: pages_in(status.blocks() * 512) })
     }
 
@@ -82,30 +80,46 @@ impl Base {
 }
 
 /// The bases that are open.
-#[derive(Debug, Default)]
-pub(crate) struct Bases(Mutex<HashMap<Id, Weak<Base>>>);
+#[derive(Debug)]
+pub(crate) struct Bases {
+    open: Mutex<HashMap<Id, Weak<Base>>>,
+    /// Goes into the id of a base that has none stored.
+    salt: Id,
+}
+
+impl Default for Bases {
+    fn default() -> Self {
+        Self { open: Mutex::default(), salt: random() }
+    }
+}
 
 impl Bases {
     /// The base that is open with the same content as `base`, which may be that one from now on.
     fn share(&self, base: Base) -> Arc<Base> {
-        let mut open = lock(&self.0);
+        let mut open = lock(&self.open);
         open.retain(|_, it| it.strong_count() > 0);
-        let is_same_file = |it: &Arc<Base>| it.identity.is_same_file(&base.identity);
-        let known = open.get(&base.identity.id).and_then(Weak::upgrade);
-        known.or_else(|| open.values().filter_map(Weak::upgrade).find(is_same_file)).unwrap_or_else(
-            || {
-                let base = Arc::new(base);
-                open.insert(base.identity.id, Arc::downgrade(&base));
-                base
-            },
-        )
+        open.get(&base.identity.id).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let base = Arc::new(base);
+            open.insert(base.identity.id, Arc::downgrade(&base));
+            base
+        })
+    }
+
+    /// An id for the base of an import or of format 1. A template may be booted again under the same path.
+    fn derive_id(&self, path: &Path, file: &File) -> io::Result<Id> {
+        let status = file.metadata()?;
+        let source =
+            format!("{path:?} {} {}.{}", status.ino(), status.mtime(), status.mtime_nsec());
+        let digest = Sha256::new_with_prefix(self.salt).chain_update(source).finalize();
+        Ok(std::array::from_fn(|at| digest[at]))
     }
 
     /// The base of a checkpoint, for a guest of `size` bytes. This blocks.
     pub(super) fn open(&self, checkpoint: &Path, size: u64) -> Result<Arc<Base>> {
+        let file = File::open(checkpoint.join(MEMORY))?;
         let id = fs::read(checkpoint.join(ID)).ok().and_then(|id| id.try_into().ok());
-        let base =
-            self.share(Base::new(File::open(checkpoint.join(MEMORY))?, id.unwrap_or_else(random))?);
+        let id = id.map_or_else(|| self.derive_id(checkpoint, &file), Ok)?;
+        let base = self.share(Base::new(file, id)?);
         if base.file.metadata()?.len() != size {
             return Err(Error::new(ErrorKind::Corrupt, "the memory file has the wrong size"));
         }

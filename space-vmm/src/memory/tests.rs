@@ -239,3 +239,16 @@ async fn a_log_has_this_format_and_a_damaged_one_is_refused() {
     fs::remove_file(checkpoint.join("pages.index")).unwrap();
     assert_eq!(host.open(&checkpoint, true).await.err().unwrap().kind(), ErrorKind::Corrupt);
 }
+
+/// Btrfs gives two such files one number of device and of inode, and a hard link does so anywhere.
+#[tokio::test]
+async fn bases_are_told_apart_by_their_ids_alone() {
+    let host = Host::new();
+    let mut guest = host.boot();
+    let [first, second] = [host.save(&mut guest).await, host.save(&mut guest).await];
+    fs::remove_file(second.0.join("memory-id.local")).unwrap();
+    assert!(Arc::ptr_eq(host.restore(&first, true).await.base(), guest.base()));
+    let imported = host.restore(&second, true).await;
+    assert!(!Arc::ptr_eq(imported.base(), guest.base()));
+    assert!(Arc::ptr_eq(host.restore(&second, true).await.base(), imported.base()));
+}
