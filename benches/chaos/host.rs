@@ -67,9 +67,10 @@ impl Host {
             Job::KillVmm { spared } => {
                 spared.iter().fold("kill-vmm".into(), |words, pid| format!("{words} {pid}"))
             }
-            Job::SandboxCount | Job::Project | Job::Fill | Job::Free => {
-                format!("{job:?}").to_lowercase()
-            }
+            Job::SandboxCount => "sandbox-count".into(),
+            Job::Project => "project".into(),
+            Job::Fill => "fill".into(),
+            Job::Free => "free".into(),
         };
         let start =
             ["victim".into(), self.victim.home.display().to_string(), self.victim.mark.to_string()];
