@@ -6,7 +6,7 @@
 
 use std::{
     io,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
 };
 
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use space_sandbox::{
     Error, ErrorKind, IsolationInfo, IsolationLevel, Result, Runtime, Size, Wall, async_trait,
     backend::{
-        Adopt, Isolation, Launch, Machine,
+        Adopt, Isolation, Launch, Machine, Save,
         kit::{ChannelDevice, Driver, Kernel, NewVm, Slot, Sockets, Vmm, VmmProcess},
     },
     conformance::Subject,
@@ -97,6 +97,10 @@ impl Isolation for Q35 {
 
     fn walls(&self) -> Vec<Wall> {
         self.vmm.walls()
+    }
+
+    async fn compact(&self, checkpoint: &Path, to: Save<'_>) -> Result<bool> {
+        self.vmm.compact(checkpoint, to).await
     }
 
     async fn adopt(&self, request: Adopt) -> Result<Option<Box<dyn Machine>>> {

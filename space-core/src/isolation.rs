@@ -47,6 +47,13 @@ pub trait Isolation: fmt::Debug + Send + Sync {
         (own.is_like(saved) && own.version == saved.version).then(|| own.clone())
     }
 
+    /// Writes the files of a [`Machine::save`] in `checkpoint` again, without what they still have of
+    /// earlier saves. An export takes these, as a guest may have wiped a secret since. Returns `false`,
+    /// and writes nothing, if they have no such thing.
+    async fn compact(&self, _checkpoint: &Path, _to: Save<'_>) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Finds the VM that an earlier runtime [released](Machine::release), if it still lives. It may
     /// be paused, or hang: do not wait for it.
     async fn adopt(&self, _request: Adopt) -> Result<Option<Box<dyn Machine>>> {
@@ -102,6 +109,12 @@ pub trait Machine: fmt::Debug + Send + Sync {
     /// what a backend must be able to trust: no export has it, and no import can bring one.
     async fn save(&self, _request: Save<'_>) -> Result<()> {
         Err(no_memory_checkpoints())
+    }
+
+    /// Whether the next [`capture`](Self::capture) copies all of the guest's memory, and not only what it
+    /// has written. The runtime does not suspend it to free memory unless the host has that much.
+    fn is_next_capture_whole(&self) -> bool {
+        false
     }
 
     /// A handle that keeps what the last [`save`](Self::save) wrote quick to restore, as by holding a file

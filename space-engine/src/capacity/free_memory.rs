@@ -12,6 +12,10 @@ use tokio::{sync::watch, time::Instant};
 
 /// What a VM is taken to need until it has started. From then on it is measured with the rest.
 const START_COST: u64 = 64 << 20;
+/// One that takes longer than this is waiting for something else, such as a checkout.
+const START_TIME: Duration = Duration::from_secs(10);
+/// How often a request that waits looks at the free memory, which changes with no event.
+pub(super) const MEMORY_POLL: Duration = Duration::from_millis(250);
 /// Pools stay empty for this long after memory was last low, or they would fill and empty in turns.
 const POOLS_STAY_EMPTY: Duration = Duration::from_secs(60);
 const CGROUPS: &str = "/sys/fs/cgroup";
@@ -53,24 +57,26 @@ pub(crate) fn no_memory(room: &Room) -> Error {
 #[derive(Debug)]
 pub(crate) struct FreeMemory {
     isolation: Arc<dyn Isolation>,
-    /// How many VMs are starting.
-    starting: watch::Sender<u64>,
+    /// When each VM that is starting began.
+    starting: watch::Sender<Vec<Instant>>,
     last_low: Mutex<Option<Instant>>,
 }
 
 /// Counts a VM as starting.
 #[derive(Debug)]
-pub(crate) struct Starting(watch::Sender<u64>);
+pub(crate) struct Starting(watch::Sender<Vec<Instant>>, Instant);
 
 impl Drop for Starting {
     fn drop(&mut self) {
-        self.0.send_modify(|count| *count -= 1);
+        self.0.send_modify(|all| {
+            all.iter().position(|began| *began == self.1).map(|at| all.swap_remove(at));
+        });
     }
 }
 
 impl FreeMemory {
     pub(crate) fn new(isolation: Arc<dyn Isolation>) -> Self {
-        Self { isolation, starting: watch::Sender::new(0), last_low: Mutex::default() }
+        Self { isolation, starting: watch::Sender::default(), last_low: Mutex::default() }
     }
 
     /// `None` if it cannot be told, which stops nothing.
@@ -96,12 +102,14 @@ impl FreeMemory {
             return Err(no_memory(&room));
         }
         let spare = room.map_or(u64::MAX, |room| room.free.as_bytes() - floor(&room));
-        let add = |count: &mut u64| {
-            let fits = !in_turn || *count * START_COST <= spare;
-            *count += u64::from(fits);
+        let now = Instant::now();
+        let add = |all: &mut Vec<Instant>| {
+            all.retain(|began| now.duration_since(*began) < START_TIME);
+            let fits = !in_turn || all.len() as u64 * START_COST <= spare;
+            all.extend(fits.then_some(now));
             fits
         };
-        Ok(self.starting.send_if_modified(add).then(|| Starting(self.starting.clone())))
+        Ok(self.starting.send_if_modified(add).then(|| Starting(self.starting.clone(), now)))
     }
 
     /// Counts one more VM as starting, or fails if memory is scarce.
@@ -115,7 +123,7 @@ impl FreeMemory {
         loop {
             match self.try_start(true)? {
                 Some(started) => return Ok(started),
-                None => _ = starting.changed().await,
+                None => _ = tokio::time::timeout(MEMORY_POLL, starting.changed()).await,
             }
         }
     }
@@ -146,8 +154,8 @@ fn room_of_host(read: impl Fn(&Path) -> Option<String>) -> Option<Room> {
             let number = |name| read(&group.join(name))?.trim().parse::<u64>().ok();
             let Some(limit) = number(limit).filter(|limit| *limit <= capacity) else { continue };
             let stat = read(&group.join("memory.stat")).unwrap_or_default();
-            let cached =
-                ["active_file", "inactive_file"].map(|it| field(&stat, &format!("{prefix}{it}")));
+            let cached = ["active_file", "inactive_file", "slab_reclaimable"]
+                .map(|it| field(&stat, &format!("{prefix}{it}")));
             let used =
                 number(usage).unwrap_or(0).saturating_sub(cached.into_iter().flatten().sum());
             free = free.min(limit.saturating_sub(used));

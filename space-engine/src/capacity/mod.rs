@@ -16,7 +16,7 @@ use std::{
 use space_core::{Error, ErrorKind, Isolation, Name, Resources, Result, Size, lock};
 use tokio::time::Instant;
 
-use self::free_memory::{FreeMemory, Starting};
+use self::free_memory::{FreeMemory, MEMORY_POLL, Starting};
 pub(crate) use self::free_memory::{Pressure, no_memory};
 use crate::{
     access::Quotas,
@@ -24,9 +24,6 @@ use crate::{
     sandboxes::{EntryState, SandboxEntry, Sandboxes},
     tasks::{KeyedLock, Tasks},
 };
-
-/// How often a request that waits looks at the free memory, which changes with no event.
-const MEMORY_POLL: Duration = Duration::from_millis(250);
 
 /// This host's share of multi-host work. The default methods are for a single host.
 pub trait HostShare: fmt::Debug + Send + Sync {

@@ -6,8 +6,14 @@ use space_core::{Adopt, Document, Machine, Result, Shelf, StateStore, Volume, bl
 
 use super::{Engine, Extensions, Settings, assemble::assemble};
 use crate::{
-    checkpoints::Catalog, documents::SingleWriter, metadata::Foundation, record::Record,
-    sandboxes::VmHandle, stored, tasks::processors, upkeep,
+    checkpoints::Catalog,
+    documents::SingleWriter,
+    metadata::Foundation,
+    record::{Record, VmRecord},
+    sandboxes::VmHandle,
+    stored,
+    tasks::processors,
+    upkeep,
 };
 
 impl Engine {
@@ -52,6 +58,10 @@ impl Engine {
         record: Option<&Record>,
     ) -> Result<Option<Box<dyn Machine>>> {
         let mut request = Adopt::new(self.vms.volumes.path(volume));
+        // With a launch, the backend may move the VM to a process of its own program.
+        let own = self.vms.isolation.info();
+        let is_own = |vm: &VmRecord| own.is_like(&vm.backend) && own.version == vm.backend.version;
+        let record = record.filter(|it| it.vm.as_ref().is_some_and(is_own));
         request.launch = record.and_then(|it| self.vms.cold_launch(&request.dir, &it.spec).ok());
         self.vms.isolation.adopt(request).await
     }

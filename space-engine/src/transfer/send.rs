@@ -1,13 +1,19 @@
 //! Exports and pushes.
 
-use std::{collections::BTreeMap, fs::File, io, path::PathBuf, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use space_api::{
     Caller,
     requests::{Export, Push},
     types::{Checkpoint, Reason, Sent, SentFields, bucket_parts},
 };
-use space_core::{Name, Result, Size, blocking};
+use space_core::{Name, Result, Save, Size, blocking};
 use space_store::{
     Images,
     transfer::{ArchiveWriter, Layout, TransferIndex, TransferStore},
@@ -53,8 +59,13 @@ impl Transfers {
         .await
     }
 
-    /// The files of a checkpoint, and that of its image.
-    async fn paths(&self, pin: &Pin, manifest: &Manifest) -> Result<Vec<(Name, PathBuf)>> {
+    /// The files of a checkpoint, and that of its image. Some may be written into `draft`.
+    async fn paths(
+        &self,
+        pin: &Pin,
+        manifest: &Manifest,
+        draft: &Path,
+    ) -> Result<Vec<(Name, PathBuf)>> {
         let directory = self.checkpoints.files_of(pin).await?;
         let volumes = &self.checkpoints.volumes;
         volumes.remote.fetch(&manifest.namespace, &Images::volume(manifest.spec.image)?).await?;
@@ -62,11 +73,19 @@ impl Transfers {
             .images
             .path(manifest.spec.image)
             .ok_or(io::Error::from(io::ErrorKind::NotFound))?;
-        let paths = manifest
-            .file_names(true)
-            .filter(|name| !is_local(name))
+        let to = Save::new(draft, &*volumes.storage);
+        let is_compacted =
+            pin.memory && self.checkpoints.vms.isolation.compact(&directory, to).await?;
+        let stored = manifest
+            .file_names(!is_compacted)
             .map(|name| (name.clone(), directory.join(name.as_str())));
-        Ok(paths.chain([(IMAGE.parse()?, image)]).collect())
+        let mut paths = Vec::from_iter(stored.chain([(IMAGE.parse()?, image)]));
+        for entry in std::fs::read_dir(draft)? {
+            let entry = entry?;
+            paths.push((entry.file_name().to_string_lossy().parse()?, entry.path()));
+        }
+        paths.retain(|(name, _)| !is_local(name));
+        Ok(paths)
     }
 
     async fn send(
@@ -83,13 +102,16 @@ impl Transfers {
 
         let mut files = BTreeMap::new();
         let mut layouts = BTreeMap::new();
-        for (name, path) in self.paths(&pin, &manifest).await? {
+        let draft = self.checkpoints.volumes.draft().await?;
+        for (name, path) in self.paths(&pin, &manifest, &draft.path()).await? {
             caller.progress.report(&format!("reading {name}"), 0, None);
             let file = Arc::new(File::open(path)?);
             let is_volatile = name.as_str() != IMAGE;
             files.insert(name.clone(), file.clone());
             layouts.insert(name, blocking(move || Layout::of(&file, is_volatile)).await?);
         }
+
+        draft.discard().await;
 
         let sent = self.checkpoints.lineages.sent_by(record.lineage()).await?;
         let lineage = (record.namespace.clone(), record.lineage());

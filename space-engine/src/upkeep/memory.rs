@@ -106,7 +106,11 @@ impl Upkeep {
             return Ok(false);
         };
         // A save may first copy all that the guest has written.
-        if instance.processors.own_memory().await.is_some_and(|size| size > room.free) {
+        let copied = match instance.machine.is_next_capture_whole() {
+            true => Some(entry.record().spec.resources.memory()),
+            false => instance.processors.own_memory().await,
+        };
+        if copied.is_some_and(|size| size > room.free) {
             return Ok(false);
         }
         let is_running = entry.state().observed() == Observed::Running;

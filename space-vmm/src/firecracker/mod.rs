@@ -23,7 +23,7 @@ use serde_json::{Value, json};
 use sha2::{Digest as _, Sha256};
 use space_core::{
     Adopt, Context, Digest, Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Launch,
-    Machine, Result, Wall, lock,
+    Machine, Result, Save, Wall, lock,
 };
 use space_guest::VSOCK_PORT;
 use tokio::{
@@ -163,6 +163,10 @@ impl Isolation for Firecracker {
 
     fn restorer(&self, saved: &IsolationInfo) -> Option<IsolationInfo> {
         restorer(&self.info, &self.kept, saved)
+    }
+
+    async fn compact(&self, checkpoint: &Path, to: Save<'_>) -> Result<bool> {
+        self.vmm.compact(checkpoint, to).await
     }
 
     async fn adopt(&self, request: Adopt) -> Result<Option<Box<dyn Machine>>> {

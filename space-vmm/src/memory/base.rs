@@ -21,14 +21,14 @@ use space_core::{Error, ErrorKind, Result, Shelf, Storage, Volume, blocking, loc
 use super::{PageNumber, pages_in, path_of, remove_if_present, write_out};
 
 /// The name of a base in a checkpoint.
-const MEMORY: &str = "memory";
+pub(super) const MEMORY: &str = "memory";
 /// Its id. By this name no import has one, so none can pass its memory off as another's.
 const ID: &str = "memory-id.local";
 /// Its name in the directory of a VM, where a hard link works.
-const LINK: &str = "base";
+pub(super) const LINK: &str = "base";
 
 /// Says that two files have the same content. It cannot be guessed.
-type Id = [u8; 16];
+pub(super) type Id = [u8; 16];
 
 /// A sparse file of a guest's whole memory, which never changes.
 #[derive(Debug)]
@@ -45,7 +45,7 @@ pub(crate) struct Base {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct BaseIdentity {
     #[serde(with = "hex")]
-    id: Id,
+    pub(super) id: Id,
     inode: u64,
     /// No VMM may set this time.
     modified: SystemTime,
@@ -114,10 +114,10 @@ impl Bases {
         Ok(std::array::from_fn(|at| digest[at]))
     }
 
-    /// The base of a checkpoint, for a guest of `size` bytes. This blocks.
-    pub(super) fn open(&self, checkpoint: &Path, size: u64) -> Result<Arc<Base>> {
-        let file = File::open(checkpoint.join(MEMORY))?;
-        let id = fs::read(checkpoint.join(ID)).ok().and_then(|id| id.try_into().ok());
+    /// The base among the `files` of `checkpoint`, for a guest of `size` bytes. This blocks.
+    pub(super) fn open(&self, files: &Path, checkpoint: &Path, size: u64) -> Result<Arc<Base>> {
+        let file = File::open(files.join(MEMORY))?;
+        let id = fs::read(files.join(ID)).ok().and_then(|id| id.try_into().ok());
         let id = id.map_or_else(|| self.derive_id(checkpoint, &file), Ok)?;
         let base = self.share(Base::new(file, id)?);
         if base.file.metadata()?.len() != size {

@@ -12,6 +12,7 @@ use tokio::sync::OnceCell;
 
 use super::{
     Base, Bases, Changes, PAGE, PageNumber, Pages,
+    base::Id,
     fold::{self, Plan},
     log::Log,
     read_places,
@@ -52,6 +53,11 @@ impl Image {
     /// The `size` bytes of `base`, or zeros.
     pub(crate) fn new(size: u64, base: Option<Arc<Base>>) -> Self {
         Self { size, base, log: Log::default() }
+    }
+
+    /// Names its base in a VM's directory, in place of any other.
+    pub(crate) fn keep_linkable(&self, directory: &Path) {
+        self.base.iter().for_each(|base| base.keep_linkable(directory));
     }
 
     /// How many pages a restore has to write.
@@ -165,8 +171,8 @@ impl Image {
 #[derive(Debug, Default)]
 pub(crate) struct Restored {
     pub(crate) bases: Bases,
-    /// By the directory of a checkpoint.
-    siblings: Mutex<HashMap<PathBuf, Weak<Siblings>>>,
+    /// By the directory of a checkpoint and its base, as a template may be booted again under the same path.
+    siblings: Mutex<HashMap<(PathBuf, Id), Weak<Siblings>>>,
 }
 
 /// Held by each VM that was restored from one checkpoint.
@@ -187,10 +193,16 @@ impl Restored {
         let this = self.clone();
         let path = checkpoint.to_owned();
         let open = move || {
-            Ok::<_, space_core::Error>((this.bases.open(&path, size)?, Log::open(&path, size)?))
+            // All files must be of one directory, even if another takes its path meanwhile.
+            let opened = std::fs::File::open(&path)?;
+            let files = super::path_of(&opened);
+            Ok::<_, space_core::Error>((
+                this.bases.open(&files, &path, size)?,
+                Log::open(&files, size)?,
+            ))
         };
         let (base, log) = blocking(open).await?;
-        let siblings = self.siblings_of(checkpoint);
+        let siblings = self.siblings_of((checkpoint.into(), base.identity.id));
         let copies = Arc::strong_count(&siblings) - 1;
         let is_due =
             !takes_pages || siblings.0.initialized() || copies * log.len() > base.data as usize;
@@ -206,15 +218,32 @@ impl Restored {
                 Err(error) => return Err(error),
             }
         }
-        image.base.iter().for_each(|base| base.keep_linkable(directory));
+        image.keep_linkable(directory);
         Ok((image, siblings))
     }
 
-    fn siblings_of(&self, checkpoint: &Path) -> Arc<Siblings> {
+    /// Writes the memory of `checkpoint` into `to` as a base alone, if it has a log. Says whether it has.
+    pub(crate) async fn flatten(
+        self: &Arc<Self>,
+        checkpoint: &Path,
+        to: &Path,
+        storage: &dyn Storage,
+    ) -> Result<bool> {
+        if !Log::is_in(checkpoint)? {
+            return Ok(false);
+        }
+        let size = checkpoint.join(super::base::MEMORY).metadata()?.len();
+        let (image, _) = self.open(checkpoint, size, to, Some(storage), false).await?;
+        image.save(to, storage).await?;
+        super::remove_if_present(&to.join(super::base::LINK))?;
+        Ok(true)
+    }
+
+    fn siblings_of(&self, key: (PathBuf, Id)) -> Arc<Siblings> {
         let mut all = lock(&self.siblings);
         all.retain(|_, it| it.strong_count() > 0);
-        let siblings = all.get(checkpoint).and_then(Weak::upgrade).unwrap_or_default();
-        all.insert(checkpoint.into(), Arc::downgrade(&siblings));
+        let siblings = all.get(&key).and_then(Weak::upgrade).unwrap_or_default();
+        all.insert(key, Arc::downgrade(&siblings));
         siblings
     }
 }

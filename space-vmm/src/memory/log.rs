@@ -34,6 +34,10 @@ pub(super) struct Log {
 }
 
 impl Log {
+    pub(super) fn is_in(checkpoint: &Path) -> io::Result<bool> {
+        checkpoint.join(PAGES).try_exists()
+    }
+
     /// Opens the log of a checkpoint, which may be an import, for a guest of `size` bytes. This blocks.
     pub(super) fn open(checkpoint: &Path, size: u64) -> Result<Self> {
         let damaged = || Error::new(ErrorKind::Corrupt, "the log of changed pages is damaged");

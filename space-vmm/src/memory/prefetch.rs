@@ -18,7 +18,7 @@ use rustix::fs::{Advice, fadvise};
 use super::{GuestMemory, offset_of};
 
 /// The file of a checkpoint that has a bit for each block of its memory, the lowest bit first.
-const TOUCHED: &str = "touched";
+pub(crate) const TOUCHED: &str = "touched";
 /// The kernel maps this much around a fault.
 const BLOCK: u64 = 64 << 10;
 /// A guest that has touched more than this has been busy with data, which a first command does not need.

@@ -252,3 +252,38 @@ async fn bases_are_told_apart_by_their_ids_alone() {
     assert!(!Arc::ptr_eq(imported.base(), guest.base()));
     assert!(Arc::ptr_eq(host.restore(&second, true).await.base(), imported.base()));
 }
+
+#[tokio::test]
+async fn a_template_that_is_booted_again_gets_nothing_of_the_last() {
+    let host = Host::new();
+    let template = host.directory();
+    let mut forks = Vec::new();
+    for byte in [1, 2] {
+        let mut guest = host.boot();
+        guest.write(0..100, byte);
+        host.save(&mut guest).await;
+        guest.write(200..300, byte);
+        let (saved, model) = host.save(&mut guest).await;
+        fs::remove_dir_all(&template).unwrap();
+        fs::rename(saved, &template).unwrap();
+        forks.push(host.restore(&(template.clone(), model), false).await);
+    }
+}
+
+#[tokio::test]
+async fn a_flat_copy_has_no_page_that_was_written_over() {
+    let host = Host::new();
+    let mut guest = host.boot();
+    for byte in [1, 2] {
+        guest.write(0..10, byte);
+        host.save(&mut guest).await;
+    }
+    guest.write(0..10, 3);
+    let (checkpoint, model) = host.save(&mut guest).await;
+    let flat = host.directory();
+    assert!(host.restored.flatten(&checkpoint, &flat, &host.storage).await.unwrap());
+    let names = fs::read_dir(&flat).unwrap().map(|it| it.unwrap().file_name());
+    let names = Vec::from_iter(std::collections::BTreeSet::from_iter(names));
+    assert_eq!(names, ["memory", "memory-id.local"]);
+    host.restore(&(flat, model), true).await;
+}

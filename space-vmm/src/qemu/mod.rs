@@ -14,7 +14,7 @@ use semver::Version;
 use serde_json::json;
 use space_core::{
     Adopt, Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Launch, Machine, Result,
-    Wall, blocking, lock,
+    Save, Wall, blocking, lock,
 };
 use tokio::{net::UnixStream, sync::OnceCell};
 
@@ -156,6 +156,10 @@ impl Isolation for Qemu {
         };
         (self.info.is_like(saved) && series(saved)? <= series(&self.info)?)
             .then(|| self.info.clone())
+    }
+
+    async fn compact(&self, checkpoint: &Path, to: Save<'_>) -> Result<bool> {
+        self.vmm.compact(checkpoint, to).await
     }
 
     async fn adopt(&self, request: Adopt) -> Result<Option<Box<dyn Machine>>> {

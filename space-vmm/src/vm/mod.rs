@@ -193,6 +193,10 @@ impl<D: Driver> Machine for Vm<D> {
         Ok(())
     }
 
+    fn is_next_capture_whole(&self) -> bool {
+        self.saver.try_lock().map_or(true, |saver| saver.is_next_capture_whole())
+    }
+
     fn saved_memory(&self) -> Option<Arc<dyn Any + Send + Sync>> {
         Some(lock(&self.current).saved.clone()?)
     }

@@ -72,7 +72,7 @@ impl<D: Driver> Saver<D> {
         storage: &dyn Storage,
     ) -> Result<()> {
         self.replacement = None;
-        if D::LOGS_WRITES || self.needs_whole_capture || !self.changes.is_exact {
+        if D::LOGS_WRITES || self.is_next_capture_whole() {
             return Ok(());
         }
         let pid = running.process.confined.pid;
@@ -97,6 +97,10 @@ impl<D: Driver> Saver<D> {
             }
         }
         Ok(())
+    }
+
+    pub(super) fn is_next_capture_whole(&self) -> bool {
+        self.needs_whole_capture || !self.changes.is_exact
     }
 
     fn is_worth_replacing(&self, freed: usize) -> bool {
@@ -191,6 +195,10 @@ impl<D: Driver> Saver<D> {
     async fn absorb(&mut self, storage: &dyn Storage) -> Result<()> {
         let bases = &self.vmm.shared.restored.bases;
         let absorbed = self.image.absorb(&self.changes, bases, &self.directory, storage).await;
+        if absorbed.is_err() {
+            // A base that it has made would keep its room on the disk.
+            self.image.keep_linkable(&self.directory);
+        }
         absorbed.map_err(|error| error.during("cannot save the VM's memory"))
     }
 

@@ -203,6 +203,19 @@ impl<D: Driver> Vmm<D> {
         Ok(NewVm { launcher, sockets, launch, program: self.program.clone() })
     }
 
+    /// The answer to [`Isolation::compact`](space_core::Isolation::compact).
+    pub async fn compact(&self, checkpoint: &Path, to: space_core::Save<'_>) -> Result<bool> {
+        if !self.shared.restored.flatten(checkpoint, to.dir, to.storage).await? {
+            return Ok(false);
+        }
+        for name in
+            [STATE, prefetch::TOUCHED].into_iter().filter(|name| checkpoint.join(name).exists())
+        {
+            to.storage.clone_file(&File::open(checkpoint.join(name))?, &to.dir.join(name)).await?;
+        }
+        Ok(true)
+    }
+
     /// The answer to [`Isolation::adopt`](space_core::Isolation::adopt).
     pub fn adopt(&self, request: Adopt) -> Result<Option<Box<dyn Machine>>> {
         let Some((note, handle)) = Note::find(&request.dir)? else { return Ok(None) };
