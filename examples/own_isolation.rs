@@ -201,7 +201,7 @@ impl Driver for Monitor {
         self.execute(if paused { "stop" } else { "cont" }, json!({})).await.map(drop)
     }
 
-    async fn capture(&self, _whole: bool) -> Result<()> {
+    async fn capture(&self, _whole: bool, _changes: Slot) -> Result<()> {
         // This is the one command that saves the devices and leaves memory out. It needs no Xen.
         let target = json!({ "filename": Slot::NewState.path(), "live": false });
         self.execute("xen-save-devices-state", target).await.map(drop)

@@ -73,7 +73,7 @@ pub trait Isolation: fmt::Debug + Send + Sync {
 /// One VM. Dropping it, or the death of this process, ends the VM unless it was released.
 ///
 /// The runtime never overlaps calls to `pause`, `resume`, `before_capture`, `capture` and `save`, and never
-/// abandons one. The exception is a full disk, for which it may pause and resume during a `before_capture` or a `save`.
+/// abandons one. The exception is a host with no room, for which it may pause and resume during a `before_capture` or a `save`.
 /// The other methods may be called at any time.
 #[async_trait]
 pub trait Machine: fmt::Debug + Send + Sync {
@@ -89,9 +89,8 @@ pub trait Machine: fmt::Debug + Send + Sync {
     /// Starts the processors again, unless they run.
     async fn resume(&self) -> Result<()>;
 
-    /// Does what can shorten the pause of the next [`capture`](Self::capture), while the VM still runs.
-    /// This is not called for a VM that is paused already.
-    async fn before_capture(&self, _storage: &dyn Storage) -> Result<()> {
+    /// Comes before each [`capture`](Self::capture). While the VM still runs, it can do what shortens the pause.
+    async fn before_capture(&self, _request: BeforeCapture<'_>) -> Result<()> {
         Ok(())
     }
 
@@ -109,12 +108,6 @@ pub trait Machine: fmt::Debug + Send + Sync {
     /// what a backend must be able to trust: no export has it, and no import can bring one.
     async fn save(&self, _request: Save<'_>) -> Result<()> {
         Err(no_memory_checkpoints())
-    }
-
-    /// Whether the next [`capture`](Self::capture) copies all of the guest's memory, and not only what it
-    /// has written. The runtime does not suspend it to free memory unless the host has that much.
-    fn is_next_capture_whole(&self) -> bool {
-        false
     }
 
     /// A handle that keeps what the last [`save`](Self::save) wrote quick to restore, as by holding a file
@@ -364,6 +357,25 @@ impl Adopt {
     /// The VM that ran from `dir`.
     pub fn new(dir: PathBuf) -> Self {
         Self { dir, launch: None }
+    }
+}
+
+/// The request of [`Machine::before_capture`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct BeforeCapture<'a> {
+    /// The storage that holds the VM's directory, for cheap copies.
+    pub storage: &'a dyn Storage,
+    /// Whether the VM runs on after the capture. If not, it is paused already and nothing waits for it.
+    pub runs_on: bool,
+    /// How much memory the host has left, if that is known. A capture must not take it all.
+    pub free_memory: Option<Size>,
+}
+
+impl<'a> BeforeCapture<'a> {
+    /// For a VM that runs on, with no word on the host's memory.
+    pub fn new(storage: &'a dyn Storage) -> Self {
+        Self { storage, runs_on: true, free_memory: None }
     }
 }
 

@@ -33,7 +33,8 @@ pub use disk::{Disk, Salvage};
 pub use error::{Context, Error, ErrorKind, Result};
 pub use id::{ApprovalId, CheckpointId, Digest, GrantId, KeyId, Name, SandboxId};
 pub use isolation::{
-    Adopt, Isolation, IsolationInfo, IsolationLevel, Launch, Machine, MachineUsage, Save, Transport,
+    Adopt, BeforeCapture, Isolation, IsolationInfo, IsolationLevel, Launch, Machine, MachineUsage,
+    Save, Transport,
 };
 pub use notes::{Note, NoteStore, Query};
 pub use oversight::{Answer, Approval, Approver, Attempt, Inspection, Inspector, Ruling};

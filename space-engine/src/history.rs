@@ -116,18 +116,18 @@ impl History {
         Ok(RewoundFields { to, processes_lost, skipped, undo }.build())
     }
 
-    /// Takes the undo checkpoint before a rewind. A corrupt or failed state gives `None`, not an error.
+    /// Takes the undo checkpoint before a rewind. A corrupt state or a dead VM gives `None`, not an error.
     async fn save_for_undo(&self, lock: &OperationLock) -> Result<Option<(Pin, Checkpoint)>> {
         // If the VM dies as it is saved, the second try keeps its disk.
         let saved = match self.try_save_for_undo(lock).await {
             Err(error) if error.kind() == ErrorKind::VmFailed => self.try_save_for_undo(lock).await,
             saved => saved,
         };
+        let is_alive = lock.entry.instance().is_some_and(|it| it.end_reason().is_none());
+        let is_lost = |kind| !is_alive && matches!(kind, ErrorKind::Corrupt | ErrorKind::VmFailed);
         match saved {
             Ok(saved) => Ok(Some(saved)),
-            Err(error) if matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::VmFailed) => {
-                Ok(None)
-            }
+            Err(error) if is_lost(error.kind()) => Ok(None),
             Err(error) => Err(error
                 .during("cannot checkpoint the current state")
                 .with_remedy("rewind with `discard` to do without it")),

@@ -23,6 +23,8 @@ pub mod record;
 
 pub mod home;
 
+mod host_memory;
+
 pub mod documents;
 
 // State that needs no VM.

@@ -1,8 +1,8 @@
 //! The traits to implement for another VMM, storage, state store, note store or pool, and those built in.
 
 pub use space_core::{
-    Adopt, Disk, Document, Isolation, Launch, Machine, MachineUsage, NoteStore, Pool, Query, Room,
-    Salvage, Save, Shelf, StateStore, Stock, Storage, Survey, Transport, Volume,
+    Adopt, BeforeCapture, Disk, Document, Isolation, Launch, Machine, MachineUsage, NoteStore,
+    Pool, Query, Room, Salvage, Save, Shelf, StateStore, Stock, Storage, Survey, Transport, Volume,
 };
 pub use space_engine::pools::ByDemand;
 #[cfg(feature = "btrfs")]

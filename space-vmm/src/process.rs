@@ -34,9 +34,9 @@ const EXIT_GRACE: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Slot {
-    /// The read-only root filesystem, which must be the guest's first virtio disk.
+    /// The read-only root filesystem, which must be attached as a read-only virtio disk.
     Base = 100,
-    /// The writable disk, which must be its second.
+    /// The writable disk, which must be a virtio disk too.
     Disk,
     /// Its memory, which the VMM must map privately. For a cold boot this is all zeros.
     Memory,
@@ -56,6 +56,8 @@ pub enum Slot {
     Channel,
     /// Free for a file of the VMM's own, such as its seccomp filter.
     Extra = 112,
+    /// Takes the place of [`Changes`](Self::Changes), which is in RAM, while the host is short of that.
+    ChangesOnDisk,
 }
 
 /// The pipe that makes the kernel kill the VMM when its runtime exits.

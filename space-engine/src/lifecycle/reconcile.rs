@@ -102,9 +102,11 @@ impl Lifecycle {
                 instance()?.set_paused(false).await
             }
             Step::Save { memory: true } => {
+                self.make_room_to_sync(lock, "suspended").await?;
                 self.save_and_end_vm(lock, &*instance()?, Reason::Suspend, "suspended").await
             }
             Step::Save { memory: false } => {
+                self.make_room_to_sync(lock, "stopped").await?;
                 self.save_and_end_vm(lock, &*instance()?, Reason::Stop, "stopped").await
             }
             Step::ForgetMemory => {
@@ -123,6 +125,27 @@ impl Lifecycle {
             return Ok(());
         }
         self.sandboxes.commit(entry, |record| record.work_is_saved = is_saved).await
+    }
+
+    /// A guest that is paused for lack of memory can neither sync nor save its checkout. So it is
+    /// restored from a checkpoint first, which turns all that it has into a cache of that file.
+    pub(super) async fn make_room_to_sync(
+        self: &Arc<Self>,
+        lock: &OperationLock,
+        how: &str,
+    ) -> Result<()> {
+        let Some(instance) = lock.entry.instance().filter(|it| it.is_out_of_memory()) else {
+            return Ok(());
+        };
+        self.vms.volumes.check_not_full().await?;
+        instance.pause_unsynced().await?;
+        let saved = self.save_and_end_vm(lock, &instance, Reason::Suspend, how).await;
+        if saved.is_err() {
+            // It must not pass for one that has synced before its pause.
+            let _ = instance.set_paused(false).await;
+        }
+        saved?;
+        self.start_from_head(lock).await
     }
 
     /// Saves the VM as the new head, and ends it. Open calls fail with "<id> was `how`".

@@ -30,6 +30,7 @@ impl Lifecycle {
         if matches!(lock.entry.state().observed(), Observed::Lost | Observed::Unadopted) {
             self.settle(lock).await?;
         }
+        self.make_room_to_sync(lock, "moved to another node").await?;
         Ok(lock.entry.instance().is_some())
     }
 

@@ -118,7 +118,7 @@ impl Lifecycle {
             }
         };
         let is_usable = || instance.end_reason().is_none() && instance.processors.held().is_none();
-        match instance.unless_disk_full(prepare).await {
+        match instance.unless_held(prepare).await {
             Err(error) if !is_new && is_usable() => self.sandboxes.emit_failure(entry, error),
             prepared => prepared?,
         }

@@ -61,7 +61,7 @@ impl Upkeep {
                 let has_grown = size.as_bytes() > before.as_bytes() + GROWTH.as_bytes();
                 if has_grown && held.is_none() && pressure == Pressure::Exhausted {
                     change = Some(Some(
-                        no_memory(&room).with_remedy("suspend or remove another sandbox"),
+                        no_memory(&room).with_remedy("suspend, stop or remove a sandbox"),
                     ));
                 }
             }
@@ -76,9 +76,11 @@ impl Upkeep {
     /// If memory is low, has the pools emptied. If it `was_low` at the last call too, suspends the durable
     /// sandbox that has been idle the longest. Returns how soon to do so again.
     pub(super) async fn free_some_memory(&self, was_low: &mut bool) -> Duration {
-        let room = self.free_memory().filter(|it| Pressure::of(it) >= Pressure::Low);
-        let is_first = !std::mem::replace(was_low, room.is_some());
-        let Some(room) = room else { return LONGEST_INTERVAL };
+        let is_low = self.free_memory().is_some_and(|it| Pressure::of(&it) >= Pressure::Low);
+        let is_first = !std::mem::replace(was_low, is_low);
+        if !is_low {
+            return LONGEST_INTERVAL;
+        }
         if is_first || !self.pools.stocked().is_empty() {
             self.pools.replan();
             return LONGEST_INTERVAL;
@@ -88,7 +90,7 @@ impl Upkeep {
         idle.sort_by_cached_key(|entry| entry.state().activity.used);
         for entry in idle {
             let Some(lock) = entry.try_lock() else { continue };
-            match self.suspend_if_idle(&lock, &room).await {
+            match self.suspend_if_idle(&lock).await {
                 Ok(true) => return SHORTEST_INTERVAL,
                 Ok(false) => {}
                 Err(error) => {
@@ -100,19 +102,11 @@ impl Upkeep {
         LONGEST_INTERVAL
     }
 
-    async fn suspend_if_idle(&self, lock: &OperationLock, room: &Room) -> Result<bool> {
+    async fn suspend_if_idle(&self, lock: &OperationLock) -> Result<bool> {
         let entry = &lock.entry;
         let Some(instance) = entry.instance().filter(|_| self.tasks.check_open().is_ok()) else {
             return Ok(false);
         };
-        // A save may first copy all that the guest has written.
-        let copied = match instance.machine.is_next_capture_whole() {
-            true => Some(entry.record().spec.resources.memory()),
-            false => instance.processors.own_memory().await,
-        };
-        if copied.is_some_and(|size| size > room.free) {
-            return Ok(false);
-        }
         let is_running = entry.state().observed() == Observed::Running;
         self.poll(entry, is_running.then_some(&*instance)).await?;
         let is_suspended =

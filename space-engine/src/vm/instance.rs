@@ -15,14 +15,16 @@ use space_api::{
     guest::{Guest, Target, refusal},
     settings::Settings,
 };
-use space_core::{Disk, Error, ErrorKind, IsolationInfo, Machine, Result, Save, Volume, lock};
+use space_core::{
+    BeforeCapture, Disk, Error, ErrorKind, IsolationInfo, Machine, Result, Save, Volume, lock,
+};
 use space_net::Gate;
 use space_protocol::message::{Activity, Reply, Request};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{DISK, DiskImage, Processors, Vms, outbound, supervisor, trim::Trimmer};
-use crate::record::DISK_REMEDY;
+use crate::{host_memory, record::DISK_REMEDY};
 
 /// What a capture is for.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -162,6 +164,17 @@ impl Instance {
         Ok(())
     }
 
+    /// Whether it is paused until the host has memory for it, and could be saved with what it has.
+    pub(crate) fn is_out_of_memory(&self) -> bool {
+        let is_held = self.processors.held().is_some_and(|it| it.kind() == ErrorKind::HostFull);
+        is_held && !self.is_paused() && self.backend.memory_checkpoints
+    }
+
+    /// Pauses a guest that cannot sync. What is saved of it then is whole only with its memory.
+    pub(crate) async fn pause_unsynced(&self) -> Result<()> {
+        self.processors.pause().await.map(|()| self.paused.store(true, Relaxed))
+    }
+
     /// Whether it was ended because its guest had lost writes to its disk.
     pub(crate) fn has_disk_failed(&self) -> bool {
         self.has_disk_failed.load(Relaxed)
@@ -211,14 +224,11 @@ impl Instance {
         let limit = self.vms.guest_timeout;
         let answer = tokio::time::timeout(limit, call);
         let late = |_| Err(supervisor::no_answer(&*self.machine, limit));
-        self.unless_disk_full(async { answer.await.unwrap_or_else(late) }).await
+        self.unless_held(async { answer.await.unwrap_or_else(late) }).await
     }
 
-    /// Gives up on work that needs the guest, as soon as that is paused for a full disk.
-    pub(crate) async fn unless_disk_full<T>(
-        &self,
-        work: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
+    /// Gives up on work that needs the guest, as soon as that is paused until the host has room.
+    pub(crate) async fn unless_held<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let mut hold = self.processors.hold.subscribe();
         let held = async { hold.wait_for(Option::is_some).await.ok()?.clone() };
         tokio::select! {
@@ -244,8 +254,11 @@ impl Instance {
         let storage = &*self.vms.volumes.storage;
         let with_memory = self.backend.memory_checkpoints && purpose != Purpose::Disk;
         let running = !self.is_paused();
-        if running && with_memory {
-            self.machine.before_capture(storage).await?;
+        if with_memory {
+            let mut request = BeforeCapture::new(storage);
+            request.runs_on = running;
+            request.free_memory = host_memory::room(&*self.vms.isolation).map(|room| room.free);
+            self.machine.before_capture(request).await?;
         }
         if running && !with_memory {
             self.sync().await?;
@@ -269,11 +282,12 @@ impl Instance {
             self.processors.resume().await?;
         }
         let pause = began.elapsed();
-        memory.and(disk)?;
+        memory?;
 
+        // Whatever became of the disk, only a save frees what the capture holds.
         let save = Save::new(directory, storage);
         let saved = async { if with_memory { self.machine.save(save).await } else { Ok(()) } };
-        tokio::join!(saved, self.disk.after_save(storage)).0.map(|()| pause)
+        disk.and(tokio::join!(saved, self.disk.after_save(storage)).0).map(|()| pause)
     }
 
     /// Fails the open calls with `reason`. The guest sees only that the session has ended, so it

@@ -1,11 +1,11 @@
 //! Runs one script many times, with a fault or a power cut at each of its backend calls in turn.
 
 use space_sandbox::{
-    CheckpointId, Result, Runtime,
+    CheckpointId, ErrorKind, Result, Runtime,
     backend::{Shelf, Storage},
 };
 
-use crate::{Host, TEMPLATE, backend::Call, read, write_and_sync};
+use crate::{Host, TEMPLATE, assert_fails, backend::Call, read, write_and_sync};
 
 /// What the runtime has acknowledged, and so may not lose.
 #[derive(Debug, Default)]
@@ -128,4 +128,17 @@ fn a_power_cut_at_any_call_loses_nothing_and_leaves_nothing() {
         });
         hit
     });
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rewind_keeps_a_vm_that_lives_and_cannot_be_saved() -> Result<()> {
+    let host = Host::new()?;
+    let runtime = host.open().await?;
+    let sandbox = runtime.sandboxes().create(TEMPLATE).await?;
+    let checkpoint = sandbox.checkpoint().await?;
+    sandbox.fs().write("/file", "later").await?;
+    host.faults.fail_every(Call::CaptureMemory);
+    assert_fails(sandbox.rewind(&checkpoint).await, ErrorKind::VmFailed, "`discard`");
+    assert_eq!(read(&sandbox, "/file").await?.unwrap(), "later");
+    runtime.close().await
 }

@@ -1,7 +1,7 @@
 //! A host that is short of memory, with no budget set.
 
 use futures::future::join_all;
-use space_sandbox::{ErrorKind::HostFull, Result, Size, State};
+use space_sandbox::{ErrorKind::HostFull, Result, Size, State, Timeline};
 
 use crate::{HOUR, Host, MINUTE, TEMPLATE, assert_fails, pass, read, until, until_state};
 
@@ -78,5 +78,32 @@ async fn only_a_guest_that_grows_is_paused_and_it_goes_on_when_there_is_room() -
 
     host.vms.set_free_memory(Size::mib(1100));
     until_state(&growing, State::Running).await?;
+    runtime.close().await
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_guest_that_is_paused_for_memory_can_be_suspended_or_stopped_with_no_loss() -> Result<()>
+{
+    let host = Host::new()?;
+    let runtime = host.open().await?;
+    for suspends_first in [true, false] {
+        host.vms.set_free_memory(Size::gib(8));
+        let sandbox = runtime.sandboxes().create(TEMPLATE).timeline(Timeline::off()).await?;
+        sandbox.fs().write("/file", "not synced").await?;
+        host.vms.set_free_memory(Size::mib(550));
+        pass(MINUTE / 12).await;
+        host.vms.grow_newest(Size::mib(60));
+        until_state(&sandbox, State::Paused).await?;
+        if suspends_first {
+            sandbox.suspend().await?;
+            assert_eq!((sandbox.state().await?, host.vms.alive()), (State::Suspended, 0));
+        }
+        sandbox.stop().await?;
+        assert_eq!((sandbox.state().await?, host.vms.alive()), (State::Stopped, 0));
+
+        host.vms.set_free_memory(Size::gib(8));
+        assert_eq!(read(&sandbox, "/file").await?.unwrap(), "not synced");
+        sandbox.remove().await?;
+    }
     runtime.close().await
 }

@@ -20,6 +20,7 @@ mod memory;
 mod moving;
 mod network;
 mod pools;
+mod pressure;
 mod recovery;
 mod remote;
 mod roles;
@@ -202,6 +203,9 @@ fn assert_fails<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, words: &
 fn main() -> std::process::ExitCode {
     let can_mount = space_testbed::SmallDisk::prepare_process().is_ok();
     let tokio = tokio::runtime::Runtime::new().unwrap();
+    if let Some(outcome) = tokio.block_on(pressure::run_if_asked()) {
+        return outcome.map(|()| std::process::ExitCode::SUCCESS).unwrap();
+    }
     let home = tempfile::tempdir().unwrap();
     let shared = Arc::new(OnceCell::new());
     let fleet = Arc::new(OnceCell::new());

@@ -45,5 +45,7 @@ pub(super) async fn call(
         return Ok(reply);
     }
     let fault = reply["fault_message"].as_str().unwrap_or(status.as_str());
-    Err(Error::new(ErrorKind::VmFailed, format!("Firecracker refused {route}: {fault}")))
+    let is_full = fault.contains(&format!("(os error {})", libc::ENOSPC));
+    let kind = if is_full { ErrorKind::StorageFull } else { ErrorKind::VmFailed };
+    Err(Error::new(kind, format!("Firecracker refused {route}: {fault}")))
 }

@@ -314,7 +314,7 @@ impl Driver for Control {
         Ok(())
     }
 
-    async fn capture(&self, whole: bool) -> Result<()> {
+    async fn capture(&self, whole: bool, changes: Slot) -> Result<()> {
         let whole = whole || !self.can_diff().await?;
         // A snapshot makes the guest drop its connections, and tells the host nothing.
         if let Some(channel) = lock(&self.channel).take() {
@@ -323,7 +323,7 @@ impl Driver for Control {
         let snapshot = json!({
             "snapshot_type": if whole { "Full" } else { "Diff" },
             "snapshot_path": Slot::NewState.path(),
-            "mem_file_path": Slot::Changes.path(),
+            "mem_file_path": changes.path(),
         });
         self.put("/snapshot/create", snapshot).await
     }

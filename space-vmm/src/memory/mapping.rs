@@ -28,6 +28,13 @@ pub(crate) fn may_write_to_children() -> bool {
     }
 }
 
+/// The most memory that the process `pid` has had at one time, in bytes.
+pub(crate) fn peak_resident(pid: u32) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+}
+
 /// A private mapping of part of a base.
 #[derive(Clone, Debug)]
 struct Mapping {

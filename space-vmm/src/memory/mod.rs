@@ -13,6 +13,7 @@ mod image;
 mod log;
 mod mapping;
 pub(crate) mod prefetch;
+mod staging;
 #[cfg(test)]
 mod tests;
 
@@ -22,10 +23,11 @@ use rustix::fs::MemfdFlags;
 
 pub(crate) use self::{
     base::{Base, BaseIdentity, Bases},
-    changes::Changes,
+    changes::{Changes, Writer},
     compare::Comparer,
     image::{Image, Restored, Siblings},
-    mapping::{GuestMemory, may_write_to_children},
+    mapping::{GuestMemory, may_write_to_children, peak_resident},
+    staging::{ON_DISK, Staging},
 };
 
 pub(crate) const PAGE: usize = 4096;

@@ -31,12 +31,13 @@ struct Host {
     root: tempfile::TempDir,
     storage: Directory,
     restored: Arc<Restored>,
+    writer: Writer,
 }
 
 struct Guest {
     directory: PathBuf,
     image: Image,
-    changes: Changes,
+    staging: Staging,
     model: Model,
     _siblings: Option<Arc<Siblings>>,
 }
@@ -44,7 +45,8 @@ struct Guest {
 impl Host {
     fn new() -> Self {
         let root = tempfile::tempdir().unwrap();
-        Self { storage: Directory::open(root.path()).unwrap(), root, restored: Arc::default() }
+        let storage = Directory::open(root.path()).unwrap();
+        Self { storage, root, restored: Arc::default(), writer: Writer::Vmm }
     }
 
     fn directory(&self) -> PathBuf {
@@ -52,10 +54,12 @@ impl Host {
     }
 
     fn boot(&self) -> Guest {
+        let directory = self.directory();
+        let in_ram = Changes::new(file_in_ram("changes").unwrap(), SIZE, self.writer).unwrap();
         Guest {
-            directory: self.directory(),
+            staging: Staging::new(in_ram, Some(directory.join(ON_DISK))),
+            directory,
             image: Image::new(SIZE, None),
-            changes: Changes::new(file_in_ram("changes").unwrap(), SIZE).unwrap(),
             model: vec![0; PAGES as usize],
             _siblings: None,
         }
@@ -63,8 +67,12 @@ impl Host {
 
     async fn save(&self, guest: &mut Guest) -> (PathBuf, Model) {
         let checkpoint = self.directory();
-        let Guest { image, changes, directory, .. } = guest;
-        image.absorb(changes, &self.restored.bases, directory, &self.storage).await.unwrap();
+        let Guest { image, staging, directory, .. } = guest;
+        image
+            .absorb(staging.changes(), &self.restored.bases, directory, &self.storage)
+            .await
+            .unwrap();
+        staging.end_save(true);
         image.save(&checkpoint, &self.storage).await.unwrap();
         (checkpoint, guest.model.clone())
     }
@@ -104,7 +112,7 @@ impl Host {
 impl Guest {
     fn write(&mut self, pages: impl Iterator<Item = PageNumber>, byte: u8) {
         for page in pages {
-            self.changes.write(page, &content(page, byte)).unwrap();
+            self.staging.changes().write(page, &content(page, byte)).unwrap();
             self.model[page as usize] = byte;
         }
     }
@@ -118,6 +126,7 @@ impl Guest {
 enum Step {
     Write { first: PageNumber, count: usize, stride: usize, byte: u8 },
     Save,
+    RunOutOfMemory,
     Restore { checkpoint: Index, takes_pages: bool },
     Remove(Index),
 }
@@ -129,6 +138,7 @@ fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         4 => write.prop_map(|(first, count, stride, byte)| Step::Write { first, count, stride, byte }),
         3 => Just(Step::Save),
+        1 => Just(Step::RunOutOfMemory),
         2 => (any::<Index>(), prop::bool::weighted(0.8))
             .prop_map(|(checkpoint, takes_pages)| Step::Restore { checkpoint, takes_pages }),
         1 => any::<Index>().prop_map(Step::Remove),
@@ -136,7 +146,7 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 async fn follow(steps: Vec<Step>) {
-    let mut host = Host::new();
+    let mut host = Host { writer: Writer::Runtime, ..Host::new() };
     let mut guest = host.boot();
     let mut checkpoints = vec![host.save(&mut guest).await];
     for step in steps {
@@ -145,6 +155,7 @@ async fn follow(steps: Vec<Step>) {
                 guest.write((first..PAGES).step_by(stride).take(count), byte)
             }
             Step::Save => checkpoints.push(host.save(&mut guest).await),
+            Step::RunOutOfMemory => guest.staging.make_room(SIZE, 0).await.unwrap(),
             Step::Restore { checkpoint, takes_pages } => {
                 guest = host.restore(checkpoint.get(&checkpoints), takes_pages).await
             }
@@ -208,9 +219,9 @@ async fn a_save_that_failed_is_made_good_by_the_next() {
     let mut guest = host.boot();
     host.save(&mut guest).await;
     guest.write(0..5000, 1);
-    let Guest { image, changes, .. } = &mut guest;
+    let Guest { image, staging, .. } = &mut guest;
     let gone = Path::new("/nonexistent");
-    image.absorb(changes, &host.restored.bases, gone, &host.storage).await.unwrap_err();
+    image.absorb(staging.changes(), &host.restored.bases, gone, &host.storage).await.unwrap_err();
     guest.write(4000..4100, 2);
     host.restore(&host.save(&mut guest).await, true).await;
 }
@@ -286,4 +297,20 @@ async fn a_flat_copy_has_no_page_that_was_written_over() {
     let names = Vec::from_iter(std::collections::BTreeSet::from_iter(names));
     assert_eq!(names, ["memory", "memory-id.local"]);
     host.restore(&(flat, model), true).await;
+}
+
+#[tokio::test]
+async fn changes_go_to_the_disk_only_while_they_would_take_half_of_the_free_memory() {
+    // The other tests reserve nothing, as they have no free memory.
+    let host = Host { writer: Writer::Runtime, ..Host::new() };
+    let [mut first, mut second] = [host.boot(), host.boot()];
+    second.write(7..9, 1);
+    first.staging.make_room(SIZE, 3 * SIZE).await.unwrap();
+    second.staging.make_room(SIZE, 3 * SIZE).await.unwrap();
+    assert_eq!([first.staging.is_on_disk(), second.staging.is_on_disk()], [false, true]);
+    host.save(&mut first).await;
+    host.restore(&host.save(&mut second).await, true).await;
+
+    second.staging.make_room(SIZE, 3 * SIZE).await.unwrap();
+    assert!(!second.staging.is_on_disk());
 }

@@ -249,7 +249,7 @@ impl Driver for Control {
         Ok(self.qmp().await?.query("query-status", json!({})).await?["status"] == "io-error")
     }
 
-    async fn capture(&self, _whole: bool) -> Result<()> {
+    async fn capture(&self, _whole: bool, _changes: Slot) -> Result<()> {
         // Despite its name this needs no Xen. It is the one command that leaves RAM out.
         let devices = json!({ "filename": Slot::NewState.path(), "live": false });
         self.qmp().await?.execute("xen-save-devices-state", devices).await

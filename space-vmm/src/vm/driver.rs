@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use space_core::{Error, ErrorKind, Launch, Result};
 use tokio::net::UnixStream;
 
-use super::NewVm;
+use super::{NewVm, Slot};
 use crate::memory::path_of;
 
 /// Controls the process of one VM. This is the part of a [`Machine`](space_core::Machine) that differs
@@ -19,7 +19,7 @@ pub trait Driver: Sized + fmt::Debug + Send + Sync + 'static {
     /// What errors call the VMM. A process is adopted only by a driver of the same name.
     const NAME: &str;
     /// Whether the VMM logs its guest's writes, and [`capture`](Self::capture) has it save those pages.
-    /// Otherwise the kit finds them, in a VMM that keeps all of [`Slot::Memory`](super::Slot::Memory) mapped.
+    /// Otherwise the kit finds them, in a VMM that keeps all of [`Slot::Memory`] mapped.
     const LOGS_WRITES: bool = false;
     /// Whether a second process can run beside the first, and take its VM over. It can if all its sockets
     /// are from [`NewVm::listen`]. The kit does so once a guest has written much, to free those pages.
@@ -42,13 +42,13 @@ pub trait Driver: Sized + fmt::Debug + Send + Sync + 'static {
     /// Takes a new process to a VM that is booting.
     async fn boot(&self, launch: &Launch) -> Result<()>;
 
-    /// Returns once a new process has mapped [`Slot::Memory`](super::Slot::Memory), and before it has
+    /// Returns once a new process has mapped [`Slot::Memory`], and before it has
     /// read any of that. The kit then writes the pages in which the checkpoint differs from the file.
     async fn begin_restore(&self) -> Result<()> {
         Err(no_memory_checkpoints::<Self>())
     }
 
-    /// Takes the process on to a paused VM, with the devices of [`Slot::SavedState`](super::Slot::SavedState).
+    /// Loads the device state in [`Slot::SavedState`], and leaves the VM paused.
     async fn finish_restore(&self, _launch: &Launch) -> Result<()> {
         Err(no_memory_checkpoints::<Self>())
     }
@@ -69,11 +69,11 @@ pub trait Driver: Sized + fmt::Debug + Send + Sync + 'static {
         Ok(false)
     }
 
-    /// Writes the paused VM's device state to [`Slot::NewState`](super::Slot::NewState).
+    /// Writes the paused VM's device state to [`Slot::NewState`].
     ///
     /// A VMM that [logs writes](Self::LOGS_WRITES) also writes the pages that have changed since its last
-    /// capture to their offsets in [`Slot::Changes`](super::Slot::Changes), or with `whole`, every page.
-    async fn capture(&self, _whole: bool) -> Result<()> {
+    /// capture to their offsets in the slot `changes`, or with `whole`, every page.
+    async fn capture(&self, _whole: bool, _changes: Slot) -> Result<()> {
         Err(no_memory_checkpoints::<Self>())
     }
 }

@@ -16,7 +16,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use space_core::{Context, Error, Machine, Result, Save, Storage, Transport, Wall, lock};
+use space_core::{BeforeCapture, Context, Error, Machine, Result, Save, Transport, Wall, lock};
 
 pub use self::{
     driver::{Driver, Sockets, VmmProcess},
@@ -169,8 +169,8 @@ impl<D: Driver> Machine for Vm<D> {
         self.set_paused(false).await
     }
 
-    async fn before_capture(&self, storage: &dyn Storage) -> Result<()> {
-        self.saver.lock().await.prepare(&self.running(), storage).await
+    async fn before_capture(&self, request: BeforeCapture<'_>) -> Result<()> {
+        self.saver.lock().await.prepare(&self.running(), request).await
     }
 
     async fn capture(&self) -> Result<()> {
@@ -178,6 +178,11 @@ impl<D: Driver> Machine for Vm<D> {
         let replacement = saver.replacement.take().map(Arc::new);
         saver.capture(&self.running()).await?;
         let Some(replacement) = replacement else { return Ok(()) };
+        if saver.staging.is_on_disk() {
+            // The host has no memory for those pages in both processes.
+            replacement.process.start_killing();
+            return Ok(());
+        }
         let loaded = saver.load_capture(&replacement).await;
         if let Err(error) = loaded.and_then(|()| Ok(self.switch_to(replacement.clone())?)) {
             replacement.process.kill().await;
@@ -191,10 +196,6 @@ impl<D: Driver> Machine for Vm<D> {
         saver.save(&self.running(), request.dir, request.storage).await?;
         lock(&self.current).saved.clone_from(&saver.image.base);
         Ok(())
-    }
-
-    fn is_next_capture_whole(&self) -> bool {
-        self.saver.try_lock().map_or(true, |saver| saver.is_next_capture_whole())
     }
 
     fn saved_memory(&self) -> Option<Arc<dyn Any + Send + Sync>> {

@@ -11,15 +11,17 @@ use std::{
     sync::Arc,
 };
 
-use space_core::{Context, Launch, Result, Storage, blocking, lock};
+use space_core::{BeforeCapture, Context, Launch, Result, Storage, blocking, lock};
 
 use super::{
-    Driver, Running, STATE, Vmm,
+    Driver, Running, STATE, Slot, Vmm,
     vmm::{Files, SavedState},
 };
-use crate::memory::{Changes, GuestMemory, Image, PageNumber, prefetch};
+use crate::memory::{GuestMemory, Image, PAGE, PageNumber, Staging, peak_resident, prefetch};
 
 const MAX_STATE: u64 = 64 << 20;
+/// How many times as long a copy to the disk may take as one in RAM, before the VMM is taken to hang.
+const SLOWNESS_OF_DISK: u32 = 10;
 /// Fewer new pages than these 16 MiB are left to the pause.
 const MIN_PAGES_AHEAD: usize = 4 << 10;
 /// A process is replaced if that frees these 64 MiB. An emulated guest is slow for a moment afterwards,
@@ -33,11 +35,13 @@ pub(super) struct Saver<D: Driver> {
     /// What a replacement is started with. `None` if that is not known, or if one has failed.
     launch: Option<Launch>,
     pub(super) image: Image,
-    changes: Changes,
+    pub(super) staging: Staging,
+    /// The host's, in bytes, as of the start of this checkpoint.
+    free_memory: u64,
     state: Arc<File>,
     /// Whether the image and the changes may lack a write of the guest's.
     pub(super) needs_whole_capture: bool,
-    /// A process that has the image as its memory, and waits for the next capture.
+    /// A process that has the image as its memory, and waits for the next capture, however late that is.
     pub(super) replacement: Option<Running<D>>,
     /// The blocks that the guest had touched in the process which that replaces.
     touched: Option<Vec<u64>>,
@@ -49,7 +53,7 @@ impl<D: Driver> Saver<D> {
         directory: PathBuf,
         launch: Option<Launch>,
         image: Image,
-        changes: Changes,
+        staging: Staging,
         state: Arc<File>,
     ) -> Self {
         Self {
@@ -57,7 +61,8 @@ impl<D: Driver> Saver<D> {
             directory,
             launch,
             image,
-            changes,
+            staging,
+            free_memory: u64::MAX,
             state,
             needs_whole_capture: false,
             replacement: None,
@@ -69,10 +74,11 @@ impl<D: Driver> Saver<D> {
     pub(super) async fn prepare(
         &mut self,
         running: &Running<D>,
-        storage: &dyn Storage,
+        request: BeforeCapture<'_>,
     ) -> Result<()> {
         self.replacement = None;
-        if D::LOGS_WRITES || self.is_next_capture_whole() {
+        self.free_memory = request.free_memory.map_or(u64::MAX, |free| free.as_bytes());
+        if D::LOGS_WRITES || !request.runs_on || self.needs_whole_capture {
             return Ok(());
         }
         let pid = running.process.confined.pid;
@@ -88,19 +94,18 @@ impl<D: Driver> Saver<D> {
         let is_new = count.saturating_sub(lock(&running.comparer).len()) >= MIN_PAGES_AHEAD;
         if would_fold && (is_new || self.is_worth_replacing(count)) {
             self.compare(running, move |_| Ok(written)).await?;
-            self.absorb(storage).await?;
+            self.absorb(request.storage).await?;
         }
-        if self.is_worth_replacing(count.saturating_sub(self.image.logged())) {
+        // For a moment, both processes have the logged pages.
+        let logged = self.image.logged();
+        let fits = (logged * PAGE) as u64 <= self.free_memory / 2;
+        if fits && self.is_worth_replacing(count.saturating_sub(logged)) {
             match self.start_replacement(running).await {
                 Ok(replacement) => self.replacement = replacement,
                 Err(error) => self.give_up_replacing(&error),
             }
         }
         Ok(())
-    }
-
-    pub(super) fn is_next_capture_whole(&self) -> bool {
-        self.needs_whole_capture || !self.changes.is_exact
     }
 
     fn is_worth_replacing(&self, freed: usize) -> bool {
@@ -121,7 +126,7 @@ impl<D: Driver> Saver<D> {
             base: Some(base.clone()),
             saved_state: SavedState::NextCapture,
             new_state: self.state.clone(),
-            changes: self.changes.clone(),
+            changes: self.staging.changes().clone(),
             has_second_sockets: !running.has_second_sockets,
         };
         let pid = running.process.confined.pid;
@@ -140,13 +145,27 @@ impl<D: Driver> Saver<D> {
     /// Takes the devices and the changed pages of the paused VM.
     pub(super) async fn capture(&mut self, running: &Running<D>) -> Result<()> {
         // A capture that fails may have reset the VMM's log.
-        let whole =
-            std::mem::replace(&mut self.needs_whole_capture, true) || !self.changes.is_exact;
+        let mut whole = std::mem::replace(&mut self.needs_whole_capture, true);
+        if D::LOGS_WRITES {
+            // The VMM does not tell how much it will write. A guest has seldom changed more than it ever had.
+            let peak = peak_resident(running.process.confined.pid);
+            let peak = peak.filter(|_| !whole && self.staging.changes().is_exact);
+            self.make_room(peak.map_or(running.size, |peak| peak.min(running.size))).await?;
+            whole |= !self.staging.changes().is_exact;
+        }
         if whole {
             self.image = Image::new(running.size, None);
             lock(&running.comparer).forget();
         }
-        running.process.within(running.timeout(), running.driver.capture(whole)).await?;
+        let (slot, limit) = match self.staging.is_on_disk() {
+            true => (Slot::ChangesOnDisk, running.timeout() * SLOWNESS_OF_DISK),
+            false => (Slot::Changes, running.timeout()),
+        };
+        let capture = running.driver.capture(whole, slot);
+        if let Err(error) = running.process.within(limit, capture).await {
+            self.staging.discard().await;
+            return Err(error);
+        }
         if !D::LOGS_WRITES {
             let pages =
                 move |it: &GuestMemory| if whole { Ok(it.all_pages()) } else { it.written_pages() };
@@ -156,27 +175,41 @@ impl<D: Driver> Saver<D> {
         Ok(())
     }
 
+    async fn make_room(&mut self, bytes: u64) -> Result<()> {
+        let made = self.staging.make_room(bytes, self.free_memory).await;
+        made.map_err(|error| error.during("cannot save the VM's memory"))
+    }
+
     async fn compare(
         &mut self,
         running: &Running<D>,
         pages: impl FnOnce(&GuestMemory) -> io::Result<Vec<PageNumber>> + Send + 'static,
     ) -> Result<()> {
-        let comparer = running.comparer.clone();
-        let changes = self.changes.clone();
         let pid = running.process.confined.pid;
         let size = running.size;
-        let compare = move || {
+        let list = move || {
             let memory = GuestMemory::whole(pid, size)?;
-            lock(&comparer).capture(&memory, &pages(&memory)?, &changes)
+            pages(&memory).map(|pages| (memory, pages))
         };
-        // The hashes would no longer be those of what is saved.
-        running.read_memory(compare).await.inspect_err(|_| self.needs_whole_capture = true)
+        let (memory, pages) = running.read_memory(list).await?;
+        self.make_room((pages.len() * PAGE) as u64).await?;
+
+        let comparer = running.comparer.clone();
+        let changes = self.staging.changes().clone();
+        let compare = move || lock(&comparer).capture(&memory, &pages, &changes);
+        let compared = running.read_memory(compare).await;
+        if compared.is_err() {
+            // The hashes are no longer those of what is saved.
+            self.needs_whole_capture = true;
+            self.staging.discard().await;
+        }
+        compared
     }
 
     /// Gives `replacement` the capture that has just been taken, which leaves it a paused copy of the VM.
     pub(super) async fn load_capture(&self, replacement: &Running<D>) -> Result<()> {
         let comparer = replacement.comparer.clone();
-        let changes = self.changes.clone();
+        let changes = self.staging.changes().clone();
         let pid = replacement.process.confined.pid;
         let size = replacement.size;
         let write = move || {
@@ -194,10 +227,17 @@ impl<D: Driver> Saver<D> {
 
     async fn absorb(&mut self, storage: &dyn Storage) -> Result<()> {
         let bases = &self.vmm.shared.restored.bases;
-        let absorbed = self.image.absorb(&self.changes, bases, &self.directory, storage).await;
+        let changes = self.staging.changes();
+        let absorbed = self.image.absorb(changes, bases, &self.directory, storage).await;
+        self.staging.end_save(absorbed.is_ok());
         if absorbed.is_err() {
             // A base that it has made would keep its room on the disk.
             self.image.keep_linkable(&self.directory);
+        }
+        // So would these pages, and the next save would not begin while the disk is full.
+        if self.staging.is_on_disk() {
+            self.needs_whole_capture = true;
+            self.staging.discard().await;
         }
         absorbed.map_err(|error| error.during("cannot save the VM's memory"))
     }
@@ -243,6 +283,6 @@ impl<D: Driver> Running<D> {
         read: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
         let read = async { blocking(read).await.context(|| "cannot read the VM's memory") };
-        self.process.within(self.timeout(), read).await
+        self.process.within(self.timeout() * SLOWNESS_OF_DISK, read).await
     }
 }

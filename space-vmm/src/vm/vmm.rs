@@ -17,10 +17,11 @@ use crate::{
     adoption::Note,
     kernel::Kernel,
     memory::{
-        self, Base, Changes, GuestMemory, Image, Restored, file_in_ram, pages_in, path_of, prefetch,
+        self, Base, Changes, GuestMemory, Image, ON_DISK, Restored, Staging, Writer, file_in_ram,
+        pages_in, path_of, prefetch,
     },
     process::{Launcher, Process},
-    walls::{READ, WRITE, Walls},
+    walls::{READ, RESIZE, WRITE, Walls},
 };
 
 /// The file of zeros that a booting VM maps. A guest's memory is found in its VMM by this name.
@@ -70,6 +71,8 @@ pub(super) enum SavedState {
 }
 
 impl<D: Driver> Vmm<D> {
+    const WRITER: Writer = if D::LOGS_WRITES { Writer::Vmm } else { Writer::Runtime };
+
     /// Runs `program`, which is an absolute path, to find the best confinement that works. This blocks.
     pub fn new(program: PathBuf, kernel: Kernel, settings: D::Settings) -> Result<Self> {
         let walls = Walls::probe(&program)?;
@@ -111,7 +114,7 @@ impl<D: Driver> Vmm<D> {
             });
         }
         let state = Arc::new(file_in_ram(STATE)?);
-        let changes = Changes::new(file_in_ram("changes")?, size)?;
+        let changes = Changes::new(file_in_ram("changes")?, size, Self::WRITER)?;
         let files = Files {
             base: image.base.clone(),
             saved_state: SavedState::OfLaunch,
@@ -133,8 +136,9 @@ impl<D: Driver> Vmm<D> {
             process.kill().await;
             return Err(error.with_console(process.console.tail()));
         }
+        let staging = Staging::new(changes, Some(launch.dir.join(ON_DISK)));
         let saver =
-            Saver::new(self.duplicate(), launch.dir.clone(), Some(launch), image, changes, state);
+            Saver::new(self.duplicate(), launch.dir.clone(), Some(launch), image, staging, state);
         Ok(Box::new(Vm::new(running, saver, siblings)))
     }
 
@@ -198,6 +202,8 @@ impl<D: Driver> Vmm<D> {
         launcher.give(Slot::NewState, files.new_state.try_clone()?);
         if D::LOGS_WRITES {
             launcher.give(Slot::Changes, files.changes.file.try_clone()?);
+            let on_disk = File::create(launch.dir.join(ON_DISK))?;
+            launcher.share(Slot::ChangesOnDisk, on_disk, WRITE | RESIZE)?;
         }
         let sockets = Sockets { directory, is_second: files.has_second_sockets };
         Ok(NewVm { launcher, sockets, launch, program: self.program.clone() })
@@ -255,11 +261,14 @@ impl<D: Driver> Vmm<D> {
         let bases = &self.shared.restored.bases;
         let mapped = note.base.map(|noted| bases.adopt(file, noted)).transpose()?.flatten();
         let image = Image::new(size, mapped.clone());
-        let changes = Changes::new(changes, size)?;
+        let on_disk = Some(directory.join(ON_DISK)).filter(|it| !D::LOGS_WRITES || it.exists());
+        // The last runtime may have ended with pages in there.
+        on_disk.as_ref().filter(|it| it.exists()).map(File::create).transpose()?;
+        let staging = Staging::new(Changes::new(changes, size, Self::WRITER)?, on_disk);
         let sockets =
             Sockets { directory: File::open(&directory)?, is_second: note.has_second_sockets };
         let mut saver =
-            Saver::new(self.duplicate(), directory, launch, image, changes, state.into());
+            Saver::new(self.duplicate(), directory, launch, image, staging, state.into());
         // A VMM's own log began at a capture that is no longer known.
         saver.needs_whole_capture = D::LOGS_WRITES || mapped.is_none();
 

@@ -20,6 +20,7 @@ use super::{checked, failed};
 pub(crate) const READ: BitFlags<AccessFs> = make_bitflags!(AccessFs::{ReadFile});
 pub(crate) const WRITE: BitFlags<AccessFs> =
     make_bitflags!(AccessFs::{ReadFile | WriteFile | IoctlDev});
+pub(crate) const RESIZE: BitFlags<AccessFs> = make_bitflags!(AccessFs::{Truncate});
 pub(crate) const LISTEN: BitFlags<AccessFs> = make_bitflags!(AccessFs::{MakeSock});
 
 /// The existing paths that are needed to run `program`, without those nested in another.

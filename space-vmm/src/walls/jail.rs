@@ -9,9 +9,10 @@
 use std::{
     collections::BTreeSet,
     ffi::{CStr, CString},
+    fs::File,
     io,
     os::{
-        fd::{BorrowedFd, OwnedFd},
+        fd::OwnedFd,
         unix::{ffi::OsStrExt, fs::MetadataExt},
     },
     path::{Path, PathBuf},
@@ -84,7 +85,7 @@ impl Jail {
     }
 
     /// Moves the calling process, which has one thread, into the jail. It allocates nothing.
-    pub(super) fn enter(&self, rules: &Sealed, disk: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    pub(super) fn enter(&self, rules: &Sealed, writable: &[File]) -> io::Result<()> {
         // The first process of a PID namespace ignores the signal by which a VMM dies with its owner.
         let mut spaces = UnshareFlags::NEWNS | UnshareFlags::NEWNET;
         spaces |= UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
@@ -101,7 +102,7 @@ impl Jail {
             let id = FIRST_USER + process::getpid().as_raw_pid().cast_unsigned();
             let user = Uid::from_raw(id);
             let group = Gid::from_raw(id);
-            disk.map(|disk| rustix::fs::fchown(disk, Some(user), None)).transpose()?;
+            writable.iter().try_for_each(|file| rustix::fs::fchown(file, Some(user), None))?;
             thread::set_thread_groups(&[])?;
             thread::set_thread_res_gid(group, group, group)?;
             thread::set_thread_res_uid(user, user, user)?;

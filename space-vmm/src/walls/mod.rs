@@ -13,7 +13,7 @@ mod tests;
 use std::{
     fs::File,
     io,
-    os::{fd::AsFd, unix::process::CommandExt},
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -26,7 +26,7 @@ use rustix::{
 use seccompiler::BpfProgram;
 use space_core::{Error, ErrorKind, Resources, Result, Wall};
 
-pub(crate) use self::files::{LISTEN, READ, WRITE};
+pub(crate) use self::files::{LISTEN, READ, RESIZE, WRITE};
 use self::{
     cgroups::{Controller, Place},
     files::{Rules, Sealed},
@@ -128,7 +128,7 @@ fn probe_jail(program: &Path, user: User) -> Result<()> {
 pub(crate) struct Plan {
     rules: Rules,
     jail: Option<Jail>,
-    disk: Option<File>,
+    writable: Vec<File>,
     limits: Limits,
 }
 
@@ -136,22 +136,27 @@ impl Plan {
     fn new(program: &Path, user: Option<User>) -> Result<Self> {
         let needed = files::needed_by(program);
         let jail = user.map(|user| Jail::new(user, &needed)).transpose()?;
-        Ok(Self { rules: Rules::new(&needed)?, jail, disk: None, limits: Limits::default() })
+        Ok(Self {
+            rules: Rules::new(&needed)?,
+            jail,
+            writable: Vec::new(),
+            limits: Limits::default(),
+        })
     }
 
-    /// Lets the VMM open `file` again. The one that it may write becomes its user's.
+    /// Lets the VMM open `file` again. One that it may write becomes its user's.
     pub(crate) fn allow(&mut self, file: &File, access: BitFlags<AccessFs>) -> Result<()> {
-        if access == WRITE {
-            self.disk = Some(file.try_clone()?);
+        if access.contains(WRITE) {
+            self.writable.push(file.try_clone()?);
         }
         self.rules.allow(file, access)
     }
 
     pub(crate) fn seal(self) -> Result<(Confinement, Limits)> {
-        let Self { rules, jail, disk, limits } = self;
+        let Self { rules, jail, writable, limits } = self;
         let rules = rules.seal()?;
         let filter = seccomp::filter().map_err(failed)?;
-        Ok((Confinement { rules, filter, jail, disk }, limits))
+        Ok((Confinement { rules, filter, jail, writable }, limits))
     }
 }
 
@@ -159,14 +164,14 @@ pub(crate) struct Confinement {
     rules: Sealed,
     filter: BpfProgram,
     jail: Option<Jail>,
-    disk: Option<File>,
+    writable: Vec<File>,
 }
 
 impl Confinement {
     /// Confines the calling process for good. It allocates nothing, so it can follow a fork.
     pub(crate) fn enter(&self) -> io::Result<()> {
         if let Some(jail) = &self.jail {
-            jail.enter(&self.rules, self.disk.as_ref().map(File::as_fd))?;
+            jail.enter(&self.rules, &self.writable)?;
         }
         // With no new privileges, not even root gets its capabilities back from `exec`.
         rustix::thread::set_no_new_privs(true)?;

@@ -81,6 +81,7 @@ impl Faults {
             self.power_cut.notify_one();
             std::future::pending::<()>().await;
         }
-        Err(Error::new(ErrorKind::Io, format!("an injected fault in {call:?}")))
+        let kind = if call == Call::CaptureMemory { ErrorKind::VmFailed } else { ErrorKind::Io };
+        Err(Error::new(kind, format!("an injected fault in {call:?}")))
     }
 }
