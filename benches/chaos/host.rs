@@ -64,8 +64,11 @@ impl Host {
         let job = match job {
             Job::Serve { backend } => format!("serve {backend}"),
             Job::KillRuntime => "kill-runtime".into(),
+            Job::Disks { vmms } => {
+                vmms.iter().fold("disks".into(), |words, pid| format!("{words} {pid}"))
+            }
             Job::KillVmm { spared } => {
-                spared.iter().fold("kill-vmm".into(), |words, pid| format!("{words} {pid}"))
+                spared.iter().fold("kill-vmm".into(), |words, disk| format!("{words} {disk}"))
             }
             Job::SandboxCount => "sandbox-count".into(),
             Job::Project => "project".into(),

@@ -227,6 +227,14 @@ impl Run<'_> {
         ![self.ledger.verified, self.ledger.recoveries, self.project.applied].contains(&0)
     }
 
+    async fn disks_of_all_but(&self, names: &[String]) -> Result<Vec<String>> {
+        let mut listed = self.runtime.sandboxes().list().await?;
+        listed.retain(|info| info.name.as_ref().is_none_or(|name| !names.contains(name)));
+        let vmms = listed.iter().filter_map(|info| info.vmm_pid).collect();
+        let disks: Vec<Option<String>> = self.host.perform(Job::Disks { vmms }).await?;
+        disks.into_iter().collect::<Option<_>>().context("a VMM has just been replaced")
+    }
+
     async fn round(&mut self, blow: Blow) -> Result<()> {
         let operation = self.ledger.prepare(&self.runtime, &mut self.random).await?;
         // This one must go with the runtime.
@@ -243,15 +251,15 @@ impl Run<'_> {
             let census: SandboxCount = self.host.perform(Job::SandboxCount).await?;
             ensure!(census.vmms.contains(&pid), "the census does not see a VMM");
         }
-        let listed = self.runtime.sandboxes().list().await?;
         let mut subjects = operation.subjects();
         // Only a VMM that the operation uses or starts is killed.
-        let bystanders = listed
-            .iter()
-            .filter(|info| info.name.as_ref().is_none_or(|name| !subjects.contains(name)));
-        let spared = bystanders.clone().filter_map(|info| info.vmm_pid).collect();
+        let spared = match blow {
+            Blow::Vmm => eventually(async || self.disks_of_all_but(&subjects).await).await?,
+            _ => Vec::new(),
+        };
         if blow == Blow::Power {
-            subjects.extend(bystanders.filter_map(|info| info.name.clone()).collect::<Vec<_>>());
+            let listed = self.runtime.sandboxes().list().await?;
+            subjects.extend(listed.into_iter().filter_map(|info| info.name));
         }
         let kind = operation.kind();
         let share = self.random.f64();

@@ -3,7 +3,7 @@
 //! Its processes are told from all others by a `mark`, which they inherit as their limit on file
 //! locks. Linux does not enforce that limit.
 
-use std::{fs, net::Ipv4Addr, path::PathBuf, time::Duration};
+use std::{fs, net::Ipv4Addr, os::unix::fs::MetadataExt, path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
@@ -13,7 +13,10 @@ use rustix::{
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use space_sandbox::{Backend, Runtime, backend::Shelf};
+use space_sandbox::{
+    Backend, Runtime,
+    backend::{Shelf, kit::Slot},
+};
 use tokio::{
     net::{TcpListener, UnixStream},
     task::JoinSet,
@@ -32,8 +35,10 @@ pub(crate) enum Job {
     Serve { backend: Backend },
     /// Kills the runtime
     KillRuntime,
-    /// Kills the youngest VMM that is not spared, and prints its id
-    KillVmm { spared: Vec<u32> },
+    /// Prints the disk that each of these VMMs has
+    Disks { vmms: Vec<u32> },
+    /// Kills the youngest VMM whose disk is not spared, and prints its id
+    KillVmm { spared: Vec<String> },
     /// Prints a [`SandboxCount`]
     SandboxCount,
     /// Prints the files of the project's directory
@@ -54,6 +59,12 @@ pub(crate) struct SandboxCount {
     pub(crate) checkpoints: Vec<String>,
 }
 
+/// Identifies a VMM's writable disk, which a VM keeps when a new process takes it over.
+fn disk_of(pid: &u32) -> Option<String> {
+    let disk = fs::metadata(format!("/proc/{pid}/fd/{}", Slot::Disk.fd())).ok()?;
+    Some(format!("{}:{}", disk.dev(), disk.ino()))
+}
+
 impl Victim {
     pub(crate) async fn perform(&self, job: Job) -> Result<Value> {
         let kill = |pid: &u32| {
@@ -64,8 +75,10 @@ impl Victim {
         Ok(match job {
             Job::Serve { backend } => self.serve(backend).await.map(|()| Value::Null)?,
             Job::KillRuntime => runtimes.first().is_some_and(kill).into(),
+            Job::Disks { vmms } => json!(vmms.iter().map(disk_of).collect::<Vec<_>>()),
             Job::KillVmm { spared } => {
-                vmms.into_iter().rfind(|pid| !spared.contains(pid)).filter(kill).into()
+                let is_target = |pid: &u32| disk_of(pid).is_some_and(|it| !spared.contains(&it));
+                vmms.into_iter().rfind(is_target).filter(kill).into()
             }
             Job::Project => json!(crate::project::list(&self.project())?),
             Job::Fill => self.fill().map(|()| true)?.into(),
