@@ -22,8 +22,9 @@ const CHUNK_TREE: u64 = 3;
 /// The object and the type of the items that describe chunks, and deleted subvolumes.
 const CHUNKS: (u64, u32) = (256, 228);
 const ORPHANS: (u64, u32) = (5u64.wrapping_neg(), 48);
-/// The flag of data, in a chunk's type and in a balance.
+/// The flags of data and metadata, in a chunk's type and in a balance.
 const DATA: u64 = 1;
+const METADATA: u64 = 4;
 
 /// A part of the device that Btrfs has taken, and may write anywhere in.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -111,12 +112,6 @@ pub(crate) fn resize(root: &File, size: Option<u64>) -> io::Result<()> {
 /// Moves the data out of a chunk that is less than half full. Snapshots may have to wait for that,
 /// and Btrfs can take minutes over it, so it is cancelled after `time_limit`.
 pub(crate) fn compact(root: &File, time_limit: Duration) -> io::Result<()> {
-    const BY_USAGE_AND_LIMIT: u64 = 1 << 1 | 1 << 5;
-    // The flags, and of the `btrfs_balance_args` for data its `usage`, `flags` and `limit`.
-    let mut argument = [0; 1024];
-    for (at, value) in [(0, DATA), (24, 50), (80, BY_USAGE_AND_LIMIT), (88, 1)] {
-        put(&mut argument, at, value);
-    }
     let (running, ended) = mpsc::channel::<()>();
     thread::scope(|scope| {
         scope.spawn(move || {
@@ -126,8 +121,31 @@ pub(crate) fn compact(root: &File, time_limit: Duration) -> io::Result<()> {
             }
         });
         let _running = running;
-        call(root, BALANCE, &mut argument)
+        balance_data(root, 50, 1)
     })
+}
+
+/// Btrfs does this by itself only some time later.
+pub(crate) fn remove_empty_chunks(root: &File) -> io::Result<()> {
+    balance_data(root, 0, u64::MAX)
+}
+
+/// Moves all metadata to a new chunk of the usual size.
+pub(crate) fn move_metadata(root: &File) -> io::Result<()> {
+    let mut argument = [0; 1024];
+    put(&mut argument, 0, METADATA);
+    call(root, BALANCE, &mut argument)
+}
+
+/// Empties and removes up to `limit` chunks of data that are less than `percent` full.
+fn balance_data(root: &File, percent: u64, limit: u64) -> io::Result<()> {
+    const BY_USAGE_AND_LIMIT: u64 = 1 << 1 | 1 << 5;
+    // The flags, and of the `btrfs_balance_args` for data its `usage`, `flags` and `limit`.
+    let mut argument = [0; 1024];
+    for (at, value) in [(0, DATA), (24, percent), (80, BY_USAGE_AND_LIMIT), (88, limit)] {
+        put(&mut argument, at, value);
+    }
+    call(root, BALANCE, &mut argument)
 }
 
 /// Discards the parts of the device that no chunk has, and if told to, the free space in chunks.
@@ -152,10 +170,15 @@ fn figure(root: &File, name: &str) -> u64 {
     read().and_then(|text| text.trim().parse().ok()).unwrap_or(0)
 }
 
+/// The size of its data chunks.
+pub(crate) fn data_capacity(root: &File) -> u64 {
+    figure(root, "total_bytes")
+}
+
 /// The free space in its data chunks.
 pub(crate) fn slack(root: &File) -> u64 {
     let taken = figure(root, "bytes_used") + figure(root, "bytes_may_use");
-    figure(root, "total_bytes").saturating_sub(taken)
+    data_capacity(root).saturating_sub(taken)
 }
 
 /// `statvfs` counts as free what has been written and is still in the page cache.

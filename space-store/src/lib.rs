@@ -4,6 +4,8 @@
 //! filesystems that VMs share. [`Sqlite`] keeps desired state, and a [`transfer`] moves files.
 
 #[cfg(feature = "btrfs")]
+mod ballast;
+#[cfg(feature = "btrfs")]
 mod btrfs;
 #[cfg(feature = "btrfs")]
 mod btrfs_space;

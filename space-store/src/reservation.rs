@@ -2,8 +2,8 @@
 //!
 //! A write into a hole of the image fails if the host is full. Btrfs takes that for a broken disk,
 //! and stays read-only. So its chunks, and the place of the next one, are allocated ahead. If the
-//! host has no room for that, the filesystem is shrunk to what is allocated, and is then simply full.
-//! Renewing, releasing and closing block.
+//! host has no room for that, the filesystem is shrunk to its last chunk and its gaps get a
+//! [`Ballast`], so that it is simply full. Renewing, releasing and closing block.
 
 use std::{
     fs::{self, File},
@@ -18,6 +18,7 @@ use rustix::{fs::FallocateFlags, io::Errno};
 use space_core::{Room, Size, lock};
 
 use crate::{
+    ballast::Ballast,
     btrfs_space::{self, Chunk},
     loop_image,
 };
@@ -26,6 +27,10 @@ use crate::{
 const CHUNK: u64 = 256 << 20;
 /// The megabytes in which Btrfs has copies of its superblock, within a chunk or not.
 const SUPERBLOCKS: [u64; 3] = [0, 64 << 20, 256 << 30];
+/// Btrfs makes no chunk of a gap this small, such as the first megabyte of its device.
+const UNUSED_GAP: u64 = 1 << 20;
+/// The least that the chunks of metadata are to have. `mkfs.btrfs` gives them 12 MiB.
+const MIN_METADATA: u64 = 32 << 20;
 /// How much is allocated between two looks at the host's free space.
 const PIECE: u64 = 16 << 20;
 /// How long emptying a chunk may take at first, and at most. A slow host gets longer each time.
@@ -50,6 +55,7 @@ struct State {
     /// The ranges of the image that are allocated.
     backed: Vec<Range<u64>>,
     is_shrunk: bool,
+    ballast: Ballast,
 }
 
 /// The timeout and backoff state of Btrfs balance attempts.
@@ -137,21 +143,39 @@ impl Reservation {
     pub(crate) fn renew(&self) -> io::Result<()> {
         let mut state = lock(&self.state);
         let free = Some(btrfs_space::room(&self.root)?.free);
-        let chunks = btrfs_space::chunks(&self.root)?;
+        let all = btrfs_space::chunks(&self.root)?;
+        let chunks = Vec::from_iter(all.iter().filter(|it| !state.ballast.has(it)).cloned());
         let size = self.image.metadata()?.len();
         let ranges = wanted(&chunks, size, CHUNK.min(size / 10));
         let mut is_whole = true;
         for range in &ranges {
             is_whole &= state.backed.contains(range) || self.allocate(range.clone())?;
         }
-        if !is_whole && !state.is_shrunk {
-            let end = chunks.iter().map(|chunk| chunk.place.end).fold(CHUNK, u64::max);
-            btrfs_space::resize(&self.root, Some(end))?;
-        } else if is_whole && state.is_shrunk {
-            btrfs_space::resize(&self.root, None)?;
+        if is_whole {
+            state.ballast.remove(&self.root)?;
+            if state.is_shrunk {
+                btrfs_space::resize(&self.root, None)?;
+                state.is_shrunk = false;
+            }
+            state.backed = ranges;
+            // A ballast would make Btrfs add to so little, in a gap. This takes the place of the next chunk.
+            let metadata = chunks.iter().filter(|it| !it.has_data).map(|it| &it.place);
+            if metadata.map(|it| it.end - it.start).sum::<u64>() < MIN_METADATA.min(size / 20) {
+                btrfs_space::move_metadata(&self.root)?;
+                state.free = None;
+                return Ok(());
+            }
+        } else {
+            let end = all.iter().map(|chunk| chunk.place.end).fold(CHUNK, u64::max);
+            if !state.is_shrunk {
+                btrfs_space::resize(&self.root, Some(end))?;
+                state.is_shrunk = true;
+            }
+            let mut gaps = gaps(Vec::from_iter(all.into_iter().map(|chunk| chunk.place)), end);
+            gaps.retain(|gap| gap.end - gap.start > UNUSED_GAP);
+            state.ballast.fill(&self.root, gaps)?;
         }
-        let backed = if is_whole { ranges } else { std::mem::take(&mut state.backed) };
-        *state = State { free, backed, is_shrunk: !is_whole };
+        state.free = free;
         Ok(())
     }
 
@@ -200,6 +224,7 @@ impl Reservation {
 
     /// Gives the host all free space.
     pub(crate) fn close(&self) -> io::Result<()> {
+        lock(&self.state).ballast.remove(&self.root)?;
         self.trim(true)?;
         // Btrfs does not discard a gap twice, though that may have been allocated ahead since. While
         // it is read-only, no chunk can appear in one. It refuses that if a file is open for writing.

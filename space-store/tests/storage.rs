@@ -3,7 +3,8 @@
 
 use std::{
     fs,
-    os::unix::fs::{FileExt, chown},
+    io::{self, Write},
+    os::unix::fs::{FileExt, MetadataExt, chown},
     path::Path,
     process::Command,
     sync::Arc,
@@ -62,6 +63,7 @@ fn main() {
         trial("root_gets_btrfs_and_leaves_no_mount".into(), true, leaves_no_mount),
         trial("a_container_gets_btrfs_or_an_error".into(), true, in_a_container),
         trial("scattered_writes_leave_a_bounded_number_of_extents".into(), true, stays_compact),
+        trial("a_full_host_fails_no_write_that_was_accepted".into(), true, on_a_full_host),
     ];
     for case in STATE {
         trials.push(trial(format!("sqlite::{}", case.name()), false, move |home| {
@@ -179,4 +181,46 @@ fn stays_compact(home: &Path) {
     assert!(before > 10_000 && (3500..4300).contains(&after), "{before} extents became {after}");
     assert!(fs::read(&path).unwrap() == content && fs::read(&clone).unwrap() == earlier);
     block_on(draft.discard());
+}
+
+/// Deleted files leave gaps between the chunks, and the host has taken their blocks back.
+fn on_a_full_host(_: &Path) {
+    let test = || {
+        space_testbed::SmallDisk::prepare_process().unwrap();
+        let host = space_testbed::SmallDisk::mount(3).unwrap();
+        let storage = Btrfs::create(&host.path().join("image"), Some(Size::gib(8))).unwrap();
+        let directory = storage.path(&Volume::new(Shelf::Scratch, "files").unwrap());
+        fs::create_dir(&directory).unwrap();
+        // Returns how many MiB were accepted. The runtime reserves as often as this.
+        let write = |name: &str, mib: usize| {
+            let mut file = fs::File::create(directory.join(name)).unwrap();
+            let accepted = (0..mib).take_while(|_| {
+                block_on(storage.reserve());
+                file.write_all(&[7; 1 << 20]).is_ok()
+            });
+            let accepted = accepted.count();
+            file.sync_all().unwrap();
+            accepted
+        };
+        assert_eq!(write("deleted", 1500), 1500);
+        assert_eq!(write("last", 400), 400);
+        fs::remove_file(directory.join("deleted")).unwrap();
+        fs::File::open(&directory).and_then(|it| Ok(rustix::fs::syncfs(it)?)).unwrap();
+        let image = fs::File::open(host.path().join("image")).unwrap();
+        while image.metadata().unwrap().blocks() * 512 > 1400 << 20 {
+            block_on(storage.release());
+        }
+
+        let filler = host.path().join("filler");
+        let zeros = &mut io::repeat(0);
+        io::copy(zeros, &mut fs::File::create(&filler).unwrap()).unwrap_err();
+        let accepted = write("full", 2000);
+        assert!((200..2000).contains(&accepted), "{accepted} MiB were accepted");
+
+        fs::remove_file(filler).unwrap();
+        assert_eq!(write("later", 600), 600);
+        assert!(block_on(storage.room()).unwrap().free > Size::mib(256));
+        block_on(storage.close());
+    };
+    std::thread::scope(|scope| _ = scope.spawn(test));
 }
