@@ -87,7 +87,7 @@ impl History {
                 .await?;
         let _admission = self.capacity.admit(entry, start.spec.resources)?;
         let lineage = entry.state().record.lineage();
-        self.checkpoints.lineages.inherit(lineage, start.spec.lineage_of(pin.sandbox)).await?;
+        self.checkpoints.masks.inherit(lineage, start.spec.lineage_of(pin.sandbox)).await?;
         let go_back = |record: &mut Record| {
             pin.make_head_of(record);
             record.spec.go_back_to(start.spec.clone());

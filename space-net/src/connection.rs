@@ -59,7 +59,7 @@ impl Gate {
             (_, Err(_)) => {
                 self.refuse(&attempt, &Refusal::over_limit(MAX_CONNECTIONS, "connections"))
             }
-            (_, Ok(_room)) => match self.masks().catch_up().await {
+            (_, Ok(_room)) => match self.all_masks().catch_up().await {
                 Ok(()) => serve(self.clone(), authority, attempt, Box::new(stream)).await,
                 Err(error) => self.refuse(&attempt, &Refusal::unmaskable(error)),
             },

@@ -72,6 +72,10 @@ impl Fingerprint {
         self.forms.first().is_none_or(|value| value.length < MIN_UNGUESSABLE_LEN)
     }
 
+    pub(crate) fn shortest(&self) -> usize {
+        self.forms.iter().map(|form| form.length).min().unwrap_or(0)
+    }
+
     pub(crate) fn longest(&self) -> usize {
         self.forms.iter().map(|form| form.length).max().unwrap_or(0)
     }

@@ -18,6 +18,7 @@ use crate::{
     Decision, Gateway, Grant, Masks, Outcome, Rights, Subject,
     audit::Log,
     cache::Cache,
+    masks::GateMasks,
     refusal::Refusal,
     rules::{GateState, Rules},
 };
@@ -116,13 +117,22 @@ impl Gate {
         }
     }
 
-    /// Sets the masks, which are shared with other gates. Call this before the gate sends a secret.
+    /// Sets the masks of its lineage. Call this before the gate sends a secret.
     pub fn set_masks(&self, masks: Arc<Masks>) {
-        self.change(|held| held.masks = masks);
+        self.change(|held| held.masks.lineage = masks);
     }
 
-    /// What it masks.
+    /// Sets the masks that all gates of its namespace share. Call this before it gets a connection.
+    pub fn set_namespace_masks(&self, masks: Arc<Masks>) {
+        self.change(|held| held.masks.namespace = masks);
+    }
+
+    /// The masks of its lineage.
     pub fn masks(&self) -> Arc<Masks> {
+        self.all_masks().lineage
+    }
+
+    pub(crate) fn all_masks(&self) -> GateMasks {
         self.held.borrow().masks.clone()
     }
 

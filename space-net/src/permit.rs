@@ -215,8 +215,8 @@ impl ConnectionGuard {
         let mut held = self.gate.held.subscribe();
         let mut settings = self.gate.gateway.settings.subscribe();
         loop {
-            let masks = self.gate.masks();
-            let mut sent = masks.sent.subscribe();
+            let masks = self.gate.all_masks();
+            let [mut lineage, mut namespace] = masks.subscribe();
             let expiry = self.gate.rules().next_expiry();
             if let Some(found) = look() {
                 return found;
@@ -224,7 +224,8 @@ impl ConnectionGuard {
             tokio::select! {
                 _ = held.changed() => {}
                 _ = settings.changed() => {}
-                _ = sent.changed() => {}
+                _ = lineage.changed() => {}
+                _ = namespace.changed() => {}
                 () = sleep(expiry.unwrap_or(Duration::MAX)) => {}
             }
         }

@@ -7,7 +7,7 @@ use space_core::{
     judge::{self, Effect, Question, Swap, Verdict},
 };
 
-use crate::{Bound, Gateway, Grant, Masks, Rights, gateway::Settings};
+use crate::{Bound, Gateway, Grant, Rights, gateway::Settings, masks::GateMasks};
 
 const OWN: &str = "the sandbox's policy";
 pub(crate) const CEILING: &str = "the operator's ceiling";
@@ -22,7 +22,7 @@ pub(crate) struct GateState {
     pub(crate) values: BTreeMap<String, Secret>,
     /// The ownership epoch, incremented by each hand-off. An approval is valid only in its own epoch.
     pub(crate) term: u64,
-    pub(crate) masks: Arc<Masks>,
+    pub(crate) masks: GateMasks,
     /// The agent that holds the sandbox.
     pub(crate) agent: Option<String>,
     pub(crate) labels: BTreeMap<String, String>,
@@ -93,11 +93,11 @@ impl Rules<'_> {
     /// Whether this server has been sent a secret, so that its responses must be intercepted and masked.
     pub(crate) fn may_echo(&self, Question { host, port, .. }: Question<'_>) -> bool {
         let port = Some(port).filter(|port| !matches!(port, 80 | 443));
-        self.held.masks.sent.borrow().went_to(host, port)
+        self.held.masks.went_to(host, port)
     }
 
     pub(crate) fn has_sent_to(&self, host: &str) -> bool {
-        self.held.masks.sent.borrow().went_to(host, None)
+        self.held.masks.went_to(host, None)
     }
 
     pub(crate) fn has_secret(&self, question: Question<'_>) -> bool {

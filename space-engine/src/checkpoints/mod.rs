@@ -25,7 +25,7 @@ use space_store::Draft;
 pub use store::{CheckpointIndex, CheckpointStore};
 
 use crate::{
-    masks::Lineages,
+    masks::MaskRegistry,
     record::{Record, Saved, Spec},
     vm::{Instance, Origin, Purpose, Vms},
     volumes::{Volumes, template_volume},
@@ -69,7 +69,7 @@ pub(crate) struct Checkpoints {
     pub(crate) store: Arc<dyn CheckpointStore>,
     pub(crate) volumes: Arc<Volumes>,
     pub(crate) vms: Arc<Vms>,
-    pub(crate) lineages: Arc<Lineages>,
+    pub(crate) masks: Arc<MaskRegistry>,
 }
 
 impl Checkpoints {
@@ -134,7 +134,7 @@ impl Checkpoints {
         let checkpoint = checkpoint.build();
         let key = CheckpointKey::of(&checkpoint);
         let mut manifest = Manifest::new(checkpoint.clone(), namespace.clone(), spec.clone());
-        manifest.sent = self.lineages.for_manifest(spec.lineage_of(key.sandbox)).await?;
+        manifest.sent = self.masks.for_manifest(spec.lineage_of(key.sandbox)).await?;
         let manifest = manifest.publish(&*self.volumes.storage, draft, &key.volume()?).await?;
         let pin = self.catalog.insert(key, manifest.into());
         self.store.announce(&pin).await?;

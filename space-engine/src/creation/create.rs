@@ -283,7 +283,7 @@ impl Creator {
             Reason::Move,
             original.has_memory(),
         );
-        let masks = self.checkpoints.lineages.masks(sandbox);
+        let masks = self.checkpoints.masks.of_lineage(sandbox);
         masks.inherit(&sent).await?;
         Ok(self
             .checkpoints

@@ -154,7 +154,7 @@ impl Creator {
             StartingPoint::of_checkpoint(&self.checkpoints, pin, Default::default(), true).await?;
         let record = lock.entry.record();
         let lineage = record.lineage();
-        self.checkpoints.lineages.inherit(lineage, start.spec.lineage_of(record.id)).await?;
+        self.checkpoints.masks.inherit(lineage, start.spec.lineage_of(record.id)).await?;
         let spec = Spec { settings: record.spec.settings, lineage: Some(lineage), ..start.spec };
         Ok(StartingPoint { spec, options: record.options, ..start })
     }

@@ -16,7 +16,7 @@ use crate::{
     history::History,
     home::PROGRAMS,
     lifecycle::Lifecycle,
-    masks::Lineages,
+    masks::MaskRegistry,
     metadata::{Foundation, Metadata, Sources},
     network::Gates,
     pools::Pools,
@@ -75,15 +75,15 @@ pub(super) fn assemble(
         gateway: network.gateway.clone(), guest_timeout: settings.guest_timeout,
         disk_rate: settings.disk_rate, guest_services: Default::default(), processors: Default::default()
     }));
-    let lineages = Lineages::new(documents);
+    let masks = MaskRegistry::new(documents);
     let checkpoints = Arc::new(
-        part!(Checkpoints { catalog, volumes, vms, lineages; store: extensions.checkpoints }),
+        part!(Checkpoints { catalog, volumes, vms, masks; store: extensions.checkpoints }),
     );
     let saver = Arc::new(part!(Saver { checkpoints, sandboxes, vms }));
 
     // What sandboxes use, and their lifecycle.
     let gates = Arc::new(part!(Gates {
-        sandboxes, access, lineages, questions, tasks;
+        sandboxes, access, masks, questions, tasks;
         config: network.clone(), approver: settings.approver
     }));
     let capacity = Arc::new(Capacity::new(

@@ -101,7 +101,7 @@ impl Transfers {
         }));
 
         let pin = self.unpack(job, id, store, &about, files, memory).await?;
-        self.checkpoints.lineages.masks(lineage.unwrap_or(id)).inherit(&sent).await?;
+        self.checkpoints.masks.of_lineage(lineage.unwrap_or(id)).inherit(&sent).await?;
         Ok(Received { pin, name: about.name, options: about.options, detached_checkout, notices })
     }
 

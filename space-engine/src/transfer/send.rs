@@ -113,7 +113,7 @@ impl Transfers {
 
         draft.discard().await;
 
-        let sent = self.checkpoints.lineages.sent_by(record.lineage()).await?;
+        let sent = self.checkpoints.masks.sent_by(record.lineage()).await?;
         let lineage = (record.namespace.clone(), record.lineage());
         let about = Description {
             workspace: record.checkout.map(|it| it.workspace).or(record.detached_checkout),

@@ -101,7 +101,7 @@ impl Upkeep {
             .gateway
             .sweep(self.sandboxes.all().iter().map(|it| it.id.to_string()).collect())
             .await;
-        let Checkpoints { catalog, lineages, .. } = &*self.checkpoints;
+        let Checkpoints { catalog, masks, .. } = &*self.checkpoints;
         let saved_lineages = async {
             let mut saved = HashSet::new();
             for pin in catalog.pin_all() {
@@ -109,7 +109,7 @@ impl Upkeep {
             }
             Ok(saved)
         };
-        if let Err(error) = self.tasks.while_open(lineages.sweep(saved_lineages)).await {
+        if let Err(error) = self.tasks.while_open(masks.sweep(saved_lineages)).await {
             tracing::debug!(%error, "masks that nothing needs stay for another hour");
         }
     }

@@ -101,7 +101,7 @@ impl Session {
             &head.headers,
             &gate.rules().swaps(guard.question(Some(&call)), attempt.tls),
         );
-        let masks = gate.masks();
+        let masks = gate.all_masks();
         masks.catch_up().await.map_err(Refusal::unmaskable)?;
         let is_masked = gate.rules().has_secret(guard.question(None))
             || gate.rules().has_sent_to(&attempt.host);
@@ -120,7 +120,7 @@ impl Session {
         wanted.apply(&mut head.headers, &secrets)?;
         if !secrets.is_empty() {
             let server = (attempt.host.clone(), attempt.port);
-            masks.note(server, &secrets).await.map_err(Refusal::unmaskable)?;
+            masks.note(&server, &secrets).await.map_err(Refusal::unmaskable)?;
         }
         guard.commit(&permit)?;
         let masker = is_masked.then(|| Masker::following(&masks, &attempt.host));

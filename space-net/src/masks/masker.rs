@@ -11,9 +11,9 @@ use space_core::Secret;
 use tokio::sync::watch;
 use zeroize::Zeroizing;
 
-use super::wrapping;
+use super::{GateMasks, long_words::LongWords, wrapping};
 use crate::{
-    Masks, SentSecrets,
+    SentSecrets,
     fingerprint::{Fingerprint, is_in_token},
 };
 
@@ -87,6 +87,14 @@ impl Mask {
         }
     }
 
+    /// The length of its shortest form, if it is a token of which only the fingerprint is known.
+    fn shortest_if_slow_token(&self) -> Option<usize> {
+        match &self.0 {
+            Forms::Unknown(fingerprint) if fingerprint.is_token => Some(fingerprint.shortest()),
+            _ => None,
+        }
+    }
+
     fn may_have(&self, byte: u8) -> bool {
         match &self.0 {
             Forms::Known(forms) => forms.iter().any(|form| form.contains(&byte)),
@@ -123,8 +131,8 @@ impl fmt::Debug for Mask {
 #[derive(Clone)]
 pub struct Masker {
     masks: Vec<Arc<Mask>>,
-    /// A watch on the sent secrets, and the host to filter by, to pick up secrets sent during the stream.
-    source: Option<(watch::Receiver<SentSecrets>, String)>,
+    /// Watches on the sent secrets, and the host to filter by, to pick up secrets sent during the stream.
+    source: Option<([watch::Receiver<SentSecrets>; 2], String)>,
     /// The fingerprints already taken from `source`. None is ever removed.
     seen: Vec<Fingerprint>,
     held: Bytes,
@@ -145,16 +153,17 @@ impl Masker {
     }
 
     /// A masker for every secret sent to `host`, including those that are sent later.
-    pub(crate) fn following(masks: &Masks, host: &str) -> Self {
-        let mut sent = masks.sent.subscribe();
-        sent.mark_changed();
+    pub(crate) fn following(masks: &GateMasks, host: &str) -> Self {
+        let mut sent = masks.subscribe();
+        sent.iter_mut().for_each(watch::Receiver::mark_changed);
         let mut masker = Self { source: Some((sent, host.into())), ..Self::new(Vec::new()) };
         masker.catch_up();
         masker
     }
 
     fn catch_up(&mut self) {
-        if let Some((sent, host)) = &mut self.source {
+        let Some((sources, host)) = &mut self.source else { return };
+        for sent in sources {
             let sent = sent.borrow_and_update();
             if sent.has_changed() {
                 self.masks.extend(sent.new_masks(host, &mut self.seen));
@@ -167,11 +176,7 @@ impl Masker {
         self.catch_up();
         let data: Bytes =
             if self.held.is_empty() { data } else { [&self.held[..], &data].concat().into() };
-        let find = |data: &[u8]| {
-            let mut spans = Vec::new();
-            self.masks.iter().for_each(|mask| mask.find(data, &mut spans));
-            spans
-        };
+        let find = |data: &[u8]| self.find(data);
         let mut spans = find(&data);
         let breaks = wrapping::breaks(&data);
         if !breaks.is_empty() {
@@ -190,6 +195,23 @@ impl Masker {
         let mut masked = BytesMut::from(&data[..cut]);
         spans.into_iter().for_each(|(start, end)| masked[start.min(cut)..end.min(cut)].fill(b'*'));
         masked.freeze()
+    }
+
+    /// The start and the end of each secret in `data`.
+    ///
+    /// A namespace may have sent a host many values, and a search by fingerprint is slow. So tokens are
+    /// looked for only in the words that are long enough to have one, which most data has few of.
+    fn find(&self, data: &[u8]) -> Vec<(usize, usize)> {
+        let slow = self.masks.iter().filter_map(|mask| mask.shortest_if_slow_token());
+        let words = slow.min().map(|shortest| LongWords::of(data, shortest));
+        let mut spans = Vec::new();
+        for mask in &self.masks {
+            match words.as_ref().filter(|_| mask.shortest_if_slow_token().is_some()) {
+                Some(words) => spans.extend(words.search(|text, found| mask.find(text, found))),
+                None => mask.find(data, &mut spans),
+            }
+        }
+        spans
     }
 
     /// Wrapped Base64 is one word. No more of it is held than a secret needs, with its breaks and the
@@ -332,11 +354,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_stream_masks_what_is_sent_to_its_host_while_it_lasts() {
-        let masks = Masks::default();
+        let masks = GateMasks::default();
         let mut stream = Masker::following(&masks, "a.test");
         assert_eq!(stream.push("one two\n".into(), false), "one two\n");
         for (host, value) in [("a.test", "one"), ("b.test", "two")] {
-            masks.note((host.into(), 443), &[("NAME".into(), value.into())]).await.unwrap();
+            masks.note(&(host.into(), 443), &[("NAME".into(), value.into())]).await.unwrap();
         }
         assert_eq!(stream.push("one two\n".into(), false), "*** two\n");
     }
@@ -360,7 +382,7 @@ mod tests {
     proptest! {
             #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, failure_persistence: None, ..Default::default() })]
             #[test]
-            fn the_cuts_between_chunks_make_no_difference(secrets in vec("[ab]{1,5}", 1..3), chunks in vec("[abc]{0,4}", 0..8)) {
+            fn the_cuts_between_chunks_make_no_difference(secrets in vec("[ab]{1,5}", 1..3), chunks in vec("[abc ]{0,4}", 0..8)) {
     let text = chunks.concat();
     let masker = masker(&secrets);
                 let is_covered = |at: usize| secrets.iter().any(|secret| {

@@ -1,11 +1,13 @@
-//! Which secrets a sandbox and its relatives have sent where. A server may keep a value, and give it
-//! to a fork, or a month later.
+//! Which secrets have been sent where. A server may keep a value, and give it to another sandbox, or
+//! a month later.
 
+mod long_words;
 mod masker;
 mod wrapping;
 
 use std::{
-    collections::BTreeSet,
+    cmp::Reverse,
+    collections::{BTreeSet, HashMap},
     fmt,
     sync::{
         Arc,
@@ -26,6 +28,8 @@ use crate::fingerprint::Fingerprint;
 /// How many values of one secret are masked: those that were sent last. A guest cannot push those of
 /// another secret out.
 const MAX_VALUES: usize = 64;
+/// How many values of all secrets are masked.
+const MAX_TOTAL: usize = 2048;
 /// How stale a value's last-sent time may get, in seconds. This keeps writes to the store rare.
 const TIME_SLACK: u64 = 600;
 /// How many hosts and ports one value may go to.
@@ -83,19 +87,20 @@ impl SentSecrets {
         has_grown
     }
 
-    /// Adds an entry, evicting the oldest of that name if at the limit. Returns `false` if it is too old.
+    /// Adds an entry. Over a limit, the oldest of the secret with the most values goes. Returns
+    /// `false` if that is the new one.
     fn add(&mut self, sent: Sent) -> bool {
-        let same_name = self.0.iter().enumerate().filter(|(_, it)| it.name == sent.name);
-        if same_name.clone().count() >= MAX_VALUES
-            && let Some((place, oldest)) = same_name.min_by_key(|(_, it)| it.time)
-        {
-            if oldest.time > sent.time {
-                return false;
-            }
-            self.0.remove(place);
-        }
+        let new = self.0.len();
         self.0.push(sent);
-        true
+        let mut counts = HashMap::<&str, usize>::new();
+        self.0.iter().for_each(|it| *counts.entry(&it.name).or_default() += 1);
+        if new < MAX_TOTAL && counts[&*self.0[new].name] <= MAX_VALUES {
+            return true;
+        }
+        let rank = |place: &usize| (counts[&*self.0[*place].name], Reverse(self.0[*place].time));
+        let evicted = (0..=new).max_by_key(rank).unwrap_or(new);
+        self.0.remove(evicted);
+        evicted != new
     }
 
     /// Takes out the fingerprints of values that are short enough to be guessed from them.
@@ -119,20 +124,29 @@ impl SentSecrets {
     }
 
     /// Whether one has gone to this host, and if one is named, to that port.
-    pub(crate) fn went_to(&self, host: &str, port: Option<u16>) -> bool {
+    fn went_to(&self, host: &str, port: Option<u16>) -> bool {
         let mut servers = self.0.iter().flat_map(|sent| &sent.servers);
         servers.any(|server| server.0 == host && port.is_none_or(|port| port == server.1))
     }
 
     /// Records that a secret is sent to `server`. Returns whether there is a change to persist.
-    fn note(&mut self, server: &(String, u16), name: &str, secret: &Secret) -> Result<bool> {
+    ///
+    /// A new entry takes the fingerprint that `others` have for the value, so that it is masked once.
+    fn note(
+        &mut self,
+        server: &(String, u16),
+        name: &str,
+        secret: &Secret,
+        others: &Self,
+    ) -> Result<bool> {
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         // Later than all others, whatever the clocks of other hosts have said.
         let time = self.0.iter().map(|it| it.time.saturating_add(1)).fold(now, u64::max);
         let Some(known) = self.0.iter_mut().rfind(|it| it.name == name && it.is_of(secret)) else {
             let mask = Mask::new(secret);
             let servers = [server.clone()].into();
-            let fingerprint = mask.fingerprint();
+            let other = others.0.iter().rfind(|it| it.name == name && it.is_of(secret));
+            let fingerprint = other.map_or_else(|| mask.fingerprint(), |it| it.fingerprint.clone());
             self.add(Sent {
                 name: name.into(),
                 servers,
@@ -168,10 +182,10 @@ pub trait MaskStore: fmt::Debug + Send + Sync {
     fn is_shared(&self) -> bool;
 }
 
-/// The masks shared by the gates of one lineage. By default they are kept only in memory.
+/// The masks shared by the gates of one lineage, or of one namespace. By default they are kept only in memory.
 #[derive(Debug, Default)]
 pub struct Masks {
-    pub(crate) sent: watch::Sender<SentSecrets>,
+    sent: watch::Sender<SentSecrets>,
     store: Option<Box<dyn MaskStore>>,
     is_loaded: AtomicBool,
     /// Whether `sent` has something that is not stored.
@@ -216,21 +230,22 @@ impl Masks {
         self.save().await
     }
 
-    /// Notes that `secrets` are about to go to a server. They must not unless this succeeds.
-    pub(crate) async fn note(
+    /// Notes in memory that `secrets` are about to go to a server.
+    fn note(
         &self,
-        server: (String, u16),
+        server: &(String, u16),
         secrets: &[(String, Secret)],
+        others: &SentSecrets,
     ) -> Result<()> {
         let mut outcome = Ok(());
         self.sent.send_if_modified(|sent| {
             let mut is_new = false;
             outcome = secrets.iter().try_for_each(|(name, secret)| {
-                sent.note(&server, name, secret).map(|it| is_new |= it)
+                sent.note(server, name, secret, others).map(|it| is_new |= it)
             });
             self.mark(is_new)
         });
-        outcome.and(self.save().await)
+        outcome
     }
 
     fn mark(&self, is_new: bool) -> bool {
@@ -253,6 +268,41 @@ impl Masks {
     }
 }
 
+/// All that one gate masks.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct GateMasks {
+    /// These move with a sandbox, and no other lineage can push one out.
+    pub(crate) lineage: Arc<Masks>,
+    /// These keep a server from showing a sandbox what another has sent.
+    pub(crate) namespace: Arc<Masks>,
+}
+
+impl GateMasks {
+    pub(crate) async fn catch_up(&self) -> Result<()> {
+        tokio::try_join!(self.lineage.catch_up(), self.namespace.catch_up()).map(drop)
+    }
+
+    /// Notes that `secrets` are about to go to a server. They must not unless this succeeds.
+    pub(crate) async fn note(
+        &self,
+        server: &(String, u16),
+        secrets: &[(String, Secret)],
+    ) -> Result<()> {
+        self.namespace.note(server, secrets, &SentSecrets::default())?;
+        self.lineage.note(server, secrets, &self.namespace.sent.borrow())?;
+        tokio::try_join!(self.lineage.save(), self.namespace.save()).map(drop)
+    }
+
+    /// Whether a secret has gone to this host, and if one is named, to that port.
+    pub(crate) fn went_to(&self, host: &str, port: Option<u16>) -> bool {
+        [&self.lineage, &self.namespace].iter().any(|it| it.sent.borrow().went_to(host, port))
+    }
+
+    pub(crate) fn subscribe(&self) -> [watch::Receiver<SentSecrets>; 2] {
+        [&self.lineage, &self.namespace].map(|it| it.sent.subscribe())
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -263,7 +313,8 @@ mod tests {
         let mut sent = SentSecrets::default();
         let mut early = sent.clone();
         for n in 0..2 * MAX_VALUES {
-            sent.note(&server, "TOKEN", &format!("value {n}").as_str().into()).unwrap();
+            let value = format!("value {n}").as_str().into();
+            sent.note(&server, "TOKEN", &value, &SentSecrets::default()).unwrap();
             if n == MAX_VALUES - 1 {
                 early = sent.clone();
             }
@@ -273,5 +324,18 @@ mod tests {
             let has = |n| both.0.iter().any(|it| it.is_of(&format!("value {n}").as_str().into()));
             assert!((0..2 * MAX_VALUES).all(|n| has(n) == (n >= MAX_VALUES)));
         }
+    }
+
+    #[test]
+    fn the_secret_with_the_most_values_gives_way_to_new_ones() {
+        let server = ("a.test".to_owned(), 443);
+        let mut sent = SentSecrets::default();
+        let names = ["STEADY", "ROTATED", "ROTATED"].map(String::from).into_iter();
+        for (n, name) in names.chain((2..MAX_TOTAL).map(|n| format!("OWN_{n}"))).enumerate() {
+            let value = n.to_string().as_str().into();
+            sent.note(&server, &name, &value, &SentSecrets::default()).unwrap();
+        }
+        let has = |value: &str| sent.0.iter().any(|it| it.is_of(&value.into()));
+        assert_eq!(["0", "1", "2", "3"].map(has), [true, false, true, true]);
     }
 }

@@ -4,7 +4,7 @@ use std::{env, fs, io::Read, path::Path, sync::Arc, time::Duration};
 
 use space_sandbox::{
     Answer, Approval, Approver, Credentials, ErrorKind::*, Inspection, Inspector, Policy, Result,
-    Ruling, Runtime, Sandbox, Secret, SecretRequest, Stdio, async_trait,
+    Ruling, Runtime, Sandbox, Secret, SecretRequest, Size, Stdio, async_trait,
 };
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
@@ -207,7 +207,7 @@ for line in sys.stdin:
 
 #[apply(vm_test!)]
 #[also(OnCluster)]
-async fn masks_follow_a_line_of_sandboxes(fixture: Fixture) -> Result<()> {
+async fn masks_cover_a_namespace_and_follow_a_line_of_sandboxes(fixture: Fixture) -> Result<()> {
     let web = Web::start(&fixture).await?;
     let runtime = &fixture.runtime;
     let open = Policy::new().allow(web.rule());
@@ -232,7 +232,12 @@ async fn masks_follow_a_line_of_sandboxes(fixture: Fixture) -> Result<()> {
         Result::<_>::Ok(!kept.contains(TOKEN))
     };
     let unrelated = runtime.sandboxes().create(&fixture.template).policy(open.clone()).await?;
-    assert!(!is_masked(&unrelated).await?, "the server has the value");
+    assert!(is_masked(&unrelated).await?);
+    let tenant = runtime.namespace("masks")?;
+    let outsider = tenant.sandboxes().create(root()).memory(Size::mib(256)).policy(open.clone());
+    let outsider = outsider.await?;
+    assert!(!is_masked(&outsider).await?, "the server has the value");
+    outsider.remove().await?;
     sandbox.secret("TOKEN").revoke().await?;
     sandbox.set_policy(open.clone()).await?;
     let fork = sandbox.fork().await?;
@@ -268,6 +273,26 @@ async fn masks_follow_a_line_of_sandboxes(fixture: Fixture) -> Result<()> {
     let has = |text: &str| memchr::memmem::find(&state, text.as_bytes()).is_some();
     assert!(has("fingerprint") && !has(TOKEN));
     runtime.checkpoints().remove(before.id()).await
+}
+
+#[apply(vm_test!)]
+async fn what_a_build_has_sent_stays_masked_after_a_restart(fixture: Fixture) -> Result<()> {
+    let web = Web::start(&fixture).await?;
+    let home = tempfile::tempdir()?;
+    let open = || builder(home.path()).network(web.network()).open();
+    let runtime = open().await?;
+    let send =
+        format!(r#"curl -fsS -H "Authorization: Bearer $TOKEN" https://{}/private/echo"#, web.host);
+    let build = runtime.templates().build("sender").image(root()).memory(Size::mib(256)).run(send);
+    build.policy(Policy::new().allow(web.rule().secret("TOKEN"))).secret("TOKEN", TOKEN).await?;
+    fs::write(web.directory().join("kept"), web.seen().concat())?;
+    runtime.close().await?;
+
+    let runtime = open().await?;
+    let create = runtime.sandboxes().create("sender").policy(Policy::new().allow(web.rule()));
+    let kept = sh(&create.await?, &format!("curl -fsS https://{}/files/kept", web.host)).await?;
+    assert!(kept.contains("Bearer ****") && !kept.contains(TOKEN), "{kept}");
+    runtime.close().await
 }
 
 /// The chunks and the index of an archive, decompressed.
