@@ -73,11 +73,11 @@ impl OpenCheckout<'_> {
 
     /// The Unix time one second after the last crash, as an argument for `checkout.sh`.
     fn last_crash(&self) -> Option<String> {
-        let time = self.entry.state().record.recovery.as_ref()?.time;
+        let time = self.entry.state().record.spec.last_crash?;
         Some((time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() + 1).to_string())
     }
 
-    /// Fails with a conflict that names the files which a crash may have emptied or damaged.
+    /// Fails with a conflict that names the files which a crash may have cut short or damaged.
     async fn check_no_file_is_torn(&self) -> Result<()> {
         let Some(crash) = self.last_crash() else { return Ok(()) };
         printed(self.run("torn", &crash, "").await?).map(drop)
@@ -228,7 +228,7 @@ impl Work {
             Err(torn) if torn.kind() == ErrorKind::Conflict => {
                 let files = torn.message().split_once('\n').unwrap_or_default().1;
                 let notice = format!(
-                    "a crash may have emptied or damaged these files of {branch}:\n{files}"
+                    "a crash may have cut short or damaged these files of {branch}:\n{files}"
                 );
                 self.sandboxes.commit(entry, |record| record.notify(notice)).await?;
             }

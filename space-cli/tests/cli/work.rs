@@ -135,7 +135,7 @@ pub(crate) fn only_a_real_deletion_deletes_on_the_host(home: &Path) {
     project.expect("apply d", 0);
     project.exec("d", ": > e; sync");
     kill_vmm(|words| project.space(words), "d");
-    assert_has(&project.expect("apply d", 125).1, "`touch` them:\ne");
+    assert_has(&project.expect("apply d", 125).1, ":\ne\n");
     project.sh("mkdir ../other; echo > ../other/x");
     project.expect("create git --name other --dir ../other", 0);
     project.expect(&format!("rewind fork {}", project.expect("checkpoint other", 0).0), 0);
@@ -164,6 +164,8 @@ pub(crate) fn objects_that_a_crash_has_damaged_stop_no_save(home: &Path) {
         echo 4 > d; git add d; cut 0 :a; cut 999 :b; cut 0 HEAD~:c; cut 0 :d; sync"#;
     project.exec("d", damage);
     kill_vmm(|words| project.space(words), "d");
+    assert_has(&project.expect("apply d", 125).1, "a crash may have");
+    project.exec("d", "rm .git/space-torn");
     project.expect("apply d", 0);
     assert_eq!(project.sh("cat a c d; wc -l < b"), "1\n3\n4\n9999\n");
     assert_eq!(project.exec("d", "git log -1 --format=%s"), "kept\n");
@@ -172,20 +174,28 @@ pub(crate) fn objects_that_a_crash_has_damaged_stop_no_save(home: &Path) {
 }
 
 pub(crate) fn a_file_that_a_crash_may_have_torn_goes_nowhere_unnamed(home: &Path) {
-    let project = Project::new(home, &format!("echo 1 > log; : > blank; {COMMIT}"));
-    project.expect("create git --name d --dir .", 0);
+    let files = "echo 1 > log; seq 999 > long; : > blank; echo data > .gitignore";
+    let project = Project::new(home, &format!("{files}; {COMMIT}; mkdir data; echo 1 > data/in"));
+    project.expect("create git --name d --dir . --include data", 0);
     project.exec("d", ": > saved");
     project.expect("diff d", 0);
-    // This is what a crash makes of a new file, and of an append, whose data had not been written.
-    project.exec("d", "git init -q app; : > app/new; truncate -s 9 log; echo whole > other; sync");
+    // This is what a crash makes of files whose data had not all been written.
+    let damage = "echo whole > committed; git add committed; git commit -qm committed
+        git init -q app; : > app/new; truncate -s 9 log; seq 99 > long; echo half > data/out
+        : > unpacked; touch -d 2020-01-01 unpacked; sync";
+    project.exec("d", damage);
     kill_vmm(|words| project.space(words), "d");
-    for words in ["apply d", "submit d --message torn"] {
-        assert_has(&project.expect(words, 125).1, "`touch` them:\napp/new\nlog\n");
+    project.expect("fork d --name fork", 0);
+    for words in ["apply d", "submit d --message torn", "apply fork"] {
+        let said = project.expect(words, 125).1;
+        assert_eq!(said.rsplit_once(":\n").unwrap().1, "app/new\ndata/out\nlog\nlong\nunpacked\n");
     }
-    assert_eq!(project.sh("ls | xargs; cat log"), "blank log\n1\n");
-    project.exec("d", "sleep 1; touch app/new; echo 2 > log");
+    assert_eq!(project.sh("ls | xargs; cat log"), "blank data log long\n1\n");
+    project.exec("d", "sleep 1; touch app/new data/out; echo 2 > log; rm unpacked");
+    assert_has(&project.expect("apply d", 125).1, ":\nlong\n");
+    project.exec("d", "rm .git/space-torn");
     project.expect("apply d", 0);
-    assert_eq!(project.sh("ls | xargs; cat log"), "app blank log other saved\n2\n");
+    assert_eq!(project.sh("ls | xargs; cat log"), "app blank committed data log long saved\n2\n");
 }
 
 pub(crate) fn commits_that_a_crash_has_interrupted_are_kept(home: &Path) {
@@ -199,6 +209,8 @@ pub(crate) fn commits_that_a_crash_has_interrupted_are_kept(home: &Path) {
         : > .git/index.lock; sync"#;
     project.exec("d", damage);
     kill_vmm(|words| project.space(words), "d");
+    assert_has(&project.expect("submit d --message mended", 125).1, ":\nc\n");
+    project.exec("d", "rm .git/space-torn");
     project.expect("submit d --message mended", 0);
     assert_eq!(project.exec("d", "git log -1 --format=%s; git show side:a"), "last\nkept\n");
 
@@ -268,6 +280,33 @@ pub(crate) fn what_only_the_index_or_a_remote_in_the_sandbox_has_is_saved(home: 
     assert_eq!(marks, "conflict nested other side worktree\n");
     assert_has(&project.in_workspace(&format!("git show -s $({saved})")), "release notes");
     assert_has(&project.in_workspace(&format!("git show $({saved})")), "+a remark");
+}
+
+pub(crate) fn commits_that_were_left_on_a_detached_head_are_saved(home: &Path) {
+    let project = Project::new(home, &format!("echo > first; {COMMIT}"));
+    let prelude = "git config --global user.name a; git config --global user.email a@example.test
+        write() { echo $1 > $1; git add $1; git commit -qm $1; }
+        leave() { git checkout -q --detach; write $1; git checkout -q main; }";
+    let run = |line: &str| {
+        expect(project.space("run git --dir . -- sh -ec").arg(format!("{prelude}; {line}")), 0).1
+    };
+    // What was replaced or deleted on purpose keeps no workspace.
+    run("write one; git commit -q --amend -m two; write three; git reset -q --hard HEAD~
+        git checkout -qb side HEAD~; write four; git rebase -q main; git checkout -q main
+        git branch -qD side; git checkout -q HEAD~; git checkout -q main");
+    assert_eq!(project.expect("workspace ls --json", 0).0, "[]\n");
+
+    let said = run("leave checkout; git branch side; write base
+        git checkout -q --detach; write rebase; git rebase -q main side
+        git worktree add -q --detach /tmp/tree; (cd /tmp/tree; write worktree); rm -r /tmp/tree
+        git init -qb main app; (cd app; write app; leave nested)
+        git checkout -q --detach; write orphan; git checkout -q --orphan pages; write page");
+    assert_has(&said, "other branches and stashes are saved");
+    let saved = "git show -s --format=%s $(git for-each-ref --format='%(refname)^@' 'refs/space/*/branches')";
+    assert_eq!(
+        project.in_workspace(&format!("{saved} | sort | xargs")),
+        "app base checkout nested orphan rebase worktree\n"
+    );
 }
 
 pub(crate) fn an_apply_keeps_what_only_the_directory_has(home: &Path) {

@@ -39,9 +39,10 @@ impl Lifecycle {
     /// Recovers from a VM crash: checkpoints the dead VM's disk, and chooses the head to restart from.
     pub(crate) async fn salvage(&self, lock: &OperationLock) -> Result<()> {
         let entry = &lock.entry;
-        let record = entry.record();
+        let mut record = entry.record();
         let instance = entry.instance();
         let time = now();
+        record.spec.last_crash = Some(time);
         let Some(vm) = record.vm.clone() else { return Ok(()) };
         if let Some(instance) = &instance {
             instance.machine.kill().await;

@@ -18,7 +18,7 @@ use space_net::{Gate, Grant, Rights, Subject};
 use self::approvals::ApprovalRouter;
 use crate::{
     access::Access,
-    masks::Lineages,
+    masks::MaskRegistry,
     questions::Questions,
     record::{Checkout, Record},
     sandboxes::{SandboxEntry, Sandboxes},
@@ -69,7 +69,7 @@ pub(crate) struct Gates {
     pub(crate) config: Arc<NetworkConfig>,
     pub(crate) sandboxes: Arc<Sandboxes>,
     pub(crate) access: Arc<Access>,
-    pub(crate) lineages: Arc<Lineages>,
+    pub(crate) masks: Arc<MaskRegistry>,
     pub(crate) questions: Arc<Questions>,
     pub(crate) tasks: Arc<Tasks>,
     /// The approver that the embedding program has configured, if any.
@@ -84,7 +84,9 @@ impl Gates {
         initial: &InitialRights,
     ) -> Result<Arc<Gate>> {
         let approver = Arc::new(ApprovalRouter(Arc::downgrade(self)));
+        let masks = self.masks.of_namespace(&subject.namespace);
         let gate = Gate::new(self.config.gateway.clone(), subject, approver);
+        gate.set_namespace_masks(masks);
         gate.set_rights(&initial.rights);
         initial.bind_secrets(&gate).map(|()| gate)
     }
@@ -102,7 +104,7 @@ impl Gates {
             self.create(subject, &InitialRights { rights, ..InitialRights::default() })
         };
         let gate = gate.map_or_else(create, Ok)?;
-        gate.set_masks(self.lineages.masks(record.lineage()));
+        gate.set_masks(self.masks.of_lineage(record.lineage()));
         gate.set_holder(record.holder(), &record.options.labels);
         Ok(Arc::new(SandboxEntry::new(record, gate)))
     }

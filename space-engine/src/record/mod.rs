@@ -141,6 +141,9 @@ pub struct Spec {
     /// The first sandbox of its lineage, whose masks it shares, unless it is that one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lineage: Option<SandboxId>,
+    /// When a VM last died with this disk. A fork or an export has the files that this tore too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) last_crash: Option<SystemTime>,
 }
 
 impl Spec {
@@ -305,6 +308,7 @@ impl Record {
     /// Notes a recovery, and that its next caller is to be told.
     pub fn note_recovery(&mut self, recovery: Recovery) {
         self.notify(recovery.to_string());
+        self.spec.last_crash = Some(recovery.time);
         self.recovery = Some(recovery);
     }
 

@@ -56,6 +56,7 @@ impl TemplateRecord {
             startup: Default::default(),
             authority: None,
             lineage: None,
+            last_crash: None,
         };
         let name = source.to_owned();
         Ok(Self {

@@ -106,21 +106,43 @@ mend_objects() {
     rm -f .git/space-damaged
 }
 
-# Takes a prefix and paths below it. Prints those that were written after the last sync and before
-# this boot, and that look as a crash leaves a file: empty, or ending in zeros.
-find_torn='for it; do
+# Takes a prefix and paths below it. Prints the regular files, with those of nested repositories.
+regular_files='for it; do
     it=$0$it
     if [ -L "./$it" ]; then continue
     elif [ -e "./$it/.git" ]; then
         (unset GIT_DIR GIT_WORK_TREE; git -C "./$it" ls-files -zco --exclude-standard) |
-            xargs -0 -r sh -c "$find_torn" "${it%/}/"
-    elif [ -f "./$it" ] && ! [ .git/space-synced -nt "./$it" ]; then
-        [ ! -s "./$it" ] || [ "$(tail -c 1 "./$it" | od -An -tx1)" = " 00" ] || continue
-        [ "$(stat -c %Y "./$it")" -le "$booted" ] || continue
-        [ "$(git hash-object "./$it")" = "$(git rev-parse --quiet --verify "$theirs:$it")" ] ||
-            printf "%s\0" "$it"
+            xargs -0 -r sh -c "$regular_files" "${it%/}/"
+    elif [ -f "./$it" ]; then printf "%s\0" "$it"
     fi
 done'
+
+# Takes files. Prints those that were written after the last sync and before this boot. It goes by
+# the time of the inode's change, as `tar` and `cp -p` give a new file an old time of modification.
+unsynced_files='export TZ=UTC
+synced=$(stat -c %y .git/space-synced) || synced=
+times=$(stat -c "%Y %z" -- "$@") || times=$(for it; do stat -c "%Y %z" -- "$it" || echo 0; done)
+echo "$times" | while read -r modified changed; do
+    [ "$changed" \< "$synced" ] || [ "$modified" -gt "$booted" ] || printf "%s\0" "$1"
+    shift
+done'
+
+# Prints the files that a crash may have torn. No content shows that a file was not cut short, so that
+# is each unsynced one, unless it is as it was committed before this boot.
+find_torn() (
+    export booted regular_files
+    {
+        git ls-files -zco --exclude-standard
+        [ ! -s .git/space-included ] ||
+            xargs -0 git --literal-pathspecs ls-files -zo -- < .git/space-included
+    } | xargs -0 -r sh -c "$regular_files" '' | xargs -0 -r sh -c "$unsynced_files" - > .git/space-unsynced
+    export GIT_INDEX_FILE=/workspace/.git/space-mending.$$
+    rm -f "$GIT_INDEX_FILE" "$GIT_INDEX_FILE.lock"
+    git update-index --add --info-only -z --stdin < .git/space-unsynced &&
+        git diff-index --cached -z --name-only --diff-filter=d "HEAD@{$booted}" -- ||
+        cat .git/space-unsynced
+    rm -f "$GIT_INDEX_FILE" .git/space-unsynced
+)
 
 # Takes the time of the last crash, if there was one. Prints the files that it may have torn, and that
 # have not been written since.
@@ -132,8 +154,8 @@ torn_files() {
 }
 
 refuse_torn_files() {
-    refuse 'a crash may have emptied or damaged these files, so write them again or `touch` them' \
-        "$(torn_files "$1")"
+    refuse 'a crash may have cut these files short or damaged them, so check each and write or `touch` it,'\
+' or accept all with `rm /workspace/.git/space-torn`' "$(torn_files "$1")"
 }
 
 # Syncs all files, and notes that none which is older can be torn.
@@ -149,9 +171,7 @@ mend() {
     read -r checked 2> /dev/null < .git/space-boot || checked=
     [ "$checked" != "$boot" ] && [ -e .git/config ] || return 0
     booted=$(sed -n 's/^btime //p' /proc/stat)
-    export booted find_torn theirs
-    git ls-files -zco --exclude-standard |
-        xargs -0 -r sh -c "$find_torn" '' >> .git/space-torn 2> /dev/null || :
+    find_torn >> .git/space-torn 2> /dev/null
     finish_updates
     sync_objects
     mend_objects
@@ -323,6 +343,38 @@ outside_remotes='git "$@" config --get-regexp "^remote\..*\.url$" | while read -
     esac
 done'
 
+# Takes a repository's directory. Prints the commits that were made on a detached HEAD of any of its
+# worktrees and then left, so that only a reflog has them. One that was amended or reset away was
+# deleted on purpose, and so was one of a deleted branch.
+left_commits='unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
+for log in "$1"/logs/HEAD "$1"/worktrees/*/logs/HEAD; do
+    [ -e "$log" ] || continue
+    made= on= before_rebase=
+    # After the last entry, or before a gap, HEAD may have gone to a branch with no commit.
+    { cat "$log"; echo; } | while read -r old new entry; do
+        action=${entry#*"	"}
+        case $old:$action in
+        "$made:checkout: moving from $made "*) echo "$made" ;;
+        "$made":*) ;;
+        *) echo "$made" ;;
+        esac
+        case $action in
+        checkout:*) on=${action##* } made= ;;
+        clone:*) made= ;;
+        rebase*": checkout "*) before_rebase=$made made= ;;
+        rebase*": returning to refs/heads/"*)
+            # A rebase that names a branch leaves where HEAD was.
+            [ "$on" = "${action#*refs/heads/}" ] || grep -rqs "$before_rebase" "$1/logs/refs/heads" ||
+                echo "$before_rebase"
+            on=${action#*refs/heads/} before_rebase= made= ;;
+        *) [ "$old" = "$new" ] || made=$new ;;
+        esac
+    done
+done | sort -u | grep . | while read -r id; do
+    [ -z "$(git --git-dir="$1" rev-list -1 "$id" --not --branches --tags 2> /dev/null)" ] ||
+        echo "$id a detached HEAD"
+done'
+
 # Prints the id and the name of each branch, tag, stash and worktree that is not saved with HEAD.
 # A workspace that was taken from a directory may go with its sandbox, so what is pushed to it counts too.
 other_branches() {
@@ -337,6 +389,9 @@ other_branches() {
         [ -z "$worktrees" ] || echo "$worktrees"
         sh -ec "$only_staged" - .
         own_tags
+        sh -ec "$left_commits" - .git | while read -r id name; do
+            ! is_whole "$id" --not --branches || echo "$id $name"
+        done
         [ -z "$tagged" ] || git log --no-walk --format='%H %D' $tagged
         git for-each-ref --format='%(objectname) %(refname:short)' refs/heads refs/notes $pushed
         [ ! -e .git/logs/refs/stash ] || git log --walk-reflogs --format='%H %gd' refs/stash
@@ -365,6 +420,9 @@ for it; do
     tips=$(printf "%s\n" "$commits" | grep " ." || :
         inner for-each-ref --format="%(objectname) %(refname:short)" refs/notes
         sh -ec "$only_staged" - "./$it"
+        sh -ec "$left_commits" - "$common" | while read -r id name; do
+            [ -z "$(inner rev-list --ignore-missing -1 "$id" --not HEAD $remotes $known --)" ] || echo "$id $name"
+        done
         [ ! -e "$common/logs/refs/stash" ] || inner log --walk-reflogs --format="%H %gd" refs/stash --)
     [ -z "$tips" ] || printf "%s\n" "$tips" | while read -r id name; do
         [ "$elsewhere" = false ] || id=$(inner log -1 --format=%B "$id" -- |
@@ -378,7 +436,7 @@ for it; do
 done'
 
 nested_branches() {
-    export theirs outside_remotes only_staged
+    export theirs outside_remotes only_staged left_commits
     { git ls-tree -r -d -z --name-only "$tree"; printf '%s\n' "$nested" | tr '\n' '\0'; } |
         xargs -0 -r sh -ec "$copy_nested" -
 }
