@@ -1,6 +1,7 @@
 use std::{
     any::Any,
     fmt,
+    panic::{RefUnwindSafe, UnwindSafe},
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -325,6 +326,10 @@ pub struct Launch {
     /// The storage that holds `dir`, for cheap copies.
     pub storage: Option<Arc<dyn Storage>>,
 }
+
+// A storage is shared among tasks that may panic, so it keeps itself consistent.
+impl UnwindSafe for Launch {}
+impl RefUnwindSafe for Launch {}
 
 impl Launch {
     /// A cold boot, with a disk rate of 1 GiB.
