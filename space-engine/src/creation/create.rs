@@ -285,6 +285,7 @@ impl Creator {
         );
         let masks = self.checkpoints.masks.of_lineage(sandbox);
         masks.inherit(&sent).await?;
+        self.checkpoints.masks.of_namespace(&job.namespace).inherit(&sent).await?;
         Ok(self
             .checkpoints
             .publish(Unpublished { draft, checkpoint }, &job.namespace, &spec)

@@ -102,6 +102,7 @@ impl Transfers {
 
         let pin = self.unpack(job, id, store, &about, files, memory).await?;
         self.checkpoints.masks.of_lineage(lineage.unwrap_or(id)).inherit(&sent).await?;
+        self.checkpoints.masks.of_namespace(&job.namespace).inherit(&sent).await?;
         Ok(Received { pin, name: about.name, options: about.options, detached_checkout, notices })
     }
 

@@ -2,26 +2,20 @@
 
 use std::{fmt, ops::Range, sync::Arc};
 
-use base64::prelude::*;
 use bytes::{Bytes, BytesMut};
 use hyper::{HeaderMap, body::Frame, header::HeaderValue};
 use memchr::memmem;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use space_core::Secret;
 use tokio::sync::watch;
 use zeroize::Zeroizing;
 
-use super::{GateMasks, long_words::LongWords, wrapping};
+use super::{GateMasks, encodings, long_words::LongWords, wrapping};
 use crate::{
     SentSecrets,
     fingerprint::{Fingerprint, is_in_token},
 };
 
-/// The encodings of a shorter secret would turn up by chance.
-const MIN_ENCODED_LEN: usize = 6;
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
-
-/// The forms of one secret: first itself, then as in a URL, in JSON, and at each offset in Base64.
+/// The forms of one secret: first itself, and then its encodings.
 pub struct Mask(Forms);
 
 enum Forms {
@@ -33,33 +27,7 @@ enum Forms {
 impl Mask {
     /// Of a secret that is not empty.
     pub fn new(secret: &Secret) -> Self {
-        let value = secret.expose();
-        let mut forms = vec![Zeroizing::new(secret.expose().to_vec())];
-        let json = |escaped: &[u8]| {
-            let mut text = Vec::with_capacity(2 * value.len());
-            for byte in value {
-                text.extend(escaped.contains(byte).then_some(b'\\').into_iter().chain([*byte]));
-            }
-            text
-        };
-        // Only the characters that the secret alone decides.
-        let base64 = |offset: usize| {
-            let text = Zeroizing::new(
-                BASE64_STANDARD.encode(Zeroizing::new([&[0; 2][..offset], value].concat())),
-            );
-            text.as_bytes()[(offset * 4).div_ceil(3)..(offset + value.len()) * 4 / 3].to_vec()
-        };
-        if value.len() >= MIN_ENCODED_LEN {
-            let url = percent_encode(value, ESCAPED).to_string().into_bytes();
-            for form in [url, json(b"\"\\"), json(b"\"\\/"), base64(0), base64(1), base64(2)]
-                .map(Zeroizing::new)
-            {
-                if !forms.contains(&form) {
-                    forms.push(form);
-                }
-            }
-        }
-        Self(Forms::Known(forms))
+        Self(Forms::Known(encodings::of(secret.expose())))
     }
 
     pub(crate) fn of(fingerprint: &Fingerprint) -> Self {
@@ -291,6 +259,7 @@ impl Messages {
 
 #[cfg(test)]
 mod tests {
+    use base64::prelude::*;
     use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
     use super::*;
@@ -330,6 +299,24 @@ mod tests {
             [masker.push("a sk".into(), false), masker.push(" zz".into(), false)],
             ["a ", "sk "]
         );
+    }
+
+    #[test]
+    fn each_library_s_escapes_are_masked() {
+        let known = masker(&["key/one+two=&".into()]);
+        for mut masker in [from_fingerprints(&known), known] {
+            for (library, form) in [
+                ("Python's quote", "key/one%2Btwo%3D%26"),
+                ("Go's PathEscape", "key%2Fone+two=&"),
+                (".NET's UrlEncode", "key%2fone%2btwo%3d%26"),
+                ("Go's JSON", r"key/one+two=\u0026"),
+                ("Gson", r"key/one+two\u003d\u0026"),
+                (".NET's JSON", r"key/one\u002Btwo=\u0026"),
+                ("HTML", "key/one+two=&amp;"),
+            ] {
+                assert_eq!(masker.whole(form.as_bytes()), "*".repeat(form.len()), "{library}");
+            }
+        }
     }
 
     #[test]

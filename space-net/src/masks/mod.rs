@@ -1,6 +1,7 @@
 //! Which secrets have been sent where. A server may keep a value, and give it to another sandbox, or
 //! a month later.
 
+mod encodings;
 mod long_words;
 mod masker;
 mod wrapping;

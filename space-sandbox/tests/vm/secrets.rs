@@ -261,11 +261,13 @@ async fn masks_cover_a_namespace_and_follow_a_line_of_sandboxes(fixture: Fixture
     let home = tempfile::tempdir()?;
     let elsewhere = || builder(home.path()).network(web.network()).open();
     let other = elsewhere().await?;
-    other.sandboxes().pull(&bucket, pushed).name("moved").policy(open).await?;
+    other.sandboxes().pull(&bucket, pushed).name("moved").policy(open.clone()).await?;
     other.detach().await?;
     let next = elsewhere().await?;
     let moved = next.sandboxes().get("moved").await?;
     assert!(is_masked(&moved).await?);
+    let neighbour = next.sandboxes().create(root()).memory(Size::mib(256)).policy(open).await?;
+    assert!(is_masked(&neighbour).await?);
     moved.remove().await?;
     next.close().await?;
     let state = ["state.sqlite", "state.sqlite-wal"].map(|it| fs::read(home.path().join(it)));
