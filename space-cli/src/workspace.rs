@@ -91,7 +91,7 @@ pub(crate) enum WorkAction {
         /// The sandbox's name or id
         name: String,
     },
-    /// Print what a sandbox has changed, as a patch
+    /// Print what a sandbox has changed and is not applied or submitted, as a patch
     Diff {
         /// The sandbox's name or id
         name: String,

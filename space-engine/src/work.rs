@@ -6,7 +6,6 @@ use std::{
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     sync::Arc,
-    time::UNIX_EPOCH,
 };
 
 use base64::{Engine as _, prelude::BASE64_STANDARD};
@@ -71,16 +70,12 @@ impl OpenCheckout<'_> {
         self.checkouts.base(&self.entry, &work.repository, &work.commit).await
     }
 
-    /// The Unix time one second after the last crash, as an argument for `checkout.sh`.
-    fn last_crash(&self) -> Option<String> {
-        let time = self.entry.state().record.spec.last_crash?;
-        Some((time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() + 1).to_string())
-    }
-
     /// Fails with a conflict that names the files which a crash may have cut short or damaged.
     async fn check_no_file_is_torn(&self) -> Result<()> {
-        let Some(crash) = self.last_crash() else { return Ok(()) };
-        printed(self.run("torn", &crash, "").await?).map(drop)
+        if self.entry.state().record.spec.last_crash.is_none() {
+            return Ok(());
+        }
+        printed(self.run("torn", "", "").await?).map(drop)
     }
 
     /// Checks the files that an apply would empty or delete on the host, and returns the base to apply
@@ -141,8 +136,7 @@ impl Work {
         let git_lock = checkout.entry.state().checkout.git_lock.clone();
         let _exclusive = git_lock.lock().await;
         checkout.entry.state().checkout.outcomes.clear();
-        let crash = checkout.last_crash().unwrap_or_default();
-        let output = checkout.run("submit", &crash, format!("{}\n", message.trim())).await?;
+        let output = checkout.run("submit", "", format!("{}\n", message.trim())).await?;
         let outcomes = std::mem::take(&mut checkout.entry.state().checkout.outcomes);
         let is_own =
             |(work, _): &(Commit, _)| work.as_str().as_bytes() == output.stdout.trim_ascii();

@@ -167,7 +167,10 @@ impl fmt::Display for Recovery {
         match (self.processes_lost, self.memory) {
             (false, _) => write!(f, " Its processes are those of {from}."),
             (true, None) => f.write_str(" Its processes are lost."),
-            (true, Some(id)) => write!(f, " Its processes are lost: a rewind to {id} has them."),
+            (true, Some(id)) => write!(
+                f,
+                " Its processes are lost: a rewind to {id} has them, with the files as they were then."
+            ),
         }
     }
 }

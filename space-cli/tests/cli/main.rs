@@ -311,6 +311,8 @@ fn main() -> std::process::ExitCode {
         work::work_that_git_overlooks_is_kept,
         work::a_run_keeps_the_commits_that_its_files_do_not_show,
         work::what_only_the_index_or_a_remote_in_the_sandbox_has_is_saved,
+        work::a_look_at_an_old_commit_undoes_nothing_on_the_host,
+        work::the_commits_of_a_stopped_rebase_and_of_a_hidden_submodule_are_saved,
         work::commits_that_were_left_on_a_detached_head_are_saved,
         work::the_files_of_a_nested_repository_come_back,
         work::the_history_of_a_nested_repository_is_saved,

@@ -60,6 +60,14 @@ impl<'a> Project<'a> {
         let workspaces = json(&mut self.space("workspace ls --json"), 0);
         sh(workspaces[0]["path"].as_str().unwrap().as_ref(), script)
     }
+
+    /// The subjects of the commits that are saved beside the checked-out one.
+    fn saved_subjects(&self) -> String {
+        let tips = "git for-each-ref --format='%(refname)^@' 'refs/space/*/branches'";
+        let subjects =
+            self.in_workspace(&format!("git show -s --format=%s $({tips}) | LC_ALL=C sort"));
+        Vec::from_iter(subjects.lines()).join(", ")
+    }
 }
 
 const COMMIT: &str = "git add -A; git commit -qm first";
@@ -182,20 +190,29 @@ pub(crate) fn a_file_that_a_crash_may_have_torn_goes_nowhere_unnamed(home: &Path
     // This is what a crash makes of files whose data had not all been written.
     let damage = "echo whole > committed; git add committed; git commit -qm committed
         git init -q app; : > app/new; truncate -s 9 log; seq 99 > long; echo half > data/out
-        : > unpacked; touch -d 2020-01-01 unpacked; sync";
+        : > old; touch -d 2020-01-01 old; : > ahead; touch -d tomorrow ahead; sync";
     project.exec("d", damage);
     kill_vmm(|words| project.space(words), "d");
+    let torn = ":\nahead\napp/new\ndata/out\nlog\nlong\nold\n";
+    assert_has(&project.expect("exec d -- true", 0).1.replace("space: d: ", ""), torn);
     project.expect("fork d --name fork", 0);
     for words in ["apply d", "submit d --message torn", "apply fork"] {
-        let said = project.expect(words, 125).1;
-        assert_eq!(said.rsplit_once(":\n").unwrap().1, "app/new\ndata/out\nlog\nlong\nunpacked\n");
+        assert_has(&project.expect(words, 125).1, torn);
     }
     assert_eq!(project.sh("ls | xargs; cat log"), "blank data log long\n1\n");
-    project.exec("d", "sleep 1; touch app/new data/out; echo 2 > log; rm unpacked");
-    assert_has(&project.expect("apply d", 125).1, ":\nlong\n");
+    project.exec("d", "touch app/new data/out; echo 2 > log; rm old ahead; git mv long moved");
+    assert_has(&project.expect("apply d", 125).1, ":\nmoved\n");
+    // The next crash neither forgets a file, nor brings back one that was accepted and saved.
+    project.exec("d", "git commit -qm moved; sync");
+    kill_vmm(|words| project.space(words), "d");
+    assert_has(&project.expect("apply d", 125).1, ":\nmoved\n");
+    project.exec("d", "mkdir many; for n in $(seq 900); do echo $n > many/file-$n; done; sync");
+    kill_vmm(|words| project.space(words), "d");
+    assert_has(&project.expect("apply d", 125).1, "\nand 876 more\n");
+    project.exec("d", "rm -r many");
     project.exec("d", "rm .git/space-torn");
     project.expect("apply d", 0);
-    assert_eq!(project.sh("ls | xargs; cat log"), "app blank committed data log long saved\n2\n");
+    assert_eq!(project.sh("ls | xargs; cat log"), "app blank committed data log moved saved\n2\n");
 }
 
 pub(crate) fn commits_that_a_crash_has_interrupted_are_kept(home: &Path) {
@@ -209,10 +226,21 @@ pub(crate) fn commits_that_a_crash_has_interrupted_are_kept(home: &Path) {
         : > .git/index.lock; sync"#;
     project.exec("d", damage);
     kill_vmm(|words| project.space(words), "d");
-    assert_has(&project.expect("submit d --message mended", 125).1, ":\nc\n");
-    project.exec("d", "rm .git/space-torn");
     project.expect("submit d --message mended", 0);
     assert_eq!(project.exec("d", "git log -1 --format=%s; git show side:a"), "last\nkept\n");
+
+    // Git syncs no reflog.
+    let unlogged =
+        "cp -r .git/logs /tmp; git checkout -q --detach; git commit -q --allow-empty -m left
+        git checkout -q main; for n in 1 2; do echo $n$n > c; git stash push -qm $n; done
+        rm -r .git/logs; mv /tmp/logs .git; sync";
+    project.exec("d", unlogged);
+    kill_vmm(|words| project.space(words), "d");
+    project.expect("diff d", 0);
+    assert_eq!(
+        project.saved_subjects(),
+        "On main: 1, On main: 2, What a crash left of later commits, left"
+    );
 
     let nested = "git init -q app; cd app; touch a; git add a
         git -c user.name=a -c user.email=a@example.test commit -qm a
@@ -293,7 +321,8 @@ pub(crate) fn commits_that_were_left_on_a_detached_head_are_saved(home: &Path) {
     // What was replaced or deleted on purpose keeps no workspace.
     run("write one; git commit -q --amend -m two; write three; git reset -q --hard HEAD~
         git checkout -qb side HEAD~; write four; git rebase -q main; git checkout -q main
-        git branch -qD side; git checkout -q HEAD~; git checkout -q main");
+        git branch -qD side; git checkout -q --detach; write five; git switch -qc rescued
+        git commit -q --amend -m six");
     assert_eq!(project.expect("workspace ls --json", 0).0, "[]\n");
 
     let said = run("leave checkout; git branch side; write base
@@ -302,11 +331,34 @@ pub(crate) fn commits_that_were_left_on_a_detached_head_are_saved(home: &Path) {
         git init -qb main app; (cd app; write app; leave nested)
         git checkout -q --detach; write orphan; git checkout -q --orphan pages; write page");
     assert_has(&said, "other branches and stashes are saved");
-    let saved = "git show -s --format=%s $(git for-each-ref --format='%(refname)^@' 'refs/space/*/branches')";
-    assert_eq!(
-        project.in_workspace(&format!("{saved} | sort | xargs")),
-        "app base checkout nested orphan rebase worktree\n"
-    );
+    assert_eq!(project.saved_subjects(), "app, base, checkout, nested, orphan, rebase, worktree");
+}
+
+pub(crate) fn the_commits_of_a_stopped_rebase_and_of_a_hidden_submodule_are_saved(home: &Path) {
+    let project = Project::new(home, &format!("echo > first; {COMMIT}"));
+    let line = r#"git config --global user.name a; git config --global user.email a@example.test
+        git config --global protocol.file.allow always
+        write() { echo $1 > ${2:-$1}; git add ${2:-$1}; git commit -qm $1; }
+        git init -qb main /tmp/lib; (cd /tmp/lib; write upstream)
+        for it in moved closed; do
+            git submodule add -q /tmp/lib $it; git -C $it remote set-url origin https://example.test/lib
+        done
+        git commit -qm libraries; git tag old
+        for it in moved closed; do (cd $it; git checkout -q --detach; write $it); done
+        git commit -qam bump; git submodule deinit -q closed; git checkout -q --recurse-submodules old
+        git checkout -q main; write theirs first
+        git checkout -q --detach HEAD~; write ours first; write waiting; ! git rebase -q main"#;
+    expect(project.space("run git --dir . -- sh -ec").arg(line), 0);
+    assert_eq!(project.saved_subjects(), "closed, moved, waiting");
+}
+
+pub(crate) fn a_look_at_an_old_commit_undoes_nothing_on_the_host(home: &Path) {
+    let project = Project::new(home, &format!("echo 1 > a; {COMMIT}; echo 2 > b; {COMMIT}"));
+    project.expect("create git --name d --dir .", 0);
+    project.exec("d", "git checkout -q HEAD~; echo 3 > c");
+    assert_has(&project.expect("apply d", 125).1, "HEAD is detached");
+    project.exec("d", "git checkout -q --detach main");
+    assert_eq!(project.expect("apply d", 0).0, "added   c\n");
 }
 
 pub(crate) fn an_apply_keeps_what_only_the_directory_has(home: &Path) {

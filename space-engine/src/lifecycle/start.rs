@@ -77,7 +77,11 @@ impl Lifecycle {
         })?);
 
         let install = async {
-            Box::pin(self.prepare(entry, &instance, &record, is_restore)).await?;
+            let notice = Box::pin(self.prepare(entry, &instance, &record, is_restore)).await?;
+            let change = |record: &mut Record| {
+                change(record);
+                notice.into_iter().for_each(|it| record.notify(it));
+            };
             self.install(entry, &instance, change).await
         };
         match install.await {
@@ -90,20 +94,24 @@ impl Lifecycle {
     }
 
     /// Runs what a guest needs before its first call. A sandbox that exists must be able to wake even
-    /// if that fails, so that its owner can repair it.
+    /// if that fails, so that its owner can repair it. Returns any notice for that caller.
     async fn prepare(
         &self,
         entry: &SandboxEntry,
         instance: &Instance,
         record: &Record,
         is_restore: bool,
-    ) -> Result<()> {
+    ) -> Result<Option<String>> {
         if record.frozen {
-            return Ok(());
+            return Ok(None);
         }
+        let mut notice = None;
         let is_new = entry.state().generation == 0;
         let guest = instance.target(&record.spec.settings);
         let prepare = async {
+            if !is_restore {
+                notice = self.checkouts.repair(record, &guest).await;
+            }
             if is_new && record.make_checkout {
                 self.checkouts.make(entry, &guest).await?;
                 // Otherwise a crash could leave the checkout's files empty, which would look like user changes.
@@ -122,7 +130,7 @@ impl Lifecycle {
             Err(error) if !is_new && is_usable() => self.sandboxes.emit_failure(entry, error),
             prepared => prepared?,
         }
-        Ok(())
+        Ok(notice)
     }
 
     /// Stores that a sandbox has this VM, and returns the one that it had.

@@ -6,8 +6,9 @@ use space_api::guest::Target;
 use space_core::{ErrorKind, Result, since};
 use space_protocol::channel::Channel;
 
-use super::Checkouts;
+use super::{Checkouts, checkouts::script, printed};
 use crate::{
+    record::Record,
     sandboxes::SandboxEntry,
     vm::{Instance, no_answer},
 };
@@ -93,6 +94,16 @@ impl Checkouts {
             self.secure(entry, &instance, &guest).await
         };
         self.attempt(entry, &instance, save).await.is_some()
+    }
+
+    /// Repairs the checkout of a guest that has just booted after a crash. Returns a notice that names
+    /// the files which may be torn. If this fails, the next save does the repair.
+    pub(crate) async fn repair(&self, record: &Record, guest: &Target) -> Option<String> {
+        record.spec.last_crash.filter(|_| record.has_checkout())?;
+        let mut check = script(record, guest, "torn", "");
+        let output = tokio::time::timeout(SAVE_TIMEOUT, check.output()).await.ok()?.ok()?;
+        let torn = printed(output).err().filter(|it| it.kind() == ErrorKind::Conflict)?;
+        Some(torn.message().into())
     }
 
     /// Gives a save that nobody waits for a time limit, and turns its failure into an event.

@@ -1,7 +1,8 @@
-# What the host has a guest do with its checkout: VERB BRANCH AUTHOR [ARGUMENT].
+# What the host has a guest do with its checkout: VERB BRANCH AUTHOR CRASH [ARGUMENT].
+# CRASH stands for the last crash that this disk has had, if it has had any.
 # The status is 3 if files are in the way or cannot be carried, and standard error then names them.
 set -e
-verb=$1 branch=$2 author=$3 argument=$4
+verb=$1 branch=$2 author=$3 crash=$4 argument=$5
 url=git://space.internal/workspace theirs=refs/remotes/origin/$branch
 command -v git > /dev/null || { echo 'the image has no git' >&2; exit 1; }
 cd /workspace
@@ -17,8 +18,13 @@ sign() {
     export GIT_COMMITTER_NAME="$author" GIT_COMMITTER_EMAIL=space@localhost
 }
 
+# The host shows only the last 4 KiB of a message.
 refuse() {
-    [ -z "$2" ] || { printf '%s:\n%s\n' "$1" "$2" >&2; exit 3; }
+    [ -n "$2" ] || return 0
+    count=$(printf '%s\n' "$2" | wc -l)
+    { printf '%s:\n' "$1"; printf '%s\n' "$2" | head -n 25 | cut -c -150; } >&2
+    [ "$count" -le 25 ] || echo "and $((count - 25)) more" >&2
+    exit 3
 }
 
 # Has Git sync each object that it writes, as a crash would leave it empty. `core.fsyncMethod=batch`
@@ -117,45 +123,63 @@ regular_files='for it; do
     fi
 done'
 
-# Takes files. Prints those that were written after the last sync and before this boot. It goes by
-# the time of the inode's change, as `tar` and `cp -p` give a new file an old time of modification.
-unsynced_files='export TZ=UTC
-synced=$(stat -c %y .git/space-synced) || synced=
-times=$(stat -c "%Y %z" -- "$@") || times=$(for it; do stat -c "%Y %z" -- "$it" || echo 0; done)
-echo "$times" | while read -r modified changed; do
-    [ "$changed" \< "$synced" ] || [ "$modified" -gt "$booted" ] || printf "%s\0" "$1"
-    shift
-done'
-
-# Prints the files that a crash may have torn. No content shows that a file was not cut short, so that
-# is each unsynced one, unless it is as it was committed before this boot.
-find_torn() (
-    export booted regular_files
+# Prints each regular file that a save carries.
+carried_files() {
+    export regular_files
     {
         git ls-files -zco --exclude-standard
         [ ! -s .git/space-included ] ||
             xargs -0 git --literal-pathspecs ls-files -zo -- < .git/space-included
-    } | xargs -0 -r sh -c "$regular_files" '' | xargs -0 -r sh -c "$unsynced_files" - > .git/space-unsynced
+    } | xargs -0 -r sh -c "$regular_files" ''
+}
+
+# Takes files. Prints those that were written after the last sync. It goes by the time of the
+# inode's change, as `tar` and `cp -p` give a new file any time of modification.
+unsynced_files='export TZ=UTC
+synced=$(stat -c %y .git/space-synced) || synced=
+times=$(stat -c %z -- "$@") || times=$(for it; do stat -c %z -- "$it" || echo 9; done)
+echo "$times" | while read -r changed; do
+    [ "$changed" \< "$synced" ] || printf "%s\0" "$1"
+    shift
+done'
+
+# Prints the files that a crash may have torn. No content shows that a file was not cut short, so that
+# is each unsynced one, unless it is as it was committed.
+find_torn() (
+    carried_files | xargs -0 -r sh -c "$unsynced_files" - > .git/space-unsynced
     export GIT_INDEX_FILE=/workspace/.git/space-mending.$$
     rm -f "$GIT_INDEX_FILE" "$GIT_INDEX_FILE.lock"
     git update-index --add --info-only -z --stdin < .git/space-unsynced &&
-        git diff-index --cached -z --name-only --diff-filter=d "HEAD@{$booted}" -- ||
-        cat .git/space-unsynced
+        git diff-index --cached -z --name-only --diff-filter=d HEAD -- || cat .git/space-unsynced
     rm -f "$GIT_INDEX_FILE" .git/space-unsynced
 )
 
-# Takes the time of the last crash, if there was one. Prints the files that it may have torn, and that
-# have not been written since.
-torn_files() {
-    [ -n "$1" ] && [ -s .git/space-torn ] || return 0
-    xargs -0 sh -c 'for it; do
-        [ ! -f "./$it" ] || [ "$(stat -c %Y "./$it")" -ge "$0" ] || printf "%s\n" "$it"
-    done' "$1" < .git/space-torn | sort -u
+# Reads files. Prints the size and the time of each, by which it is known when it has moved, and
+# then what the argument asks of `stat`.
+describe() { TZ=UTC xargs -0 -r stat -c "|%s %y|$1" -- || :; }
+
+# `space-torn` describes the files that a crash may have torn. This fails if any is still unchanged.
+refuse_torn_files() {
+    [ -s .git/space-torn ] || return 0
+    refuse 'a crash may have cut these files short or damaged them, so check each and write or `touch` it,'\
+' or accept all with `rm /workspace/.git/space-torn`' \
+        "$(carried_files | describe %n | grep -aFf .git/space-torn | cut -d '|' -f 3- | sort -u)"
+    rm -f .git/space-torn
 }
 
-refuse_torn_files() {
-    refuse 'a crash may have cut these files short or damaged them, so check each and write or `touch` it,'\
-' or accept all with `rm /workspace/.git/space-torn`' "$(torn_files "$1")"
+# Git does not sync its reflogs, which alone lead to an older stash, or to a commit that was left on a
+# detached HEAD. This gives a ref to each commit since the last sync that nothing leads to.
+keep_unlogged_commits() {
+    new=$(cd .git/objects; find ?? -type f -newer ../space-synced | tr -d / |
+        git cat-file --batch-check | sed -n 's/ commit .*//p')
+    whole=$(for id in $new; do ! is_whole "$id" --not --branches || echo "$id"; done)
+    [ -n "$whole" ] || return 0
+    # A save makes commits that have no ref, with these subjects or with a time of 1.
+    lost=$(git rev-list --max-age=2 --invert-grep --grep='^Work in progress$' \
+        --grep='^Other branches and stashes$' $whole --not --all --reflog) || lost=$whole
+    [ -z "$lost" ] || for id in $(git merge-base --independent $lost); do
+        git update-ref "refs/recovered/$id" "$id"
+    done
 }
 
 # Syncs all files, and notes that none which is older can be torn.
@@ -168,15 +192,16 @@ sync_files() {
 # Once after each boot, repairs what a crash has done to the repository, and notes what it may have
 # done to the files.
 mend() {
-    read -r checked 2> /dev/null < .git/space-boot || checked=
+    read -r checked checked_crash 2> /dev/null < .git/space-boot || checked=
     [ "$checked" != "$boot" ] && [ -e .git/config ] || return 0
     booted=$(sed -n 's/^btime //p' /proc/stat)
-    find_torn >> .git/space-torn 2> /dev/null
     finish_updates
+    [ "$crash" = "$checked_crash" ] || { find_torn | describe; } >> .git/space-torn 2> /dev/null
     sync_objects
     mend_objects
+    [ "$crash" = "$checked_crash" ] || keep_unlogged_commits 2> /dev/null
     sync_files
-    echo "$boot" > .git/space-boot
+    echo "$boot $crash" > .git/space-boot
 }
 
 # The host makes one such call at a time, so a mark that is left is of one that was killed.
@@ -347,20 +372,25 @@ done'
 # worktrees and then left, so that only a reflog has them. One that was amended or reset away was
 # deleted on purpose, and so was one of a deleted branch.
 left_commits='unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
-for log in "$1"/logs/HEAD "$1"/worktrees/*/logs/HEAD; do
+for directory in "$1" "$1"/worktrees/*; do
+    log=$directory/logs/HEAD
+    cat "$directory"/rebase-*/orig-head 2> /dev/null || :
     [ -e "$log" ] || continue
     made= on= before_rebase=
     # After the last entry, or before a gap, HEAD may have gone to a branch with no commit.
     { cat "$log"; echo; } | while read -r old new entry; do
         action=${entry#*"	"}
         case $old:$action in
+        "${new:-none}":*) ;;
         "$made:checkout: moving from $made "*) echo "$made" ;;
+        # An entry with no action is of `git checkout --recurse-submodules`.
+        "$made:$entry") echo "$made" ;;
         "$made":*) ;;
         *) echo "$made" ;;
         esac
         case $action in
-        checkout:*) on=${action##* } made= ;;
-        clone:*) made= ;;
+        checkout:*) on=${action##* }; [ "$old" = "$new" ] || made= ;;
+        clone:* | "$entry") [ "$old" = "$new" ] || made= ;;
         rebase*": checkout "*) before_rebase=$made made= ;;
         rebase*": returning to refs/heads/"*)
             # A rebase that names a branch leaves where HEAD was.
@@ -371,8 +401,8 @@ for log in "$1"/logs/HEAD "$1"/worktrees/*/logs/HEAD; do
         esac
     done
 done | sort -u | grep . | while read -r id; do
-    [ -z "$(git --git-dir="$1" rev-list -1 "$id" --not --branches --tags 2> /dev/null)" ] ||
-        echo "$id a detached HEAD"
+    [ -z "$(git --git-dir="$1" --work-tree=. rev-list -1 "$id" --not --branches --tags 2> /dev/null)" ] ||
+        git --git-dir="$1" --work-tree=. log -1 --no-show-signature --format="%H a detached HEAD (%s)" "$id" --
 done'
 
 # Prints the id and the name of each branch, tag, stash and worktree that is not saved with HEAD.
@@ -393,7 +423,8 @@ other_branches() {
             ! is_whole "$id" --not --branches || echo "$id $name"
         done
         [ -z "$tagged" ] || git log --no-walk --format='%H %D' $tagged
-        git for-each-ref --format='%(objectname) %(refname:short)' refs/heads refs/notes $pushed
+        git for-each-ref --format='%(objectname) %(refname:short)' refs/heads refs/notes refs/recovered \
+            refs/stash $pushed
         [ ! -e .git/logs/refs/stash ] || git log --walk-reflogs --format='%H %gd' refs/stash
         cat .git/rebase-*/autostash .git/MERGE_AUTOSTASH 2> /dev/null | sed 's/$/ autostash/'
     } | while read -r id name; do
@@ -402,24 +433,30 @@ other_branches() {
     done
 }
 
-# Takes directories. For each that is a repository, copies the branches, tags and stashes that only it
+# Takes directories. For each that is a repository, or a submodule's below `.git/modules`, copies the branches, tags and stashes that only it
 # has into the checkout's, and prints their ids and names. Those of a clone come without their
 # history, which may be large or cut short. The same ones give the same ids.
 copy_nested='unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
 export GIT_AUTHOR_DATE="@1 +0000" GIT_COMMITTER_DATE="@1 +0000"
 for it; do
-    [ -n "$it" ] && [ -e "./$it/.git" ] || continue
-    inner() { git --git-dir="./$it/.git" "$@"; }
+    case $it in
+    .git/modules/*)
+        git_dir=${it%/HEAD}
+        it=$(printf %s "${git_dir#.git/modules/}" | sed s,/modules/,/,g)
+        [ -d "$git_dir/objects" ] && [ ! -e "./$it/.git" ] || continue ;;
+    *) git_dir=./$it/.git; [ -n "$it" ] && [ -e "$git_dir" ] || continue ;;
+    esac
+    inner() { git --git-dir="$git_dir" --work-tree=. "$@"; }
     common=$(inner rev-parse --git-common-dir 2> /dev/null) && ! [ "$common" -ef .git ] || continue
     known=$(git rev-parse --quiet --verify "$theirs:$it") || :
-    remotes=$(sh -c "$outside_remotes" - --git-dir="./$it/.git")
+    remotes=$(sh -c "$outside_remotes" - --git-dir="$git_dir" --work-tree=.)
     elsewhere=$(inner for-each-ref --count=1 refs/remotes; inner rev-parse --is-shallow-repository)
     inner for-each-ref > /dev/null && commits=$(inner log --ignore-missing --simplify-by-decoration \
         --format="%H %D" HEAD --branches --tags --remotes --not $remotes $known --) ||
         { printf "the history of %s cannot be read, so repair or delete it\n" "$it" >&2; exit 255; }
     tips=$(printf "%s\n" "$commits" | grep " ." || :
         inner for-each-ref --format="%(objectname) %(refname:short)" refs/notes
-        sh -ec "$only_staged" - "./$it"
+        [ ! -e "./$it/.git" ] || sh -ec "$only_staged" - "./$it"
         sh -ec "$left_commits" - "$common" | while read -r id name; do
             [ -z "$(inner rev-list --ignore-missing -1 "$id" --not HEAD $remotes $known --)" ] || echo "$id $name"
         done
@@ -437,8 +474,12 @@ done'
 
 nested_branches() {
     export theirs outside_remotes only_staged left_commits
-    { git ls-tree -r -d -z --name-only "$tree"; printf '%s\n' "$nested" | tr '\n' '\0'; } |
-        xargs -0 -r sh -ec "$copy_nested" -
+    {
+        git ls-tree -r -d -z --name-only "$tree"
+        printf '%s\n' "$nested" | tr '\n' '\0'
+        # A submodule that is not checked out still has its repository.
+        [ ! -d .git/modules ] || find .git/modules -name objects -prune -o -name HEAD -print0
+    } | xargs -0 -r sh -ec "$copy_nested" -
 }
 
 # Sets `head`, `head_tree`, `tree` with all the files, `others` and `unread`. The index stays as it is.
@@ -481,16 +522,16 @@ make)
     git config space.checkout "$wanted"
     : > .git/space-applied
     sync_files
-    echo "$boot" > .git/space-boot
+    echo "$boot $crash" > .git/space-boot
     git config pull.rebase false
     git config core.untrackedCache true
     git config user.name > /dev/null || git config user.name "$author"
     git config user.email > /dev/null || git config user.email space@localhost
     ;;
 submit)
-    # Prints the commit. Standard input is its message, and ARGUMENT the time of the last crash.
+    # Prints the commit. Standard input is its message.
     begin
-    refuse_torn_files "$argument"
+    refuse_torn_files
     [ -z "$(git ls-files --unmerged)" ] || refuse 'these still have conflict markers' "$(
         git diff -z --name-only --diff-filter=U | xargs -0 -r grep -ls '^<<<<<<< ' --)"
     stage
@@ -573,7 +614,7 @@ detached)
         [ -z "$head" ] || git log --format='the commit %h %s' "$head" --not $(sh -c "$outside_remotes") --
         [ -z "$others" ] || printf '%s\n' "$others" | cut -d ' ' -f 2-
         [ -z "$unread" ] || printf '%s\n' "$unread"
-    } 2>&1 | head -n 20)"
+    } 2>&1)"
     ;;
 deleted)
     # ARGUMENT is the commit that the directory was taken as, and standard input has the files that an
@@ -583,6 +624,9 @@ deleted)
     '') refuse 'this is not the checkout that was made, and it lacks' "$(tr '\0' '\n')" ;;
     *) refuse 'the sandbox has another checkout now' "$(git config space.checkout)" ;;
     esac
+    git symbolic-ref --quiet HEAD > /dev/null || git merge-base --is-ancestor "$argument" HEAD ||
+        refuse "the sandbox's HEAD is detached, and lacks commits that an apply would undo in your files" \
+            'check a branch out there'
     xargs -0 -r sh -c 'for it; do
         [ -f "$it" ] || [ -L "$it" ] || continue
         above=./$it
@@ -600,8 +644,10 @@ alone)
     done
     ;;
 torn)
-    # ARGUMENT is the time of the last crash.
-    refuse_torn_files "$argument"
+    # The host also does this as a guest boots after a crash, before anything can change its files.
+    sign
+    mend
+    refuse_torn_files
     ;;
 mark)
     # Standard input has the mark of the apply that begins, and that of the last which succeeded.

@@ -1,12 +1,17 @@
 //! Has a guest's own Git make and save its checkout. The host believes only what arrives in the
 //! repository.
 
-use std::{os::unix::ffi::OsStrExt, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    os::unix::ffi::OsStrExt,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use space_api::{
     Caller,
     errors::unexpected_reply,
-    guest::{Output, Target},
+    guest::{Command, Output, Target},
     requests::CheckoutOptions,
     types::{PendingWork, PendingWorkFields},
 };
@@ -20,7 +25,7 @@ use space_net::Rights;
 
 use super::Workspaces;
 use crate::{
-    record::{Checkout, command_failed},
+    record::{Checkout, Record, command_failed},
     sandboxes::{SandboxEntry, Sandboxes},
     tasks::Tasks,
     vm::Instance,
@@ -42,6 +47,18 @@ pub(crate) fn checkout_of(entry: &SandboxEntry) -> Result<Checkout> {
 /// Paths as `xargs -0` reads them.
 pub(crate) fn nul_terminated(paths: &[PathBuf]) -> Vec<u8> {
     paths.iter().flat_map(|path| [path.as_os_str().as_bytes(), b"\0"].concat()).collect()
+}
+
+/// One verb of `checkout.sh`, for the guest of a sandbox that has this record.
+pub(super) fn script(record: &Record, guest: &Target, verb: &str, argument: &str) -> Command {
+    // A detached checkout has no branch on the host.
+    let branch = record.checkout.as_ref().map_or("HEAD".into(), |it| it.branch.to_string());
+    let crash = record.spec.last_crash.and_then(|it| it.duration_since(UNIX_EPOCH).ok());
+    let crash = crash.map(|it| it.as_millis().to_string()).unwrap_or_default();
+    let mut command = guest.command("/bin/sh");
+    command.args(["-c", SCRIPT, verb, verb, &branch, &record.author(), &crash, argument]);
+    command.current_dir("/");
+    command
 }
 
 /// What the script printed, if it succeeded.
@@ -118,12 +135,8 @@ impl Checkouts {
         argument: &str,
         input: impl Into<Vec<u8>>,
     ) -> Result<Output> {
-        // A detached checkout has no branch on the host.
-        let branch = checkout_of(entry).map_or("HEAD".into(), |it| it.branch.to_string());
-        let author = entry.state().record.author();
-        let mut command = guest.command("/bin/sh");
-        command.args(["-c", SCRIPT, verb, verb, &branch, &author, argument]);
-        let run = command.current_dir("/").input(input).output();
+        let mut command = script(&entry.state().record, guest, verb, argument);
+        let run = command.input(input).output();
         let late =
             |_| Error::new(ErrorKind::TimedOut, format!("Git took over {TIMEOUT:?} in the guest"));
         entry.state().checkout.outage = None;
