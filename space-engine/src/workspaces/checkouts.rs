@@ -32,7 +32,13 @@ use crate::{
 };
 
 pub(crate) const CHECKOUT_DIRECTORY: &str = "/workspace";
-const SCRIPT: &str = include_str!("checkout.sh");
+const SCRIPT: &str = concat!(
+    include_str!("checkout/prelude.sh"),
+    include_str!("checkout/crash.sh"),
+    include_str!("checkout/files.sh"),
+    include_str!("checkout/commits.sh"),
+    include_str!("checkout/verbs.sh"),
+);
 /// The script's status when something in the checkout is in the way.
 const CONFLICT: i32 = 3;
 const TIMEOUT: Duration = Duration::from_secs(3600);
@@ -49,7 +55,7 @@ pub(crate) fn nul_terminated(paths: &[PathBuf]) -> Vec<u8> {
     paths.iter().flat_map(|path| [path.as_os_str().as_bytes(), b"\0"].concat()).collect()
 }
 
-/// One verb of `checkout.sh`, for the guest of a sandbox that has this record.
+/// One verb of the script in `checkout/`, for the guest of a sandbox that has this record.
 pub(super) fn script(record: &Record, guest: &Target, verb: &str, argument: &str) -> Command {
     // A detached checkout has no branch on the host.
     let branch = record.checkout.as_ref().map_or("HEAD".into(), |it| it.branch.to_string());
@@ -126,7 +132,7 @@ impl Checkouts {
         Ok(Some(Checkout { workspace, branch, save_every, owns_workspace }))
     }
 
-    /// Runs one verb of `checkout.sh` in a sandbox's guest.
+    /// Runs one verb of the script in `checkout/` in a sandbox's guest.
     pub(crate) async fn run_script(
         &self,
         entry: &SandboxEntry,
