@@ -49,10 +49,10 @@ pub(crate) async fn start(runtime: &Runtime, directory: &Path, root: &str) -> Re
 }
 
 /// It is not synced, so a crash may take any part of it from the sandbox. An apply refuses a file that
-/// a crash may have torn until that is touched.
+/// a crash may have torn until that is accepted.
 pub(crate) async fn edit(runtime: &Runtime, number: u64) -> Result<()> {
     let edit = format!(
-        "set -e; for n in $(seq {FILES}); do echo {number} > same-$n; done; : > added-{number}; touch added-*"
+        "set -e; for n in $(seq {FILES}); do echo {number} > same-$n; done; : > added-{number}; rm -f .git/space-torn"
     );
     let edited = runtime.sandboxes().get(WORKER).await?.shell(edit).output().await?;
     ensure!(edited.status.success(), "{edited:?}");

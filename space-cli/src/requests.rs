@@ -118,6 +118,9 @@ async fn dispatch(runtime: &Runtime, request: Request, output: &Output) -> Resul
                     return runtime.checkpoints().remove(checkpoint).await.map(|()| None);
                 }
                 let sandbox = get(name).await?;
+                if !force {
+                    output.notices(&sandbox).await;
+                }
                 let removal = if force { sandbox.removal().force() } else { sandbox.removal() };
                 let removed = removal.await?;
                 output.about(&sandbox, &removed);

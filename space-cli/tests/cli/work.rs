@@ -196,11 +196,17 @@ pub(crate) fn a_file_that_a_crash_may_have_torn_goes_nowhere_unnamed(home: &Path
     let torn = ":\nahead\napp/new\ndata/out\nlog\nlong\nold\n";
     assert_has(&project.expect("exec d -- true", 0).1.replace("space: d: ", ""), torn);
     project.expect("fork d --name fork", 0);
-    for words in ["apply d", "submit d --message torn", "apply fork"] {
+    for words in ["apply d", "submit d --message torn", "sync d", "apply fork"] {
         assert_has(&project.expect(words, 125).1, torn);
     }
     assert_eq!(project.sh("ls | xargs; cat log"), "blank data log long\n1\n");
-    project.exec("d", "touch app/new data/out; echo 2 > log; rm old ahead; git mv long moved");
+    project.exec("d", "git stash -qu; git stash pop -q");
+    assert_has(&project.expect("apply d", 125).1, torn);
+    project.exec("d", "echo 2 | tee app/new data/out log; rm old ahead");
+    assert_has(&project.expect("apply d", 125).1, ":\nlong\n");
+    project.exec("d", "seq 9 > long; sync");
+    kill_vmm(|words| project.space(words), "d");
+    project.exec("d", "git mv long moved");
     assert_has(&project.expect("apply d", 125).1, ":\nmoved\n");
     // The next crash neither forgets a file, nor brings back one that was accepted and saved.
     project.exec("d", "git commit -qm moved; sync");
@@ -213,6 +219,10 @@ pub(crate) fn a_file_that_a_crash_may_have_torn_goes_nowhere_unnamed(home: &Path
     project.exec("d", "rm .git/space-torn");
     project.expect("apply d", 0);
     assert_eq!(project.sh("ls | xargs; cat log"), "app blank committed data log moved saved\n2\n");
+
+    project.exec("fork", ": > last; sync");
+    kill_vmm(|words| project.space(words), "fork");
+    assert_has(&project.expect("rm fork", 0).1, "last\n");
 }
 
 pub(crate) fn commits_that_a_crash_has_interrupted_are_kept(home: &Path) {
@@ -236,6 +246,7 @@ pub(crate) fn commits_that_a_crash_has_interrupted_are_kept(home: &Path) {
         rm -r .git/logs; mv /tmp/logs .git; sync";
     project.exec("d", unlogged);
     kill_vmm(|words| project.space(words), "d");
+    project.exec("d", "git update-ref -d refs/stash");
     project.expect("diff d", 0);
     assert_eq!(
         project.saved_subjects(),
@@ -347,9 +358,16 @@ pub(crate) fn the_commits_of_a_stopped_rebase_and_of_a_hidden_submodule_are_save
         for it in moved closed; do (cd $it; git checkout -q --detach; write $it); done
         git commit -qam bump; git submodule deinit -q closed; git checkout -q --recurse-submodules old
         git checkout -q main; write theirs first
+        git checkout -q --detach; write switched; git rebase -q HEAD~ main
+        git checkout -qb side HEAD~; write side first
+        git worktree add -q --detach /tmp/tree; (cd /tmp/tree; echo edit > first; ! git rebase -q --autostash main)
+        git -C moved worktree add -q --detach /tmp/other; echo edit > /tmp/other/new
         git checkout -q --detach HEAD~; write ours first; write waiting; ! git rebase -q main"#;
     expect(project.space("run git --dir . -- sh -ec").arg(line), 0);
-    assert_eq!(project.saved_subjects(), "closed, moved, waiting");
+    assert_eq!(
+        project.saved_subjects(),
+        "On (no branch): autostash, Work in progress, Work in progress, closed, moved, side, switched, waiting"
+    );
 }
 
 pub(crate) fn a_look_at_an_old_commit_undoes_nothing_on_the_host(home: &Path) {

@@ -30,26 +30,24 @@ own_tags() (
         done
 )
 
-# Prints a commit of the files of each linked worktree, and its path. The same files give the same one.
-other_worktrees() {
-    [ -d .git/worktrees ] || return 0
-    git worktree list --porcelain | sed -n '2,$s/^worktree //p' | while read -r path; do (
-        [ -e "$path/.git" ] || exit 0
-        unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
-        sh -ec "$only_staged" - "$path" | sed 's/$/ of a worktree/'
-        cd "$path"
-        index=$(git rev-parse --absolute-git-dir)/index
-        export GIT_INDEX_FILE="$index.space" GIT_AUTHOR_DATE='@1 +0000' GIT_COMMITTER_DATE='@1 +0000'
-        rm -f "$GIT_INDEX_FILE" "$GIT_INDEX_FILE.lock"
-        [ ! -e "$index" ] || cp -p "$index" "$GIT_INDEX_FILE"
-        git add --all >&2
-        read_head
-        tree=$(git write-tree)
-        [ "$tree" = "$head_tree" ] ||
-            head=$(git commit-tree --no-gpg-sign ${head:+-p "$head"} -m 'Work in progress' "$tree")
-        echo "$head the worktree $path"
-    ); done
-}
+# Takes a repository. Prints a commit of the files of each linked worktree, and its path. The same
+# files give the same one.
+other_worktrees='unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
+git -C "$1" worktree list --porcelain | sed -n "2,\$s/^worktree //p" | while read -r path; do (
+    [ -e "$path/.git" ] || exit 0
+    sh -ec "$only_staged" - "$path" | sed "s/\$/ of a worktree/"
+    cd "$path"
+    index=$(git rev-parse --absolute-git-dir)/index
+    export GIT_INDEX_FILE="$index.space" GIT_AUTHOR_DATE="@1 +0000" GIT_COMMITTER_DATE="@1 +0000"
+    rm -f "$GIT_INDEX_FILE" "$GIT_INDEX_FILE.lock"
+    [ ! -e "$index" ] || cp -p "$index" "$GIT_INDEX_FILE"
+    git add --all >&2
+    head=$(git rev-parse --quiet --verify HEAD) || :
+    tree=$(git write-tree)
+    [ "$tree" = "$(git rev-parse --quiet --verify "HEAD^{tree}")" ] ||
+        head=$(git commit-tree --no-gpg-sign ${head:+-p "$head"} -m "Work in progress" "$tree")
+    echo "$head the worktree $path"
+); done'
 
 # Takes Git's options. Prints the arguments for `rev-list` that name the branches of each remote
 # outside the sandbox. A remote within it goes when the sandbox does.
@@ -61,12 +59,15 @@ outside_remotes='git "$@" config --get-regexp "^remote\..*\.url$" | while read -
 done'
 
 # Takes a repository's directory. Prints the commits that were made on a detached HEAD of any of its
-# worktrees and then left, so that only a reflog has them. One that was amended or reset away was
-# deleted on purpose, and so was one of a deleted branch.
+# worktrees and then left, so that only a reflog has them, and those that wait for a rebase or a merge.
+# One that was amended or reset away was deleted on purpose, and so was one of a deleted branch.
 left_commits='unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
+branch_logs=$1/logs/refs/heads
+unless_on_branch() { grep -rqs "$1" "$branch_logs" || echo "$1"; }
 for directory in "$1" "$1"/worktrees/*; do
     log=$directory/logs/HEAD
-    cat "$directory"/rebase-*/orig-head 2> /dev/null || :
+    cat "$directory"/rebase-*/orig-head "$directory"/rebase-*/autostash \
+        "$directory/MERGE_AUTOSTASH" 2> /dev/null || :
     [ -e "$log" ] || continue
     made= on= before_rebase=
     # After the last entry, or before a gap, HEAD may have gone to a branch with no commit.
@@ -82,19 +83,20 @@ for directory in "$1" "$1"/worktrees/*; do
         esac
         case $action in
         checkout:*) on=${action##* }; [ "$old" = "$new" ] || made= ;;
-        clone:* | "$entry") [ "$old" = "$new" ] || made= ;;
+        clone:* | "${entry:-none}") [ "$old" = "$new" ] || made= ;;
+        # A rebase that names a branch leaves where HEAD was. This one has found it up to date.
+        "rebase: checkout "*) unless_on_branch "$made"; on=${action##* } made= ;;
         rebase*": checkout "*) before_rebase=$made made= ;;
         rebase*": returning to refs/heads/"*)
-            # A rebase that names a branch leaves where HEAD was.
-            [ "$on" = "${action#*refs/heads/}" ] || grep -rqs "$before_rebase" "$1/logs/refs/heads" ||
-                echo "$before_rebase"
+            [ "$on" = "${action#*refs/heads/}" ] || unless_on_branch "$before_rebase"
             on=${action#*refs/heads/} before_rebase= made= ;;
+        "") [ ! -e "$directory/rebase-merge" ] && [ ! -e "$directory/rebase-apply" ] || echo "$before_rebase" ;;
         *) [ "$old" = "$new" ] || made=$new ;;
         esac
     done
 done | sort -u | grep . | while read -r id; do
     [ -z "$(git --git-dir="$1" --work-tree=. rev-list -1 "$id" --not --branches --tags 2> /dev/null)" ] ||
-        git --git-dir="$1" --work-tree=. log -1 --no-show-signature --format="%H a detached HEAD (%s)" "$id" --
+        git --git-dir="$1" --work-tree=. log -1 --no-show-signature --format="%H on no branch: %s" "$id" --
 done'
 
 # Prints the id and the name of each branch, tag, stash and worktree that is not saved with HEAD.
@@ -105,7 +107,8 @@ other_branches() {
     *', taken as '*) pushed=refs/remotes/origin safe=$(git config space.checkout | sed 's/.* //') ;;
     *) pushed= safe=$remotes ;;
     esac
-    worktrees=$(other_worktrees)
+    export only_staged
+    worktrees=$([ ! -d .git/worktrees ] || sh -ec "$other_worktrees" - .)
     tagged=$(git rev-list --simplify-by-decoration --tags --remotes --not $remotes $head)
     {
         [ -z "$worktrees" ] || echo "$worktrees"
@@ -118,7 +121,6 @@ other_branches() {
         git for-each-ref --format='%(objectname) %(refname:short)' refs/heads refs/notes refs/recovered \
             refs/stash $pushed
         [ ! -e .git/logs/refs/stash ] || git log --walk-reflogs --format='%H %gd' refs/stash
-        cat .git/rebase-*/autostash .git/MERGE_AUTOSTASH 2> /dev/null | sed 's/$/ autostash/'
     } | while read -r id name; do
         [ "$id" = "$head" ] || [ -z "$(git rev-list -1 "$id" --not $safe $head)" ] ||
             echo "$id $name"
@@ -149,7 +151,10 @@ for it; do
     tips=$(printf "%s\n" "$commits" | grep " ." || :
         inner for-each-ref --format="%(objectname) %(refname:short)" refs/notes
         [ ! -e "./$it/.git" ] || sh -ec "$only_staged" - "./$it"
-        sh -ec "$left_commits" - "$common" | while read -r id name; do
+        {
+            [ ! -d "$common/worktrees" ] || [ ! -e "./$it/.git" ] || sh -ec "$other_worktrees" - "./$it"
+            sh -ec "$left_commits" - "$common"
+        } | while read -r id name; do
             [ -z "$(inner rev-list --ignore-missing -1 "$id" --not HEAD $remotes $known --)" ] || echo "$id $name"
         done
         [ ! -e "$common/logs/refs/stash" ] || inner log --walk-reflogs --format="%H %gd" refs/stash --)
@@ -165,7 +170,7 @@ for it; do
 done'
 
 nested_branches() {
-    export theirs outside_remotes only_staged left_commits
+    export theirs outside_remotes only_staged left_commits other_worktrees
     {
         git ls-tree -r -d -z --name-only "$tree"
         printf '%s\n' "$nested" | tr '\n' '\0'

@@ -131,16 +131,29 @@ find_torn() (
 # then what the argument asks of `stat`.
 describe() { TZ=UTC xargs -0 -r stat -c "|%s %y|$1" -- || :; }
 
-# `space-torn` describes the files that a crash may have torn. This fails if any is still unchanged.
-refuse_torn_files() {
-    [ -s .git/space-torn ] || return 0
-    refuse 'a crash may have cut these files short or damaged them, so check each and write or `touch` it,'\
-' or accept all with `rm /workspace/.git/space-torn`' \
-        "$(carried_files | describe %n | grep -aFf .git/space-torn | cut -d '|' -f 3- | sort -u)"
-    rm -f .git/space-torn
+# Runs Git on an index of the torn files, by which one is known when Git has written it out again.
+with_torn_index() { GIT_INDEX_FILE=/workspace/.git/space-torn-index git -c core.quotePath=false "$@"; }
+
+note_torn_files() {
+    [ -s .git/space-torn ] || rm -f .git/space-torn-index
+    find_torn > .git/space-torn-paths
+    describe < .git/space-torn-paths >> .git/space-torn
+    with_torn_index update-index --add --replace --info-only -z --stdin < .git/space-torn-paths || :
+    rm .git/space-torn-paths
 }
 
-# Git does not sync its reflogs, which alone lead to an older stash, or to a commit that was left on a
+# Fails if a file that a crash may have torn is still unchanged.
+refuse_torn_files() {
+    [ -s .git/space-torn ] || return 0
+    refuse 'a crash may have cut these files short or damaged them, so correct those that are wrong,'\
+' and accept the rest with `rm /workspace/.git/space-torn`' "$({
+        carried_files | describe %n | grep -aFf .git/space-torn | cut -d '|' -f 3-
+        with_torn_index ls-files --cached --modified | uniq -u
+    } | sort -u)"
+    [ -e .git/refs/stash ] || rm -f .git/space-torn .git/space-torn-index
+}
+
+# Git does not sync its reflogs, which alone lead to a stash, or to a commit that was left on a
 # detached HEAD. This gives a ref to each commit since the last sync that nothing leads to.
 keep_unlogged_commits() {
     new=$(cd .git/objects; find ?? -type f -newer ../space-synced | tr -d / |
@@ -149,7 +162,8 @@ keep_unlogged_commits() {
     [ -n "$whole" ] || return 0
     # A save makes commits that have no ref, with these subjects or with a time of 1.
     lost=$(git rev-list --max-age=2 --invert-grep --grep='^Work in progress$' \
-        --grep='^Other branches and stashes$' $whole --not --all --reflog) || lost=$whole
+        --grep='^Other branches and stashes$' $whole --not --exclude=refs/stash --all --reflog) ||
+        lost=$whole
     [ -z "$lost" ] || for id in $(git merge-base --independent $lost); do
         git update-ref "refs/recovered/$id" "$id"
     done
@@ -169,7 +183,7 @@ mend() {
     [ "$checked" != "$boot" ] && [ -e .git/config ] || return 0
     booted=$(sed -n 's/^btime //p' /proc/stat)
     finish_updates
-    [ "$crash" = "$checked_crash" ] || { find_torn | describe; } >> .git/space-torn 2> /dev/null
+    [ "$crash" = "$checked_crash" ] || note_torn_files 2> /dev/null
     sync_objects
     mend_objects
     [ "$crash" = "$checked_crash" ] || keep_unlogged_commits 2> /dev/null

@@ -86,6 +86,7 @@ follow)
 sync)
     # Prints the branch's head, and then each path that conflicts.
     begin
+    refuse_torn_files
     [ ! -e .git/MERGE_HEAD ] || refuse 'a merge is under way' 'resolve it, and submit'
     git fetch --quiet --prune origin
     git rev-parse --quiet --verify "$theirs" || { git rev-parse HEAD; exit; }
