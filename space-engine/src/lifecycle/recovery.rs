@@ -12,7 +12,10 @@ use super::Lifecycle;
 use crate::{
     checkpoints::Pin,
     record::{Desired, Record},
-    sandboxes::{OperationLock, SandboxEntry, plan::Observed},
+    sandboxes::{
+        OperationLock, SandboxEntry,
+        plan::{Observed, Step},
+    },
     vm::DISK,
 };
 
@@ -106,7 +109,11 @@ impl Lifecycle {
         let entry = self.sandboxes.find(caller, sandbox)?;
         let is_recovering = {
             let state = entry.state();
-            state.record.durable && matches!(state.observed(), Observed::Lost | Observed::Unadopted)
+            let is_lost = matches!(state.observed(), Observed::Lost | Observed::Unadopted);
+            // The boot that follows a crash may add a notice.
+            let is_booting =
+                !state.record.notices.is_empty() && state.next_step() == Some(Step::Start);
+            state.record.durable && (is_lost || is_booting)
         };
         if is_recovering && let Ok(lock) = self.sandboxes.begin_for(caller, &entry).await {
             // Ignore a failure here: the next call that needs the guest reports it.
