@@ -26,7 +26,10 @@ use crate::{
 };
 
 const F_SETSIG: libc::c_int = 10;
-/// How long an I/O error waits for the VMM's exit, which would explain it better.
+/// What the sockets of a process that is ending give, and its files in `/proc`.
+const SIGNS_OF_EXIT: [ErrorKind; 4] =
+    [ErrorKind::Io, ErrorKind::Unavailable, ErrorKind::NotFound, ErrorKind::PermissionDenied];
+/// How long such an error waits for the VMM's exit, which would explain it better.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
 
 /// The descriptors that a VMM inherits. It knows its files by these numbers alone, so the paths
@@ -292,8 +295,9 @@ impl Process {
             exit = self.exited() => return Err(exit),
         };
         match outcome {
-            Ok(Err(error)) if matches!(error.kind(), ErrorKind::Io | ErrorKind::Unavailable) => {
-                Err(tokio::time::timeout(EXIT_GRACE, self.exited()).await.unwrap_or(error))
+            Ok(Err(error)) if SIGNS_OF_EXIT.contains(&error.kind()) => {
+                let exit = tokio::time::timeout(EXIT_GRACE, self.exited()).await;
+                Err(exit.unwrap_or_else(|_| error.with_console(self.console.tail())))
             }
             Ok(outcome) => outcome,
             Err(_) => {

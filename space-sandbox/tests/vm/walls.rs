@@ -170,11 +170,15 @@ async fn firecracker_runs_with_the_filter_that_is_beside_it(fixture: Fixture) ->
     let vmm = process_of(&sandbox).await?;
     fs::create_dir(&tools)?;
     fs::write(tools.join("firecracker.seccomp"), "not a filter")?;
-    fs::copy(Path::new(&vmm).join("exe"), tools.join("firecracker"))?;
+    // A file that this process writes cannot be run while a fork of another test has it open.
+    let mut copy = std::process::Command::new("cp");
+    assert!(
+        copy.arg(Path::new(&vmm).join("exe")).arg(tools.join("firecracker")).status()?.success()
+    );
     let kernel = Path::new(&std::env::var("SPACE_TOOLS").unwrap()).join("kernel");
     std::os::unix::fs::symlink(kernel, tools.join("kernel"))?;
     let runtime = builder(home.path()).tools(tools).open().await?;
     let error = runtime.sandboxes().create(small_root()).await.unwrap_err();
-    assert!(error.console().unwrap().contains("Deserialization"), "{error:?}");
+    assert!(error.console().is_some_and(|it| it.contains("Deserialization")), "{error:?}");
     runtime.close().await
 }

@@ -12,7 +12,7 @@ use std::{
 use space_core::Size;
 
 use super::*;
-use crate::process::{Launcher, Slot};
+use crate::process::{Launcher, Process, Slot};
 
 #[test]
 fn only_what_was_handed_over_can_be_reached() {
@@ -67,23 +67,45 @@ fn only_what_was_handed_over_can_be_reached() {
 
 const SHELL: &str = "/usr/bin/bash";
 
+/// Starts a shell as a VMM is started.
+async fn spawn(walls: &Walls, home: &Path, arguments: &[&str]) -> Process {
+    let size = Size::mib(128);
+    let plan = walls.plan(SHELL.as_ref(), Resources::new(1, size, size).unwrap()).unwrap();
+    let directory = File::open(home).unwrap();
+    let mut launcher = Launcher::new("the shell", SHELL.as_ref(), &directory, plan).unwrap();
+    launcher.share(Slot::Disk, File::create(home.join("disk")).unwrap(), WRITE).unwrap();
+    launcher.spawn(arguments).await.unwrap()
+}
+
 /// Runs `script` as a VMM is run, and returns how it ended and its console. `$1` is another's file.
 async fn run(walls: &Walls, script: &str) -> (String, String) {
     let home = tempfile::tempdir().unwrap();
-    let size = Size::mib(128);
-    let plan = walls.plan(SHELL.as_ref(), Resources::new(1, size, size).unwrap()).unwrap();
-    let directory = File::open(&home).unwrap();
-    let mut launcher = Launcher::new("the shell", SHELL.as_ref(), &directory, plan).unwrap();
-    launcher.share(Slot::Disk, File::create(home.path().join("disk")).unwrap(), WRITE).unwrap();
     let other = tempfile::NamedTempFile::new().unwrap();
     let arguments = ["--norc", "-c", script, "sh", other.path().to_str().unwrap()];
-    let process = launcher.spawn(&arguments).await.unwrap();
+    let process = spawn(walls, home.path(), &arguments).await;
     let cgroups = walls.plan(SHELL.as_ref(), Resources::default()).unwrap().limits;
     let end = process.exited().await.message().to_owned();
     let groups = cgroups.cgroups(process.confined.pid);
     assert!(!groups.is_empty() || walls.examine(Wall::MemoryLimit).is_err());
     assert!(groups.iter().all(|group| !group.exists()));
     (end, process.console.tail().trim().to_owned())
+}
+
+#[tokio::test]
+async fn a_vmm_that_is_slow_to_exit_still_explains_an_error() {
+    let home = tempfile::tempdir().unwrap();
+    let walls = Walls::probe(SHELL.as_ref()).unwrap();
+    let process =
+        spawn(&walls, home.path(), &["--norc", "-c", "echo why; while :; do :; done"]).await;
+    let exchange = async {
+        while !process.console.tail().contains("why") {
+            tokio::task::yield_now().await;
+        }
+        Err::<(), _>(io::Error::from(io::ErrorKind::NotFound).into())
+    };
+    let error = process.within(std::time::Duration::MAX, exchange).await.unwrap_err();
+    process.kill().await;
+    assert!(error.console().is_some_and(|it| it.contains("why")), "{error:?}");
 }
 
 #[tokio::test]
