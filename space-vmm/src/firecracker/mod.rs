@@ -110,7 +110,11 @@ fn write_durably(path: &Path, content: &[u8]) -> io::Result<()> {
     let mut draft = tempfile::NamedTempFile::new_in(directory)?;
     draft.as_file().set_permissions(Permissions::from_mode(0o755))?;
     draft.write_all(content).and_then(|()| draft.as_file().sync_all())?;
+    // A child that another thread has forked has the file open for writing until its `exec`, and
+    // until then the file cannot be run. The lock lasts as long.
+    draft.as_file().lock()?;
     draft.into_temp_path().persist(path)?;
+    File::open(path)?.lock_shared()?;
     directory.ancestors().take(3).try_for_each(|directory| File::open(directory)?.sync_all())
 }
 

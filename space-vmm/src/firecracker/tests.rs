@@ -1,3 +1,5 @@
+use std::{os::unix::process::CommandExt, process::Command};
+
 use super::*;
 
 /// A program that does nothing but give that version.
@@ -5,14 +7,7 @@ fn program(directory: &Path, version: &str) -> PathBuf {
     let path = directory.join(version);
     // No descriptor for writing it may be open in this process, where another test may fork.
     let script = format!("printf '#!/bin/sh\\necho Firecracker v{version}' > $0; chmod +x $0");
-    assert!(
-        std::process::Command::new("sh")
-            .args(["-c", &script])
-            .arg(&path)
-            .status()
-            .unwrap()
-            .success()
-    );
+    assert!(Command::new("sh").args(["-c", &script]).arg(&path).status().unwrap().success());
     path
 }
 
@@ -27,6 +22,33 @@ fn new_vms_need_version_1_17() {
     for new in ["1.17.0-dev", "1.17.0", "2.0.0"] {
         assert_eq!(check(new).unwrap().to_string(), new);
     }
+}
+
+#[test]
+fn a_kept_build_runs_at_once_while_other_threads_start_programs() {
+    let directory = tempfile::tempdir().unwrap();
+    let original = program(directory.path(), "1.17.0");
+    let start_slowly = || {
+        let mut command = Command::new("true");
+        let dawdle = || {
+            std::thread::sleep(Duration::from_millis(100));
+            Ok(())
+        };
+        // SAFETY: a sleep is one system call, which is safe after a fork.
+        unsafe { command.pre_exec(dawdle) }.status().unwrap()
+    };
+    std::thread::scope(|scope| {
+        let keeper = scope.spawn(|| {
+            for round in 0..10 {
+                let kept = directory.path().join(round.to_string());
+                version(&copy_of(&kept, keep(&original, &kept).unwrap())).unwrap();
+            }
+        });
+        while !keeper.is_finished() {
+            let starters: Vec<_> = (0..32).map(|_| scope.spawn(start_slowly)).collect();
+            starters.into_iter().for_each(|it| assert!(it.join().unwrap().success()));
+        }
+    });
 }
 
 #[test]
