@@ -111,7 +111,7 @@ fn main() -> ExitCode {
 fn start() -> Result<()> {
     let Arguments { plan, role } = Arguments::parse();
     let can_mount = role.is_none() && plan.lab.is_none() && SmallDisk::prepare_process().is_ok();
-    play(plan, role, can_mount.then(|| SmallDisk::mount(4)).transpose()?)
+    play(plan, role, can_mount.then(|| SmallDisk::tmpfs(4)).transpose()?)
 }
 
 #[tokio::main]

@@ -127,8 +127,8 @@ pub trait Machine: fmt::Debug + Send + Sync {
         Ok(None)
     }
 
-    /// Whether the VM stops at a write for which the host has no room. If its guest would get an
-    /// error instead, the runtime pauses it on a full disk even while it is idle.
+    /// Whether the VM stops at a write for which the host has no room. If it would die instead, or
+    /// its guest get an error, the runtime pauses it on a full disk even while it is idle.
     fn can_wait_for_room(&self) -> bool {
         false
     }

@@ -187,7 +187,7 @@ fn stays_compact(home: &Path) {
 fn on_a_full_host(_: &Path) {
     let test = || {
         space_testbed::SmallDisk::prepare_process().unwrap();
-        let host = space_testbed::SmallDisk::mount(3).unwrap();
+        let host = space_testbed::SmallDisk::tmpfs(3).unwrap();
         let storage = Btrfs::create(&host.path().join("image"), Some(Size::gib(8))).unwrap();
         let directory = storage.path(&Volume::new(Shelf::Scratch, "files").unwrap());
         fs::create_dir(&directory).unwrap();

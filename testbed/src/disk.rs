@@ -1,6 +1,6 @@
 //! A small filesystem that a test may fill.
 
-use std::{ffi::CString, io, path::Path};
+use std::{ffi::CString, io, path::Path, process::Command};
 
 use rustix::{
     mount::{self, MountFlags, MountPropagationFlags, UnmountFlags},
@@ -8,7 +8,7 @@ use rustix::{
 };
 use tempfile::TempDir;
 
-/// A tmpfs, until this is dropped.
+/// A mounted filesystem, until this is dropped.
 #[derive(Debug)]
 pub struct SmallDisk(TempDir);
 
@@ -22,11 +22,25 @@ impl SmallDisk {
         Ok(mount::mount_change("/", private)?)
     }
 
-    /// It holds so many GiB.
-    pub fn mount(gib: u32) -> io::Result<Self> {
+    /// A tmpfs of so many GiB.
+    pub fn tmpfs(gib: u32) -> io::Result<Self> {
         let directory = tempfile::tempdir()?;
         let options = CString::new(format!("size={gib}G"))?;
         mount::mount("tmpfs", directory.path(), "tmpfs", MountFlags::empty(), &*options)?;
+        Ok(Self(directory))
+    }
+
+    /// An ext4 filesystem of so many GiB, on a loop device that goes with the mount.
+    pub fn ext4(gib: u32) -> io::Result<Self> {
+        let directory = tempfile::tempdir()?;
+        let image = tempfile::NamedTempFile::new()?;
+        image.as_file().set_len(u64::from(gib) << 30)?;
+        let script = r#"mkfs.ext4 -q -m 0 "$0" && mount -o loop "$0" "$1""#;
+        let mut mount = Command::new("sh");
+        let status = mount.args(["-c", script]).args([image.path(), directory.path()]).status()?;
+        if !status.success() {
+            return Err(io::Error::other(format!("cannot make an ext4 filesystem: {status}")));
+        }
         Ok(Self(directory))
     }
 

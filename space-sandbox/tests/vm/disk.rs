@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::MetadataExt, path::Path, sync::Arc, time::Duration};
 use rustix::fs::FallocateFlags;
 use space_sandbox::{
     ErrorKind::*,
-    EventKind, Reason, Result, Runtime, Sandbox, Size, State, Stdio, Timeline,
+    EventKind, Events, Reason, Result, Runtime, Sandbox, Size, State, Stdio, Timeline,
     backend::{Directory, Shelf, Storage},
 };
 use space_testbed::SmallDisk;
@@ -20,10 +20,6 @@ use crate::{
 struct Host(SmallDisk);
 
 impl Host {
-    fn new(gib: u32) -> Self {
-        Self(SmallDisk::mount(gib).unwrap())
-    }
-
     fn path(&self) -> &Path {
         self.0.path()
     }
@@ -68,6 +64,17 @@ macro_rules! until {
     };
 }
 
+/// Waits for the notice of a full disk, and fails if the VM dies instead.
+async fn is_paused_for_room(events: &mut Events, sandbox: &Sandbox) -> Result<()> {
+    let is_told = |kind| match kind {
+        EventKind::Notice { text, .. } if text.contains("disk is full") => Some(true),
+        EventKind::Changed { state: State::Failed, .. } => Some(false),
+        _ => None,
+    };
+    assert!(event(events, sandbox, is_told).await?, "{:?}", sandbox.inspect().await?.failure);
+    Ok(())
+}
+
 async fn writes_through_a_full_disk(host: &Host, runtime: Runtime) -> Result<()> {
     let mut events = runtime.events().await?;
     let writer = small(&runtime, Timeline::off()).await?;
@@ -88,11 +95,7 @@ async fn writes_through_a_full_disk(host: &Host, runtime: Runtime) -> Result<()>
         assert!(rounds < 8, "an idle guest is paused");
         rounds += 1;
         let ballast = host.fill();
-        let is_told = |kind| {
-            matches!(kind, EventKind::Notice { text, .. } if text.contains("disk is full"))
-                .then_some(())
-        };
-        event(&mut events, &writer, is_told).await?;
+        is_paused_for_room(&mut events, &writer).await?;
         let info = writer.inspect().await?;
         assert_eq!((info.state, info.pause_reason.unwrap().kind()), (State::Paused, StorageFull));
         assert_fails(sh(&writer, "true").await, StorageFull, "paused until there is room");
@@ -115,7 +118,7 @@ async fn writes_through_a_full_disk(host: &Host, runtime: Runtime) -> Result<()>
 #[also(InLab)]
 #[needs(Root)]
 async fn a_full_disk_beneath_a_loop_image_pauses_writers(_: Fixture) -> Result<()> {
-    let host = Host::new(2);
+    let host = Host(SmallDisk::tmpfs(2)?);
     let home = host.path().join("home");
     let runtime = builder(&home).open().await?;
     assert_eq!(runtime.storage().name, "btrfs");
@@ -126,17 +129,45 @@ async fn a_full_disk_beneath_a_loop_image_pauses_writers(_: Fixture) -> Result<(
 #[apply(vm_test!)]
 #[needs(Root)]
 async fn qemu_waits_at_a_write_to_a_full_disk(_: Fixture) -> Result<()> {
-    let host = Host::new(1);
+    let host = Host(SmallDisk::ext4(1)?);
     let home = host.path().join("home");
     let storage = Arc::new(Directory::open(&home.join("storage"))?);
     let runtime = builder(&home).storage(storage).open().await?;
     writes_through_a_full_disk(&host, runtime).await
 }
 
+/// On a tmpfs, a page of the guest's memory takes room in its file when it is first touched.
+#[apply(vm_test!)]
+#[needs(Root)]
+async fn a_guest_whose_memory_fills_a_tmpfs_is_paused(_: Fixture) -> Result<()> {
+    let host = Host(SmallDisk::tmpfs(2)?);
+    let home = host.path().join("home");
+    let storage = Arc::new(Directory::open(&home.join("storage"))?);
+    let runtime = builder(&home).storage(storage).open().await?;
+    let mut events = runtime.events().await?;
+    let create = runtime.sandboxes().create(small_root()).memory(Size::mib(256));
+    let sandbox = create.timeline(Timeline::off()).await?;
+    // Nothing is left for its journal to write, for which it would be paused anyway.
+    let fill = "cd /dev/shm; head -c 1048576 /dev/urandom > mib; sync; echo ready; read go
+        for n in $(seq 80); do cp mib $n; cmp mib $n || exit; done; echo whole";
+    let mut child = sandbox.shell(fill).stdin(Stdio::piped()).spawn().await?;
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    assert_eq!(lines.next_line().await?.unwrap(), "ready");
+    let ballast = tempfile::tempfile_in(host.path())?;
+    let length = host.free() - Size::mib(48).as_bytes();
+    rustix::fs::fallocate(&ballast, FallocateFlags::empty(), 0, length).unwrap();
+    child.stdin.as_mut().unwrap().write_all(b"\n").await?;
+    is_paused_for_room(&mut events, &sandbox).await?;
+    drop(ballast);
+    assert_eq!(lines.next_line().await?.unwrap(), "whole");
+    sandbox.remove().await?;
+    runtime.close().await
+}
+
 #[apply(vm_test!)]
 #[needs(Root, Time)]
 async fn history_gives_way_before_a_full_disk_and_room_goes_back(_: Fixture) -> Result<()> {
-    let host = Host::new(2);
+    let host = Host(SmallDisk::tmpfs(2)?);
     let home = host.path().join("home");
     let empty = host.free();
     let runtime = builder(&home).open().await?;

@@ -203,7 +203,10 @@ impl<D: Driver> Machine for Vm<D> {
     }
 
     fn can_wait_for_room(&self) -> bool {
-        self.running().driver.can_wait_for_room()
+        // On a tmpfs, even a read of a hole in the memory file takes room, or else ends in a SIGBUS.
+        let is_on_tmpfs =
+            || rustix::fs::statfs(&self.directory).is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC);
+        self.running().driver.can_wait_for_room() && !is_on_tmpfs()
     }
 
     async fn waits_for_room(&self) -> bool {
