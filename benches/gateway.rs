@@ -62,7 +62,7 @@ pub(crate) async fn run(bench: &Bench, size: Size) -> Result<()> {
     in_a_guest(bench, size.as_bytes() / 4).await
 }
 
-/// TLS is opened, a secret swapped, the response masked and each request logged.
+/// TLS is intercepted, a secret swapped, the response masked and each request logged.
 async fn alone(bench: &Bench, origin: &Origin, network: Network, bytes: u64) -> Result<()> {
     let gateway = Gateway::new(network, Default::default(), bench.home.join("logs")).await?;
     let subject = Subject {
@@ -139,8 +139,8 @@ async fn in_a_guest(bench: &Bench, bytes: u64) -> Result<()> {
     show("Raw transport", raw);
     for (name, scheme, rule) in [
         ("curl, plain HTTP", "http", Rule::host(HOST)),
-        ("curl, TLS that passes unopened", "https", Rule::host(HOST)),
-        ("curl, TLS that is opened", "https", Rule::host(HOST).read_only()),
+        ("curl, TLS that is passed through", "https", Rule::host(HOST)),
+        ("curl, TLS that is intercepted", "https", Rule::host(HOST).read_only()),
     ] {
         sandbox.set_policy(Policy::new().allow(rule)).await?;
         let mut curl = sandbox.command("curl");
