@@ -51,7 +51,9 @@ impl Cli {
 
     /// Has the sandbox `first` hold `size` in a file in its memory.
     fn load(&self, size: Size) -> Result<()> {
-        self.run("exec first -- mount -t tmpfs -o size=90% data /mnt")?;
+        // The image has no `mount`, and `/dev/shm` holds too little.
+        let mount = "__import__('ctypes').CDLL(None).mount(b'data',b'/mnt',b'tmpfs',0,b'size=90%')";
+        self.run(&format!("exec first -- python3 -c exit({mount})"))?;
         let write = format!(
             "open('/mnt/data','wb').writelines([__import__('os').urandom(2**20)]*{})",
             size.as_mib()
