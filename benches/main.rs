@@ -10,6 +10,7 @@ mod holder;
 mod images;
 mod lifecycle;
 mod loaded;
+mod moving;
 mod pause;
 mod peer;
 mod plot;
@@ -99,6 +100,7 @@ enum Part {
     Replay,
     Submit,
     Server,
+    Moving,
     Cluster,
 }
 
@@ -199,6 +201,7 @@ async fn main() -> Result<()> {
             (Part::Replay, _) => replay::run(&history, 4 * samples).await?,
             (Part::Submit, _) => submit::run(&bench).await?,
             (Part::Server, _) => server::run(&bench, Duration::from_secs(load.into())).await?,
+            (Part::Moving, _) => moving::run(&bench, &image).await?,
             (Part::Cluster, _) => cluster::run(&bench, &image).await?,
             (Part::Images, _) => images::run(&bench, &root).await?,
         }

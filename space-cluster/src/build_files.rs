@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use space_api::requests::{Build, Instruction};
 use space_core::{Error, ErrorKind, Name, Result, Storage, random};
-use space_store::{Draft, fleet::ClusterBucket};
+use space_store::{
+    Draft,
+    fleet::{ClusterBucket, LocalFiles},
+};
 
 /// The prefix of a path that refers to an upload in the bucket. The upload's name follows.
 const UPLOAD_PREFIX: &str = "in the bucket:";
@@ -21,7 +24,8 @@ pub(crate) async fn send(
         let directory = tempfile::tempdir_in(from.with_file_name(""))?;
         std::fs::hard_link(&from, directory.path().join(FILE))?;
         let name = format!("files-{:032x}", u128::from_ne_bytes(random()));
-        cluster_bucket.send((namespace, &name), directory.path(), &[], &|| Ok(())).await?;
+        let files = LocalFiles::describe(directory.path(), None).await?;
+        cluster_bucket.send((namespace, &name), &files, &[], &|| Ok(())).await?;
         *from = format!("{UPLOAD_PREFIX}{name}").into();
     }
     Ok(())
@@ -43,7 +47,7 @@ pub(crate) async fn receive(
         let gone = || Error::new(ErrorKind::NotFound, "the files of the build are gone");
         let upload = cluster_bucket.find(namespace, name).await?.ok_or_else(gone)?;
         let draft = Draft::create(storage).await?;
-        cluster_bucket.receive(namespace, &upload, &draft.path()).await?;
+        cluster_bucket.receive(namespace, &upload, &draft.path(), None).await?;
         *from = draft.path().join(FILE);
         drafts.push(draft);
     }

@@ -44,23 +44,21 @@ pub fn checksum(file: &File) -> io::Result<String> {
     Ok(format!("{:032x}", hash.finish_128()))
 }
 
+/// The offsets of the aligned blocks of `size` bytes in which two files of one filesystem may differ.
+/// Neither may have writes that are not on the disk yet, as its extents would not show those.
+pub(crate) fn unshared_blocks(one: &File, other: &File, size: u64) -> io::Result<BTreeSet<u64>> {
+    let (Ok(of_one), Ok(of_other)) = (extents::list(one), extents::list(other)) else {
+        return Ok(blocks(one, size)?.into_iter().chain(blocks(other, size)?).collect());
+    };
+    let parts = extents::unshared(&of_one, &of_other).into_iter();
+    let numbers = parts.flat_map(|part| part.start / size..part.end.div_ceil(size));
+    Ok(numbers.map(|block| block * size).collect())
+}
+
 /// Whether two files have the same content. What they share through reflinks is not read. This blocks.
 pub fn same_content(one: &File, other: &File) -> io::Result<bool> {
     const SIZE: u64 = 64 << 10;
-    let extents = |file| {
-        let listed = extents::list(file)?.into_iter();
-        io::Result::Ok(BTreeSet::from_iter(listed.map(|it| (it.offset, it.length, it.place))))
-    };
-    let suspects: BTreeSet<_> = match (extents(one), extents(other)) {
-        (Ok(one), Ok(other)) => {
-            let is_shared = |it: &&(_, _, u64)| it.2 != 0 && one.contains(it) && other.contains(it);
-            let own = one.union(&other).filter(|it| !is_shared(it));
-            let blocks = own.flat_map(|(at, length, _)| at / SIZE..(at + length).div_ceil(SIZE));
-            blocks.map(|block| block * SIZE).collect()
-        }
-        _ => blocks(one, SIZE)?.into_iter().chain(blocks(other, SIZE)?).collect(),
-    };
-    for offset in suspects {
+    for offset in unshared_blocks(one, other, SIZE)? {
         if read(one, offset, SIZE)? != read(other, offset, SIZE)? {
             return Ok(false);
         }

@@ -264,3 +264,26 @@ pub(crate) async fn another_cluster_starts_from_a_checkpoint_that_is_then_collec
     assert_counts_on(&copy, before).await?;
     sh(&rig.create("later").await?, "true").await.map(drop)
 }
+
+pub(crate) async fn a_move_sends_the_state_ahead(rig: Arc<Rig>) -> Result<()> {
+    const HELD: u64 = 48 << 20;
+    const SUMS: &str = "md5sum /dev/shm/held /root/held";
+    let sandbox = rig.create("loaded").await?;
+    sh(&sandbox, &format!("head -c {HELD} /dev/urandom > /dev/shm/held")).await?;
+    let before = sh(&sandbox, &format!("tail -c +2 /dev/shm/held > /root/held; {SUMS}")).await?;
+    sandbox.relocate().await?;
+    let uncached = format!("sync; echo 3 > /proc/sys/vm/drop_caches; {SUMS}");
+    assert_eq!(sh(&sandbox, &uncached).await?, before);
+
+    let log = rig.with(&node_of(&sandbox).await?, |node| node.service.log());
+    let id = sandbox.id().to_string();
+    let downloads = log.lines().filter(|line| line.contains("downloaded") && line.contains(&id));
+    let size = |line: &str| line.rsplit('=').next().unwrap().parse::<u64>().unwrap();
+    let sizes = Vec::from_iter(downloads.map(size));
+    // Only the last is downloaded while the sandbox stands still.
+    assert!(
+        matches!(sizes[..], [first, .., last] if first > 2 * HELD && last < HELD / 2),
+        "{sizes:?}"
+    );
+    Ok(())
+}

@@ -46,6 +46,7 @@ const API_SERVER: Need = Need { variable: "SPACE_TEST_KUBERNETES", reason: "need
 
 const QUICK: &[Case<Arc<Rig>>] = cases![
     features::members_know_each_other_and_share_their_keys,
+    features::a_move_sends_the_state_ahead,
     losses::a_drained_nodes_processes_go_on_elsewhere,
     outages::a_member_does_not_start_with_a_bucket_that_is_wrong,
 ];
@@ -97,7 +98,8 @@ impl Rig {
         for home in ["node-1", "node-2", "node-3"].map(|name| cluster.home(name)) {
             fs::create_dir(&home).and_then(|()| fs::write(home.join("config.toml"), &config))?;
         }
-        block_in_place(|| cluster.grow(2, 3, &["--memory-budget=768M", "--backend=qemu"])).unwrap();
+        let options = ["--memory-budget=768M", "--backend=qemu", "--log=info"];
+        block_in_place(|| cluster.grow(2, 3, &options)).unwrap();
         let key = cluster.admin_key(&cluster.controls[0]).unwrap();
         let connect = |n: usize| Runtime::connect(&cluster.controls[n].url).key(&*key);
         let clients = [connect(0).await?, connect(1).await?];

@@ -260,7 +260,10 @@ impl Router<'_> {
         let (record, location) = self.control.records.locate(self.caller, &request.sandbox).await?;
         self.ask_owner::<op::RelocateSandbox>(&request, false).await?;
         let from = Vec::from_iter(location.node.map(|(id, _)| id));
-        self.control.shared.db.place(record.id, &from, true).await
+        self.control.shared.db.place(record.id, &from, true).await?;
+        // Any call makes the new node take it over now. Otherwise it does at its next heartbeat.
+        let _ = self.ask_owner::<op::GetSandbox>(&request, false).await;
+        Ok(())
     }
 
     pub(super) async fn drain(&self, request: OnNode) -> Result<()> {

@@ -35,7 +35,7 @@ impl Node {
                 Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
                 Err(error) => {
                     tracing::warn!(%error, sandbox = document.id, "a sandbox is given back");
-                    db.release(document.id.parse()?, document.generation).await?;
+                    db.release(document.id.parse()?, document.generation, None).await?;
                 }
             }
         }

@@ -223,7 +223,7 @@ impl CheckpointStore for NodeCheckpoints {
             .pop()
             .ok_or_else(|| no_such_checkpoint(id))?;
         let draft = Draft::create(&self.volumes.storage).await?;
-        cluster_bucket.receive(namespace, &upload, &draft.path()).await?;
+        cluster_bucket.receive(namespace, &upload, &draft.path(), None).await?;
         let image = Images::volume(Manifest::read(&draft.path()).await?.spec.image)?;
         cache.keep(image.clone()).await;
         if let Some(upload) = cluster_bucket.search(namespace, &names::volume(&image)).await?.pop()

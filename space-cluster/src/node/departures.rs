@@ -53,8 +53,8 @@ impl Node {
         let release = async move {
             let lock = entry.lock().await;
             let released = async {
-                node.save_and_upload(&lock).await?;
-                node.release_ownership(&entry).await
+                let destination = node.save_and_upload(&lock).await?;
+                node.release_ownership(&entry, destination.as_deref()).await
             };
             let released = released.await;
             if released.is_err() && entry.check_present().is_ok() {
@@ -65,29 +65,35 @@ impl Node {
         self.engine.tasks.finish(release).await
     }
 
-    async fn save_and_upload(&self, lock: &OperationLock) -> Result<()> {
+    /// Returns the node that has been sent most of it.
+    async fn save_and_upload(&self, lock: &OperationLock) -> Result<Option<String>> {
         let entry = &lock.entry;
         let lifecycle = &self.engine.lifecycle;
+        let mut destination = None;
         if lifecycle.prepare_to_leave(lock).await? {
-            // Pre-copy: upload most data while the VM runs. If the bucket is down, the VM is never stopped.
+            // If the bucket is down, the VM is never stopped.
             self.upload_head(entry).await.or_else(ignore_not_found)?;
-            lifecycle.checkpoint_to_leave(lock).await?;
-            self.upload_head(entry).await?;
+            destination = self.precopy(lock).await?;
             lifecycle.suspend_to_leave(lock, "moved to another node").await?;
         }
         self.upload_head(entry).await.or_else(ignore_not_found)?;
         let handles = Vec::from_iter(entry.state().handles.clone());
-        self.engine.sandboxes.commit(entry, |record| record.migration.holds = handles).await
+        self.engine.sandboxes.commit(entry, |record| record.migration.holds = handles).await?;
+        Ok(destination)
     }
 
-    async fn release_ownership(&self, entry: &SandboxEntry) -> Result<()> {
+    async fn release_ownership(
+        &self,
+        entry: &SandboxEntry,
+        destination: Option<&str>,
+    ) -> Result<()> {
         // Ownership is unknown until the database confirms the release, so block writes until then.
         let _writing = entry.write_lock.lock().await;
         self.engine.lifecycle.mark_moved(entry);
         let generation = entry.state().generation;
         let _moving = loop {
             let moving = self.moving.lock().await;
-            match self.shared.db.release(entry.id, generation).await {
+            match self.shared.db.release(entry.id, generation, destination).await {
                 Err(_) if self.engine.tasks.check_open().is_ok() => drop(moving),
                 released => break released.map(|()| moving)?,
             }

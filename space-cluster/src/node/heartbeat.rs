@@ -24,6 +24,9 @@ impl Node {
         loops.every(heartbeat, "keeping up with the cluster", async |node| {
             node.sync_with_cluster().await
         });
+        loops.every(heartbeat, "looking for moves to this node", async |node| {
+            node.begin_prefetches().await
+        });
         loops.every(CLEANUP_INTERVAL, "tidying the node", async |node| {
             node.engine.tasks.while_open(node.tidy()).await
         });
@@ -124,6 +127,7 @@ impl Node {
             self.engine.sandboxes.all().iter().map(|it| it.id),
         );
         lock(&self.records.uploaded_heads).retain(|id, _| present.contains(id));
+        self.volumes.relatives.forget_old();
         let released = self.release_inactive().await;
         released
             .and(self.checkpoints.evict().await)

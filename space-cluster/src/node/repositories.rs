@@ -10,7 +10,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use space_core::{Error, ErrorKind, Name, Result, random};
 use space_engine::workspaces::{RepositoryStore, remove_directory};
 use space_git::{Commit, RefStore, Repository};
-use space_store::fleet::{Changes, Upload};
+use space_store::fleet::{Changes, LocalFiles, Upload};
 use tempfile::TempDir;
 
 use super::NodeState;
@@ -53,9 +53,10 @@ impl Repositories {
 
     async fn send_objects(&self, namespace: &Name, id: &Name, directory: &Path) -> Result<Upload> {
         let name = format!("git-{id}");
+        let files = LocalFiles::describe(directory, None).await?;
         self.shared
             .cluster_bucket
-            .send((namespace, &name), directory, &[], &|| self.state.check_lease())
+            .send((namespace, &name), &files, &[], &|| self.state.check_lease())
             .await
     }
 
@@ -85,7 +86,7 @@ impl Stored {
             self.store
                 .shared
                 .cluster_bucket
-                .receive(&self.namespace, &parcel, bundle.path())
+                .receive(&self.namespace, &parcel, bundle.path(), None)
                 .await?;
             mirror.absorb(bundle.path())
         };

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use space_core::{ErrorKind, Name, Result, Storage, Volume};
+use space_core::{Error, ErrorKind, Name, Result, Storage, Volume};
 use space_engine::{tasks::KeyedLock, volumes::RemoteVolumes};
-use space_store::Draft;
+use space_store::{Draft, fleet::LocalFiles};
 
-use super::NodeState;
+use super::{NodeState, relatives::Relatives};
 use crate::{names, shared::Shared};
 
 #[derive(Debug)]
@@ -15,6 +15,7 @@ pub(super) struct BucketVolumes {
     pub(super) shared: Arc<Shared>,
     pub(super) state: Arc<NodeState>,
     pub(super) storage: Arc<dyn Storage>,
+    pub(super) relatives: Relatives,
     downloading: KeyedLock<Volume>,
     uploading: KeyedLock<(Name, String)>,
 }
@@ -29,6 +30,7 @@ impl BucketVolumes {
             shared,
             state,
             storage,
+            relatives: Relatives::default(),
             downloading: KeyedLock::default(),
             uploading: KeyedLock::default(),
         }
@@ -50,12 +52,18 @@ impl BucketVolumes {
             return Ok(());
         }
         let draft = Draft::create(&self.storage).await?;
-        let received = self.shared.cluster_bucket.receive(namespace, upload, &draft.path()).await;
-        match draft.publish_if(received, volume).await {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-            published => {
-                published.map_err(|error| error.during(format!("cannot download {volume}")))
+        let relative = self.relatives.of(volume);
+        let relative = relative.as_deref().map(|files| (files, &*self.storage));
+        let download =
+            self.shared.cluster_bucket.receive(namespace, upload, &draft.path(), relative).await;
+        match draft.publish_if(download, volume).await {
+            Ok(download) => {
+                tracing::info!(%namespace, %volume, download.received, "downloaded");
+                self.relatives.note(volume, download.files.moved_to(self.storage.path(volume)));
+                Ok(())
             }
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+            Err(error) => Err(error.during(format!("cannot download {volume}"))),
         }
     }
 
@@ -72,11 +80,14 @@ impl BucketVolumes {
         if cluster_bucket.find(namespace, name).await?.is_some() {
             return Ok(());
         }
+        let failed = |error: Error| error.during(format!("cannot upload {name}"));
         let directory = self.storage.path(volume);
-        let upload = cluster_bucket
-            .send((namespace, name), &directory, bases, &|| self.state.check_lease())
-            .await;
-        let upload = upload.map_err(|error| error.during(format!("cannot upload {name}")))?;
+        let files =
+            LocalFiles::describe(&directory, self.relatives.of(volume)).await.map_err(failed)?;
+        let permit = || self.state.check_lease();
+        let upload =
+            cluster_bucket.send((namespace, name), &files, bases, &permit).await.map_err(failed)?;
+        self.relatives.note(volume, files);
         tracing::info!(%namespace, name, upload.sent, "uploaded");
         cluster_bucket.keep(&upload).await
     }

@@ -7,7 +7,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
-    fs::{self, File},
+    fs::File,
     os::unix::fs::FileExt,
     path::Path,
     sync::Arc,
@@ -18,9 +18,13 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use space_core::{Digest, Error, ErrorKind, Name, Result, blocking};
 
-use super::{Key, token};
+use super::{
+    Key,
+    local::{LocalFiles, Relative, Unfinished},
+    token,
+};
 use crate::{
-    Images, Postgres,
+    Postgres,
     postgres::{change, sql},
     sparse,
     transfer::{Bucket, Layout, MAX_INDEX, TransferStore, damaged, encode_index},
@@ -52,6 +56,15 @@ pub struct Upload {
     pub sent: u64,
 }
 
+/// A parcel that has been written into a directory.
+#[derive(Debug)]
+pub struct Download {
+    /// What is there now.
+    pub files: LocalFiles,
+    /// The number of bytes in the packs that were needed, before compression.
+    pub received: u64,
+}
+
 #[derive(Default, Serialize, Deserialize)]
 struct Index {
     files: BTreeMap<Name, Layout>,
@@ -62,20 +75,17 @@ struct Index {
 /// Every place that a chunk has in the files, and its length.
 type Places = HashMap<Digest, (Vec<(Arc<File>, u64)>, u64)>;
 
-impl Index {
-    /// Also gives the chunks in the order of the files.
-    fn places(&self, open: impl Fn(&Name) -> Result<File>) -> Result<(Places, Vec<Digest>)> {
-        let mut places = Places::new();
-        let mut order = Vec::new();
-        for (name, layout) in &self.files {
-            let file = Arc::new(open(name)?);
-            for (offset, length, digest) in layout.chunks() {
-                let first = || (order.push(digest), (Vec::new(), length)).1;
-                places.entry(digest).or_insert_with(first).0.push((file.clone(), offset));
-            }
+/// Also gives the chunks in the order of the files.
+fn places<'a>(files: impl IntoIterator<Item = (Arc<File>, &'a Layout)>) -> (Places, Vec<Digest>) {
+    let mut places = Places::new();
+    let mut order = Vec::new();
+    for (file, layout) in files {
+        for (offset, length, digest) in layout.chunks() {
+            let first = || (order.push(digest), (Vec::new(), length)).1;
+            places.entry(digest).or_insert_with(first).0.push((file.clone(), offset));
         }
-        Ok((places, order))
     }
+    (places, order)
 }
 
 impl ClusterBucket {
@@ -96,17 +106,17 @@ impl ClusterBucket {
         self.bucket.list(&format!("{namespace}/parcels/{name}")).await.map_err(away)
     }
 
-    /// Uploads the files in `directory`, skipping chunks that the parcels in `bases` have. `permit` is
+    /// Uploads `files`, skipping chunks that the parcels in `bases` have. `permit` is
     /// called before each object is uploaded, and can abort the upload.
     pub async fn send(
         &self,
         (namespace, name): (&Name, &str),
-        directory: &Path,
+        files: &LocalFiles,
         bases: &[String],
         permit: &(dyn Fn() -> Result<()> + Sync),
     ) -> Result<Upload> {
         let id = format!("{namespace}/parcels/{name}/{}", token());
-        let sent = self.fill((namespace, name), &id, directory, bases, permit).await;
+        let sent = self.fill((namespace, name), &id, files, bases, permit).await;
         let upload = Upload { id, sent: *sent.as_ref().unwrap_or(&0) };
         if sent.is_err() {
             self.discard(&upload).await;
@@ -118,15 +128,14 @@ impl ClusterBucket {
         &self,
         (namespace, name): (&Name, &str),
         id: &str,
-        directory: &Path,
+        files: &LocalFiles,
         bases: &[String],
         permit: &(dyn Fn() -> Result<()> + Sync),
     ) -> Result<u64> {
-        let path = directory.to_owned();
-        let mut index =
-            Index { files: blocking(move || describe(&path)).await?, ..Index::default() };
-        let (places, order) =
-            index.places(|name| Ok(File::open(directory.join(name.as_str()))?))?;
+        let layouts = files.layouts().map(|(name, layout)| (name.clone(), layout.clone()));
+        let mut index = Index { files: layouts.collect(), ..Index::default() };
+        let opened = files.layouts().map(|(name, layout)| Ok((files.open(name)?.into(), layout)));
+        let (places, order) = places(opened.collect::<Result<Vec<_>>>()?);
         let mut offered = self.reusable(namespace, bases, &places).await?;
         let begin = "WITH kept AS (UPDATE space.objects SET users = users + 1 WHERE users > 0 AND key IN
                 (SELECT key FROM space.objects WHERE key = ANY ($5) ORDER BY key FOR UPDATE) RETURNING key)
@@ -225,13 +234,21 @@ impl ClusterBucket {
         let _ = change!(self.db, discard, &upload.id).await;
     }
 
-    /// Writes the files of the parcel `id` into `directory`.
-    pub async fn receive(&self, namespace: &Name, id: &str, directory: &Path) -> Result<()> {
+    /// Writes the files of the parcel `id` into `directory`. What `relative` has in the same place is
+    /// not downloaded.
+    pub async fn receive(
+        &self,
+        namespace: &Name,
+        id: &str,
+        directory: &Path,
+        relative: Option<Relative<'_>>,
+    ) -> Result<Download> {
         let index = self.index(namespace, id).await?;
-        let (mut places, _) = index.places(|name| {
-            let file = File::create_new(directory.join(name.as_str()))?;
-            Ok(file.set_len(index.files[name].length).map(|()| file)?)
-        })?;
+        let mut files = Vec::new();
+        for file in &index.files {
+            files.push(Unfinished::create(directory, file, relative).await?);
+        }
+        let (mut places, _) = places(files.iter().map(|it| (it.file.clone(), &it.missing)));
         let mut packs = Vec::new();
         for (key, chunks) in index.packs {
             let chunks = Vec::from_iter(chunks.into_iter().map(|it| (places.remove(&it.0), it.1)));
@@ -258,8 +275,12 @@ impl ClusterBucket {
             })
             .await
         };
+        let received = packs.iter().flat_map(|(_, chunks)| chunks).map(|(_, length)| length).sum();
         let writes = Vec::from_iter(packs.into_iter().map(write));
-        stream::iter(writes).buffer_unordered(CONCURRENCY).try_collect().await
+        let written: Result<()> =
+            stream::iter(writes).buffer_unordered(CONCURRENCY).try_collect().await;
+        written?;
+        Ok(Download { files: LocalFiles::written(directory, index.files)?, received })
     }
 
     /// Garbage-collects what has been unreferenced for `grace`. Returns the number of objects deleted.
@@ -346,16 +367,6 @@ impl ClusterBucket {
         })
         .await
     }
-}
-
-/// This blocks.
-fn describe(directory: &Path) -> Result<BTreeMap<Name, Layout>> {
-    let describe = |entry: std::io::Result<fs::DirEntry>| {
-        let entry = entry?;
-        let layout = Layout::of(&File::open(entry.path())?, entry.file_name() != Images::FILE)?;
-        Ok((entry.file_name().to_string_lossy().parse()?, layout))
-    };
-    fs::read_dir(directory)?.map(describe).collect()
 }
 
 fn upload_aborted() -> Error {

@@ -7,16 +7,19 @@
 mod audit;
 mod bucket;
 mod checkpoints;
+mod local;
 mod mark;
 mod nodes;
 mod placement;
+mod prefetches;
 mod refs;
 mod sandboxes;
 mod sessions;
 
 pub use audit::AuditLine;
-pub use bucket::{ClusterBucket, Upload};
+pub use bucket::{ClusterBucket, Download, Upload};
 pub use checkpoints::CheckpointRow;
+pub use local::{LocalFiles, Relative};
 pub use nodes::{Heartbeat, NodeRow};
 pub use placement::{PlacementRequest, PlacementRound};
 pub use refs::Changes;

@@ -93,6 +93,42 @@ fn rank(
 }
 
 impl Postgres {
+    /// The nodes that seem to have room for `request`, best first.
+    async fn candidates(&self, request: &PlacementRequest) -> Result<Vec<NodeRow>> {
+        let list = "SELECT id, name, url, isolation, memory, used, draining, expires > now(),
+                (SELECT count(*) FROM unnest($1) AS liked WHERE liked = ANY (has)) FROM space.nodes";
+        let row = |(a, b, c, d, e, f, g, h, likes)| Some((node((a, b, c, d, e, f, g, h))?, likes));
+        let nodes = sql!(self, list, &request.likes).await?.into_iter().filter_map(row);
+        let nodes = nodes.filter(|(node, _)| self.required.check(node).is_ok()).collect();
+        rank(request, nodes, || f64::from(random::<1>()[0]) / 255.0)
+    }
+
+    /// What a sandbox needs, and whether that includes a VM, if it is on `node`.
+    async fn needs_of(
+        &self,
+        id: SandboxId,
+        node: Option<&str>,
+    ) -> Result<Option<(PlacementRequest, bool)>> {
+        let find = "SELECT memory, needs, last_node, mentions, has_vm FROM space.sandboxes
+            WHERE id = $1 AND node IS NOT DISTINCT FROM $2";
+        type Row = (i64, Option<String>, Option<String>, Vec<String>, bool);
+        let found: Option<Row> = sql!(self, find, id.to_string(), node).await?.pop();
+        Ok(found.map(|(memory, needs, near, likes, has_vm)| {
+            let memory = memory.cast_unsigned();
+            let needs = needs.and_then(|needs| serde_json::from_str(&needs).ok());
+            (PlacementRequest { memory, needs, near, likes, avoid: Vec::new() }, has_vm)
+        }))
+    }
+
+    /// The node that a sandbox of this node would go to now, if any could run it. No room is reserved.
+    pub async fn destination(&self, id: SandboxId) -> Result<Option<String>> {
+        let Some((request, _)) = self.needs_of(id, self.writer.as_deref()).await? else {
+            return Ok(None);
+        };
+        let request = PlacementRequest { avoid: Vec::from_iter(self.writer.clone()), ..request };
+        Ok(self.candidates(&request).await?.into_iter().next().map(|node| node.id))
+    }
+
     /// Counts `request` against the best node that has room, and gives that node. If there is a
     /// `sandbox`, and no node has it, it is that node's from now on.
     pub async fn choose(
@@ -100,11 +136,6 @@ impl Postgres {
         request: &PlacementRequest,
         sandbox: Option<SandboxId>,
     ) -> Result<NodeRow> {
-        let list = "SELECT id, name, url, isolation, memory, used, draining, expires > now(),
-                (SELECT count(*) FROM unnest($1) AS liked WHERE liked = ANY (has)) FROM space.nodes";
-        let row = |(a, b, c, d, e, f, g, h, likes)| Some((node((a, b, c, d, e, f, g, h))?, likes));
-        let nodes = sql!(self, list, &request.likes).await?.into_iter().filter_map(row);
-        let nodes = nodes.filter(|(node, _)| self.required.check(node).is_ok()).collect();
         // The rows count too, as a node's own forks and wakes are not in `used` until it renews.
         // Bump the generation far ahead, to fence delayed writes from an earlier placement on the same node.
         let take = "WITH taken AS (UPDATE space.nodes SET used = greatest(used, sum) + $2
@@ -116,7 +147,7 @@ impl Postgres {
             SELECT id FROM taken";
         let memory = Size::bytes(request.memory);
         let id = sandbox.map(|id| id.to_string());
-        for node in rank(request, nodes, || f64::from(random::<1>()[0]) / 255.0)? {
+        for node in self.candidates(request).await? {
             let taken: Vec<(String,)> = sql!(self, take, &node.id, signed(memory), &id).await?;
             if !taken.is_empty() {
                 return Ok(node);
@@ -136,19 +167,8 @@ impl Postgres {
     /// Assigns an unplaced sandbox to a node not in `avoid`. If it needs no VM, or a caller `asked` for it,
     /// it may go to a node that cannot run it, so that it can still be modified.
     pub async fn place(&self, id: SandboxId, avoid: &[String], asked: bool) -> Result<()> {
-        let find = "SELECT memory, needs, last_node, mentions, has_vm FROM space.sandboxes
-            WHERE id = $1 AND node IS NULL";
-        type Row = (i64, Option<String>, Option<String>, Vec<String>, bool);
-        let found: Option<Row> = sql!(self, find, id.to_string()).await?.pop();
-        let Some((memory, needs, near, likes, has_vm)) = found else { return Ok(()) };
-        let needs = needs.and_then(|needs| serde_json::from_str(&needs).ok());
-        let request = PlacementRequest {
-            memory: memory.cast_unsigned(),
-            needs,
-            near,
-            likes,
-            avoid: avoid.into(),
-        };
+        let Some((request, has_vm)) = self.needs_of(id, None).await? else { return Ok(()) };
+        let request = PlacementRequest { avoid: avoid.into(), ..request };
         match self.choose(&request, Some(id)).await {
             Err(error) if is_refusal(&error) && avoid.is_empty() && (asked || !has_vm) => self
                 .choose(&PlacementRequest { memory: 0, needs: None, ..request }, Some(id))

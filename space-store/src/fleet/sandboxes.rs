@@ -155,10 +155,17 @@ impl Postgres {
         change!(self, remove, &self.writer, id.to_string()).await.map(drop)
     }
 
-    /// Unassigns a sandbox from this node, unless its generation is now above `generation`.
-    pub async fn release(&self, id: SandboxId, generation: u64) -> Result<()> {
-        let release = "UPDATE space.sandboxes SET node = NULL WHERE node = $1 AND id = $2 AND generation <= $3";
-        change!(self, release, &self.writer, id.to_string(), generation.cast_signed())
+    /// Unassigns a sandbox from this node, unless its generation is now above `generation`. Placement
+    /// then prefers `destination`, which has most of its state.
+    pub async fn release(
+        &self,
+        id: SandboxId,
+        generation: u64,
+        destination: Option<&str>,
+    ) -> Result<()> {
+        let release = "UPDATE space.sandboxes SET node = NULL, last_node = coalesce($4, last_node)
+            WHERE node = $1 AND id = $2 AND generation <= $3";
+        change!(self, release, &self.writer, id.to_string(), generation.cast_signed(), destination)
             .await
             .map(drop)
     }

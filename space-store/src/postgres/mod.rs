@@ -12,7 +12,8 @@ use sqlx::{
 use crate::sqlite::stale;
 
 /// The format of a database is the number of these that it has had.
-const MIGRATIONS: [&str; 2] = [include_str!("1-state.sql"), include_str!("2-cluster.sql")];
+const MIGRATIONS: [&str; 3] =
+    [include_str!("1-state.sql"), include_str!("2-cluster.sql"), include_str!("3-prefetches.sql")];
 /// How long a call waits for a connection, and then for its answer.
 const TIMEOUTS: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(30)];
 const CONNECTIONS: u32 = 8;
@@ -265,6 +266,9 @@ mod tests {
     #[test]
     fn the_migrations_are_frozen() {
         let digest = |text| Digest::from_bytes(Sha256::digest(text).into()).hex()[..16].to_owned();
-        assert_eq!(super::MIGRATIONS.map(digest), ["bc2b7c04d8c521b1", "182e933fa3e0ec66"]);
+        assert_eq!(
+            super::MIGRATIONS.map(digest),
+            ["bc2b7c04d8c521b1", "182e933fa3e0ec66", "c482360d2492d1be"]
+        );
     }
 }

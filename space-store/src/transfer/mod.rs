@@ -70,6 +70,43 @@ impl Layout {
         Ok(Self { length: file.metadata()?.len(), chunk, chunks })
     }
 
+    /// The layout of `file`, given that this is the layout of `relative`. What they share through
+    /// reflinks is not read. This blocks.
+    #[cfg(feature = "postgres")]
+    pub(crate) fn of_relative(&self, relative: &File, file: &File) -> Result<Self> {
+        let Self { chunk, mut chunks, .. } = self.clone();
+        let length = file.metadata()?.len();
+        let mut suspects = sparse::unshared_blocks(relative, file, chunk)?;
+        // The chunk in which the shorter one ends has another length in the longer.
+        suspects.insert(length.min(self.length) / chunk * chunk);
+        for offset in suspects {
+            match sparse::read(file, offset, chunk)? {
+                Some(data) => chunks.insert(offset, digest(&data)),
+                None => chunks.remove(&offset),
+            };
+        }
+        Ok(Self { length, chunk, chunks })
+    }
+
+    /// Clears each chunk of `file`, which has this layout, that is not the same in `wanted`. Returns
+    /// the layout of the chunks that are left to write. This blocks.
+    #[cfg(feature = "postgres")]
+    pub(crate) fn prepare_for(&self, wanted: &Self, file: &File) -> Result<Self> {
+        use rustix::fs::{FallocateFlags, fallocate};
+
+        let is_common = |offset: &u64| {
+            self.chunk == wanted.chunk && self.chunks.get(offset) == wanted.chunks.get(offset)
+        };
+        for offset in self.chunks.keys().filter(|offset| !is_common(offset)) {
+            let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            fallocate(file, hole, *offset, self.chunk).map_err(std::io::Error::from)?;
+        }
+        file.set_len(wanted.length)?;
+        let mut missing = wanted.clone();
+        missing.chunks.retain(|offset, _| !is_common(offset));
+        Ok(missing)
+    }
+
     /// Whether `file` has this content. This blocks.
     pub fn describes(&self, file: &File) -> Result<bool> {
         Ok(Self::cut(file, self.chunk)? == *self)

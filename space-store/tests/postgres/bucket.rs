@@ -10,7 +10,7 @@ use std::{
 use space_core::{CheckpointId, Document, Error, ErrorKind::*, Name, Result, StateStore};
 use space_store::{
     Postgres,
-    fleet::{CheckpointRow, ClusterBucket, SandboxRow, Upload},
+    fleet::{CheckpointRow, ClusterBucket, LocalFiles, SandboxRow, Upload},
     transfer::Bucket,
 };
 use tempfile::{TempDir, tempdir};
@@ -58,9 +58,8 @@ impl Rig {
     }
 
     async fn send(&self, namespace: &str, name: &str, bases: &[String]) -> Result<Upload> {
-        self.cluster_bucket
-            .send((&namespace.parse()?, name), self.files.path(), bases, &|| Ok(()))
-            .await
+        let files = LocalFiles::describe(self.files.path(), None).await?;
+        self.cluster_bucket.send((&namespace.parse()?, name), &files, bases, &|| Ok(())).await
     }
 
     async fn keep(&self, namespace: &str, name: &str, bases: &[String]) -> Result<Upload> {
@@ -71,7 +70,7 @@ impl Rig {
     /// Whether the parcel has what its files have now.
     async fn matches(&self, namespace: &str, id: &str) -> Result<bool> {
         let copy = tempdir()?;
-        self.cluster_bucket.receive(&namespace.parse()?, id, copy.path()).await?;
+        self.cluster_bucket.receive(&namespace.parse()?, id, copy.path(), None).await?;
         let sum = |directory: &TempDir, name| {
             let file = fs::File::open(directory.path().join(name)).unwrap();
             (file.metadata().unwrap().len(), space_store::checksum(&file).unwrap())
@@ -167,13 +166,13 @@ pub(crate) async fn only_what_nothing_needs_is_collected(url: String) -> Result<
     rig.db.remove(template).await?;
 
     // An upload that fails half way leaves nothing either.
+    let local = LocalFiles::describe(rig.files.path(), None).await?;
     let count = std::sync::atomic::AtomicU32::new(0);
     let permit = || match count.fetch_add(1, std::sync::atomic::Ordering::Relaxed) {
         ..3 => Ok(()),
         _ => Err(Error::new(Unavailable, "no lease")),
     };
-    let failed =
-        rig.cluster_bucket.send((&Name::default(), "failed"), rig.files.path(), &[], &permit).await;
+    let failed = rig.cluster_bucket.send((&Name::default(), "failed"), &local, &[], &permit).await;
     assert_fails(failed, Unavailable, "no lease");
     assert_eq!((rig.megabytes(), collect().await?, files(rig.bucket.path())), (40, 0, vec![]));
     Ok(())
@@ -225,7 +224,7 @@ pub(crate) async fn a_bucket_of_format_1_is_read(url: String) -> Result<()> {
         ClusterBucket::new(node(&url, "one", 8).await?, Bucket::open(sample, &[].into())?, key());
     let shop = "shop".parse()?;
     cluster_bucket
-        .receive(&shop, &cluster_bucket.search(&shop, "kept").await?[0], received.path())
+        .receive(&shop, &cluster_bucket.search(&shop, "kept").await?[0], received.path(), None)
         .await?;
     assert!(fs::read(received.path().join("memory"))? == [&vec![0; 1 << 20], MARKER].concat());
     Ok(())

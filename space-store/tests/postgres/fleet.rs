@@ -4,8 +4,8 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use futures::future::join_all;
 use space_core::{
-    Document, ErrorKind::*, IsolationInfo, IsolationLevel, Name, Note, NoteStore, Resources,
-    Result, SandboxId, Size, StateStore,
+    CheckpointId, Document, ErrorKind::*, IsolationInfo, IsolationLevel, Name, Note, NoteStore,
+    Resources, Result, SandboxId, Size, StateStore,
 };
 use space_store::{
     Postgres,
@@ -110,7 +110,7 @@ pub(crate) async fn a_node_writes_only_its_own_and_only_under_its_lease(url: Str
     let one = node(&url, "one", 4).await?;
     one.place(sandbox(1).id, &["two".into()], false).await?;
     assert_fails(write(&one, 5).await, Unavailable, "no longer on this node");
-    one.release(sandbox(1).id, 5).await?;
+    one.release(sandbox(1).id, 5, None).await?;
     write(&one, one.records(false).await?[0].generation + 1).await?;
     let other = Key::new(&[b'x'; 32])?;
     assert_fails(one.found(&other).await, PermissionDenied, "not the key");
@@ -224,5 +224,37 @@ pub(crate) async fn masks_stay_while_their_line_has_anything(url: String) -> Res
     db.sweep_masks().await?;
     let left = StateStore::list(&db, "masks").await?;
     assert_eq!(Vec::from_iter(left.into_iter().map(|it| it.id)), lines[..4]);
+    Ok(())
+}
+
+pub(crate) async fn a_sandbox_goes_to_the_node_that_was_sent_its_state(url: String) -> Result<()> {
+    let one = node(&url, "one", 8).await?;
+    let id = sandbox(1).id;
+    add(&one, &sandbox(1)).await?;
+    assert_eq!(one.destination(id).await?, None);
+    let two = node(&url, "two", 4).await?;
+    assert_eq!(one.destination(id).await?.as_deref(), Some("two"));
+
+    let [first, second] = [1, 2].map(|n| CheckpointId::from_bytes([n; 16]));
+    one.ask_to_prefetch("two", id, first).await?;
+    assert_eq!(one.begin_prefetches().await?, []);
+    assert_eq!(two.begin_prefetches().await?, [first]);
+    assert_eq!(two.begin_prefetches().await?, []);
+    // The late end of an earlier download does not pass for that of the next.
+    one.ask_to_prefetch("two", id, second).await?;
+    two.end_prefetch(first).await?;
+    assert!(one.is_prefetching(second).await?);
+    assert_eq!(two.begin_prefetches().await?, [second]);
+
+    // Nobody waits for a node that is lost.
+    lapse(&url, "two").await;
+    one.expire(one.now().await?).await?;
+    assert!(!one.is_prefetching(second).await?);
+
+    node(&url, "two", 4).await?;
+    node(&url, "emptier", 8).await?;
+    one.release(id, 1, Some("two")).await?;
+    one.place(id, &[], false).await?;
+    assert_eq!(places(&one).await?, "two");
     Ok(())
 }

@@ -4,6 +4,7 @@
 mod bucket;
 mod fleet;
 mod managed;
+mod relatives;
 
 use std::sync::{Arc, OnceLock};
 
@@ -22,10 +23,12 @@ const OWN: &[Case<String>] = cases![
     a_note_of_the_largest_size_is_stored_and_found,
     fleet::a_node_writes_only_its_own_and_only_under_its_lease,
     fleet::a_lost_nodes_sandboxes_go_where_there_is_room,
+    fleet::a_sandbox_goes_to_the_node_that_was_sent_its_state,
     fleet::masks_stay_while_their_line_has_anything,
     fleet::names_and_quotas_hold_across_nodes,
     fleet::every_member_sees_the_same_changes_in_order,
     managed::a_role_needs_only_its_schema,
+    managed::a_cluster_of_format_2_keeps_its_sandboxes_and_its_roles,
     managed::the_hosts_authorities_are_trusted_and_no_other,
     managed::pooling_by_transaction_works_or_is_refused_at_once,
     bucket::files_travel_encrypted_and_only_what_changed,
@@ -33,6 +36,8 @@ const OWN: &[Case<String>] = cases![
     bucket::a_mark_of_format_1_tells_its_bucket_from_another,
     bucket::only_what_nothing_needs_is_collected,
     bucket::one_of_two_moves_of_a_ref_wins,
+    relatives::only_changes_are_downloaded_to_a_directory,
+    relatives::only_changes_are_downloaded_to_btrfs,
 ];
 
 async fn execute(url: &str, statement: &str) {

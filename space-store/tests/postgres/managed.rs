@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use space_core::{Document, ErrorKind::*, Result, StateStore};
+use space_core::{CheckpointId, Document, ErrorKind::*, Result, StateStore};
 use space_store::Postgres;
 use space_testbed::PgBouncer;
 
@@ -34,6 +34,33 @@ pub(crate) async fn a_role_needs_only_its_schema(url: String) -> Result<()> {
         GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA space TO writer";
     execute(&url, grant).await;
     stores(&as_role("writer"), "two").await
+}
+
+pub(crate) async fn a_cluster_of_format_2_keeps_its_sandboxes_and_its_roles(
+    url: String,
+) -> Result<()> {
+    let id = fleet::sandbox(1).id;
+    let released = [
+        "CREATE SCHEMA space; CREATE TABLE space.migrations AS SELECT generate_series(1::bigint, 2) AS format;",
+        include_str!("../../src/postgres/1-state.sql"),
+        include_str!("../../src/postgres/2-cluster.sql"),
+        r#"CREATE ROLE "Old-writer" LOGIN; GRANT USAGE ON SCHEMA space TO "Old-writer";
+        GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA space TO "Old-writer";"#,
+        &format!(
+            "INSERT INTO space.sandboxes VALUES ('{id}', NULL, NULL, true, 0, 1, 'kept', 'default', NULL,
+                NULL, true, 'suspended', false, 1, 1, 1, NULL, NULL, '{{}}')"
+        ),
+    ];
+    execute(&url, &released.concat()).await;
+    Postgres::connect(&url).await?;
+
+    let writer = fleet::node(&url.replace("//space@", "//Old-writer@"), "one", 1).await?;
+    writer.place(id, &[], true).await?;
+    assert_eq!(writer.records(false).await?[0].body, "kept");
+    let checkpoint = CheckpointId::from_bytes([1; 16]);
+    writer.ask_to_prefetch("one", id, checkpoint).await?;
+    assert_eq!(writer.begin_prefetches().await?, [checkpoint]);
+    writer.end_prefetch(checkpoint).await
 }
 
 /// The host's authorities are named by the environment, so the test runs itself again with one.
