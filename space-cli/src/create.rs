@@ -56,17 +56,8 @@ macro_rules! choose {
 
 impl Create {
     /// Gives `create` all options but those of the checkout.
-    pub(crate) fn configure(
-        self,
-        runtime: &Runtime,
-        create: CreateSandbox,
-        durable: bool,
-    ) -> Result<CreateSandbox> {
-        let timeline = if durable && runtime.storage().reflinks {
-            Timeline::default()
-        } else {
-            Timeline::off()
-        };
+    pub(crate) fn configure(self, create: CreateSandbox, durable: bool) -> Result<CreateSandbox> {
+        let timeline = if durable { Timeline::default() } else { Timeline::off() };
         let mut create = choose!(
             size!(create.durable(durable), self.sizes),
             self.choices,
@@ -96,7 +87,7 @@ impl Create {
         output: &Output,
     ) -> Result<()> {
         let checkout = self.checkout.clone();
-        let create = self.configure(runtime, create, true)?;
+        let create = self.configure(create, true)?;
         let workspace = checkout.workspace(runtime).await?;
         let sandbox = checkout.create(runtime, create, workspace.as_deref()).await?;
         let info = sandbox.inspect().await?;

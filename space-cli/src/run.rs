@@ -22,8 +22,7 @@ pub(crate) async fn run(
     let is_named = options.name.is_some();
     let detach = exec.detach;
     let checkout = options.checkout.clone();
-    let mut create =
-        options.configure(runtime, runtime.sandboxes().create(source), is_named || detach)?;
+    let mut create = options.configure(runtime.sandboxes().create(source), is_named || detach)?;
     // The runtime then makes the branch, even if this process is killed.
     let owns_workspace = checkout.is_directory() && !is_named && !detach;
     if owns_workspace {

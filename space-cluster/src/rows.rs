@@ -22,10 +22,7 @@ use space_store::{
     fleet::{Location, SandboxFilter, SandboxRow},
 };
 
-use crate::{
-    names,
-    shared::{Shared, timeline_without_reflinks},
-};
+use crate::{names, shared::Shared};
 
 /// A sandbox's state, as far as that follows from its record.
 fn state_of(record: &Record) -> State {
@@ -120,11 +117,7 @@ impl AllRecords {
     pub(crate) fn describe(&self, record: &Record, location: Location) -> SandboxInfo {
         let has_lost_node = location.url.is_none() && record.vm.is_some();
         let state = if has_lost_node { State::Starting } else { state_of(record) };
-        let default_timeline = match record.migration.has_reflinks {
-            true => Default::default(),
-            false => timeline_without_reflinks(),
-        };
-        let info = self.access.describe(record, state, default_timeline);
+        let info = self.access.describe(record, state);
         SandboxInfoFields { node: location.node.map(|(_, name)| name), ..info }.build()
     }
 

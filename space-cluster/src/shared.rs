@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use space_api::{
     Completion, Pending,
-    types::{NodeInfo, NodeInfoFields, Timeline, bucket_parts},
+    types::{NodeInfo, NodeInfoFields, bucket_parts},
 };
 use space_core::{Error, ErrorKind, Name, Result, audit::Decision, blocking, uninterrupted};
 use space_store::{
@@ -14,12 +14,6 @@ use space_store::{
 };
 
 use crate::settings::Cluster;
-
-/// Without reflinks each checkpoint is a whole copy. A few are worth that, as they are all that is
-/// left of a sandbox when its node is lost.
-pub(crate) fn timeline_without_reflinks() -> Timeline {
-    Timeline::off().every(Duration::from_secs(600))
-}
 
 /// Runs an operation, including its preparation. It keeps running if the caller drops the future,
 /// unless `completion` is `Abort`.

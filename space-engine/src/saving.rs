@@ -16,10 +16,8 @@ use crate::{
     vm::Vms,
 };
 
-/// How many undo checkpoints, and how many crash checkpoints, are kept on storage with reflinks.
+/// How many undo checkpoints, and how many crash checkpoints, are kept.
 const SAFETY_COPIES: usize = 16;
-/// The limits on storage without reflinks, where each checkpoint is a full copy.
-const WHOLE_SAFETY_COPIES: [(Reason, usize); 2] = [(Reason::Undo, 2), (Reason::Crash, 4)];
 
 /// What kind of checkpoint to take.
 pub(crate) struct SaveRequest {
@@ -56,7 +54,11 @@ impl Saver {
         let saved = match entry.instance() {
             Some(instance) => {
                 instance.check_alive()?;
-                self.checkpoints.capture(&instance, entry.id, &record.spec, reason, memory).await?
+                let relatives = self.checkpoints.relatives(&record);
+                let spec = &record.spec;
+                self.checkpoints
+                    .capture(&instance, entry.id, spec, reason, memory, relatives)
+                    .await?
             }
             None => self.checkpoints.copy_head(&record, reason, memory).await?,
         };
@@ -134,12 +136,14 @@ impl Saver {
         let Some(vm) = &record.vm else { return Ok(None) };
         let checkpoint = new_checkpoint(record.id, &record.spec, &vm.backend, reason, false);
         let draft = self.vms.volumes.draft().await?;
-        let salvaged = self.vms.salvage_disk(vm, record.spec.resources, &draft.path()).await;
+        let previous = self.checkpoints.relatives(record).disk();
+        let salvaged =
+            self.vms.salvage_disk(vm, record.spec.resources, &draft.path(), previous).await;
         if !matches!(salvaged, Ok(true)) {
             draft.discard().await;
             return salvaged.map(|_| None);
         }
-        Ok(Some(self.publish(record, Unpublished { draft, checkpoint }, label).await?.0))
+        Ok(Some(self.publish(record, Unpublished::new(draft, checkpoint), label).await?.0))
     }
 
     /// Removes the automatic checkpoints of a sandbox that its timeline no longer needs.
@@ -159,16 +163,13 @@ impl Saver {
     fn unneeded(&self, entry: &SandboxEntry, history: Vec<CheckpointKey>) -> Vec<CheckpointId> {
         let mut state = entry.state();
         state.activity.thinned = now();
-        let timeline = state.record.timeline(self.sandboxes.default_timeline);
-        let is_chosen = state.record.options.timeline.is_some();
+        let timeline = state.record.timeline();
         // Keep the last checkpoint with memory from before a crash: the recovery report refers to it.
         let recovery = state.record.recovery.as_ref().filter(|it| since(it.time) <= timeline.reach);
         let promised = recovery.and_then(|it| it.memory);
         drop(state);
 
-        // A full disk can make reflinks look unsupported, turning the default timeline off. Keep history.
-        let has_history = history.iter().any(|key| key.reason == Reason::Timeline);
-        let is_unwanted = is_off(timeline) && (is_chosen || !has_history);
+        let is_unwanted = is_off(timeline);
         let automatic =
             history.into_iter().filter(|it| it.reason != Reason::Asked && Some(it.id) != promised);
         let (safety, series): (Vec<_>, Vec<_>) =
@@ -176,22 +177,19 @@ impl Saver {
         let points: Vec<_> = series.iter().map(|key| (key.created, key.memory)).collect();
         let stays = retention::thin(&points, now(), timeline.reach);
         let thinned = series.iter().zip(stays).filter(|(_, stays)| !stays || is_unwanted);
-        thinned.map(|(key, _)| key.id).chain(self.surplus(&safety, timeline)).collect()
+        thinned.map(|(key, _)| key.id).chain(surplus(&safety, timeline)).collect()
     }
+}
 
-    /// The checkpoints from before rewinds and crashes that are too many or too old.
-    fn surplus(&self, safety: &[CheckpointKey], timeline: Timeline) -> Vec<CheckpointId> {
-        let has_reflinks = self.vms.volumes.storage.info().reflinks;
-        let mut surplus = Vec::new();
-        for (reason, whole_copies) in WHOLE_SAFETY_COPIES {
-            let most = if has_reflinks { SAFETY_COPIES } else { whole_copies };
-            let newest_first = safety.iter().rev().filter(|key| key.reason == reason);
-            for (newer, key) in newest_first.enumerate() {
-                surplus.extend(
-                    (newer >= most || since(key.created) > timeline.reach).then_some(key.id),
-                );
-            }
+/// The checkpoints from before rewinds and crashes that are too many or too old.
+fn surplus(safety: &[CheckpointKey], timeline: Timeline) -> Vec<CheckpointId> {
+    let mut surplus = Vec::new();
+    for reason in [Reason::Undo, Reason::Crash] {
+        let newest_first = safety.iter().rev().filter(|key| key.reason == reason);
+        for (newer, key) in newest_first.enumerate() {
+            let is_surplus = newer >= SAFETY_COPIES || since(key.created) > timeline.reach;
+            surplus.extend(is_surplus.then_some(key.id));
         }
-        surplus
     }
+    surplus
 }

@@ -19,6 +19,7 @@ mod extents;
 #[cfg(feature = "postgres")]
 pub mod fleet;
 mod image;
+mod layers;
 #[cfg(feature = "btrfs")]
 mod loop_image;
 mod mkfs;
@@ -38,12 +39,13 @@ pub use btrfs::Btrfs;
 pub use directory::Directory;
 pub use draft::Draft;
 pub use image::{CacheUser, Config, Image, Images};
+pub use layers::LayeredDisk;
 pub use mkfs::make_disk;
 #[cfg(feature = "postgres")]
 pub use postgres::Postgres;
 pub use seal::Key;
 use space_core::{Context, Error, ErrorKind, Result, Room, Size, Storage};
-pub use sparse::{checksum, data_within, same_content};
+pub use sparse::{checksum, data_within};
 pub use sqlite::Sqlite;
 
 /// Opens the storage that `home` has. A new home gets Btrfs if it lies on Btrfs or if the host has

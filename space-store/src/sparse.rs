@@ -55,17 +55,6 @@ pub(crate) fn unshared_blocks(one: &File, other: &File, size: u64) -> io::Result
     Ok(numbers.map(|block| block * size).collect())
 }
 
-/// Whether two files have the same content. What they share through reflinks is not read. This blocks.
-pub fn same_content(one: &File, other: &File) -> io::Result<bool> {
-    const SIZE: u64 = 64 << 10;
-    for offset in unshared_blocks(one, other, SIZE)? {
-        if read(one, offset, SIZE)? != read(other, offset, SIZE)? {
-            return Ok(false);
-        }
-    }
-    Ok(one.metadata()?.len() == other.metadata()?.len())
-}
-
 /// The parts of `range` that are not holes. This blocks, and moves the file's position.
 pub fn data_within(file: &File, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
     let mut parts = Vec::new();

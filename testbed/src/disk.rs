@@ -35,7 +35,7 @@ impl SmallDisk {
         let directory = tempfile::tempdir()?;
         let image = tempfile::NamedTempFile::new()?;
         image.as_file().set_len(u64::from(gib) << 30)?;
-        let script = r#"mkfs.ext4 -q -m 0 "$0" && mount -o loop "$0" "$1""#;
+        let script = r#"mke2fs -t ext4 -q -m 0 "$0" && mount -o loop "$0" "$1""#;
         let mut mount = Command::new("sh");
         let status = mount.args(["-c", script]).args([image.path(), directory.path()]).status()?;
         if !status.success() {

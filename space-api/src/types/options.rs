@@ -71,8 +71,8 @@ options! {
 /// The checkpoints that a sandbox takes by itself, when something in it has changed.
 ///
 /// They are thinned as they age: all stay for 15 minutes, one in 5 minutes for 2 hours, one in 30
-/// minutes for a day, and then one in 6 hours. A durable sandbox on a storage with reflinks has the
-/// default timeline, and any other has none.
+/// minutes for a day, and then one in 6 hours. A durable sandbox has the default timeline, and an
+/// ephemeral one has none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]

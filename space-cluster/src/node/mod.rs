@@ -32,13 +32,7 @@ use self::{
     state::{NodeAudit, NodeState},
     volumes::BucketVolumes,
 };
-use crate::{
-    feed::Feed,
-    identity,
-    rows::AllRecords,
-    settings::Cluster,
-    shared::{Shared, timeline_without_reflinks},
-};
+use crate::{feed::Feed, identity, rows::AllRecords, settings::Cluster, shared::Shared};
 
 const DATABASE_CONNECTIONS: u32 = 3;
 
@@ -117,7 +111,6 @@ impl Joining {
             shared.clone(),
             foundation.quotas.clone(),
             checkpoints.clone(),
-            settings.storage.info().reflinks,
         ));
         let extensions = Extensions {
             records: records.clone(),
@@ -138,7 +131,6 @@ impl Joining {
             host_name: Some(state.name.clone()),
             only_key: Some(identity::password(&shared)),
             move_key: Some(shared.key.clone()),
-            timeline_without_reflinks: timeline_without_reflinks(),
         };
         let node = Arc::new(Node {
             engine: Engine::open_extended(

@@ -26,7 +26,6 @@ pub(super) struct NodeRecords {
     shared: Arc<Shared>,
     quotas: Arc<Quotas>,
     checkpoints: Arc<NodeCheckpoints>,
-    has_reflinks: bool,
     /// The last head of each sandbox that is known to be in the bucket.
     pub(super) uploaded_heads: Mutex<HashMap<SandboxId, Saved>>,
     /// The sandboxes whose last write has failed, and may yet have changed their row.
@@ -40,13 +39,11 @@ impl NodeRecords {
         shared: Arc<Shared>,
         quotas: Arc<Quotas>,
         checkpoints: Arc<NodeCheckpoints>,
-        has_reflinks: bool,
     ) -> Self {
         Self {
             shared,
             quotas,
             checkpoints,
-            has_reflinks,
             uploaded_heads: Mutex::default(),
             unconfirmed_writes: Mutex::default(),
             stale: Mutex::default(),
@@ -121,7 +118,6 @@ impl RecordStore for NodeRecords {
             record.migration.fallback.get_or_insert((before, spec).into());
         }
         self.seal_secrets(record, entry.gate.bound());
-        record.migration.has_reflinks = self.has_reflinks;
         let written = self.put_row(&row(record, generation)?, Writing::Change).await;
         if written.is_ok() {
             lock(&self.unconfirmed_writes).remove(&entry.id);

@@ -18,7 +18,7 @@ pub(crate) use roster::check_bounds;
 use serde::{Deserialize, Serialize};
 use space_api::{
     Caller,
-    types::{Grant, GrantFields, SandboxInfoFields, State, Timeline},
+    types::{Grant, GrantFields, SandboxInfoFields, State},
 };
 use space_core::{
     Document, Error, ErrorKind, GrantId, Name, Permissions, Result, SandboxId, lock, now, random,
@@ -226,8 +226,8 @@ impl Access {
     }
 
     /// Describes a sandbox by its record, on a host that gives durable sandboxes this timeline.
-    pub fn describe(&self, record: &Record, state: State, default: Timeline) -> SandboxInfoFields {
-        let mut info = record.describe(state, default);
+    pub fn describe(&self, record: &Record, state: State) -> SandboxInfoFields {
+        let mut info = record.describe(state);
         let roster = lock(&self.roster);
         info.grants.iter_mut().for_each(|grant| grant.revoked = roster.is_revoked(grant));
         info

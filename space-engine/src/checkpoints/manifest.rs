@@ -12,14 +12,15 @@ use space_core::{Error, ErrorKind, Name, Result, Shelf, Storage, Volume, blockin
 use space_net::{Authority, SentSecrets};
 use space_store::Draft;
 
-use crate::{record::Spec, stored, vm::DISK};
+use super::Relatives;
+use crate::{record::Spec, stored, vm::is_part_of_disk};
 
 /// The name of the manifest's file.
 pub const MANIFEST: &str = "manifest.json";
 /// In format 1, the memory of the built-in backends is all in one file.
 const FORMAT: u64 = 2;
 /// Files up to this size always get a checksum. Larger ones get one only in checkpoints on storage
-/// without reflinks, where saving them reads every byte anyway.
+/// without reflinks, where each is read as it is saved anyway.
 const CHECKSUM_LIMIT: u64 = 1 << 20;
 
 /// Describes a checkpoint or a booted template.
@@ -73,8 +74,16 @@ impl Manifest {
 
     /// Reads the manifest in a volume's directory.
     pub async fn read(directory: &Path) -> Result<Self> {
-        let path = directory.join(MANIFEST);
-        blocking(move || stored::read(&path, FORMAT)).await.map_err(missing(MANIFEST))
+        let directory = directory.to_owned();
+        blocking(move || Self::read_blocking(&directory)).await
+    }
+
+    pub(super) fn read_blocking(directory: &Path) -> Result<Self> {
+        stored::read(&directory.join(MANIFEST), FORMAT).map_err(missing(MANIFEST))
+    }
+
+    pub(super) fn checksum_of(&self, name: &Name) -> Option<String> {
+        self.files.get(name)?.checksum.clone()
     }
 
     /// Lists the files of `draft`, writes itself there, and publishes that as `volume`.
@@ -83,6 +92,7 @@ impl Manifest {
         storage: &dyn Storage,
         draft: Draft,
         volume: &Volume,
+        relatives: Relatives,
     ) -> Result<Self> {
         let directory = draft.path();
         // Skip large files of booted templates: verifying them on every create would be too slow.
@@ -90,9 +100,14 @@ impl Manifest {
         let describe = move || {
             for entry in fs::read_dir(&directory)? {
                 let entry = entry?;
-                let content =
-                    Content::of(&entry.path(), |length| checksums_all || length <= CHECKSUM_LIMIT)?;
-                self.files.insert(entry.file_name().to_string_lossy().parse()?, content);
+                let name = entry.file_name().to_string_lossy().parse()?;
+                // A disk is right even if a layer has been damaged, as the new layer makes up for that.
+                let may_be_known = checksums_all && !is_part_of_disk(&name);
+                let known = may_be_known.then(|| relatives.checksum(&directory, &name)).flatten();
+                let is_wanted = |length| checksums_all || length <= CHECKSUM_LIMIT;
+                let found =
+                    Content::of(&entry.path(), |length| known.is_none() && is_wanted(length))?;
+                self.files.insert(name, Content { checksum: known.or(found.checksum), ..found });
             }
             fs::write(directory.join(MANIFEST), stored::encode_as(&self, FORMAT)?)?;
             Ok(self)
@@ -108,7 +123,7 @@ impl Manifest {
 
     /// The files that hold its disk, and its `memory` too.
     pub(crate) fn file_names(&self, memory: bool) -> impl Iterator<Item = &Name> {
-        self.files.keys().filter(move |name| memory || name.as_str() == DISK)
+        self.files.keys().filter(move |name| memory || is_part_of_disk(name))
     }
 
     /// Checks those files against their lengths and checksums.

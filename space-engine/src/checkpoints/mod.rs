@@ -3,6 +3,7 @@
 mod catalog;
 mod directory;
 mod manifest;
+mod relatives;
 pub(crate) mod retention;
 mod store;
 
@@ -16,6 +17,7 @@ use std::{
 pub use catalog::{Catalog, CheckpointKey, Pin, no_such_checkpoint};
 pub(crate) use directory::{CheckpointDirectory, Chosen};
 pub use manifest::{MANIFEST, Manifest};
+pub(crate) use relatives::Relatives;
 use space_api::types::{Checkpoint, CheckpointFields, Reason};
 use space_core::{
     CheckpointId, Error, ErrorKind, IsolationInfo, Name, Result, SandboxId, Volume, now, random,
@@ -61,6 +63,13 @@ pub(crate) fn new_checkpoint(
 pub(crate) struct Unpublished {
     pub(crate) draft: Draft,
     pub(crate) checkpoint: CheckpointFields,
+    relatives: Relatives,
+}
+
+impl Unpublished {
+    pub(crate) fn new(draft: Draft, checkpoint: CheckpointFields) -> Self {
+        Self { draft, checkpoint, relatives: Relatives::default() }
+    }
 }
 
 #[derive(Debug)]
@@ -81,14 +90,16 @@ impl Checkpoints {
         spec: &Spec,
         reason: Reason,
         memory: bool,
+        relatives: Relatives,
     ) -> Result<Unpublished> {
         let draft = self.volumes.draft().await?;
         let memory = memory && instance.backend.memory_checkpoints;
         let purpose = if memory { Purpose::Checkpoint } else { Purpose::Disk };
-        match instance.capture(&draft.path(), purpose).await {
+        match instance.capture(&draft.path(), purpose, relatives.disk()).await {
             Ok(pause) => {
                 let checkpoint = new_checkpoint(sandbox, spec, &instance.backend, reason, memory);
-                Ok(Unpublished { draft, checkpoint: CheckpointFields { pause, ..checkpoint } })
+                let checkpoint = CheckpointFields { pause, ..checkpoint };
+                Ok(Unpublished { draft, checkpoint, relatives })
             }
             Err(error) => {
                 draft.discard().await;
@@ -109,25 +120,30 @@ impl Checkpoints {
         manifest.verify(&directory, memory).await?;
         let draft = self.volumes.draft().await?;
         for name in manifest.file_names(memory) {
-            if let Err(error) = self.clone_file(&directory, &draft.path(), name).await {
+            if let Err(error) = self.share_file(&directory, &draft.path(), name).await {
                 draft.discard().await;
                 return Err(error);
             }
         }
         let isolation = manifest.checkpoint.isolation();
         let checkpoint = new_checkpoint(record.id, &record.spec, isolation, reason, memory);
-        Ok(Unpublished { draft, checkpoint })
+        Ok(Unpublished { draft, checkpoint, relatives: self.relatives(record) })
     }
 
-    async fn clone_file(&self, from: &Path, to: &Path, name: &Name) -> Result<()> {
-        let file = File::open(from.join(name.as_str()))?;
-        self.volumes.storage.clone_file(&file, &to.join(name.as_str())).await
+    /// Gives the draft `to` a file of a published volume. Neither ever changes it.
+    async fn share_file(&self, from: &Path, to: &Path, name: &Name) -> Result<()> {
+        let storage = &self.volumes.storage;
+        let [from, to] = [from, to].map(|directory| directory.join(name.as_str()));
+        if !storage.info().reflinks && std::fs::hard_link(&from, &to).is_ok() {
+            return Ok(());
+        }
+        storage.clone_file(&File::open(from)?, &to).await
     }
 
     /// Makes a checkpoint durable, and lists it.
     pub(crate) async fn publish(
         &self,
-        Unpublished { draft, checkpoint }: Unpublished,
+        Unpublished { draft, checkpoint, relatives }: Unpublished,
         namespace: &Name,
         spec: &Spec,
     ) -> Result<(Pin, Checkpoint)> {
@@ -135,7 +151,8 @@ impl Checkpoints {
         let key = CheckpointKey::of(&checkpoint);
         let mut manifest = Manifest::new(checkpoint.clone(), namespace.clone(), spec.clone());
         manifest.sent = self.masks.for_manifest(spec.lineage_of(key.sandbox)).await?;
-        let manifest = manifest.publish(&*self.volumes.storage, draft, &key.volume()?).await?;
+        let storage = &*self.volumes.storage;
+        let manifest = manifest.publish(storage, draft, &key.volume()?, relatives).await?;
         let pin = self.catalog.insert(key, manifest.into());
         self.store.announce(&pin).await?;
         Ok((pin, checkpoint))
@@ -149,10 +166,11 @@ impl Checkpoints {
         volume: &Volume,
     ) -> Result<()> {
         let Subject { namespace, sandbox, .. } = instance.gate.subject().clone();
-        let Unpublished { draft, checkpoint } =
-            self.capture(instance, sandbox, spec, Reason::Asked, true).await?;
+        let Unpublished { draft, checkpoint, relatives } = self
+            .capture(instance, sandbox, spec, Reason::Asked, true, Relatives::default())
+            .await?;
         let manifest = Manifest::new(checkpoint.build(), namespace, spec.clone());
-        manifest.publish(&*self.volumes.storage, draft, volume).await.map(drop)
+        manifest.publish(&*self.volumes.storage, draft, volume, relatives).await.map(drop)
     }
 
     /// The directory of a checkpoint's files, which are downloaded if need be.

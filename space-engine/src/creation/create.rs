@@ -288,7 +288,7 @@ impl Creator {
         self.checkpoints.masks.of_namespace(&job.namespace).inherit(&sent).await?;
         Ok(self
             .checkpoints
-            .publish(Unpublished { draft, checkpoint }, &job.namespace, &spec)
+            .publish(Unpublished::new(draft, checkpoint), &job.namespace, &spec)
             .await?
             .0)
     }

@@ -18,7 +18,7 @@ use super::{Creator, NewSandbox};
 use crate::{
     access::Handover,
     capacity::{Deadline, Reservation},
-    checkpoints::Pin,
+    checkpoints::{Checkpoints, Pin},
     network::InitialRights,
     record::{Record, Spec},
     sandboxes::{OperationLock, SandboxEntry},
@@ -140,7 +140,7 @@ impl Creator {
             if let Some(instance) = original.instance().filter(|_| !is_durable(caller, request)) {
                 instance.check_alive()?;
                 let draft = draft.insert(self.checkpoints.volumes.draft().await?);
-                return capture_for_forks(&lock, &instance, draft).await;
+                return capture_for_forks(&self.checkpoints, &lock, &instance, draft).await;
             }
             let (pin, _) = self.saver.checkpoint(&lock, SaveRequest::new(Reason::Fork)).await?;
             self.fork_checkpoint(&lock, pin).await
@@ -161,12 +161,13 @@ impl Creator {
 }
 
 async fn capture_for_forks(
+    checkpoints: &Checkpoints,
     lock: &OperationLock,
     instance: &Instance,
     draft: &Draft,
 ) -> Result<StartingPoint> {
-    instance.capture(&draft.path(), Purpose::Fork).await?;
     let record = lock.entry.record();
+    instance.capture(&draft.path(), Purpose::Fork, checkpoints.relatives(&record).disk()).await?;
     let origin = match instance.backend.memory_checkpoints {
         true => Origin::Memory(draft.path(), instance.backend.clone().into()),
         false => Origin::Disk(draft.path()),

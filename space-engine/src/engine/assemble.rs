@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use space_api::types::Timeline;
 use space_core::Result;
 
 use super::{Engine, Extensions, Settings};
@@ -50,11 +49,8 @@ pub(super) fn assemble(
     let Settings { home, isolation, storage, network, budgets, .. } = settings;
     let questions = &network.questions;
 
-    let has_reflinks = storage.info().reflinks;
-    let default_timeline =
-        if has_reflinks { Timeline::default() } else { extensions.timeline_without_reflinks };
     let sandboxes = Sandboxes::new(part!(sandboxes::Parts {
-        access, catalog, questions, tasks, default_timeline;
+        access, catalog, questions, tasks;
         store: extensions.records, host_name: extensions.host_name, home_lock: settings.home_lock
     }));
     let sources = Sources {

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use space_api::types::Timeline;
 use space_core::StateStore;
 use space_store::Key;
 
@@ -42,8 +41,6 @@ pub struct Extensions {
     pub only_key: Option<space_core::Secret>,
     /// The fallback key for encrypting transfers, used if the home has no `move.key`.
     pub move_key: Option<Key>,
-    /// The default timeline on a storage where each checkpoint is a whole copy.
-    pub timeline_without_reflinks: Timeline,
 }
 
 /// Takes the default of every method.
@@ -72,7 +69,6 @@ impl Extensions {
             host_name: None,
             only_key: None,
             move_key: None,
-            timeline_without_reflinks: Timeline::off(),
         }
     }
 }

@@ -1,12 +1,13 @@
 //! Brings a sandbox back after its VM has died, and tells its next caller.
 
-use std::{fs::File, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use space_api::{
     Caller,
     types::{Reason, RecoverFrom, RecoveryFields, event},
 };
 use space_core::{Name, Result, blocking, now, since};
+use space_store::LayeredDisk;
 
 use super::Lifecycle;
 use crate::{
@@ -34,9 +35,10 @@ fn is_in_crash_loop(entry: &SandboxEntry) -> bool {
 impl Lifecycle {
     /// Whether the head has this same disk, so that going back to its memory loses no file.
     async fn head_has_disk(&self, record: &Record, disk: &Pin) -> Result<bool> {
-        let head = File::open(self.checkpoints.open_head(record).await?.0.join(DISK))?;
-        let disk = File::open(self.checkpoints.files_of(disk).await?.join(DISK))?;
-        Ok(blocking(move || space_store::same_content(&head, &disk)).await?)
+        let head = self.checkpoints.open_head(record).await?.0.join(DISK);
+        let disk = self.checkpoints.files_of(disk).await?.join(DISK);
+        blocking(move || Ok(LayeredDisk::open(&head)?.is_same_as(&LayeredDisk::open(&disk)?)?))
+            .await
     }
 
     /// Recovers from a VM crash: checkpoints the dead VM's disk, and chooses the head to restart from.

@@ -180,9 +180,6 @@ pub struct Migration {
     pub secrets: Option<String>,
     /// How many handles each session had when an ephemeral sandbox left its host.
     pub holds: Vec<(u64, usize)>,
-    /// Whether the storage of its last host has reflinks, which decides its default timeline.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub has_reflinks: bool,
 }
 
 impl Migration {
@@ -312,14 +309,14 @@ impl Record {
         self.recovery = Some(recovery);
     }
 
-    /// Its timeline, on a host that gives durable sandboxes this `default`.
-    pub(crate) fn timeline(&self, default: Timeline) -> Timeline {
-        let default = if self.durable { default } else { Timeline::off() };
+    /// The timeline that it was given, or else the default one if it is durable.
+    pub(crate) fn timeline(&self) -> Timeline {
+        let default = if self.durable { Timeline::default() } else { Timeline::off() };
         self.options.timeline.unwrap_or(default)
     }
 
     /// What follows from the record alone. It does not know which grants are revoked.
-    pub(crate) fn describe(&self, state: State, default_timeline: Timeline) -> SandboxInfoFields {
+    pub(crate) fn describe(&self, state: State) -> SandboxInfoFields {
         SandboxInfoFields {
             id: self.id,
             name: self.name.as_ref().map(Name::to_string),
@@ -332,7 +329,7 @@ impl Record {
             used: self.used,
             expires: self.expires,
             suspends: self.suspends,
-            timeline: self.timeline(default_timeline),
+            timeline: self.timeline(),
             idle: self.options.idle,
             recover_from: self.options.recover_from,
             origin: self.origin,

@@ -119,6 +119,8 @@ pub(crate) struct Activity {
     pub(crate) changed: SystemTime,
     pub(crate) memory_saved: SystemTime,
     pub(crate) disk_saved: SystemTime,
+    /// How long the last checkpoint of its timeline has taken.
+    pub(crate) timeline_cost: Duration,
     pub(crate) thinned: SystemTime,
     /// When background work on it last failed.
     pub(crate) failed: Option<SystemTime>,
@@ -166,6 +168,7 @@ impl SandboxEntry {
             changed: now,
             memory_saved: now,
             disk_saved: now,
+            timeline_cost: Duration::ZERO,
             thinned: now,
             failed: None,
             polled: now,

@@ -68,8 +68,7 @@ impl Sandboxes {
         let state = entry.state();
         let end_reason = state.instance().and_then(|it| it.end_reason());
         let machine = state.instance().filter(|_| end_reason.is_none()).map(|it| &it.machine);
-        let stored =
-            self.access.describe(&state.record, state.public_state(), self.default_timeline);
+        let stored = self.access.describe(&state.record, state.public_state());
         let info = SandboxInfoFields {
             used: state.activity.used,
             vmm_pid: machine.and_then(|it| it.pid()),
@@ -84,7 +83,7 @@ impl Sandboxes {
 
     /// Describes a sandbox that another host is about to start.
     pub(crate) fn describe_starting(&self, record: &Record) -> SandboxInfo {
-        self.access.describe(record, State::Starting, self.default_timeline).build()
+        self.access.describe(record, State::Starting).build()
     }
 
     /// Counts a new handle of the caller's session, and describes the sandbox for that.

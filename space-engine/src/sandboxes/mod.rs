@@ -16,7 +16,7 @@ pub(crate) use lookup::HostRecords;
 use space_api::{
     Caller,
     errors::no_such_sandbox,
-    types::{EventKind, Grant, Timeline, event},
+    types::{EventKind, Grant, event},
 };
 use space_core::{Error, ErrorKind, GrantId, Name, Result, lock};
 use space_net::Outcome;
@@ -41,7 +41,6 @@ pub(crate) struct Parts {
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) questions: Arc<Questions>,
     pub(crate) tasks: Arc<Tasks>,
-    pub(crate) default_timeline: Timeline,
     pub(crate) host_name: Option<String>,
     pub(crate) home_lock: HomeLock,
 }
@@ -55,7 +54,6 @@ pub struct Sandboxes {
     /// Told whenever a sandbox may have taken or freed some of the host's memory.
     pub(crate) usage_changed: watch::Sender<()>,
     /// The timeline of a durable sandbox that has not chosen one.
-    pub(crate) default_timeline: Timeline,
     pub(crate) store: Arc<dyn RecordStore>,
     access: Arc<Access>,
     catalog: Arc<Catalog>,
@@ -72,7 +70,6 @@ impl Sandboxes {
             registry: Mutex::default(),
             events: EventBus::default(),
             usage_changed: watch::Sender::default(),
-            default_timeline: parts.default_timeline,
             store: parts.store,
             access: parts.access,
             catalog: parts.catalog,

@@ -228,7 +228,7 @@ impl Builder<'_> {
             guest.make_workdir(&spec.settings).await?;
             step.perform(job, &guest, &spec.settings, content).await?;
             let draft = templates.vms.volumes.draft().await?;
-            let saved = vm.capture(&draft.path(), Purpose::Disk).await;
+            let saved = vm.capture(&draft.path(), Purpose::Disk, None).await;
             draft.publish_if(saved, &volume).await?;
         }
         self.record.disk = Some(key);

@@ -17,7 +17,7 @@ use crate::{
     checkpoints::{MANIFEST, Pin, Unpublished, new_checkpoint},
     record::{Options, Spec},
     templates::Job,
-    vm::DISK,
+    vm::{DISK, is_part_of_disk},
 };
 
 const MAX_FILES: usize = 16;
@@ -40,7 +40,7 @@ fn is_valid_layout(files: &BTreeMap<Name, Layout>, resources: Resources) -> bool
         IMAGE => MAX_IMAGE.as_bytes(),
         DISK => resources.disk().as_bytes(),
         MANIFEST => 0,
-        _ if is_local(name) => 0,
+        _ if is_local(name) || is_part_of_disk(name) => 0,
         _ => resources.memory().as_bytes(),
     };
     files.len() <= MAX_FILES
@@ -149,7 +149,7 @@ impl Transfers {
         let checkpoint = new_checkpoint(id, &spec, backend, Reason::Move, memory);
         Ok(self
             .checkpoints
-            .publish(Unpublished { draft, checkpoint }, &job.namespace, &spec)
+            .publish(Unpublished::new(draft, checkpoint), &job.namespace, &spec)
             .await?
             .0)
     }

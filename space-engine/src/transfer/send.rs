@@ -15,7 +15,7 @@ use space_api::{
 };
 use space_core::{Name, Result, Save, Size, blocking};
 use space_store::{
-    Images,
+    Images, LayeredDisk,
     transfer::{ArchiveWriter, Layout, TransferIndex, TransferStore},
 };
 
@@ -25,6 +25,7 @@ use crate::{
     record::Spec,
     sandboxes::SandboxEntry,
     saving::SaveRequest,
+    vm::{DISK, is_part_of_disk},
 };
 
 impl Transfers {
@@ -76,8 +77,16 @@ impl Transfers {
         let to = Save::new(draft, &*volumes.storage);
         let is_compacted =
             pin.memory && self.checkpoints.vms.isolation.compact(&directory, to).await?;
+        // Lower layers have blocks that the guest has written over.
+        let path = directory.join(DISK);
+        let disk = blocking(move || LayeredDisk::open(&path)).await?;
+        let is_flattened = disk.has_layers();
+        if is_flattened {
+            disk.flatten(&draft.join(DISK), &*volumes.storage).await?;
+        }
         let stored = manifest
             .file_names(!is_compacted)
+            .filter(|name| !(is_flattened && is_part_of_disk(name)))
             .map(|name| (name.clone(), directory.join(name.as_str())));
         let mut paths = Vec::from_iter(stored.chain([(IMAGE.parse()?, image)]));
         for entry in std::fs::read_dir(draft)? {

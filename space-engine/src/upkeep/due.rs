@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use space_api::types::{Idle, Timeline};
+use space_api::types::Idle;
 use space_core::{now, since};
 
 use crate::{record::Desired, sandboxes::EntryState};
@@ -15,6 +15,12 @@ pub(super) const DORMANT_INTERVAL: Duration = Duration::from_secs(60);
 pub(super) const RETENTION_INTERVAL: Duration = Duration::from_secs(3600);
 /// How long background work waits after it has failed, as on a full disk.
 const RETRY: Duration = Duration::from_secs(30);
+
+/// How long a timeline that is paced waits after a checkpoint that has taken `cost`. Its checkpoints
+/// then take a twentieth of the time, unless that would put them over ten minutes apart.
+pub(super) fn rest_after(cost: Duration) -> Duration {
+    (20 * cost).min(Duration::from_secs(600))
+}
 
 /// What a sandbox with this policy should be after it has been `idle` so long.
 fn state_after(policy: &Idle, idle: Duration) -> Desired {
@@ -60,9 +66,9 @@ pub(super) fn may_retry(state: &EntryState) -> bool {
 }
 
 /// Whether its guest is to be asked what it has been doing.
-fn is_poll_due(state: &EntryState, default: Timeline) -> bool {
+fn is_poll_due(state: &EntryState) -> bool {
     let record = &state.record;
-    let timeline = record.timeline(default);
+    let timeline = record.timeline();
     let Idle { pause_after, suspend_after, remove_after, .. } = record.options.idle;
     let first_stage = [pause_after, suspend_after, remove_after].into_iter().flatten().min();
     let intervals = [
@@ -75,10 +81,10 @@ fn is_poll_due(state: &EntryState, default: Timeline) -> bool {
     state.instance().is_some() && intervals.into_iter().flatten().any(|interval| waited >= interval)
 }
 
-pub(super) fn needs_work(state: &EntryState, default: Timeline) -> bool {
+pub(super) fn needs_work(state: &EntryState) -> bool {
     may_retry(state)
         && (!state.is_settled()
-            || is_poll_due(state, default)
+            || is_poll_due(state)
             || state.instance().is_some_and(|it| it.end_reason().is_none() && it.is_trim_due())
             || idle_state(state).is_some()
             || since(state.activity.thinned) >= RETENTION_INTERVAL)

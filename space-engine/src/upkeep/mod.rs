@@ -142,8 +142,7 @@ impl Upkeep {
         if due::has_expired(&state) {
             return Some(Action::Remove);
         }
-        let needs_work =
-            !waits_for_room && due::needs_work(&state, self.sandboxes.default_timeline);
+        let needs_work = !waits_for_room && due::needs_work(&state);
         lock.filter(|_| needs_work).map(Action::Maintain)
     }
 
@@ -247,8 +246,14 @@ impl Upkeep {
 
     async fn extend_timeline(&self, lock: &OperationLock, instance: &Instance) -> Result<()> {
         let entry = &lock.entry;
-        let timeline = entry.state().record.timeline(self.sandboxes.default_timeline);
+        let timeline = entry.state().record.timeline();
         let activity = entry.state().activity;
+        // Without reflinks a checkpoint reads all that the disk has, however little has changed.
+        let is_paced = !self.checkpoints.volumes.storage.info().reflinks
+            && entry.state().record.options.timeline.is_none();
+        if is_paced && since(activity.disk_saved) < due::rest_after(activity.timeline_cost) {
+            return Ok(());
+        }
         // A call may have gone on for a tick after it was last seen.
         let is_due = |every: Option<Duration>, saved: SystemTime| {
             every.is_some_and(|every| since(saved) + TICK >= every)
@@ -260,6 +265,7 @@ impl Upkeep {
                 return Ok(());
             }
             entry.state().activity.disk_saved = now();
+            entry.state().activity.timeline_cost = Duration::ZERO;
             if !instance.is_paused() {
                 instance.sync().await?;
             }
@@ -269,6 +275,9 @@ impl Upkeep {
         }
         self.reclaimer.make_room().await?;
         let request = SaveRequest { reason: Reason::Timeline, label: None, memory };
-        self.saver.checkpoint(lock, request).await.map(drop)
+        let began = Instant::now();
+        self.saver.checkpoint(lock, request).await?;
+        entry.state().activity.timeline_cost = began.elapsed();
+        Ok(())
     }
 }

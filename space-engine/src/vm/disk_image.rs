@@ -6,11 +6,12 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use async_trait::async_trait;
 use space_core::{Context, Disk, Error, ErrorKind, Result, Salvage, Size, Storage, blocking};
+use space_store::LayeredDisk;
 
 use super::DISK;
 
@@ -33,13 +34,14 @@ impl DiskImage {
             blocking(move || space_store::make_disk(&target, size)).await?;
             return Self::open(path);
         };
-        let saved = File::open(saved).context(|| "cannot open the saved disk")?;
-        let least = Size::bytes(saved.metadata()?.len());
+        let saved = blocking(move || LayeredDisk::open(&saved)).await;
+        let saved = saved.map_err(|error| error.during("cannot open the saved disk"))?;
+        let least = saved.size();
         if size < least {
             let message = format!("a disk of {least} cannot shrink to {size}");
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        storage.clone_file(&saved, path).await?;
+        saved.flatten(path, storage).await?;
         // The guest grows its filesystem as it boots.
         File::options().write(true).open(path)?.set_len(size.as_bytes())?;
         Self::open(path)
@@ -49,7 +51,7 @@ impl DiskImage {
         Ok(Self { file: File::open(path)?.into() })
     }
 
-    pub(super) async fn salvage(request: Salvage<'_>) -> Result<bool> {
+    pub(super) async fn salvage(request: Salvage<'_>, previous: Option<PathBuf>) -> Result<bool> {
         // A power cut soon after a start can take the whole file with it.
         let file = match File::open(request.dir.join(DISK)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
@@ -57,9 +59,49 @@ impl DiskImage {
         };
         let is_whole = file.metadata()?.len() == request.resources.disk().as_bytes();
         if is_whole {
-            request.storage.clone_file(&file, request.to).await?;
+            LayeredDisk::save(&file, previous, request.to, request.storage).await?;
         }
         Ok(is_whole)
+    }
+
+    /// Saves it as `to` while the VM runs, as its difference from the disk at `previous`. This is for
+    /// storage without reflinks, and takes the place of [`Disk::save`].
+    pub(super) async fn save_ahead(
+        &self,
+        previous: Option<PathBuf>,
+        to: &Path,
+        storage: &dyn Storage,
+    ) -> Result<SavedAhead> {
+        let file = self.file.clone();
+        let mark = blocking(move || mark(&file)).await;
+        LayeredDisk::save(&self.file, previous, to, storage).await?;
+        Ok(SavedAhead { file: self.file.clone(), path: to.into(), mark })
+    }
+}
+
+/// Sets a file's modification time back a little, so that any later write changes it, however coarse
+/// the clock is. Setting it also waits for a write that has begun. Returns that time, if this has worked.
+fn mark(file: &File) -> Option<SystemTime> {
+    let modified = || file.metadata()?.modified();
+    let before = modified().ok()?;
+    file.set_modified(before - Duration::from_millis(1)).ok()?;
+    modified().ok().filter(|after| *after < before)
+}
+
+/// A saved disk that lacks what the guest has written since the save began.
+pub(super) struct SavedAhead {
+    file: Arc<File>,
+    path: PathBuf,
+    mark: Option<SystemTime>,
+}
+
+impl SavedAhead {
+    /// Adds what it lacks. The VM is paused.
+    pub(super) async fn finish(self) -> Result<()> {
+        if self.mark == Some(self.file.metadata()?.modified()?) {
+            return Ok(());
+        }
+        blocking(move || LayeredDisk::open(&self.path)?.catch_up(&self.file)).await
     }
 }
 
@@ -70,10 +112,7 @@ impl Disk for DiskImage {
     }
 
     /// A reflink writes dirty pages out first, which is better done outside the pause.
-    async fn before_save(&self, storage: &dyn Storage) -> Result<()> {
-        if !storage.info().reflinks {
-            return Ok(());
-        }
+    async fn before_save(&self, _: &dyn Storage) -> Result<()> {
         let file = self.file.clone();
         blocking(move || file.sync_data()).await.context(|| "cannot flush the disk")
     }

@@ -1,7 +1,7 @@
 //! One running VM: how it is paused, saved and ended.
 
 use std::{
-    path::Path,
+    path::{Path, PathBuf},
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -58,6 +58,8 @@ pub(crate) struct Instance {
     /// Cancelled once the VM is gone, or is no longer this runtime's.
     pub(crate) ended: CancellationToken,
     pub(super) disk: Arc<dyn Disk>,
+    /// The same disk, unless the backend has a format of its own.
+    pub(super) image: Option<Arc<DiskImage>>,
     pub(super) trimmer: Trimmer,
     vms: Arc<Vms>,
     has_disk_failed: AtomicBool,
@@ -103,8 +105,9 @@ impl Instance {
             gate: gate.clone(),
             processors,
             ended,
-            trimmer: Trimmer::new(image, disk.modified().ok()),
+            trimmer: Trimmer::new(disk.modified().ok()),
             disk,
+            image,
             vms: vms.clone(),
             has_disk_failed: AtomicBool::new(false),
             captured: Mutex::default(),
@@ -249,8 +252,13 @@ impl Instance {
     }
 
     /// Saves the VM into `directory`, leaves it running or paused as it was, and returns how long
-    /// the guest was paused. Calls must not overlap.
-    pub(crate) async fn capture(&self, directory: &Path, purpose: Purpose) -> Result<Duration> {
+    /// the guest was paused. Without reflinks it builds on the `previous_disk`. Calls must not overlap.
+    pub(crate) async fn capture(
+        &self,
+        directory: &Path,
+        purpose: Purpose,
+        previous_disk: Option<PathBuf>,
+    ) -> Result<Duration> {
         let storage = &*self.vms.volumes.storage;
         let with_memory = self.backend.memory_checkpoints && purpose != Purpose::Disk;
         let running = !self.is_paused();
@@ -260,21 +268,32 @@ impl Instance {
             request.free_memory = host_memory::room(&*self.vms.isolation).map(|room| room.free);
             self.machine.before_capture(request).await?;
         }
+        let layered = self.image.as_ref().filter(|_| !storage.info().reflinks);
         if running && !with_memory {
             self.sync().await?;
         } else if running && purpose == Purpose::Checkpoint {
             self.try_sync().await?;
-        } else {
+        } else if layered.is_none() {
             self.disk.before_save(storage).await?;
         }
+        let path = directory.join(DISK);
+        let ahead = match layered {
+            Some(image) => Some(image.save_ahead(previous_disk, &path, storage).await?),
+            None => None,
+        };
 
         let began = Instant::now();
         if running {
             self.processors.pause().await?;
         }
         let memory = async { if with_memory { self.machine.capture().await } else { Ok(()) } };
-        let path = directory.join(DISK);
-        let (memory, disk) = tokio::join!(memory, self.disk.save(&path, storage));
+        let disk = async {
+            match ahead {
+                Some(ahead) => ahead.finish().await,
+                None => self.disk.save(&path, storage).await,
+            }
+        };
+        let (memory, disk) = tokio::join!(memory, disk);
         if purpose != Purpose::Fork {
             *lock(&self.captured) = self.disk.modified().ok();
         }

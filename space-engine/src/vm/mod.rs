@@ -19,8 +19,8 @@ pub(crate) use instance::{Instance, Purpose};
 pub(crate) use outbound::GuestServices;
 pub(crate) use processors::Processors;
 use space_core::{
-    Disk, Error, ErrorKind, Isolation, IsolationInfo, Launch, Machine, Resources, Result, Salvage,
-    Size, Volume, lock, random,
+    Disk, Error, ErrorKind, Isolation, IsolationInfo, Launch, Machine, Name, Resources, Result,
+    Salvage, Size, Volume, lock, random,
 };
 use space_net::{Authority, Gate, Gateway};
 use space_protocol::message::{Identity, Request, Trust};
@@ -38,6 +38,12 @@ use crate::{
 
 /// The file that holds a writable disk, in the volume of a checkpoint or of a VM.
 pub(crate) const DISK: &str = "disk";
+
+/// Whether a file of a checkpoint is its disk, or a layer of that.
+pub(crate) fn is_part_of_disk(name: &Name) -> bool {
+    let number = name.as_str().strip_prefix(DISK).and_then(|rest| rest.strip_prefix('.'));
+    name.as_str() == DISK || number.is_some_and(|it| it.parse::<u32>().is_ok())
+}
 
 /// The state that a VM starts with. A path is a directory written by [`Instance::capture`].
 #[derive(Clone, Debug)]
@@ -197,12 +203,13 @@ impl Vms {
         vm: &VmRecord,
         resources: Resources,
         directory: &Path,
+        previous_disk: Option<PathBuf>,
     ) -> Result<bool> {
         let from = self.volumes.path(&vm.volume()?);
         let to = directory.join(DISK);
         let request = Salvage::new(&from, resources, &to, &*self.volumes.storage);
         if vm.backend.disk_format.is_none() {
-            return DiskImage::salvage(request).await;
+            return DiskImage::salvage(request, previous_disk).await;
         }
         self.check_disk_format(vm.backend.disk_format.as_deref())?;
         self.isolation.salvage_disk(request).await

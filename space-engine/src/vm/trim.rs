@@ -9,7 +9,7 @@ use std::{
     io,
     ops::Range,
     os::fd::AsRawFd,
-    sync::{Arc, Mutex},
+    sync::Mutex,
     time::{Duration, Instant, SystemTime},
 };
 
@@ -52,16 +52,14 @@ fn punch(disk: &File, ranges: Vec<Range<u64>>) -> io::Result<()> {
 /// When a VM's disk was last trimmed.
 #[derive(Debug)]
 pub(super) struct Trimmer {
-    /// A backend with a disk format of its own frees blocks by itself.
-    image: Option<Arc<DiskImage>>,
     last_try: Mutex<SystemTime>,
     /// When the disk had last been written, as of the last trim that left nothing to do.
     clean_as_of: Mutex<Option<SystemTime>>,
 }
 
 impl Trimmer {
-    pub(super) fn new(image: Option<Arc<DiskImage>>, modified: Option<SystemTime>) -> Self {
-        Self { image, last_try: now().into(), clean_as_of: modified.into() }
+    pub(super) fn new(modified: Option<SystemTime>) -> Self {
+        Self { last_try: now().into(), clean_as_of: modified.into() }
     }
 }
 
@@ -86,7 +84,8 @@ impl Instance {
         let can_list = self.guest.channel.peer_capabilities() & FREE_RANGES != 0;
         for _ in 0..MAX_PAUSES {
             let written = self.disk.modified()?;
-            match &self.trimmer.image {
+            // A backend with a disk format of its own frees blocks by itself.
+            match &self.image {
                 Some(image) if can_list && self.trim_some(image).await? => {}
                 _ => {
                     *lock(&self.trimmer.clean_as_of) = Some(written);

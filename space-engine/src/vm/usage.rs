@@ -1,9 +1,10 @@
 //! Measures what a VM costs the host.
 
-use std::{fs, io, os::unix::fs::MetadataExt, path::Path, time::Duration};
+use std::{fs, io, path::Path, time::Duration};
 
 use space_api::types::{Usage, UsageFields};
 use space_core::{MachineUsage, Result, Size, blocking};
+use space_store::LayeredDisk;
 
 use super::{DISK, Instance};
 
@@ -29,7 +30,7 @@ impl Instance {
 
 /// The usage of a sandbox that has no VM, and is saved in `directory`.
 pub(crate) fn saved_usage(directory: &Path) -> Result<Usage> {
-    let disk = Size::bytes(directory.join(DISK).metadata()?.blocks() * 512);
+    let disk = LayeredDisk::open(&directory.join(DISK))?.used()?;
     Ok(UsageFields { cpu: Duration::ZERO, memory: NOTHING, disk }.build())
 }
 

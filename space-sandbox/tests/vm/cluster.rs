@@ -78,29 +78,3 @@ async fn a_control_plane_holds_its_nodes_to_what_it_requires(_: Fixture) -> Resu
     node.close().await?;
     strict.close().await
 }
-
-#[apply(vm_test!)]
-#[needs(Postgres)]
-async fn a_control_planes_sandboxes_have_a_timeline_without_reflinks(_: Fixture) -> Result<()> {
-    let postgres = tokio::task::block_in_place(Postgres::start).unwrap();
-    let home = tempfile::tempdir()?;
-    fs::create_dir(home.path().join("bucket"))?;
-    let bucket = Bucket::new(home.path().join("bucket").to_string_lossy());
-    let storage = Arc::new(Directory::open(&home.path().join("plain"))?);
-    let cluster =
-        Cluster::new(postgres.url(), bucket, "k".repeat(32)).lease(Duration::from_secs(120));
-    let control = builder(&home.path().join("control")).control(cluster.clone()).open().await?;
-    let node =
-        builder(&home.path().join("node")).storage(storage).node(cluster, "one").open().await?;
-    tokio::spawn(Server::bind(&node)?.listen(Listen::on(([127, 0, 0, 1], 0)))?.run());
-    while control.nodes().list().await?[0].url.is_none() {
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
-    let sandbox =
-        control.sandboxes().create(crate::small_root()).name("a").memory(Size::mib(128)).await?;
-    let seconds = if node.storage().reflinks { 60 } else { 600 };
-    assert_eq!(sandbox.inspect().await?.timeline.every, Some(Duration::from_secs(seconds)));
-    sandbox.remove().await?;
-    node.close().await?;
-    control.close().await
-}

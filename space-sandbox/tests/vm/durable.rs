@@ -50,7 +50,7 @@ async fn a_name_makes_a_sandbox_durable_and_a_key_makes_it_once(fixture: Fixture
     );
     assert_eq!(listed[0].timeline, sandbox.inspect().await?.timeline);
     // A control plane does not know its nodes' storage.
-    assert!(listed[0].timeline == Timeline::default() || !fixture.runtime.storage().reflinks);
+    assert_eq!(listed[0].timeline, Timeline::default());
     assert_eq!(listed[1].origin.unwrap().sandbox, id);
 
     sandbox.remove().await?;

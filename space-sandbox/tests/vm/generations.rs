@@ -35,8 +35,10 @@ fn mappings(process: &Path) -> Vec<[u64; 3]> {
 
 /// Reads the files as docs/formats.md describes them. Returns how many bytes it has compared.
 fn compare(process: &Path, checkpoint: &Path) -> u64 {
-    let [index, pages] =
-        ["pages.index", "pages"].map(|it| fs::read(checkpoint.join(it)).unwrap_or_default());
+    let read = |name: String| fs::read(checkpoint.join(name)).ok();
+    let index = read("pages.index".into()).unwrap_or_default();
+    let segments = ["pages".into()].into_iter().chain((1..).map(|n| format!("pages.{n}")));
+    let pages = Vec::from_iter(segments.map_while(read)).concat();
     let offsets =
         index.as_chunks().0.iter().map(|it| u64::from(u32::from_le_bytes(*it)) * PAGE as u64);
     let logged: HashMap<_, _> = offsets.zip(pages.chunks(PAGE)).collect();
@@ -112,4 +114,12 @@ async fn each_checkpoint_has_the_memory_of_its_vm_byte_for_byte(fixture: Fixture
         follow(&fixture, seed).await?;
     }
     Ok(())
+}
+
+#[apply(vm_test!)]
+#[needs(Root)]
+async fn so_has_each_checkpoint_where_there_are_no_reflinks(_: Fixture) -> Result<()> {
+    let (fixture, _home) = Fixture::without_reflinks().await?;
+    follow(&fixture, 7).await?;
+    fixture.runtime.close().await
 }

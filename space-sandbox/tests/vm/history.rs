@@ -133,7 +133,6 @@ async fn the_budget_takes_automatic_checkpoints_first(_: Fixture) -> Result<()> 
     let runtime = builder(home.path()).storage(storage.clone()).open().await?;
     let sandbox =
         runtime.sandboxes().create(small_root()).memory(Size::mib(128)).name("box").await?;
-    assert_eq!(sandbox.inspect().await?.timeline == Timeline::off(), !storage.info().reflinks);
     let asked = sandbox.checkpoint().await?;
     let undo = sandbox.rewind(&asked).await?.unwrap();
     runtime.templates().prune().await?;

@@ -15,6 +15,7 @@ mod formats;
 mod generations;
 mod history;
 mod images;
+mod layers;
 mod lifecycle;
 mod memory;
 mod moving;
@@ -42,6 +43,7 @@ use space_sandbox::{
     Template,
     backend::{Shelf, Storage},
 };
+use space_testbed::SmallDisk;
 use tokio::sync::OnceCell;
 
 use crate::catalog::{Test, Way};
@@ -75,6 +77,13 @@ impl Fixture {
             home: home.into(),
             routes: Arc::default(),
         })
+    }
+
+    /// One whose home is on ext4, with the storage that a user with no root gets there.
+    async fn without_reflinks() -> Result<(Self, SmallDisk)> {
+        let disk = SmallDisk::ext4(4)?;
+        std::fs::create_dir(disk.path().join("storage"))?;
+        Ok((Self::new(disk.path()).await?, disk))
     }
 
     async fn connected(self) -> Result<Self> {
@@ -201,7 +210,7 @@ fn assert_fails<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, words: &
 }
 
 fn main() -> std::process::ExitCode {
-    let can_mount = space_testbed::SmallDisk::prepare_process().is_ok();
+    let can_mount = SmallDisk::prepare_process().is_ok();
     let tokio = tokio::runtime::Runtime::new().unwrap();
     if let Some(outcome) = tokio.block_on(pressure::run_if_asked()) {
         return outcome.map(|()| std::process::ExitCode::SUCCESS).unwrap();

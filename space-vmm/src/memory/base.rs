@@ -13,12 +13,11 @@ use std::{
     time::SystemTime,
 };
 
-use rustix::fs::{AtFlags, CWD};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 use space_core::{Error, ErrorKind, Result, Shelf, Storage, Volume, blocking, lock, random};
 
-use super::{PageNumber, pages_in, path_of, remove_if_present, write_out};
+use super::{PageNumber, link, pages_in, remove_if_present, write_out};
 
 /// The name of a base in a checkpoint.
 pub(super) const MEMORY: &str = "memory";
@@ -58,21 +57,17 @@ impl Base {
         Ok(Self { file, identity, data: pages_in(status.blocks() * 512) })
     }
 
-    fn link(&self, to: &Path) -> io::Result<()> {
-        Ok(rustix::fs::linkat(CWD, path_of(&self.file), CWD, to, AtFlags::SYMLINK_FOLLOW)?)
-    }
-
     /// Gives it a name in a VM's directory, as a file that has lost its last name can only be copied.
     /// Between Btrfs subvolumes there are no hard links, and reflinks need no name.
     pub(super) fn keep_linkable(&self, directory: &Path) {
         let path = directory.join(LINK);
-        let _ = remove_if_present(&path).and_then(|()| self.link(&path));
+        let _ = remove_if_present(&path).and_then(|()| link(&self.file, &path));
     }
 
     /// Puts it into the directory of a checkpoint, without copying it where that is possible.
     pub(super) async fn save(&self, checkpoint: &Path, storage: &dyn Storage) -> Result<()> {
         let path = checkpoint.join(MEMORY);
-        if self.link(&path).is_err() {
+        if link(&self.file, &path).is_err() {
             storage.clone_file(&self.file, &path).await?;
         }
         Ok(fs::write(checkpoint.join(ID), self.identity.id)?)

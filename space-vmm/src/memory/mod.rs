@@ -17,9 +17,14 @@ mod staging;
 #[cfg(test)]
 mod tests;
 
-use std::{fs::File, io, os::fd::AsRawFd, path::PathBuf};
+use std::{
+    fs::File,
+    io,
+    os::fd::AsRawFd,
+    path::{Path, PathBuf},
+};
 
-use rustix::fs::MemfdFlags;
+use rustix::fs::{AtFlags, CWD, MemfdFlags};
 
 pub(crate) use self::{
     base::{Base, BaseIdentity, Bases},
@@ -91,6 +96,11 @@ pub(crate) fn path_of(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
+/// Gives an open file another name. That fails once it has lost its last one.
+fn link(file: &File, to: &Path) -> io::Result<()> {
+    Ok(rustix::fs::linkat(CWD, path_of(file), CWD, to, AtFlags::SYMLINK_FOLLOW)?)
+}
+
 /// Writes a file's dirty pages out, and reports any that could not be. A later reflink or hard link
 /// would not. Unlike `fsync`, this does not make the file durable, which is left to the publishing.
 fn write_out(file: &File) -> io::Result<()> {
@@ -105,7 +115,7 @@ fn write_out(file: &File) -> io::Result<()> {
 }
 
 /// Removes a file of a VM's directory, if there is one.
-pub(crate) fn remove_if_present(path: &std::path::Path) -> io::Result<()> {
+pub(crate) fn remove_if_present(path: &Path) -> io::Result<()> {
     match std::fs::remove_file(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed,

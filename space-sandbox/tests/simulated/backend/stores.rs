@@ -32,7 +32,7 @@ impl FaultyStorage {
 
     pub(crate) fn open(root: &Path, faults: Arc<Faults>) -> Result<Self> {
         let mut info = StorageInfo::new("faulty");
-        // This turns the timeline on, as on Btrfs.
+        // Without them, the timeline would go by how long its checkpoints take.
         info.reflinks = true;
         let directory = Directory::open(root)?;
         Ok(Self { directory, info, faults, free: Self::CAPACITY.into(), can_measure: true.into() })
