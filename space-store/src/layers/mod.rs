@@ -55,9 +55,9 @@ fn files_to_keep(sizes: &[u64], live: u64) -> usize {
     } else if sizes.len() < MAX_FILES {
         sizes.len()
     } else {
-        // A file is written again only with as much that is newer, so that is rare for a large one.
-        let is_outweighed = |at: &usize| sizes[*at] <= sizes[at + 1..].iter().sum();
-        (0..sizes.len()).find(is_outweighed).unwrap_or(MAX_FILES / 2)
+        // A file stays while it is larger than all after it, so a large one is rarely written again.
+        let is_larger = |at: &usize| sizes[*at] > sizes[at + 1..].iter().sum();
+        (0..MAX_FILES * 3 / 4).rfind(is_larger).map_or(0, |at| at + 1)
     }
 }
 

@@ -143,8 +143,9 @@ async fn saves_take_room_for_what_has_changed_and_keep_few_files() {
     const SAVES: u64 = 100;
     let host = Host::new();
     let live = host.blank(8 << 20);
+    let template = host.save(&live, None).await;
     live.write_all_at(&vec![1; 4 << 20], 0).unwrap();
-    let mut saved = host.save(&live, None).await;
+    let mut saved = host.save(&live, Some(&template)).await;
     let before = host.used();
     for count in 0..SAVES {
         live.write_all_at(&[2; 16 << 10], count * 3 * WRITTEN).unwrap();
@@ -152,7 +153,7 @@ async fn saves_take_room_for_what_has_changed_and_keep_few_files() {
         assert!(LayeredDisk::open(&saved).unwrap().files().count() <= MAX_FILES);
     }
     let added = host.used() - before;
-    assert!((SAVES * WRITTEN..5 * SAVES * WRITTEN).contains(&added), "{added}");
+    assert!((SAVES * WRITTEN..3 * SAVES * WRITTEN).contains(&added), "{added}");
 }
 
 #[tokio::test]
