@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    os::unix::fs::FileExt,
+    os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -194,6 +194,25 @@ async fn a_log_that_is_written_over_and_over_stays_short_and_keeps_its_base() {
         let stored = pages_in(checkpoint.0.join("pages").metadata().unwrap().len());
         assert!((1024..=4096).contains(&stored), "{stored}");
         assert!(Arc::ptr_eq(host.restore(&checkpoint, true).await.base(), first.base()));
+    }
+}
+
+#[tokio::test]
+async fn without_reflinks_a_save_stores_only_its_own_pages_in_a_few_segments() {
+    let host = Host::new();
+    let mut guest = host.boot();
+    host.save(&mut guest).await;
+    guest.write((0..PAGES).step_by(12), 1);
+    let mut saved = vec![host.save(&mut guest).await];
+    for byte in 2..42 {
+        guest.write(0..3, byte);
+        saved.push(host.save(&mut guest).await);
+    }
+    let first_segment = |at: usize| saved[at].0.join("pages").metadata().unwrap().ino();
+    assert_eq!(first_segment(0) == first_segment(20), !host.storage.info().reflinks);
+    assert!(saved.iter().all(|(checkpoint, _)| !checkpoint.join("pages.32").exists()));
+    for at in [29, 30, 31, 40] {
+        host.restore(&saved[at], true).await;
     }
 }
 

@@ -82,6 +82,7 @@ async fn command_line(level: IsolationLevel, launch: &Launch) -> Vec<String> {
             "-nodefaults -no-user-config -display none -no-reboot -serial stdio
              -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
              -machine microvm,acpi=on,pic=off,pit=off,rtc=on,pcie=off,usb=off,memory-backend=ram,dump-guest-core=off
+             -machine suppress-vmdesc=on
              -accel {accel} -cpu {cpu} -smp {cpus} -m {mib}M
              -object memory-backend-file,id=ram,size={mib}M,mem-path={memory},share=off,readonly=on,rom=off
              -global virtio-mmio.force-legacy=false -global migration.send-configuration=off

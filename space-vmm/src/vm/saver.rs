@@ -92,7 +92,9 @@ impl<D: Driver> Saver<D> {
         let count = written.len();
         // A process that stays has all its pages in `written` at each capture, saved or not.
         let is_new = count.saturating_sub(lock(&running.comparer).len()) >= MIN_PAGES_AHEAD;
-        if would_fold && (is_new || self.is_worth_replacing(count)) {
+        // Saving ahead stores twice each page that changes again before the pause.
+        let is_leaving = self.is_worth_replacing(count.saturating_sub(self.image.logged()));
+        if would_fold && (is_new || is_leaving) {
             self.compare(running, move |_| Ok(written)).await?;
             self.absorb(request.storage).await?;
         }
