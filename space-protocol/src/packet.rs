@@ -10,6 +10,8 @@ use bytes::{BufMut, Bytes, BytesMut};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use crate::channel::Payload;
+
 /// The most that one packet holds: twice what Linux allows for arguments and environment.
 pub const MAX_PACKET: usize = 4 << 20;
 
@@ -56,6 +58,19 @@ pub async fn send_data(
 ) -> io::Result<()> {
     stream.write_all(&header(lane as u8, data.len())?).await?;
     stream.write_all(data).await
+}
+
+/// Makes a packet of the raw bytes that `fill` adds, unless it adds none. Sending that copies nothing.
+pub fn prepare_data(
+    lane: Lane,
+    fill: impl FnOnce(&mut dyn BufMut) -> io::Result<()>,
+) -> io::Result<Option<Payload>> {
+    let mut packet = Payload::default();
+    packet.room().put_bytes(0, HEADER);
+    fill(&mut packet.room())?;
+    let (start, data) = packet.data().split_at_mut(HEADER);
+    start.copy_from_slice(&header(lane as u8, data.len())?);
+    Ok((!data.is_empty()).then_some(packet))
 }
 
 /// Receives a packet. Dropping the future may lose a part of one.

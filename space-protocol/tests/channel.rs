@@ -3,8 +3,9 @@
 
 use std::{io, sync::Arc};
 
+use bytes::{Buf, BufMut};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
-use space_protocol::channel::{Channel, Link, LinkError, Listener};
+use space_protocol::channel::{Channel, Link, LinkError, Listener, Payload, Stream};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex},
     sync::mpsc,
@@ -18,17 +19,28 @@ fn run<T>(test: impl Future<Output = T>) -> T {
     runtime.block_on(async { timeout(Duration::from_secs(3600), test).await.expect("deadlock") })
 }
 
+/// It takes turns between payloads of its own and plain writes.
+async fn send_back(stream: Stream) -> io::Result<()> {
+    let mut writer = &stream;
+    while let Some(mut data) = stream.next_chunk().await? {
+        while data.has_remaining() {
+            let mut payload = Payload::default();
+            let count = payload.room().remaining_mut();
+            payload.room().put((&mut data).take(count));
+            stream.send(payload).await?;
+            writer.write_all_buf(&mut (&mut data).take(40_000)).await?;
+        }
+    }
+    writer.shutdown().await
+}
+
 /// A guest that echoes every stream, on each transport that it is sent.
 fn echoing_guest() -> mpsc::UnboundedSender<DuplexStream> {
     let (transports, mut next) = mpsc::unbounded_channel();
     let echo = |channel: Channel| {
         tokio::spawn(async move {
             while let Some(stream) = channel.accept().await {
-                tokio::spawn(async move {
-                    let (mut reader, mut writer) = tokio::io::split(stream);
-                    tokio::io::copy(&mut reader, &mut writer).await?;
-                    writer.shutdown().await
-                });
+                tokio::spawn(send_back(stream));
             }
         });
     };

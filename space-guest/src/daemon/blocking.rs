@@ -1,10 +1,14 @@
 //! A call as seen from a thread of its own, which can change its user and block on a disk.
 
-use std::io::{self, Read, Write};
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+};
 
+use bytes::{Buf, BufMut};
 use space_protocol::{
     message::Reply,
-    packet::{CHUNK, Lane},
+    packet::{self, CHUNK, Lane},
 };
 use tokio::{io::AsyncReadExt, runtime::Handle, sync::oneshot};
 
@@ -38,6 +42,35 @@ impl Blocking {
     pub(crate) fn reply(&mut self, reply: Reply) -> io::Result<()> {
         self.runtime.block_on(self.call.reply(reply))
     }
+
+    /// Sends up to `most` bytes of a file, which the kernel puts straight into the frames.
+    pub(crate) fn send_file(&mut self, file: &File, mut most: u64) -> io::Result<()> {
+        let mut read = |room: &mut dyn BufMut| {
+            // SAFETY: `read` only writes to the room, so nothing in it becomes uninitialized.
+            let spare = unsafe { room.chunk_mut().as_uninit_slice_mut() };
+            let wanted = spare.len().min(most.try_into().unwrap_or(usize::MAX));
+            let count = rustix::io::read(file, &mut spare[..wanted])?.0.len();
+            // SAFETY: the kernel has just written this many bytes.
+            unsafe { room.advance_mut(count) };
+            most -= count as u64;
+            Ok(())
+        };
+        while let Some(packet) = packet::prepare_data(Lane::Main, &mut read)? {
+            self.runtime.block_on(self.call.0.send(packet))?;
+        }
+        Ok(())
+    }
+
+    /// Writes all of the host's data to a file, straight from the frames.
+    pub(crate) fn receive_file(&mut self, mut file: &File) -> io::Result<()> {
+        while let Some(mut data) = self.runtime.block_on(self.call.0.next_chunk())? {
+            while data.has_remaining() {
+                file.write_all(data.chunk())?;
+                data.advance(data.chunk().len());
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Read for Blocking {
@@ -55,9 +88,4 @@ impl Write for Blocking {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
-}
-
-/// Copies in pieces large enough that changing threads costs little.
-pub(crate) fn copy(from: impl Read, mut to: impl Write) -> io::Result<()> {
-    io::copy(&mut io::BufReader::with_capacity(4 * CHUNK, from), &mut to).map(drop)
 }

@@ -41,6 +41,21 @@ impl AsFd for Fd {
     }
 }
 
+/// A serial port gives 4 KiB at a time, and a turn through the runtime costs as much as that read.
+fn read_until_full(fd: BorrowedFd<'_>, buf: &mut ReadBuf<'_>) -> io::Result<()> {
+    while buf.remaining() > 0 {
+        // SAFETY: `read` only writes to the buffer, so nothing in it becomes uninitialized.
+        let count = rustix::io::read(fd, unsafe { buf.unfilled_mut() })?.0.len();
+        if count == 0 {
+            break;
+        }
+        // SAFETY: the kernel has just written this many bytes.
+        unsafe { buf.assume_init(count) };
+        buf.advance(count);
+    }
+    Ok(())
+}
+
 impl AsyncRead for Fd {
     fn poll_read(
         self: Pin<&mut Self>,
@@ -49,14 +64,12 @@ impl AsyncRead for Fd {
     ) -> Poll<io::Result<()>> {
         loop {
             let mut guard = ready!(self.0.poll_read_ready(cx))?;
-            // SAFETY: `read` only writes to the buffer, so nothing in it becomes uninitialized.
-            let spare = unsafe { buf.unfilled_mut() };
-            if let Ok(count) = guard.try_io(|fd| Ok(rustix::io::read(fd, spare)?.0.len())) {
-                let count = count?;
-                // SAFETY: the kernel has just written this many bytes.
-                unsafe { buf.assume_init(count) };
-                buf.advance(count);
-                return Poll::Ready(Ok(()));
+            let before = buf.filled().len();
+            match guard.try_io(|fd| read_until_full(fd.as_fd(), buf)) {
+                // An error that comes after data comes again at the next read, or else the end does.
+                _ if buf.filled().len() > before => return Poll::Ready(Ok(())),
+                Ok(outcome) => return Poll::Ready(outcome),
+                Err(_would_block) => {}
             }
         }
     }

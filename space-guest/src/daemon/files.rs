@@ -4,7 +4,7 @@
 use std::{
     ffi::OsStr,
     fs::{self, File, Permissions},
-    io::{Read, Seek, SeekFrom},
+    io::{Seek, SeekFrom},
     os::unix::{
         ffi::OsStrExt,
         fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown, symlink},
@@ -19,12 +19,7 @@ use space_protocol::{
     tree::{self, Unpack},
 };
 
-use crate::{
-    Result,
-    blocking::{Blocking, copy},
-    user::User,
-    watch::watch,
-};
+use crate::{Result, blocking::Blocking, user::User, watch::watch};
 
 /// How many entries of a directory go in one reply.
 const BATCH: usize = 256;
@@ -136,7 +131,7 @@ fn read(call: &mut Blocking, path: &Path, offset: u64, length: Option<u64>) -> R
         file.seek(SeekFrom::Start(offset))?;
     }
     call.reply(Reply::Ready)?;
-    Ok(copy(file.take(length.unwrap_or(u64::MAX)), call)?)
+    Ok(call.send_file(&file, length.unwrap_or(u64::MAX))?)
 }
 
 fn write(call: &mut Blocking, path: &Path, mode: Option<u32>) -> Result<()> {
@@ -153,12 +148,12 @@ fn write(call: &mut Blocking, path: &Path, mode: Option<u32>) -> Result<()> {
         let file = options.write(true).truncate(true).custom_flags(libc::O_NONBLOCK).open(path)?;
         rustix::io::ioctl_fionbio(&file, false)?;
         call.reply(Reply::Ready)?;
-        return Ok(copy(call, file)?);
+        return Ok(call.receive_file(&file)?);
     }
 
     let draft = tempfile::Builder::new().prefix(tree::DRAFT).tempfile_in(directory)?;
     call.reply(Reply::Ready)?;
-    copy(call, draft.as_file())?;
+    call.receive_file(draft.as_file())?;
     if let Some(old) = &old {
         // Only root can change the owner. For any other user, the new file belongs to that user.
         let _ = std::os::unix::fs::fchown(draft.as_file(), Some(old.uid()), Some(old.gid()));

@@ -6,6 +6,7 @@
 
 mod blocking;
 mod boot;
+mod bulk;
 mod call;
 mod cgroup;
 mod disk;

@@ -4,12 +4,15 @@
 //! restore the rest of a half-received frame is whatever the new host sends. The tag exposes that
 //! before the payload is used, and costs less than a checksum on an emulated processor.
 
-use bytes::{Buf, BufMut, BytesMut};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 const HEADER: usize = 9;
 const TRAILER: usize = 8;
 pub(super) const MAX_PAYLOAD: usize = 64 << 10;
 pub(super) const MAX_FRAME: usize = HEADER + MAX_PAYLOAD + TRAILER;
+/// From this size on, copying a payload costs more than giving it a buffer of its own.
+pub(super) const LARGE_PAYLOAD: usize = MAX_PAYLOAD / 2;
+const DATA: u8 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Frame<'a> {
@@ -48,7 +51,7 @@ impl<'a> Frame<'a> {
         };
         match self {
             Self::Open(stream) => put(1, stream, &[]),
-            Self::Data(stream, data) => put(2, stream, data),
+            Self::Data(stream, data) => put(DATA, stream, data),
             Self::Finish(stream) => put(3, stream, &[]),
             Self::Close(stream) => put(4, stream, &[]),
             Self::Credit(stream, bytes) => put(5, stream, &bytes.to_le_bytes()),
@@ -78,7 +81,7 @@ impl<'a> Frame<'a> {
         let frame = match (kind, length) {
             _ if trailer.get_u64_le() != tag => return Parsed::Garbage,
             (1, 0) => Self::Open(stream),
-            (2, _) => Self::Data(stream, payload),
+            (DATA, _) => Self::Data(stream, payload),
             (3, 0) => Self::Finish(stream),
             (4, 0) => Self::Close(stream),
             (5, 4) => Self::Credit(stream, payload.get_u32_le()),
@@ -87,6 +90,45 @@ impl<'a> Frame<'a> {
             _ => return Parsed::Garbage,
         };
         Parsed::Frame(frame, HEADER + length + TRAILER)
+    }
+}
+
+/// Data for one frame, in a buffer that has room for the rest of that frame. So it is
+/// [sent](super::Stream::send) without a copy.
+#[derive(Debug)]
+pub struct Payload(BytesMut);
+
+impl Default for Payload {
+    fn default() -> Self {
+        let mut buffer = BytesMut::with_capacity(Self::MAX_FRAME);
+        buffer.put_bytes(0, HEADER);
+        Self(buffer)
+    }
+}
+
+impl Payload {
+    /// A guest's serial port takes 32 KiB at a time, and its vsock 64.
+    const MAX_FRAME: usize = 64 << 10;
+
+    /// Where to add to it.
+    pub fn room(&mut self) -> impl BufMut {
+        let left = Self::MAX_FRAME - TRAILER - self.0.len();
+        (&mut self.0).limit(left)
+    }
+
+    /// What it has so far.
+    pub fn data(&mut self) -> &mut [u8] {
+        &mut self.0[HEADER..]
+    }
+
+    pub(super) fn encode(mut self, stream: u32, tag: u64) -> Bytes {
+        let length = self.data().len() as u64;
+        let mut header = &mut self.0[..HEADER];
+        header.put_u8(DATA);
+        header.put_u32_le(stream);
+        header.put_uint_le(length, 4);
+        self.0.put_u64_le(tag);
+        self.0.freeze()
     }
 }
 

@@ -25,6 +25,8 @@ use super::{
 const FILLER_DELAY: Duration = Duration::from_millis(50);
 /// How long it then waits before it greets again. Each later wait is twice the last.
 const FIRST_REPEAT: Duration = Duration::from_millis(500);
+/// How much can be read past the end of the largest frame, which is one read of a guest's serial port.
+const READ_AHEAD: usize = 4096;
 
 /// Why a link ended, or did not begin.
 #[derive(Debug, thiserror::Error)]
@@ -72,15 +74,12 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Link<T> {
 
     /// Resumes a session whose last link has ended.
     pub async fn resume(mut transport: T, channel: Channel) -> Result<Self, LinkError> {
-        let (id, received) = {
-            let session = channel.lock();
-            (session.terms.id, session.received)
-        };
+        let (id, received) = channel.with(|session| (session.terms.id, session.received));
         let (answer, input) = greet(&mut transport, id, received).await?;
         if answer.session != id {
             return Err(LinkError::SessionEnded);
         }
-        channel.lock().rewind(answer.received)?;
+        channel.with(|session| session.rewind(answer.received))?;
         Ok(Self { transport, input, channel })
     }
 
@@ -162,27 +161,21 @@ impl Listener {
         loop {
             let hello = next_greeting(&mut transport, &mut input).await?;
             let resumed = self.current.clone().filter(|channel| {
-                let mut session = channel.lock();
-                session.terms.id == hello.session && session.rewind(hello.received).is_ok()
+                channel.with(|it| it.terms.id == hello.session && it.rewind(hello.received).is_ok())
             });
             let session = if resumed.is_some() { hello.session } else { 0 };
             let channel = match resumed {
                 Some(channel) => channel,
                 None => self.replace(&hello).inspect(|channel| started(channel.clone()))?,
             };
-            let answer = {
-                let state = channel.lock();
-                let tag = state.terms.tag;
-                let received = state.received;
-                let nonce = hello.nonce;
-                Greeting {
-                    version: VERSION,
-                    capabilities: CAPABILITIES,
-                    nonce,
-                    session,
-                    received,
-                    tag,
-                }
+            let (tag, received) = channel.with(|session| (session.terms.tag, session.received));
+            let answer = Greeting {
+                version: VERSION,
+                capabilities: CAPABILITIES,
+                nonce: hello.nonce,
+                session,
+                received,
+                tag,
             };
             match exchange(&mut transport, &mut input, &channel, &answer.encode()).await {
                 LinkError::Broken(error) => return Err(error),
@@ -214,13 +207,15 @@ async fn exchange<T: AsyncRead + AsyncWrite + Unpin>(
     let (mut reader, mut writer) = tokio::io::split(transport);
     let receive = async {
         loop {
-            channel.lock().receive(input)?;
+            channel.with(|session| session.receive(input))?;
             fill(&mut reader, input).await?;
         }
     };
     let send = async {
         writer.write_all(preamble).await?;
-        while let Some(chunk) = poll_fn(|cx| channel.lock().poll_outgoing(cx)).await {
+        while let Some(chunk) =
+            poll_fn(|cx| channel.with(|session| session.poll_outgoing(cx))).await
+        {
             writer.write_all(&chunk).await?;
         }
         Err(LinkError::SessionEnded)
@@ -245,7 +240,10 @@ async fn next_greeting(
 }
 
 async fn fill(reader: &mut (impl AsyncRead + Unpin), input: &mut BytesMut) -> io::Result<()> {
-    input.reserve(2 * MAX_FRAME);
+    // A large frame keeps its buffer, which so should have little else.
+    if input.capacity() < MAX_FRAME.max(input.len() + 1) {
+        input.reserve(MAX_FRAME.saturating_sub(input.len()) + READ_AHEAD);
+    }
     match reader.read_buf(input).await? {
         0 => Err(io::ErrorKind::UnexpectedEof.into()),
         _ => Ok(()),

@@ -8,11 +8,17 @@
 mod frame;
 mod greeting;
 mod link;
+mod log;
 mod session;
 mod stream;
+mod unread;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{
+    sync::{Arc, Mutex, PoisonError},
+    task::Waker,
+};
 
+pub use frame::Payload;
 pub use link::{Link, LinkError, Listener};
 use session::Session;
 pub use stream::Stream;
@@ -45,13 +51,20 @@ impl Channel {
         Self { session: Arc::new(Mutex::new(session)), lease: None }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Session> {
-        self.session.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Changes the session, and then wakes the tasks that waited for that. One that was woken under the
+    /// lock would take a guest's only processor, and spin there.
+    fn with<T>(&self, change: impl FnOnce(&mut Session) -> T) -> T {
+        let mut session = self.session.lock().unwrap_or_else(PoisonError::into_inner);
+        let outcome = change(&mut session);
+        let to_wake = std::mem::take(&mut session.to_wake);
+        drop(session);
+        to_wake.into_iter().for_each(Waker::wake);
+        outcome
     }
 
     /// Opens a stream. This takes no round trip: writing can start at once.
     pub fn open(&self) -> std::io::Result<Stream> {
-        let id = self.lock().open(self.lease)?;
+        let id = self.with(|session| session.open(self.lease))?;
         Ok(Stream::new(self.clone(), id))
     }
 
@@ -63,59 +76,59 @@ impl Channel {
 
     /// How many recalls there have been.
     pub fn term(&self) -> u64 {
-        self.lock().term
+        self.with(|session| session.term)
     }
 
     /// Invalidates all handles from [`lend`](Self::lend), and fails their streams with `reason`. The peer
     /// sees those streams closed. Other streams are not affected.
     pub fn recall(&self, reason: Reason) {
-        self.lock().recall(reason);
+        self.with(|session| session.recall(reason));
     }
 
     /// Lets the guest have this many streams of its own open. At first it may have none.
     pub fn admit(&self, streams: usize) {
-        self.lock().room = streams;
+        self.with(|session| session.room = streams);
     }
 
     /// The next stream that the peer opened, or `None` once the session has ended.
     pub async fn accept(&self) -> Option<Stream> {
-        let id = std::future::poll_fn(|cx| self.lock().poll_accept(cx)).await?;
+        let id = std::future::poll_fn(|cx| self.with(|session| session.poll_accept(cx))).await?;
         Some(Stream::new(self.clone(), id))
     }
 
     /// Ends the session. Streams give what they had received, then fail with `reason`.
     pub fn close(&self, reason: Reason) {
-        self.lock().close(reason);
+        self.with(|session| session.close(reason));
     }
 
     /// Whether the session has ended.
     pub fn is_closed(&self) -> bool {
-        self.lock().end(self.lease).is_some()
+        self.with(|session| session.end(self.lease).is_some())
     }
 
     /// Whether this end holds a stream that it opened, and that the peer has not dropped.
     pub fn is_in_use(&self) -> bool {
-        self.lock().is_in_use()
+        self.with(|session| session.is_in_use())
     }
 
     /// How many streams the handles from [`lend`](Self::lend) have opened so far.
     pub fn lent_streams(&self) -> u64 {
-        self.lock().lent_streams
+        self.with(|session| session.lent_streams)
     }
 
     /// Fails the streams that are open now. The session lives on.
     pub fn abort_streams(&self, reason: &Reason) {
-        self.lock().abort_streams(reason);
+        self.with(|session| session.abort_streams(reason));
     }
 
     /// Whether streams are open and the peer has said nothing since the last call.
     /// If so, the peer is asked for a sign of life.
     pub fn probe_silence(&self) -> bool {
-        self.lock().probe_silence()
+        self.with(|session| session.probe_silence())
     }
 
     /// The optional features that the peer announced.
     pub fn peer_capabilities(&self) -> u64 {
-        self.lock().terms.capabilities
+        self.with(|session| session.terms.capabilities)
     }
 }

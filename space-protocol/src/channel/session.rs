@@ -3,15 +3,18 @@
 use std::{
     collections::{HashMap, VecDeque},
     io,
-    task::{Context, Poll, Waker},
+    ops::RangeInclusive,
+    task::{Context, Poll, Waker, ready},
 };
 
 use bytes::{Buf, Bytes, BytesMut};
 
 use super::{
     MAX_STREAMS, Reason,
-    frame::{Frame, MAX_PAYLOAD, Parsed},
+    frame::{Frame, MAX_PAYLOAD, Parsed, Payload},
     link::LinkError,
+    log::Log,
+    unread::Unread,
 };
 
 /// The unread bytes that one stream may hold.
@@ -35,7 +38,7 @@ pub(super) struct Terms {
 
 #[derive(Debug, Default)]
 struct StreamState {
-    unread: BytesMut,
+    unread: Unread,
     /// Bytes read, for which the peer has not been given credit yet.
     owed: usize,
     credit: usize,
@@ -54,50 +57,8 @@ impl StreamState {
         Self { credit: WINDOW as usize, ..Self::default() }
     }
 
-    fn wake(&mut self) {
-        wake(&mut self.reader);
-        wake(&mut self.writer);
-        wake(&mut self.watcher);
-    }
-}
-
-/// The frames that the peer has not acknowledged. Offsets count from the start of the session.
-#[derive(Debug, Default)]
-struct Log {
-    /// Handed to a link, this one or an earlier one.
-    sent: VecDeque<Bytes>,
-    /// To be handed to the link again, before `fresh`.
-    replay: VecDeque<Bytes>,
-    fresh: BytesMut,
-    start: u64,
-    end: u64,
-    link: Option<Waker>,
-}
-
-impl Log {
-    fn len(&self) -> u64 {
-        self.end - self.start
-    }
-
-    fn push(&mut self, frame: Frame<'_>, tag: u64) {
-        let before = self.fresh.len();
-        frame.encode(tag, &mut self.fresh);
-        self.end += (self.fresh.len() - before) as u64;
-        wake(&mut self.link);
-    }
-
-    fn acknowledge(&mut self, offset: u64) -> Result<(), LinkError> {
-        while self.start < offset {
-            let chunk = self.sent.front_mut();
-            let chunk = chunk.ok_or(LinkError::Violation("it acknowledged what was never sent"))?;
-            let count = chunk.len().min(usize::try_from(offset - self.start).unwrap_or(usize::MAX));
-            chunk.advance(count);
-            self.start += count as u64;
-            if chunk.is_empty() {
-                self.sent.pop_front();
-            }
-        }
-        Ok(())
+    fn take_wakers(&mut self) -> impl Iterator<Item = Waker> + use<> {
+        [self.reader.take(), self.writer.take(), self.watcher.take()].into_iter().flatten()
     }
 }
 
@@ -109,6 +70,9 @@ pub(super) struct Session {
     frames_since_ack: u32,
     probed: u64,
     log: Log,
+    link: Option<Waker>,
+    /// The tasks to wake once the session is unlocked.
+    pub(super) to_wake: Vec<Waker>,
     streams: HashMap<u32, StreamState>,
     next_stream: u32,
     incoming: VecDeque<u32>,
@@ -131,6 +95,8 @@ impl Session {
             frames_since_ack: 0,
             probed: 0,
             log: Log::default(),
+            link: None,
+            to_wake: Vec::new(),
             streams: HashMap::new(),
             // The host's streams are odd and the guest's even.
             next_stream: u32::from(terms.is_host),
@@ -147,6 +113,7 @@ impl Session {
     fn send(&mut self, frame: Frame<'_>) {
         if self.closed.is_none() {
             self.log.push(frame, self.terms.tag);
+            self.to_wake.extend(self.link.take());
         }
     }
 
@@ -155,12 +122,8 @@ impl Session {
         if self.closed.is_some() {
             return Err(LinkError::SessionEnded);
         }
-        if offset < self.log.start {
-            return Err(LinkError::Violation("it lost what it had acknowledged"));
-        }
-        self.log.sent.append(&mut self.log.replay);
-        self.acknowledge(offset)?;
-        self.log.replay = std::mem::take(&mut self.log.sent);
+        self.log.rewind(offset)?;
+        self.wake_writers();
         Ok(())
     }
 
@@ -168,53 +131,56 @@ impl Session {
         let was_full = self.log.len() >= LOG_SOFT_LIMIT;
         self.log.acknowledge(offset)?;
         if was_full {
-            self.streams.values_mut().for_each(|stream| wake(&mut stream.writer));
+            self.wake_writers();
         }
         Ok(())
     }
 
+    fn wake_writers(&mut self) {
+        self.to_wake.extend(self.streams.values_mut().filter_map(|stream| stream.writer.take()));
+    }
+
     /// The next bytes for the link to write, or `None` once the session has ended.
     pub(super) fn poll_outgoing(&mut self, cx: &Context<'_>) -> Poll<Option<Bytes>> {
-        let log = &mut self.log;
-        let chunk = match log.replay.pop_front() {
-            _ if self.closed.is_some() => return Poll::Ready(None),
-            Some(chunk) => chunk,
-            None if log.fresh.is_empty() => return wait(&mut log.link, cx),
-            None => log.fresh.split().freeze(),
-        };
-        log.sent.push_back(chunk.clone());
-        Poll::Ready(Some(chunk))
+        match self.log.next() {
+            None if self.closed.is_none() => wait(&mut self.link, cx),
+            chunk => Poll::Ready(chunk),
+        }
     }
 
     /// Consumes the whole frames at the start of `input`. Garbage is left in it.
     pub(super) fn receive(&mut self, input: &mut BytesMut) -> Result<(), LinkError> {
         loop {
-            let length = match Frame::parse(input, self.terms.tag) {
+            match Frame::parse(input, self.terms.tag) {
                 Parsed::Incomplete => return Ok(()),
                 Parsed::Garbage => return Err(LinkError::Garbage),
-                Parsed::Filler(length) => length,
-                Parsed::Frame(frame, length) => {
-                    self.received += length as u64;
-                    self.apply(frame)?;
-                    self.frames_since_ack += 1;
-                    if frame == Frame::Ping
-                        || self.received - self.acknowledged >= ACK_INTERVAL
-                        || self.frames_since_ack >= ACK_FRAMES
-                    {
-                        (self.acknowledged, self.frames_since_ack) = (self.received, 0);
-                        self.send(Frame::Ack(self.received));
-                    }
-                    if self.log.len() > LOG_HARD_LIMIT {
-                        return Err(LinkError::Violation("it acknowledges nothing"));
-                    }
-                    length
-                }
-            };
-            input.advance(length);
+                Parsed::Filler(length) => input.advance(length),
+                Parsed::Frame(_, length) => self.receive_frame(&input.split_to(length).freeze())?,
+            }
         }
     }
 
-    fn apply(&mut self, frame: Frame<'_>) -> Result<(), LinkError> {
+    fn receive_frame(&mut self, encoded: &Bytes) -> Result<(), LinkError> {
+        let Parsed::Frame(frame, length) = Frame::parse(encoded, self.terms.tag) else {
+            return Err(LinkError::Garbage);
+        };
+        self.received += length as u64;
+        self.apply(frame, encoded)?;
+        self.frames_since_ack += 1;
+        if frame == Frame::Ping
+            || self.received - self.acknowledged >= ACK_INTERVAL
+            || self.frames_since_ack >= ACK_FRAMES
+        {
+            (self.acknowledged, self.frames_since_ack) = (self.received, 0);
+            self.send(Frame::Ack(self.received));
+        }
+        if self.log.len() > LOG_HARD_LIMIT {
+            return Err(LinkError::Violation("it acknowledges nothing"));
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, frame: Frame<'_>, encoded: &Bytes) -> Result<(), LinkError> {
         let id = match frame {
             Frame::Ping => return Ok(()),
             Frame::Ack(offset) => return self.acknowledge(offset),
@@ -228,19 +194,19 @@ impl Session {
         };
         match frame {
             Frame::Data(_, data) => {
-                let held = stream.unread.len() + stream.owed + data.len();
+                let held = stream.unread.remaining() + stream.owed + data.len();
                 if held > WINDOW as usize || stream.peer_finished {
                     return Err(LinkError::Violation("it sent more than a stream allows"));
                 }
-                stream.unread.extend_from_slice(data);
-                wake(&mut stream.reader);
+                stream.unread.push(encoded, data);
+                self.to_wake.extend(stream.reader.take());
                 return Ok(());
             }
             Frame::Credit(_, bytes) => stream.credit = stream.credit.saturating_add(bytes as usize),
             Frame::Finish(_) => stream.peer_finished = true,
             _ => stream.peer_closed = true,
         }
-        stream.wake();
+        self.to_wake.extend(stream.take_wakers());
         Ok(())
     }
 
@@ -258,7 +224,7 @@ impl Session {
             self.room -= 1;
             self.streams.insert(id, StreamState::new());
             self.incoming.push_back(id);
-            wake(&mut self.acceptor);
+            self.to_wake.extend(self.acceptor.take());
         }
         Ok(())
     }
@@ -274,7 +240,7 @@ impl Session {
         for (id, stream) in self.streams.iter_mut().filter(|(_, stream)| stream.is_lent) {
             stream.is_lent = false;
             stream.aborted.get_or_insert_with(|| reason.clone());
-            stream.wake();
+            self.to_wake.extend(stream.take_wakers());
             lent.push(*id);
         }
         lent.into_iter().for_each(|id| self.send(Frame::Close(id)));
@@ -314,10 +280,10 @@ impl Session {
         &mut self,
         id: u32,
         cx: &Context<'_>,
-        take: impl FnOnce(&mut BytesMut) -> T,
+        take: impl FnOnce(&mut Unread) -> T,
     ) -> Poll<io::Result<Option<T>>> {
         let stream = self.streams.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
-        if stream.unread.is_empty() {
+        if !stream.unread.has_remaining() {
             return match &stream.aborted {
                 _ if stream.peer_finished => Poll::Ready(Ok(None)),
                 _ if stream.peer_closed => Poll::Ready(Err(io::ErrorKind::ConnectionReset.into())),
@@ -325,9 +291,9 @@ impl Session {
                 None => wait(&mut stream.reader, cx),
             };
         }
-        let before = stream.unread.len();
+        let before = stream.unread.remaining();
         let taken = take(&mut stream.unread);
-        stream.owed += before - stream.unread.len();
+        stream.owed += before - stream.unread.remaining();
         if stream.owed >= WINDOW as usize / 4 {
             let owed = u32::try_from(std::mem::take(&mut stream.owed)).unwrap_or(WINDOW);
             self.send(Frame::Credit(id, owed));
@@ -335,11 +301,12 @@ impl Session {
         Poll::Ready(Ok(Some(taken)))
     }
 
-    pub(super) fn poll_write(
+    /// Waits until a stream may send the least of `count` bytes, and uses up its credit for the most that it may.
+    pub(super) fn poll_credit(
         &mut self,
         id: u32,
         cx: &Context<'_>,
-        data: &[u8],
+        count: RangeInclusive<usize>,
     ) -> Poll<io::Result<usize>> {
         let stream = self.streams.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
         if let Some(reason) = &stream.aborted {
@@ -348,13 +315,31 @@ impl Session {
         if stream.peer_closed || stream.finished {
             return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
         }
-        if stream.credit == 0 || self.log.len() >= LOG_SOFT_LIMIT {
+        if stream.credit < *count.start() || self.log.len() >= LOG_SOFT_LIMIT {
             return wait(&mut stream.writer, cx);
         }
-        let count = data.len().min(stream.credit).min(MAX_PAYLOAD);
+        let count = stream.credit.min(*count.end());
         stream.credit -= count;
+        Poll::Ready(Ok(count))
+    }
+
+    pub(super) fn poll_write(
+        &mut self,
+        id: u32,
+        cx: &Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let count = ready!(self.poll_credit(id, cx, 1..=data.len().min(MAX_PAYLOAD)))?;
         self.send(Frame::Data(id, &data[..count]));
         Poll::Ready(Ok(count))
+    }
+
+    /// Sends a payload for which the stream has just used up credit.
+    pub(super) fn send_payload(&mut self, id: u32, payload: Payload) {
+        if self.closed.is_none() {
+            self.log.push_encoded(payload.encode(id, self.terms.tag));
+            self.to_wake.extend(self.link.take());
+        }
     }
 
     pub(super) fn poll_abandoned(&mut self, id: u32, cx: &Context<'_>) -> Poll<()> {
@@ -383,15 +368,15 @@ impl Session {
     pub(super) fn abort_streams(&mut self, reason: &Reason) {
         for stream in self.streams.values_mut() {
             stream.aborted.get_or_insert_with(|| reason.clone());
-            stream.wake();
+            self.to_wake.extend(stream.take_wakers());
         }
     }
 
     pub(super) fn close(&mut self, reason: Reason) {
         self.abort_streams(&reason);
         self.closed.get_or_insert(reason);
-        wake(&mut self.acceptor);
-        wake(&mut self.log.link);
+        self.to_wake.extend(self.acceptor.take());
+        self.to_wake.extend(self.link.take());
         self.log = Log::default();
     }
 
@@ -417,12 +402,6 @@ fn aborted(reason: &Reason) -> io::Error {
 fn wait<T>(slot: &mut Option<Waker>, cx: &Context<'_>) -> Poll<T> {
     *slot = Some(cx.waker().clone());
     Poll::Pending
-}
-
-fn wake(slot: &mut Option<Waker>) {
-    if let Some(waker) = slot.take() {
-        waker.wake();
-    }
 }
 
 #[cfg(test)]

@@ -1,13 +1,14 @@
 use std::{
+    future::poll_fn,
     io,
     pin::Pin,
     task::{Context, Poll, ready},
 };
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, BufMut};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::Channel;
+use super::{Channel, Payload, unread::Unread};
 
 /// An ordered, reliable byte stream in both directions, with flow control of its own.
 ///
@@ -26,18 +27,29 @@ impl Stream {
     }
 
     /// All that has come, without a copy, or `None` at the end.
-    pub async fn next_chunk(&self) -> io::Result<Option<Bytes>> {
-        std::future::poll_fn(|cx| self.poll_take(cx, |unread| unread.split().freeze())).await
+    pub async fn next_chunk(&self) -> io::Result<Option<impl Buf + Send + use<>>> {
+        poll_fn(|cx| self.poll_take(cx, std::mem::take)).await
+    }
+
+    /// Writes all of `payload`, without a copy. One task at a time can write.
+    pub async fn send(&self, mut payload: Payload) -> io::Result<()> {
+        let length = payload.data().len();
+        poll_fn(|cx| {
+            self.channel.with(|session| session.poll_credit(self.id, cx, length..=length))
+        })
+        .await?;
+        self.channel.with(|session| session.send_payload(self.id, payload));
+        Ok(())
     }
 
     /// A reader yields now and then, as on a socket. A peer that floods it would otherwise keep its thread.
     fn poll_take<T>(
         &self,
         cx: &mut Context<'_>,
-        take: impl FnOnce(&mut BytesMut) -> T,
+        take: impl FnOnce(&mut Unread) -> T,
     ) -> Poll<io::Result<Option<T>>> {
         let turn = ready!(tokio::task::coop::poll_proceed(cx));
-        let read = ready!(self.channel.lock().poll_read(self.id, cx, take));
+        let read = ready!(self.channel.with(|session| session.poll_read(self.id, cx, take)));
         turn.made_progress();
         Poll::Ready(read)
     }
@@ -46,7 +58,7 @@ impl Stream {
     pub fn abandoned(&self) -> impl Future<Output = ()> + use<> {
         let channel = self.channel.clone();
         let id = self.id;
-        std::future::poll_fn(move |cx| channel.lock().poll_abandoned(id, cx))
+        poll_fn(move |cx| channel.with(|session| session.poll_abandoned(id, cx)))
     }
 }
 
@@ -56,12 +68,8 @@ impl AsyncRead for Stream {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let read = self.poll_take(cx, |unread| {
-            let count = unread.len().min(buf.remaining());
-            buf.put_slice(&unread[..count]);
-            unread.advance(count);
-        });
-        read.map_ok(drop)
+        let count = buf.remaining();
+        self.poll_take(cx, |unread| buf.put(unread.take(count))).map_ok(drop)
     }
 }
 
@@ -90,7 +98,7 @@ impl AsyncWrite for &Stream {
         cx: &mut Context<'_>,
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.channel.lock().poll_write(self.id, cx, data)
+        self.channel.with(|session| session.poll_write(self.id, cx, data))
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -98,13 +106,13 @@ impl AsyncWrite for &Stream {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.channel.lock().finish(self.id);
+        self.channel.with(|session| session.finish(self.id));
         Poll::Ready(Ok(()))
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        self.channel.lock().forget(self.id);
+        self.channel.with(|session| session.forget(self.id));
     }
 }

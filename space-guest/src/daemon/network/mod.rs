@@ -13,6 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytes::Buf;
 use space_protocol::{
     channel::{Channel, Stream},
     message::{Outbound, Reply},
@@ -25,6 +26,7 @@ use tokio::{
 };
 
 use self::dns::Names;
+use crate::bulk;
 
 /// The first address of 198.18.0.0/15, which no real server has. The rest stand for names.
 pub(crate) const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
@@ -40,6 +42,7 @@ pub(crate) fn start(sessions: Sessions) -> io::Result<()> {
     let listener = TcpListener::from_std(listener)?;
     let resolver = UdpSocket::from_std(resolver)?;
     let names = Arc::new(Mutex::new(Names::default()));
+    tokio::spawn(bulk::yield_during_downloads());
     tokio::spawn(resolve(resolver, names.clone()));
     tokio::spawn(async move {
         let _link = link;
@@ -128,8 +131,9 @@ async fn relay(socket: &mut TcpStream, stream: &Stream) -> io::Result<()> {
         host.shutdown().await
     };
     let inward = async {
-        while let Some(data) = stream.next_chunk().await? {
-            to.write_all(&data).await?;
+        while let Some(mut data) = stream.next_chunk().await? {
+            bulk::note(data.remaining());
+            to.write_all_buf(&mut data).await?;
         }
         to.shutdown().await?;
         stream.abandoned().await;
