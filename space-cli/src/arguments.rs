@@ -491,10 +491,10 @@ pub(crate) struct Choices {
     /// Set a label
     #[arg(long, value_name = "KEY=VALUE", value_parser = variable)]
     pub(crate) label: Vec<(String, String)>,
-    /// How often memory and disk are saved, or never [default: 1m, or never where each save is a full copy]
+    /// How often memory and disk are saved, or never [default: 1m]
     #[arg(long, value_name = "TIME", value_parser = or_never)]
     pub(crate) checkpoint_every: Option<Duration>,
-    /// How often the disk alone is saved, or never [default: 20s, or never where each save is a full copy]
+    /// How often the disk alone is saved, or never [default: 20s]
     #[arg(long, value_name = "TIME", value_parser = or_never)]
     pub(crate) checkpoint_disk_every: Option<Duration>,
     /// How far back those checkpoints reach [default: 7d]
