@@ -16,8 +16,8 @@ use space_protocol::{
     packet::{self, Packet},
 };
 use space_sandbox::{
-    Checkpoint, Resources,
-    backend::{Isolation, Launch, Machine, Save, Shelf},
+    Checkpoint, Resources, Size,
+    backend::{BeforeCapture, Isolation, Launch, Machine, Save, Shelf},
 };
 use space_store::{Draft, Images};
 
@@ -38,9 +38,13 @@ pub(crate) struct Vm {
 }
 
 impl Vm {
-    pub(crate) async fn end(self) {
+    /// Says how long its process has taken to end.
+    pub(crate) async fn end(self) -> Duration {
+        let start = Instant::now();
         self.machine.kill().await;
+        let time = start.elapsed();
         self.directory.discard().await;
+        time
     }
 }
 
@@ -98,6 +102,19 @@ impl<'a> Bare<'a> {
         let machine = self.isolation.start(launch).await?;
         run(&*machine, argv).await?;
         Ok((Vm { machine, directory }, start.elapsed()))
+    }
+
+    /// Times the pause in which the changed memory of `source` goes straight to a file, as in Firecracker's
+    /// own diff snapshot. Its disk is left out.
+    pub(crate) async fn pause_for_snapshot(&self, source: &Vm) -> Result<Duration> {
+        let mut request = BeforeCapture::new(&*self.bench.storage);
+        request.free_memory = Some(Size::bytes(0));
+        source.machine.before_capture(request).await?;
+        let start = Instant::now();
+        source.machine.pause().await?;
+        source.machine.capture().await?;
+        source.machine.resume().await?;
+        Ok(start.elapsed())
     }
 
     /// Times the saving of `source`.

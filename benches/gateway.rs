@@ -16,7 +16,9 @@ use space_sandbox::{
 use tokio::net::TcpStream;
 
 use crate::{
-    Bench, raw,
+    Bench,
+    profile::Profile,
+    raw,
     samples::{heading, row},
 };
 
@@ -137,19 +139,29 @@ async fn in_a_guest(bench: &Bench, bytes: u64) -> Result<()> {
         println!("| {name:44} | {figure:>12} |");
     };
     show("Raw transport", raw);
+    let mut profiles = Vec::new();
     for (name, scheme, rule) in [
         ("curl, plain HTTP", "http", Rule::host(HOST)),
         ("curl, TLS that is passed through", "https", Rule::host(HOST)),
         ("curl, TLS that is intercepted", "https", Rule::host(HOST).read_only()),
     ] {
         sandbox.set_policy(Policy::new().allow(rule)).await?;
+        let before = Profile::read(&sandbox).await?;
         let mut curl = sandbox.command("curl");
         curl.args(["-sSfo", "/dev/null", "-w", "%{time_starttransfer} %{time_total}"]);
-        let output = curl.arg(format!("{scheme}://{HOST}/bytes/{bytes}")).output().await?;
-        ensure!(output.status.success(), "{output:?}");
-        let times: Vec<f64> =
-            str::from_utf8(&output.stdout)?.split(' ').map(str::parse).collect::<Result<_, _>>()?;
-        show(name, Duration::from_secs_f64(times[1] - times[0]));
+        curl.arg(format!("{scheme}://{HOST}/bytes/{bytes}"));
+        let [time] = raw::best_of_three(async || {
+            let output = curl.output().await?;
+            ensure!(output.status.success(), "{output:?}");
+            let times = str::from_utf8(&output.stdout)?.split(' ').map(str::parse);
+            let times: Vec<f64> = times.collect::<Result<_, _>>()?;
+            Ok([Duration::from_secs_f64(times[1] - times[0])])
+        })
+        .await?;
+        show(name, time);
+        profiles.push((name, Profile::read(&sandbox).await?.since(before)));
     }
+    println!();
+    profiles.iter().for_each(|(name, profile)| println!("{name}: {profile}."));
     Ok(sandbox.remove().await?)
 }

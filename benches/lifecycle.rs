@@ -75,11 +75,14 @@ pub(crate) async fn restore(bench: &Bench, sandbox: Sandbox, prefix: &str) -> Re
     let bare = Bare::new(bench)?.sized_as(&checkpoint);
     let saved = bare.flatten(&checkpoint).await?;
 
-    let [mut floor, mut with_save]: [Row; 2] = Default::default();
+    let [mut floor, mut with_save, mut end, mut snapshot, mut pause]: [Row; 5] = Default::default();
     let [mut fork, mut rewind, mut discard, mut wake]: [Row; 4] = Default::default();
     for argv in bench.commands() {
         let (vm, time) = bare.restore(&saved.path(), argv).await?;
         floor.add(argv, time);
+        end.add(argv, vm.end().await);
+        let (vm, _) = bare.restore(&saved.path(), argv).await?;
+        snapshot.add(argv, bare.pause_for_snapshot(&vm).await?);
         vm.end().await;
         let (vm, _) = bare.restore(&saved.path(), TRUE).await?;
         let (copy, saving) = bare.save(&vm).await?;
@@ -93,8 +96,11 @@ pub(crate) async fn restore(bench: &Bench, sandbox: Sandbox, prefix: &str) -> Re
         let start = Instant::now();
         sandbox.rewind(&checkpoint).discard().await?;
         discard.add(argv, result(&sandbox, argv, start).await?);
+        let next = sandbox.checkpoint().await?;
+        pause.add(argv, next.pause());
 
         sandbox.rewind(&checkpoint).discard().await?;
+        bench.runtime.checkpoints().remove(next.id()).await?;
         result(&sandbox, TRUE, start).await?;
         let start = Instant::now();
         let child = sandbox.fork().await?;
@@ -109,11 +115,14 @@ pub(crate) async fn restore(bench: &Bench, sandbox: Sandbox, prefix: &str) -> Re
         _ => format!("{prefix}{}{}", row[..1].to_lowercase(), &row[1..]),
     };
     floor.print(&name("Bare VMM: restore a checkpoint"));
+    end.print(&name("Bare VMM: end its process"));
     discard.print_over(&name("Rewind, discarding the present"), &floor, "bare restore");
     wake.print_over(&name("Wake from suspension"), &floor, "bare restore");
     with_save.print(&name("Bare VMM: save, and restore a checkpoint"));
     rewind.print_over(&name("Rewind, saving the present"), &with_save, "bare save and restore");
     fork.print_over(&name("Fork"), &with_save, "bare save and restore");
+    snapshot.print(&name("Bare VMM: the pause of a diff snapshot"));
+    pause.print_over(&name("Checkpoint after a command: the pause"), &snapshot, "that");
     saved.discard().await;
     sandbox.remove().await?;
     bench.runtime.checkpoints().remove(checkpoint.id()).await?;

@@ -8,6 +8,7 @@ mod fleet;
 mod gateway;
 mod holder;
 mod images;
+mod layers;
 mod lifecycle;
 mod loaded;
 mod moving;
@@ -15,6 +16,7 @@ mod pause;
 mod peer;
 mod plot;
 mod pool;
+mod profile;
 mod raw;
 mod replay;
 mod samples;
@@ -94,6 +96,7 @@ enum Part {
     Fleet,
     Peer,
     Ageing,
+    Layers,
     Transfer,
     Gateway,
     Images,
@@ -139,6 +142,13 @@ impl Bench {
 async fn result(sandbox: &Sandbox, argv: &[&str], start: Instant) -> Result<Duration> {
     ensure!(sandbox.command(argv[0]).args(&argv[1..]).output().await?.status.success());
     Ok(start.elapsed())
+}
+
+/// The output of a line that must succeed.
+async fn shell(sandbox: &Sandbox, line: &str) -> Result<String> {
+    let output = sandbox.shell(line).output().await?;
+    ensure!(output.status.success(), "{line}: {output:?}");
+    Ok(String::from_utf8(output.stdout)?)
 }
 
 #[tokio::main]
@@ -196,6 +206,7 @@ async fn main() -> Result<()> {
                 std::thread::scope(|scope| scope.spawn(run).join()).expect("no panic")?;
             }
             (Part::Ageing, _) => ageing::run(&bench).await?,
+            (Part::Layers, _) => layers::run(&bench, &image).await?,
             (Part::Transfer, _) => transfer::run(&bench, file).await?,
             (Part::Gateway, _) => gateway::run(&bench, file).await?,
             (Part::Replay, _) => replay::run(&history, 4 * samples).await?,

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use space_sandbox::{Runtime, Sandbox, Size, Timeline};
+use space_sandbox::{Runtime, Size, Timeline};
 use space_testbed::Cluster;
 use tokio::task::block_in_place;
 
 use crate::{
-    Bench, TRUE,
+    Bench, TRUE, shell,
     table::{self, Row},
 };
 
@@ -30,12 +30,6 @@ while True:
     last = now
 ";
 const AWAIT_TICK: &str = "until [ -e /dev/shm/longest ]; do sleep 0.1; done";
-
-async fn shell(sandbox: &Sandbox, line: &str) -> Result<String> {
-    let output = sandbox.shell(line).output().await?;
-    ensure!(output.status.success(), "{line}: {output:?}");
-    Ok(String::from_utf8(output.stdout)?)
-}
 
 /// Moves a new sandbox. Returns its longest standstill, and how long the whole move took.
 async fn sample(runtime: &Runtime, held: Size) -> Result<[Duration; 2]> {

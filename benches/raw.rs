@@ -42,8 +42,20 @@ while left > 0: left -= os.write(channel, block)
 os.read(channel, 1 << 16)
 "#;
 
+/// The shortest times of three turns. One turn in several is twice as slow, however the bytes travel.
+pub(crate) async fn best_of_three<const N: usize>(
+    mut turn: impl AsyncFnMut() -> Result<[Duration; N]>,
+) -> Result<[Duration; N]> {
+    let turns = [turn().await?, turn().await?, turn().await?];
+    Ok(std::array::from_fn(|at| turns.iter().fold(Duration::MAX, |best, it| best.min(it[at]))))
+}
+
 /// How long `bytes` take into the guest, and out of it.
 pub(crate) async fn measure(bench: &Bench, bytes: u64) -> Result<[Duration; 2]> {
+    best_of_three(async || measure_once(bench, bytes).await).await
+}
+
+async fn measure_once(bench: &Bench, bytes: u64) -> Result<[Duration; 2]> {
     let bare = Bare::new(bench)?;
     let directory = Draft::create(&bench.storage).await?;
     let launch = bare.launch(&directory);

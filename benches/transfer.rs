@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use space_sandbox::Size;
 use tokio::io::{AsyncWriteExt, BufReader, copy_buf, sink};
 
-use crate::{Bench, raw};
+use crate::{Bench, profile::Profile, raw};
 
 const BLOCK: usize = 1 << 20;
 
@@ -27,16 +27,27 @@ pub(crate) async fn run(bench: &Bench, size: Size) -> Result<()> {
     let sandbox = bench.runtime.sandboxes().create(&bench.template).await?;
     let files = sandbox.fs();
 
-    let start = Instant::now();
-    let mut null = files.create("/dev/null").await?;
-    for _ in 0..size.as_mib() {
-        null.write_all(&block).await?;
-    }
-    null.finish().await?;
-    let inward = start.elapsed();
-    let zeros = files.open("/dev/zero").range(..bytes).await?;
-    ensure!(copy_buf(&mut BufReader::with_capacity(BLOCK, zeros), &mut sink()).await? == bytes);
-    let device = [inward, start.elapsed() - inward];
+    let at_start = Profile::read(&sandbox).await?;
+    let [inward] = raw::best_of_three(async || {
+        let start = Instant::now();
+        let mut null = files.create("/dev/null").await?;
+        for _ in 0..size.as_mib() {
+            null.write_all(&block).await?;
+        }
+        null.finish().await?;
+        Ok([start.elapsed()])
+    })
+    .await?;
+    let halfway = Profile::read(&sandbox).await?;
+    let [outward] = raw::best_of_three(async || {
+        let start = Instant::now();
+        let zeros = files.open("/dev/zero").range(..bytes).await?;
+        ensure!(copy_buf(&mut BufReader::with_capacity(BLOCK, zeros), &mut sink()).await? == bytes);
+        Ok([start.elapsed()])
+    })
+    .await?;
+    let device = [inward, outward];
+    let at_end = Profile::read(&sandbox).await?;
 
     // This makes the peak start again from the present.
     fs::write("/proc/self/clear_refs", "5")?;
@@ -62,7 +73,9 @@ pub(crate) async fn run(bench: &Bench, size: Size) -> Result<()> {
         });
         println!("| {name:34} | {inward:>12} | {outward:>12} |");
     }
-    println!("\nMoving the file added {added} KiB to this process's peak memory.");
+    println!("\nTo a device: {}.", halfway.since(at_start));
+    println!("From a device: {}.", at_end.since(halfway));
+    println!("Moving the file added {added} KiB to this process's peak memory.");
     Ok(sandbox.remove().await?)
 }
 
