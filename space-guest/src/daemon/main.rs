@@ -6,7 +6,6 @@
 
 mod blocking;
 mod boot;
-mod bulk;
 mod call;
 mod cgroup;
 mod disk;

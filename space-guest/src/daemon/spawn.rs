@@ -68,7 +68,6 @@ pub(crate) fn spawn(spec: &Spawn, cgroup: File) -> Result<Spawned> {
         rustix::process::chdir(directory.as_c_str())?;
         rustix::io::write(&cgroup, b"0")?;
         rustix::process::setsid()?;
-        crate::bulk::schedule_as_usual()?;
         theirs.as_ref().map_or(Ok(()), rustix::process::ioctl_tiocsctty)?;
         user.assume()
     };

@@ -89,33 +89,6 @@ fails(lambda: socket.socket(type=socket.SOCK_RAW, proto=1).sendto(bytes(8), (os.
 }
 
 #[apply(vm_test!)]
-async fn the_daemon_yields_only_during_a_download_and_no_command_does(
-    fixture: Fixture,
-) -> Result<()> {
-    let web = Web::start(&fixture).await?;
-    let create = fixture.runtime.sandboxes().create(&fixture.template);
-    let sandbox = create.policy(Policy::new().allow(web.rule())).await?;
-    let line = format!(
-        "exec curl -so /dev/null --limit-rate 16M http://{}/bytes/{}",
-        web.host,
-        1_u64 << 40
-    );
-    let download = sandbox.shell(line).spawn().await?;
-    // These are the scheduling policies of the daemon and of a new command. 3 is `SCHED_BATCH`.
-    let policies = async || sh(&sandbox, "cut -d ' ' -f 41 /proc/1/stat /proc/self/stat").await;
-    for _ in 0..5 {
-        let mut found = policies().await?;
-        while found == "0\n0" {
-            found = policies().await?;
-        }
-        assert_eq!(found, "3\n0");
-    }
-    drop(download);
-    while policies().await? != "0\n0" {}
-    Ok(())
-}
-
-#[apply(vm_test!)]
 #[also(InLab)]
 async fn a_download_goes_on_through_ten_checkpoints(fixture: Fixture) -> Result<()> {
     let web = Web::start(&fixture).await?;

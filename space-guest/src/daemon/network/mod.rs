@@ -13,7 +13,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::Buf;
 use space_protocol::{
     channel::{Channel, Stream},
     message::{Outbound, Reply},
@@ -26,7 +25,6 @@ use tokio::{
 };
 
 use self::dns::Names;
-use crate::bulk;
 
 /// The first address of 198.18.0.0/15, which no real server has. The rest stand for names.
 pub(crate) const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
@@ -42,7 +40,6 @@ pub(crate) fn start(sessions: Sessions) -> io::Result<()> {
     let listener = TcpListener::from_std(listener)?;
     let resolver = UdpSocket::from_std(resolver)?;
     let names = Arc::new(Mutex::new(Names::default()));
-    tokio::spawn(bulk::yield_during_downloads());
     tokio::spawn(resolve(resolver, names.clone()));
     tokio::spawn(async move {
         let _link = link;
@@ -132,7 +129,6 @@ async fn relay(socket: &mut TcpStream, stream: &Stream) -> io::Result<()> {
     };
     let inward = async {
         while let Some(mut data) = stream.next_chunk().await? {
-            bulk::note(data.remaining());
             to.write_all_buf(&mut data).await?;
         }
         to.shutdown().await?;
