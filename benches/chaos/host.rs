@@ -15,29 +15,34 @@ use tokio::{
     net::UnixListener,
 };
 
-use crate::victim::{Job, Victim};
+use crate::{
+    Plan,
+    victim::{Job, Victim},
+};
 
 pub(crate) struct Host {
     pub(crate) victim: Victim,
     backend: Backend,
+    plain: bool,
     directory: PathBuf,
     lab: Option<(Runtime, Sandbox)>,
     own_disk: Option<SmallDisk>,
 }
 
 impl Host {
-    /// `lab` is an image that has this program, Firecracker and the fixtures.
+    /// The lab of `plan` is an image that has this program, Firecracker and the fixtures.
     pub(crate) async fn new(
         directory: &Path,
-        backend: Backend,
-        lab: Option<String>,
+        plan: &Plan,
         own_disk: Option<SmallDisk>,
     ) -> Result<Self> {
         let base = own_disk.as_ref().map_or(directory, SmallDisk::path);
         let mark = fastrand::u64(1 << 20..1 << 40);
         let victim = Victim { home: base.join(format!("home-{mark}")), mark };
-        let mut host = Self { victim, backend, directory: directory.into(), lab: None, own_disk };
-        if let Some(image) = lab {
+        let Plan { backend, plain, .. } = *plan;
+        let mut host =
+            Self { victim, backend, plain, directory: directory.into(), lab: None, own_disk };
+        if let Some(image) = plan.lab.clone() {
             let runtime = Runtime::builder()
                 .home(directory.join("lab"))
                 .backend(Backend::Qemu)
@@ -62,7 +67,8 @@ impl Host {
 
     fn arguments(&self, job: Job) -> Vec<String> {
         let job = match job {
-            Job::Serve { backend } => format!("serve {backend}"),
+            Job::Serve { backend, plain: false } => format!("serve {backend}"),
+            Job::Serve { backend, plain: true } => format!("serve {backend} --plain"),
             Job::KillRuntime => "kill-runtime".into(),
             Job::Disks { vmms } => {
                 vmms.iter().fold("disks".into(), |words, pid| format!("{words} {pid}"))
@@ -91,7 +97,7 @@ impl Host {
 
     /// Starts a runtime, and connects to it.
     pub(crate) async fn start(&self) -> Result<Runtime> {
-        let arguments = self.arguments(Job::Serve { backend: self.backend });
+        let arguments = self.arguments(Job::Serve { backend: self.backend, plain: self.plain });
         let Some((_, lab)) = &self.lab else {
             let mut child = tokio::process::Command::new(std::env::current_exe()?)
                 .args(arguments)

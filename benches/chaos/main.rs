@@ -60,6 +60,9 @@ struct Plan {
     /// Deal only this kind of blow, apart from power cuts
     #[arg(long)]
     only: Option<Blow>,
+    /// Keep checkpoints in a plain directory, and not on Btrfs
+    #[arg(long)]
+    plain: bool,
     /// The image of a machine to run in, on Firecracker
     #[arg(long)]
     lab: Option<String>,
@@ -129,7 +132,7 @@ async fn play(plan: Plan, role: Option<Role>, own_disk: Option<SmallDisk>) -> Re
         None => {}
     }
     let directory = tempfile::tempdir()?;
-    let host = Host::new(directory.path(), plan.backend, plan.lab.clone(), own_disk).await?;
+    let host = Host::new(directory.path(), &plan, own_disk).await?;
     let outcome = run(&host, &plan).await;
     host.clear_away().await.and(outcome)
 }

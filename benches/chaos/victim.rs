@@ -32,7 +32,11 @@ pub(crate) struct Victim {
 #[derive(Clone, Debug, Subcommand)]
 pub(crate) enum Job {
     /// Serves the home, and prints the port on loopback that leads to its socket
-    Serve { backend: Backend },
+    Serve {
+        backend: Backend,
+        #[arg(long)]
+        plain: bool,
+    },
     /// Kills the runtime
     KillRuntime,
     /// Prints the disk that each of these VMMs has
@@ -73,7 +77,9 @@ impl Victim {
         };
         let (runtimes, vmms) = self.processes()?;
         Ok(match job {
-            Job::Serve { backend } => self.serve(backend).await.map(|()| Value::Null)?,
+            Job::Serve { backend, plain } => {
+                self.serve(backend, plain).await.map(|()| Value::Null)?
+            }
             Job::KillRuntime => runtimes.first().is_some_and(kill).into(),
             Job::Disks { vmms } => json!(vmms.iter().map(disk_of).collect::<Vec<_>>()),
             Job::KillVmm { spared } => {
@@ -135,7 +141,10 @@ impl Victim {
         Ok(())
     }
 
-    async fn serve(&self, backend: Backend) -> Result<()> {
+    async fn serve(&self, backend: Backend, plain: bool) -> Result<()> {
+        if plain {
+            fs::create_dir_all(self.home.join("storage"))?;
+        }
         setrlimit(Resource::Locks, Rlimit { current: Some(self.mark), maximum: Some(self.mark) })?;
         let runtime = Runtime::builder()
             .home(&self.home)

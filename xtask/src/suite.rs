@@ -93,6 +93,11 @@ fn bench_cluster(sh: &Shell, programs: &Programs) -> Result<()> {
 }
 
 fn long_runs(sh: &Shell, programs: &Programs) -> Result<()> {
-    let outcomes = [upgrade::test(sh, programs), chaos(sh, programs, &[]), fuzz::build(sh)];
+    let outcomes = [
+        upgrade::test(sh, programs),
+        chaos(sh, programs, &[]),
+        chaos(sh, programs, &["--plain", "--kills=100"]),
+        fuzz::build(sh),
+    ];
     outcomes.into_iter().collect()
 }

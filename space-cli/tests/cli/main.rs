@@ -326,6 +326,7 @@ fn main() -> std::process::ExitCode {
         work::untracked_credentials_stay_out_unless_they_are_asked_for,
         crashes::a_crash_keeps_what_was_synced_and_the_next_caller_is_told,
         crashes::a_rewind_says_where_it_has_landed,
+        crashes::a_runtime_that_dies_as_qemu_is_replaced_leaves_one_vm_with_all_it_had,
         server::silent_strangers_keep_nobody_out,
         server::a_log_that_cannot_be_written_ends_nothing,
         upgrade::what_the_release_left_goes_on,
