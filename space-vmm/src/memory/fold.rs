@@ -15,6 +15,8 @@ const REGION: PageNumber = 64;
 const MIN_PAGES: usize = 4096;
 /// A new base is in the page cache beside the old one. So it must also save this part of that.
 const MIN_PART_OF_BASE: usize = 8;
+/// Without reflinks, it is a whole copy on the disk too.
+const MIN_PART_OF_COPIED_BASE: usize = 2;
 
 /// The changed pages, each list in order.
 #[derive(Debug, PartialEq)]
@@ -31,7 +33,7 @@ fn by_region(pages: &[PageNumber]) -> impl Iterator<Item = &[PageNumber]> {
 
 /// Takes the sorted pages that differ from a base with `data` pages. Folds the fullest regions, as many
 /// as are half changed on average, if they have enough of those pages.
-pub(super) fn plan(pages: &[PageNumber], data: PageNumber) -> Plan {
+pub(super) fn plan(pages: &[PageNumber], data: PageNumber, has_reflinks: bool) -> Plan {
     let mut regions = Vec::from_iter(by_region(pages));
     regions.sort_by_key(|region| Reverse(region.len()));
     let mut folded = 0;
@@ -43,7 +45,8 @@ pub(super) fn plan(pages: &[PageNumber], data: PageNumber) -> Plan {
         folded += region.len();
         count += 1;
     }
-    let is_worth_it = folded >= MIN_PAGES.max(data as usize / MIN_PART_OF_BASE);
+    let part = if has_reflinks { MIN_PART_OF_BASE } else { MIN_PART_OF_COPIED_BASE };
+    let is_worth_it = folded >= MIN_PAGES.max(data as usize / part);
     let (folded, logged) = regions.split_at_mut(if is_worth_it { count } else { 0 });
     folded.sort();
     logged.sort();
@@ -102,18 +105,24 @@ mod tests {
     #[test]
     fn a_large_write_is_folded_with_the_scattered_pages_beside_it() {
         let pages = Vec::from_iter((0..mib(64)).chain((mib(100)..mib(110)).step_by(100)));
-        assert_eq!(plan(&pages, mib(100)), Plan { folded: pages.clone(), logged: Vec::new() });
+        assert_eq!(
+            plan(&pages, mib(400), true),
+            Plan { folded: pages.clone(), logged: Vec::new() }
+        );
         // Beside a base of a gibibyte, it is not large.
-        assert_eq!(plan(&pages, mib(1024)), Plan { folded: Vec::new(), logged: pages });
+        assert_eq!(plan(&pages, mib(1024), true).logged, pages);
+        // Nor is it worth a whole copy of a base that is over twice as large.
+        assert_eq!(plan(&pages, mib(400), false).logged, pages);
+        assert_eq!(plan(&pages, mib(100), false).folded, pages);
     }
 
     #[test]
     fn a_fold_writes_at_most_twice_the_pages_that_it_takes_from_the_log() {
         let scattered = Vec::from_iter((mib(16)..mib(1024)).step_by(8));
-        assert_eq!(plan(&scattered, 0).folded, [0; 0]);
+        assert_eq!(plan(&scattered, 0, true).folded, [0; 0]);
 
         let pages = Vec::from_iter((0..mib(16)).chain(scattered));
-        let Plan { folded, logged } = plan(&pages, 0);
+        let Plan { folded, logged } = plan(&pages, 0, true);
         let written = by_region(&folded).count() * REGION as usize;
         assert!((folded.len() * 19 / 10..=folded.len() * 2).contains(&written), "{written}");
         assert_eq!([folded, logged].concat(), pages);

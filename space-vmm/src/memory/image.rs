@@ -73,18 +73,18 @@ impl Image {
         self.log.for_each_batch(&self.log.pages_as_stored(), take)
     }
 
-    fn plan(&self, changed: &[PageNumber]) -> Plan {
+    fn plan(&self, changed: &[PageNumber], has_reflinks: bool) -> Plan {
         let all = BTreeSet::from_iter(self.log.pages().chain(changed.iter().copied()));
         let all = Vec::from_iter(all);
         match &self.base {
-            Some(base) => fold::plan(&all, base.data),
+            Some(base) => fold::plan(&all, base.data, has_reflinks),
             None => Plan { folded: all, logged: Vec::new() },
         }
     }
 
     /// Whether these changed pages would make a new base.
-    pub(crate) fn would_fold(&self, changed: &[PageNumber]) -> bool {
-        !self.plan(changed).folded.is_empty()
+    pub(crate) fn would_fold(&self, changed: &[PageNumber], has_reflinks: bool) -> bool {
+        !self.plan(changed, has_reflinks).folded.is_empty()
     }
 
     /// The pages of `changes`, without the zeros that the base has too. A guest that frees memory
@@ -116,8 +116,10 @@ impl Image {
     ) -> Result<()> {
         let image = self.clone();
         let pending = changes.clone();
+        let has_reflinks = storage.info().reflinks;
         let (plan, changed) =
-            blocking(move || image.list(&pending).map(|it| (image.plan(&it), it))).await?;
+            blocking(move || image.list(&pending).map(|it| (image.plan(&it, has_reflinks), it)))
+                .await?;
         let newest = Arc::new(Newest { log: self.log.clone(), changes: changes.clone(), changed });
 
         let Plan { folded, logged } = plan;
