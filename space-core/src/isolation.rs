@@ -91,6 +91,7 @@ pub trait Machine: fmt::Debug + Send + Sync {
     async fn resume(&self) -> Result<()>;
 
     /// Comes before each [`capture`](Self::capture). While the VM still runs, it can do what shortens the pause.
+    /// If the capture is called off, this is called again for a VM that does not run on, to free what it holds.
     async fn before_capture(&self, _request: BeforeCapture<'_>) -> Result<()> {
         Ok(())
     }
@@ -375,12 +376,14 @@ pub struct BeforeCapture<'a> {
     pub runs_on: bool,
     /// How much memory the host has left, if that is known. A capture must not take it all.
     pub free_memory: Option<Size>,
+    /// Whether memory that was saved earlier has been found damaged. The capture must not build on it.
+    pub from_scratch: bool,
 }
 
 impl<'a> BeforeCapture<'a> {
     /// For a VM that runs on, with no word on the host's memory.
     pub fn new(storage: &'a dyn Storage) -> Self {
-        Self { storage, runs_on: true, free_memory: None }
+        Self { storage, runs_on: true, free_memory: None, from_scratch: false }
     }
 }
 

@@ -101,7 +101,7 @@ impl Manifest {
             for entry in fs::read_dir(&directory)? {
                 let entry = entry?;
                 let name = entry.file_name().to_string_lossy().parse()?;
-                // A disk is right even if a layer has been damaged, as the new layer makes up for that.
+                // Shared memory has just been verified. A damaged disk is made good by its new layer.
                 let may_be_known = checksums_all && !is_part_of_disk(&name);
                 let known = may_be_known.then(|| relatives.checksum(&directory, &name)).flatten();
                 let is_wanted = |length| checksums_all || length <= CHECKSUM_LIMIT;
@@ -128,8 +128,18 @@ impl Manifest {
 
     /// Checks those files against their lengths and checksums.
     pub(crate) async fn verify(&self, directory: &Path, memory: bool) -> Result<()> {
+        self.verify_files(directory, Vec::from_iter(self.file_names(memory))).await
+    }
+
+    /// Checks all files but those of its disk.
+    pub(super) async fn verify_memory(&self, directory: &Path) -> Result<()> {
+        let names = self.files.keys().filter(|name| !is_part_of_disk(name));
+        self.verify_files(directory, names.collect()).await
+    }
+
+    async fn verify_files(&self, directory: &Path, names: Vec<&Name>) -> Result<()> {
         let with_content = |name: &Name| (name.to_string(), self.files[name].clone());
-        let files: Vec<_> = self.file_names(memory).map(with_content).collect();
+        let files = Vec::from_iter(names.into_iter().map(with_content));
         let directory = directory.to_owned();
         let verify = move || files.iter().try_for_each(|(name, it)| it.verify(&directory, name));
         blocking(verify).await.map_err(|error| {

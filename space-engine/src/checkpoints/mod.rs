@@ -95,7 +95,7 @@ impl Checkpoints {
         let draft = self.volumes.draft().await?;
         let memory = memory && instance.backend.memory_checkpoints;
         let purpose = if memory { Purpose::Checkpoint } else { Purpose::Disk };
-        match instance.capture(&draft.path(), purpose, relatives.disk()).await {
+        match instance.capture(&draft.path(), purpose, relatives.previous(memory).await).await {
             Ok(pause) => {
                 let checkpoint = new_checkpoint(sandbox, spec, &instance.backend, reason, memory);
                 let checkpoint = CheckpointFields { pause, ..checkpoint };

@@ -10,7 +10,7 @@ use space_core::Name;
 use super::{Checkpoints, Manifest};
 use crate::{
     record::{Record, Saved},
-    vm::DISK,
+    vm::{DISK, Previous},
     volumes::template_volume,
 };
 
@@ -39,6 +39,19 @@ impl Relatives {
     /// The disk that was saved last.
     pub(crate) fn disk(&self) -> Option<PathBuf> {
         self.0.first().map(|directory| directory.join(DISK))
+    }
+
+    /// What a capture can build on. One with `memory` must neither pass damage on, nor hide it in a new file.
+    pub(crate) async fn previous(&self, memory: bool) -> Previous {
+        let mut is_memory_damaged = false;
+        if let Some(head) = self.0.last().filter(|_| memory)
+            && let Err(error) =
+                async { Manifest::read(head).await?.verify_memory(head).await }.await
+        {
+            tracing::warn!(%error, "the next checkpoint of its sandbox saves all memory anew");
+            is_memory_damaged = true;
+        }
+        Previous { disk: self.disk(), is_memory_damaged }
     }
 
     /// The checksum that one of them has of the file `name` in `directory`, if both are one file.

@@ -167,7 +167,8 @@ async fn capture_for_forks(
     draft: &Draft,
 ) -> Result<StartingPoint> {
     let record = lock.entry.record();
-    instance.capture(&draft.path(), Purpose::Fork, checkpoints.relatives(&record).disk()).await?;
+    let previous = checkpoints.relatives(&record).previous(true).await;
+    instance.capture(&draft.path(), Purpose::Fork, previous).await?;
     let origin = match instance.backend.memory_checkpoints {
         true => Origin::Memory(draft.path(), instance.backend.clone().into()),
         false => Origin::Disk(draft.path()),

@@ -22,7 +22,7 @@ use super::{Job, TemplateRecord, Templates, context::Ignored};
 use crate::{
     record::{TAIL, command_failed},
     stored,
-    vm::{Instance, Purpose},
+    vm::{Instance, Previous, Purpose},
     volumes::template_volume,
 };
 
@@ -228,7 +228,7 @@ impl Builder<'_> {
             guest.make_workdir(&spec.settings).await?;
             step.perform(job, &guest, &spec.settings, content).await?;
             let draft = templates.vms.volumes.draft().await?;
-            let saved = vm.capture(&draft.path(), Purpose::Disk, None).await;
+            let saved = vm.capture(&draft.path(), Purpose::Disk, Previous::default()).await;
             draft.publish_if(saved, &volume).await?;
         }
         self.record.disk = Some(key);

@@ -74,7 +74,7 @@ impl DiskImage {
     ) -> Result<SavedAhead> {
         let file = self.file.clone();
         let mark = blocking(move || mark(&file)).await;
-        LayeredDisk::save(&self.file, previous, to, storage).await?;
+        LayeredDisk::save(&self.file, previous, to, storage).await.map_err(cannot_save)?;
         Ok(SavedAhead { file: self.file.clone(), path: to.into(), mark })
     }
 }
@@ -101,8 +101,14 @@ impl SavedAhead {
         if self.mark == Some(self.file.metadata()?.modified()?) {
             return Ok(());
         }
-        blocking(move || LayeredDisk::open(&self.path)?.catch_up(&self.file)).await
+        blocking(move || LayeredDisk::open(&self.path)?.catch_up(&self.file))
+            .await
+            .map_err(cannot_save)
     }
+}
+
+fn cannot_save(error: Error) -> Error {
+    error.during("cannot save the disk")
 }
 
 #[async_trait]

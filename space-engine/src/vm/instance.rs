@@ -1,12 +1,11 @@
-//! One running VM: how it is paused, saved and ended.
+//! One running VM: how it is paused, synced and ended.
 
 use std::{
-    path::{Path, PathBuf},
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
 use rustix::io::Errno;
@@ -15,27 +14,13 @@ use space_api::{
     guest::{Guest, Target, refusal},
     settings::Settings,
 };
-use space_core::{
-    BeforeCapture, Disk, Error, ErrorKind, IsolationInfo, Machine, Result, Save, Volume, lock,
-};
+use space_core::{Disk, Error, ErrorKind, IsolationInfo, Machine, Result, Volume, lock};
 use space_net::Gate;
 use space_protocol::message::{Activity, Reply, Request};
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{DISK, DiskImage, Processors, Vms, outbound, supervisor, trim::Trimmer};
-use crate::{host_memory, record::DISK_REMEDY};
-
-/// What a capture is for.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Purpose {
-    /// A temporary copy, from which forks start immediately.
-    Fork,
-    /// A disk-only snapshot.
-    Disk,
-    /// A lasting snapshot with memory. Its disk must also be bootable without that memory.
-    Checkpoint,
-}
+use super::{DiskImage, Processors, Vms, outbound, supervisor, trim::Trimmer};
+use crate::record::DISK_REMEDY;
 
 /// A machine whose daemon has answered.
 pub(super) struct Running {
@@ -61,10 +46,10 @@ pub(crate) struct Instance {
     /// The same disk, unless the backend has a format of its own.
     pub(super) image: Option<Arc<DiskImage>>,
     pub(super) trimmer: Trimmer,
-    vms: Arc<Vms>,
+    pub(super) vms: Arc<Vms>,
     has_disk_failed: AtomicBool,
     /// When the disk had last been written, as of the last capture.
-    captured: Mutex<Option<SystemTime>>,
+    pub(super) captured: Mutex<Option<SystemTime>>,
     paused: Arc<AtomicBool>,
     needs_cleanup: AtomicBool,
 }
@@ -239,74 +224,6 @@ impl Instance {
             Some(reason) = held => Err(reason),
             outcome = work => outcome,
         }
-    }
-
-    /// Whether the disk has been written since the last capture.
-    pub(crate) fn disk_changed(&self) -> Result<bool> {
-        Ok(*lock(&self.captured) != Some(self.disk.modified()?))
-    }
-
-    /// Notes that the last capture was not kept.
-    pub(crate) fn forget_capture(&self) {
-        lock(&self.captured).take();
-    }
-
-    /// Saves the VM into `directory`, leaves it running or paused as it was, and returns how long
-    /// the guest was paused. Without reflinks it builds on the `previous_disk`. Calls must not overlap.
-    pub(crate) async fn capture(
-        &self,
-        directory: &Path,
-        purpose: Purpose,
-        previous_disk: Option<PathBuf>,
-    ) -> Result<Duration> {
-        let storage = &*self.vms.volumes.storage;
-        let with_memory = self.backend.memory_checkpoints && purpose != Purpose::Disk;
-        let running = !self.is_paused();
-        if with_memory {
-            let mut request = BeforeCapture::new(storage);
-            request.runs_on = running;
-            request.free_memory = host_memory::room(&*self.vms.isolation).map(|room| room.free);
-            self.machine.before_capture(request).await?;
-        }
-        let layered = self.image.as_ref().filter(|_| !storage.info().reflinks);
-        if running && !with_memory {
-            self.sync().await?;
-        } else if running && purpose == Purpose::Checkpoint {
-            self.try_sync().await?;
-        } else if layered.is_none() {
-            self.disk.before_save(storage).await?;
-        }
-        let path = directory.join(DISK);
-        let ahead = match layered {
-            Some(image) => Some(image.save_ahead(previous_disk, &path, storage).await?),
-            None => None,
-        };
-
-        let began = Instant::now();
-        if running {
-            self.processors.pause().await?;
-        }
-        let memory = async { if with_memory { self.machine.capture().await } else { Ok(()) } };
-        let disk = async {
-            match ahead {
-                Some(ahead) => ahead.finish().await,
-                None => self.disk.save(&path, storage).await,
-            }
-        };
-        let (memory, disk) = tokio::join!(memory, disk);
-        if purpose != Purpose::Fork {
-            *lock(&self.captured) = self.disk.modified().ok();
-        }
-        if running {
-            self.processors.resume().await?;
-        }
-        let pause = began.elapsed();
-        memory?;
-
-        // Whatever became of the disk, only a save frees what the capture holds.
-        let save = Save::new(directory, storage);
-        let saved = async { if with_memory { self.machine.save(save).await } else { Ok(()) } };
-        disk.and(tokio::join!(saved, self.disk.after_save(storage)).0).map(|()| pause)
     }
 
     /// Fails the open calls with `reason`. The guest sees only that the session has ended, so it

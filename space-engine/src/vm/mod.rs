@@ -1,5 +1,6 @@
 //! Starts and adopts VMs, whether they are for a sandbox, a build or a pool.
 
+mod capture;
 mod disk_image;
 mod instance;
 mod outbound;
@@ -15,7 +16,8 @@ use std::{
     time::Duration,
 };
 
-pub(crate) use instance::{Instance, Purpose};
+pub(crate) use capture::{Previous, Purpose};
+pub(crate) use instance::Instance;
 pub(crate) use outbound::GuestServices;
 pub(crate) use processors::Processors;
 use space_core::{

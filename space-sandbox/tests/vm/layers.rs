@@ -1,11 +1,13 @@
 //! Checkpoints on storage without reflinks, which is what a user with no root has on ext4.
 
-use std::{fs, time::Duration};
+use std::{fs, os::unix::fs::FileExt, time::Duration};
 
-use space_sandbox::{Checkpoint, EventKind, Reason, Result, Sandbox, Size, Timeline};
+use space_sandbox::{
+    Checkpoint, ErrorKind::Corrupt, EventKind, Reason, Result, Sandbox, Size, Timeline,
+};
 
 use crate::{
-    Fixture,
+    Fixture, assert_fails,
     catalog::{apply, vm_test},
     event, files_of, sh,
 };
@@ -113,5 +115,39 @@ async fn the_default_timeline_is_on_and_an_export_has_nothing_overwritten(
     let imported = sandboxes.import(emptied).name("imported").await?;
     assert_eq!(sh(&imported, "md5sum < /root/data").await?, sum);
     tokio::try_join!(sandbox.remove(), imported.remove())?;
+    fixture.runtime.close().await
+}
+
+#[apply(vm_test!)]
+#[needs(Root)]
+async fn damage_to_shared_files_does_not_reach_the_next_checkpoint(_: Fixture) -> Result<()> {
+    const SUMS: &str = "md5sum /dev/shm/data /root/data";
+    let (fixture, _home) = Fixture::without_reflinks().await?;
+    let create = fixture.runtime.sandboxes().create(&fixture.template);
+    let sandbox = create.name("box").timeline(Timeline::off()).await?;
+    let fill = "yes balance=1000 | head -c 1M | tee /dev/shm/data > /root/data";
+    let sums = sh(&sandbox, &format!("{fill}; {SUMS}")).await?;
+    let damaged = sandbox.checkpoint().await?;
+    let mut altered = 0;
+    for entry in fs::read_dir(files_of(&*fixture.storage, damaged.id()).await?)? {
+        let path = entry?.path();
+        if path.file_stem().is_some_and(|it| it == "pages" || it == "disk")
+            && path.metadata()?.len() < 1 << 27
+        {
+            let content = fs::read(&path)?;
+            if let Some(at) =
+                content.windows(24).rposition(|it| it == b"1000\nbalance=1000\nbalanc")
+            {
+                fs::File::options().write(true).open(path)?.write_all_at(b"9", at as u64)?;
+                altered += 1;
+            }
+        }
+    }
+    assert_eq!(altered, 2);
+    assert_fails(fixture.runtime.sandboxes().create(&damaged).await, Corrupt, "has been altered");
+
+    sandbox.suspend().await?;
+    assert_eq!(sh(&sandbox, &format!("{UNCACHED}; {SUMS}")).await?, sums);
+    sandbox.remove().await?;
     fixture.runtime.close().await
 }

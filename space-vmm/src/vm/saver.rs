@@ -78,15 +78,17 @@ impl<D: Driver> Saver<D> {
     ) -> Result<()> {
         self.replacement = None;
         self.free_memory = request.free_memory.map_or(u64::MAX, |free| free.as_bytes());
+        self.needs_whole_capture |= request.from_scratch;
         if D::LOGS_WRITES || !request.runs_on || self.needs_whole_capture {
             return Ok(());
         }
         let pid = running.process.confined.pid;
         let size = running.size;
         let image = self.image.clone();
+        let has_reflinks = request.storage.info().reflinks;
         let look = move || {
             let written = GuestMemory::whole(pid, size)?.written_pages()?;
-            io::Result::Ok((image.would_fold(&written), written))
+            io::Result::Ok((image.would_fold(&written, has_reflinks), written))
         };
         let (would_fold, written) = running.read_memory(look).await?;
         let count = written.len();
