@@ -35,11 +35,15 @@ impl SmallDisk {
         let directory = tempfile::tempdir()?;
         let image = tempfile::NamedTempFile::new()?;
         image.as_file().set_len(u64::from(gib) << 30)?;
-        let script = r#"mke2fs -t ext4 -q -m 0 "$0" && mount -o loop "$0" "$1""#;
-        let mut mount = Command::new("sh");
-        let status = mount.args(["-c", script]).args([image.path(), directory.path()]).status()?;
-        if !status.success() {
-            return Err(io::Error::other(format!("cannot make an ext4 filesystem: {status}")));
+        let mut format = Command::new("mke2fs");
+        format.args(["-t", "ext4", "-q", "-m", "0"]).arg(image.path());
+        let mut mount = Command::new("mount");
+        mount.args(["-t", "ext4", "-o", "loop"]).args([image.path(), directory.path()]);
+        for mut step in [format, mount] {
+            let status = step.status()?;
+            if !status.success() {
+                return Err(io::Error::other(format!("cannot make an ext4 filesystem: {status}")));
+            }
         }
         Ok(Self(directory))
     }
