@@ -170,10 +170,11 @@ keep_unlogged_commits() {
 }
 
 # Syncs all files, and notes that none which is older can be torn.
+# Another script may be doing so too, such as one whose runtime has died.
 sync_files() {
-    : > .git/space-syncing
+    : > .git/space-syncing.$$
     sync -f .git
-    mv .git/space-syncing .git/space-synced
+    mv .git/space-syncing.$$ .git/space-synced
 }
 
 # Once after each boot, repairs what a crash has done to the repository, and notes what it may have
