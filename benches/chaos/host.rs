@@ -65,6 +65,11 @@ impl Host {
         self.lab.is_some() || self.own_disk.is_some()
     }
 
+    /// Whether the home keeps its checkpoints in a loop image, as one of root's does by default.
+    pub(crate) fn has_loop_image(&self) -> bool {
+        self.can_fill() && !self.plain
+    }
+
     fn arguments(&self, job: Job) -> Vec<String> {
         let job = match job {
             Job::Serve { backend, plain: false } => format!("serve {backend}"),

@@ -347,7 +347,10 @@ impl Run<'_> {
     async fn finish(&mut self) -> Result<()> {
         let census: SandboxCount = self.host.perform(Job::SandboxCount).await?;
         ensure!(census.runtimes > 0 && !census.checkpoints.is_empty(), "{census:?} sees nothing");
-        ensure!(census.attachments > 0 || !self.host.can_fill(), "{census:?} sees no loop device");
+        ensure!(
+            census.attachments > 0 || !self.host.has_loop_image(),
+            "{census:?} sees no loop device"
+        );
         self.ledger.verify(&self.runtime, 0).await?;
         for info in self.runtime.sandboxes().list().await? {
             self.runtime.sandboxes().get(info.id).await?.remove().await?;
