@@ -19,7 +19,7 @@ use space_sandbox::{
     Checkpoint, Resources, Size,
     backend::{BeforeCapture, Isolation, Launch, Machine, Save, Shelf},
 };
-use space_store::{Draft, Images};
+use space_store::{Draft, Images, LayeredDisk};
 
 use crate::Bench;
 
@@ -69,21 +69,28 @@ impl<'a> Bare<'a> {
         let saved = volumes.iter().find(|it| it.key().starts_with(&checkpoint.id().to_string()));
         let saved = storage.path(saved.context("the checkpoint is gone")?);
         let copy = Draft::create(storage).await?;
-        for name in ["disk", "memory", "state", "touched"] {
+        self.copy_disk(&saved, &copy.path().join("disk")).await?;
+        for name in ["memory", "state", "touched"] {
             storage.clone_file(&File::open(saved.join(name))?, &copy.path().join(name)).await?;
         }
         if saved.join("pages").exists() {
             let memory = File::options().write(true).open(copy.path().join("memory"))?;
             let index = fs::read(saved.join("pages.index"))?;
-            for (page, content) in
-                index.as_chunks().0.iter().zip(fs::read(saved.join("pages"))?.chunks(PAGE))
-            {
+            let mut pages = fs::read(saved.join("pages"))?;
+            pages.extend(
+                (1..).map_while(|n| fs::read(saved.join(format!("pages.{n}"))).ok()).flatten(),
+            );
+            for (page, content) in index.as_chunks().0.iter().zip(pages.chunks(PAGE)) {
                 memory.write_all_at(content, u64::from(u32::from_le_bytes(*page)) * PAGE as u64)?;
             }
         }
         // This warms the page cache.
         self.restore(&copy.path(), crate::PYTHON).await?.0.end().await;
         Ok(copy)
+    }
+
+    async fn copy_disk(&self, saved: &Path, to: &Path) -> Result<()> {
+        Ok(LayeredDisk::open(&saved.join("disk"))?.flatten(to, &*self.bench.storage).await?)
     }
 
     /// A cold boot in `directory`.
@@ -97,7 +104,7 @@ impl<'a> Bare<'a> {
         let directory = Draft::create(&self.bench.storage).await?;
         let mut launch = self.launch(&directory);
         launch.restore = Some(saved.into());
-        self.bench.storage.clone_file(&File::open(saved.join("disk"))?, &launch.disk).await?;
+        self.copy_disk(saved, &launch.disk).await?;
         let start = Instant::now();
         let machine = self.isolation.start(launch).await?;
         run(&*machine, argv).await?;
