@@ -137,6 +137,7 @@ impl Contest {
         let memory = format!("--memory {}M", 2 * self.held.as_mib());
         let mut server = space.serve()?;
         let [mut ours, mut theirs]: [[Row; 4]; 2] = Default::default();
+        let mut second_fork = Row::default();
         for round in 1..=self.rounds {
             let [checkpoint, fork, restore, step] = &mut ours;
             space.run(&format!("create python --name first {memory}"))?;
@@ -147,6 +148,9 @@ impl Contest {
             space.time(fork, "fork first --name fork", "fork", TRUE)?;
             space.time(restore, &format!("create {id} --name restored"), "restored", TRUE)?;
             space.run(&format!("rm fork restored {first} {id}"))?;
+            // The first has read the new base into the page cache.
+            space.time(&mut second_fork, "fork first --name fork", "fork", TRUE)?;
+            space.run("rm fork")?;
             let steps = if round == self.rounds { self.steps } else { 0 };
             *step = space.search(steps)?;
 
@@ -169,6 +173,7 @@ impl Contest {
             ours.print(&format!("Loaded: space: {operation}"));
             theirs.print_over(&format!("Loaded: msb: {operation}"), ours, "space");
         }
+        second_fork.print("Loaded: space: a second fork");
         Ok(())
     }
 
