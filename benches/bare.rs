@@ -49,10 +49,9 @@ impl Vm {
 }
 
 impl<'a> Bare<'a> {
-    pub(crate) fn new(bench: &'a Bench) -> Result<Self> {
+    pub(crate) async fn new(bench: &'a Bench) -> Result<Self> {
         let tools = std::env::var_os("SPACE_TOOLS").map_or(bench.home.join("tools"), Into::into);
-        let isolation =
-            space_vmm::Host::new(tools, bench.backend).open(&bench.home.join("programs"))?;
+        let isolation = bench.backend.open(&tools, &bench.home.join("programs")).await?;
         let images = Images::new(bench.storage.clone(), bench.home.clone(), Default::default());
         let base = images.path(bench.template.image()).context("the image is gone")?;
         Ok(Self { bench, isolation, base, resources: bench.template.resources() })

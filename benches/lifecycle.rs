@@ -20,7 +20,7 @@ pub(crate) async fn run(bench: &Bench) -> Result<()> {
 }
 
 async fn create(bench: &Bench) -> Result<()> {
-    let bare = Bare::new(bench)?;
+    let bare = Bare::new(bench).await?;
     let size = bench.template.resources().memory().as_bytes();
     let volumes = bench.storage.list(Shelf::Templates).await?;
     let booted = volumes.iter().map(|volume| bench.storage.path(volume));
@@ -72,7 +72,7 @@ async fn checkpoint(bench: &Bench) -> Result<()> {
 pub(crate) async fn restore(bench: &Bench, sandbox: Sandbox, prefix: &str) -> Result<Row> {
     result(&sandbox, TRUE, Instant::now()).await?;
     let checkpoint = sandbox.checkpoint().await?;
-    let bare = Bare::new(bench)?.sized_as(&checkpoint);
+    let bare = Bare::new(bench).await?.sized_as(&checkpoint);
     let saved = bare.flatten(&checkpoint).await?;
 
     let [mut floor, mut with_save, mut end, mut snapshot, mut pause]: [Row; 5] = Default::default();

@@ -56,7 +56,7 @@ pub(crate) async fn measure(bench: &Bench, bytes: u64) -> Result<[Duration; 2]> 
 }
 
 async fn measure_once(bench: &Bench, bytes: u64) -> Result<[Duration; 2]> {
-    let bare = Bare::new(bench)?;
+    let bare = Bare::new(bench).await?;
     let directory = Draft::create(&bench.storage).await?;
     let launch = bare.launch(&directory);
     space_store::make_disk(&launch.disk, launch.resources.disk())?;

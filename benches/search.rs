@@ -90,7 +90,7 @@ pub(crate) async fn run(bench: &Bench) -> Result<()> {
     for (name, load) in [("Empty", Load::Empty), ("Loaded", Load::Loaded)] {
         let root = Holder::start(bench, load).await?.sandbox;
         let checkpoint = root.checkpoint().await?;
-        let bare = Bare::new(bench)?.sized_as(&checkpoint);
+        let bare = Bare::new(bench).await?.sized_as(&checkpoint);
         let saved = bare.flatten(&checkpoint).await?;
         let (floor, nodes) =
             search(&bare, bare.restore(&saved.path(), TRUE).await?.0, bench.samples).await?;

@@ -5,7 +5,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use space_sandbox::{ProcessId, Runtime, Sandbox, Stdio};
+use space_sandbox::{IsolationLevel, ProcessId, Runtime, Sandbox, Stdio};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 /// Its count is in no file: it is only in the process's memory.
@@ -22,6 +22,9 @@ async fn main() -> Result<()> {
     let image = std::env::args().nth(1).context("name an image, such as tar:debian.tar")?;
     let runtime = Runtime::builder().setup().await?.open().await?;
     println!("backend: {}, storage: {}", runtime.isolation(), runtime.storage().name);
+    if runtime.isolation().level == IsolationLevel::UserKernel {
+        println!("These sandboxes run on gVisor, a security boundary that needs no KVM.");
+    }
 
     let python =
         timed("build the template", runtime.templates().build("python").image(image)).await?;

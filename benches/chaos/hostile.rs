@@ -230,7 +230,7 @@ pub(crate) async fn run(home: &Path, plan: &Plan) -> Result<()> {
     runtime.close().await?;
 
     let tools = std::env::var_os("SPACE_TOOLS").context("SPACE_TOOLS is not set")?;
-    let real = space_vmm::Host::new(tools.into(), plan.backend).open(&home.join("programs"))?;
+    let real = plan.backend.open(tools.as_ref(), &home.join("programs")).await?;
     let stage = Arc::new(Stage(real, Mutex::default()));
     let builder = builder.isolation(stage.clone()).guest_timeout(Duration::from_secs(15));
     let runtime = builder.open().await?;

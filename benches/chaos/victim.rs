@@ -3,7 +3,7 @@
 //! Its processes are told from all others by a `mark`, which they inherit as their limit on file
 //! locks. Linux does not enforce that limit.
 
-use std::{fs, net::Ipv4Addr, os::unix::fs::MetadataExt, path::PathBuf, time::Duration};
+use std::{fs, net::Ipv4Addr, path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
@@ -63,10 +63,19 @@ pub(crate) struct SandboxCount {
     pub(crate) checkpoints: Vec<String>,
 }
 
-/// Identifies a VMM's writable disk, which a VM keeps when a new process takes it over.
+/// The directory that has a VM's disk, which it keeps when a new process takes it over. gVisor's file server has
+/// that disk too, and its sentry has a pipe in there as its first standard stream.
 fn disk_of(pid: &u32) -> Option<String> {
-    let disk = fs::metadata(format!("/proc/{pid}/fd/{}", Slot::Disk.fd())).ok()?;
-    Some(format!("{}:{}", disk.dev(), disk.ino()))
+    let open = |descriptor| fs::read_link(format!("/proc/{pid}/fd/{descriptor}")).ok();
+    Some(open(Slot::Disk.fd()).or_else(|| open(256))?.parent()?.file_name()?.to_str()?.into())
+}
+
+/// Leaves out each file server whose sentry is among `vmms`.
+fn without_helpers(vmms: &[u32]) -> Vec<u32> {
+    let name = |pid: &u32| fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+    let has_sentry =
+        |pid: &u32| vmms.iter().any(|it| name(it) == "runsc\n" && disk_of(it) == disk_of(pid));
+    vmms.iter().copied().filter(|pid| name(pid) != "space-gofer\n" || !has_sentry(pid)).collect()
 }
 
 impl Victim {
@@ -107,7 +116,7 @@ impl Victim {
                     .collect();
                 json!(SandboxCount {
                     runtimes: runtimes.len(),
-                    vmms,
+                    vmms: without_helpers(&vmms),
                     attachments,
                     scratch: storage.list(Shelf::Scratch).await?.len(),
                     checkpoints
@@ -193,10 +202,14 @@ impl Victim {
                     fields.get(19).and_then(|began| began.parse::<u64>().ok()),
                     pid,
                     stat.contains("(space-chaos)"),
+                    fields[1].parse().unwrap_or(0),
                 ));
             }
         }
         found.sort();
+        // gVisor runs its guest in processes below its sentry.
+        let parents: Vec<u32> = found.iter().filter(|it| !it.2).map(|it| it.1).collect();
+        found.retain(|process| !parents.contains(&process.3));
         let pids = |runtime| {
             found.iter().filter(|process| process.2 == runtime).map(|process| process.1).collect()
         };

@@ -1,9 +1,11 @@
 //! `space run`, `exec`, `attach` and `ps`.
 
+use std::ffi::OsStr;
+
 use serde_json::{Value, json};
 use space_sandbox::{
-    Child, ChildOutput, Command, Error, ErrorKind, ExitStatus, ProcessId, ProcessInfo, Result,
-    Sandbox, Stdio,
+    Capability, Child, ChildOutput, Command, Error, ErrorKind, ExitStatus, ProcessId, ProcessInfo,
+    Result, Runtime, Sandbox, Stdio,
 };
 use tokio::{
     io::{self, AsyncWrite},
@@ -18,8 +20,20 @@ use crate::{
 
 const TIMED_OUT: u8 = 124;
 
+/// What a program in a command line is known to need of its backend.
+fn needed_by(command: &[impl AsRef<OsStr>]) -> Option<Capability> {
+    let line = Vec::from_iter(command.iter().map(|word| word.as_ref().to_string_lossy())).join(" ");
+    line.split([' ', '/', ';', '&', '|', '\n']).find_map(|word| match word {
+        "podman" | "docker" | "dockerd" | "containerd" | "buildah" => Some(Capability::Containers),
+        "modprobe" | "insmod" | "losetup" => Some(Capability::LinuxKernel),
+        "sudo" => Some(Capability::Setuid),
+        _ => None,
+    })
+}
+
 /// A detached process is printed with the name of its sandbox if that `is_new`.
 pub(crate) async fn execute(
+    runtime: &Runtime,
     sandbox: &Sandbox,
     settings: Settings,
     options: Exec,
@@ -39,7 +53,12 @@ pub(crate) async fn execute(
     }
     let child = command.spawn().await?;
     if !options.detach {
-        return follow(child, options.streams, output).await.map(exit_code);
+        let status = follow(child, options.streams, output).await?;
+        let needed = needed_by(&options.command).filter(|_| !status.success());
+        if let Some(Err(lacking)) = needed.map(|it| runtime.isolation().require(it)) {
+            remark(lacking);
+        }
+        return Ok(exit_code(status));
     }
     let name = sandbox.name().map_or(sandbox.id().to_string(), String::from);
     let id = child.id();

@@ -52,7 +52,7 @@ async fn dispatch(runtime: &Runtime, request: Request, output: &Output) -> Resul
         Request::Exec { name, settings, exec } => {
             let sandbox = get(&name).await?;
             output.notices(&sandbox).await;
-            return process::execute(&sandbox, settings, exec, output, false).await;
+            return process::execute(runtime, &sandbox, settings, exec, output, false).await;
         }
         Request::Attach { name, process, streams } => {
             return process::attach(&get(&name).await?, process, streams, output).await;

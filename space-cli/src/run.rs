@@ -45,7 +45,7 @@ pub(crate) async fn run(
     if owns_workspace {
         remark(format!("any changes will be on the branch {branch}"));
     }
-    let execute = process::execute(&sandbox, Default::default(), exec, output, true);
+    let execute = process::execute(runtime, &sandbox, Default::default(), exec, output, true);
     let code = match interruption {
         Some(code) => Ok(code),
         None => signals.interrupt(execute).await.unwrap_or_else(Ok),

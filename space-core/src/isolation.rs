@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::{
-    Digest, Disk, Error, ErrorKind, Resources, Result, Room, Salvage, Size, Storage, Wall,
+    Capability, Digest, Disk, Error, ErrorKind, Resources, Result, Room, Salvage, Size, Storage,
+    Wall,
 };
 
 /// A way to run VMs.
@@ -101,6 +102,11 @@ pub trait Machine: fmt::Debug + Send + Sync {
     /// The guest is waiting, so leave all that can be done later to `save`.
     async fn capture(&self) -> Result<()> {
         Err(no_memory_checkpoints())
+    }
+
+    /// Whether a [`capture`](Self::capture) writes to the disk. The runtime then saves that after it, and not beside it.
+    fn capture_writes_disk(&self) -> bool {
+        false
     }
 
     /// Writes the last capture as files that need no earlier checkpoint. The VM may be running.
@@ -208,6 +214,9 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 pub enum IsolationLevel {
     /// An emulated processor. Every feature works, but it is not a security boundary.
     Emulated = 100,
+    /// A kernel in user space, such as gVisor, that stands between the guest and the host's kernel. It is a
+    /// security boundary, and needs no KVM.
+    UserKernel = 150,
     /// The processor's own virtualization.
     Hardware = 200,
     /// One that a newer server has.
@@ -221,6 +230,7 @@ impl fmt::Display for IsolationLevel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Emulated => "emulated",
+            Self::UserKernel => "user_kernel",
             Self::Hardware => "hardware",
             Self::Unknown => "unknown",
         })
@@ -257,10 +267,13 @@ pub struct IsolationInfo {
     /// which the runtime makes, saves and measures. A saved disk boots only on a backend of its format.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub disk_format: Option<String>,
+    /// What a VM can do, and this backend cannot.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lacks: Vec<Capability>,
 }
 
 impl IsolationInfo {
-    /// A backend with no optional capability. Set the other fields as they apply.
+    /// A VM with no memory checkpoints. Set the other fields as they apply.
     pub fn new(name: impl Into<String>, version: impl Into<String>, level: IsolationLevel) -> Self {
         Self {
             name: name.into(),
@@ -273,7 +286,18 @@ impl IsolationInfo {
             boot: String::new(),
             memory_checkpoints: false,
             disk_format: None,
+            lacks: Vec::new(),
         }
+    }
+
+    /// Whether it does not [lack](Self::lacks) `capability`.
+    pub fn has(&self, capability: Capability) -> bool {
+        !self.lacks.contains(&capability)
+    }
+
+    /// Fails with `Unsupported` if it lacks `capability`. The remedy names the backends that have it.
+    pub fn require(&self, capability: Capability) -> Result<()> {
+        if self.has(capability) { Ok(()) } else { Err(capability.refusal(&self.name)) }
     }
 
     /// Whether `other` is the same backend, in any version, on the same processor, and has no

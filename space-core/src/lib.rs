@@ -4,6 +4,7 @@
 //! they need.
 
 pub mod audit;
+mod capability;
 mod case;
 mod clock;
 mod disk;
@@ -27,6 +28,7 @@ mod support;
 mod text;
 mod wall;
 
+pub use capability::Capability;
 pub use case::Case;
 pub use clock::{now, since};
 pub use disk::{Disk, Salvage};

@@ -31,6 +31,18 @@ pub struct HomeSettings {
     pub membership: Option<(String, String)>,
 }
 
+impl HomeSettings {
+    /// Reads them from the home's state store.
+    pub async fn read(state: &dyn StateStore) -> Result<Self> {
+        Self::decode(state.list(KIND).await?.last())
+    }
+
+    fn decode(document: Option<&Document>) -> Result<Self> {
+        let decode = |it: &Document| stored::decode(it.body.as_bytes(), "the record of the home");
+        Ok(document.map(decode).transpose()?.unwrap_or_default())
+    }
+}
+
 /// The most that a home may use of its host. `None` is the default of each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Budgets {
@@ -59,9 +71,8 @@ impl StoredHome {
     /// Reads it from the home's state store.
     pub async fn read(state: &dyn StateStore) -> Result<Self> {
         let document = state.list(KIND).await?.pop();
-        let decode = |it: &Document| stored::decode(it.body.as_bytes(), "the record of the home");
         Ok(Self {
-            settings: document.as_ref().map(decode).transpose()?.unwrap_or_default(),
+            settings: HomeSettings::decode(document.as_ref())?,
             records: state.list(record::KIND).await?,
             generation: document.map_or(0, |document| document.generation),
         })

@@ -109,6 +109,8 @@ pub use agents::{Agents, HandOff};
 /// Implement this crate's traits with it.
 pub use async_trait::async_trait;
 #[cfg(feature = "engine")]
+pub use builder::Backend;
+#[cfg(feature = "engine")]
 pub use builder::{Finding, RuntimeBuilder, Severity};
 pub use checkpoint::Checkpoints;
 #[cfg(feature = "client")]
@@ -139,17 +141,15 @@ pub use space_api::{
 #[cfg(feature = "cluster")]
 pub use space_cluster::Cluster;
 pub use space_core::{
-    Answer, Approval, ApprovalId, Approver, Aspect, Attempt, CheckpointId, Credentials, Digest,
-    Dropped, Error, ErrorKind, GrantId, Inspection, Inspector, IsolationInfo, IsolationLevel,
-    KeyId, Note, Permissions, Policy, PullPolicy, Resources, Result, Role, Rule, Ruling, SandboxId,
-    Secret, SecretRequest, Size, Step, StorageInfo, Wall,
+    Answer, Approval, ApprovalId, Approver, Aspect, Attempt, Capability, CheckpointId, Credentials,
+    Digest, Dropped, Error, ErrorKind, GrantId, Inspection, Inspector, IsolationInfo,
+    IsolationLevel, KeyId, Note, Permissions, Policy, PullPolicy, Resources, Result, Role, Rule,
+    Ruling, SandboxId, Secret, SecretRequest, Size, Step, StorageInfo, Wall,
     audit::{Decision, Outcome},
     git::{Commit, Conflict, Hunk, Submission},
 };
 #[cfg(feature = "engine")]
 pub use space_net::{Network, SecretSource};
-#[cfg(feature = "engine")]
-pub use space_vmm::Backend;
 pub use template_builder::BuildTemplate;
 pub use templates::Templates;
 pub use workspaces::{CreateWorkspace, PullWorkspace, PushWorkspace, Workspaces};

@@ -32,11 +32,22 @@ pub struct Runtime {
     principal: Principal,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 enum Link {
     Embedded(Embedded),
     #[cfg(feature = "client")]
     Remote(Arc<Client>),
+}
+
+/// Every handle has a link, and the parts of an engine would print megabytes.
+impl std::fmt::Debug for Link {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Embedded(_) => f.write_str("Embedded"),
+            #[cfg(feature = "client")]
+            Self::Remote(_) => f.write_str("Remote"),
+        }
+    }
 }
 
 /// A runtime in this process, and who calls it.

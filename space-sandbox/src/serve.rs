@@ -123,8 +123,8 @@ impl Served {
     }
 
     /// Has a control plane refuse its clients while a node is emulated and has not been allowed to be.
-    pub fn require_hardware(&self) {
-        self.0.service.require_hardware();
+    pub fn refuse_emulation(&self) {
+        self.0.service.refuse_emulation();
     }
 
     /// The isolation of the VMs that this process runs. A control plane runs none.

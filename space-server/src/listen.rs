@@ -74,9 +74,10 @@ impl Listen {
             () if self.tls.is_none() && !self.allows_plain => {
                 ("keys would travel in the clear", "give it a certificate, or allow plain HTTP")
             }
-            () if level < IsolationLevel::Hardware && !self.allows_emulation => {
-                ("emulation is no security boundary", "use a host with KVM, or allow emulation")
-            }
+            () if level < IsolationLevel::UserKernel && !self.allows_emulation => (
+                "emulation is no security boundary",
+                "use gVisor or a host with KVM, or allow emulation",
+            ),
             () => return Ok(()),
         };
         let message = format!("{} is beyond loopback, and {fault}", self.address);
@@ -100,11 +101,11 @@ impl Listen {
             (None, None) => None,
         };
         let allows_plain = self.allows_plain || pems.is_some();
-        // A control plane runs no VMs itself. `require_hardware` below applies the check to its nodes.
+        // A control plane runs no VMs itself. `refuse_emulation` below applies the check to its nodes.
         let level = served.own_isolation().unwrap_or(IsolationLevel::Hardware);
         Self { allows_plain, ..self.clone() }.check(level)?;
         if !self.allows_emulation && !self.address.ip().to_canonical().is_loopback() {
-            served.require_hardware();
+            served.refuse_emulation();
         }
         let tls = pems.map(configure).transpose()?;
         let listen = || {

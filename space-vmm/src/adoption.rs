@@ -7,24 +7,34 @@ use std::{
         fd::{AsRawFd, OwnedFd},
         unix::fs::OpenOptionsExt,
     },
-    path::Path,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 use rustix::process::{Pid, PidfdFlags, Signal};
 use serde::{Deserialize, Serialize};
+use space_core::{Error, ErrorKind, Wall};
 
-use crate::{memory::BaseIdentity, process::ConfinedProcess};
+use crate::memory::BaseIdentity;
 
-const NOTE: &str = "process.json";
+/// The name of the note of the process that runs a VM.
+pub(crate) const NOTE: &str = "process.json";
 const FORMAT: u64 = 2;
 /// Linux counts processor time for programs in these ticks.
 const TICK: Duration = Duration::from_millis(10);
 
+/// A process, and the confinement that it is under.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ConfinedProcess {
+    pub(crate) pid: u32,
+    pub(crate) walls: Vec<Wall>,
+    pub(crate) cgroups: Vec<PathBuf>,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Note {
     format: u64,
-    pub(crate) vmm: String,
+    vmm: String,
     pub(crate) process: ConfinedProcess,
     /// The size of the guest's memory.
     pub(crate) memory: u64,
@@ -63,24 +73,38 @@ impl Note {
         Self { other: Some((other.process.pid, other.birth.clone())), ..self.clone() }
     }
 
-    /// Replaces the note in `directory` in one step.
-    pub(crate) fn write(&self, directory: &Path) -> io::Result<()> {
-        let draft = directory.join(NOTE).with_extension("new");
+    /// Replaces the note at `path` in one step.
+    pub(crate) fn write(&self, path: &Path) -> io::Result<()> {
+        let draft = path.with_extension("new");
         fs::write(&draft, serde_json::to_vec(self)?)?;
-        fs::rename(draft, directory.join(NOTE))
+        fs::rename(draft, path)
     }
 
-    /// Reads the metadata in `directory` and opens a pidfd, if the process still exists. A file that was
+    /// Fails if it is of another backend's process.
+    pub(crate) fn check_name(&self, name: &str) -> space_core::Result<()> {
+        if self.vmm == name {
+            return Ok(());
+        }
+        let message = format!("it runs on {}, and this runtime uses {name}", self.vmm);
+        Err(Error::new(ErrorKind::Incompatible, message)
+            .with_remedy("open the home with that backend, and stop its sandboxes first"))
+    }
+
+    /// A process that is ending has no descriptors, and no program.
+    pub(crate) fn is_ending(&self) -> bool {
+        let program = fs::read_link(format!("/proc/{}/exe", self.process.pid));
+        program.is_err_and(|gone| gone.kind() == io::ErrorKind::NotFound)
+    }
+
+    /// Reads the note at `path` and opens a pidfd, if the process still exists. A file that was
     /// corrupted by a power loss means that the process is gone.
-    pub(crate) fn find(directory: &Path) -> io::Result<Option<(Self, OwnedFd)>> {
+    pub(crate) fn find(path: &Path) -> io::Result<Option<(Self, OwnedFd)>> {
         let find = || {
-            let note: serde_json::Value = serde_json::from_slice(&fs::read(directory.join(NOTE))?)?;
+            let note: serde_json::Value = serde_json::from_slice(&fs::read(path)?)?;
             if let Some(format) = note["format"].as_u64().filter(|format| *format > FORMAT) {
                 let message =
                     format!("{NOTE} has format {format}, and this release reads up to {FORMAT}");
-                return Err(
-                    space_core::Error::new(space_core::ErrorKind::Incompatible, message).into()
-                );
+                return Err(Error::new(ErrorKind::Incompatible, message).into());
             }
             let note: Self = serde_json::from_value(note)?;
             if let Some(Ok(Some(other))) = note.other.as_ref().map(|(id, it)| open_process(*id, it))
@@ -161,7 +185,7 @@ mod tests {
                 "process": {"pid": pid, "walls": ["own_user"], "cgroups": ["/a"]},
             });
             fs::write(directory.path().join("process.json"), note.to_string()).unwrap();
-            Note::find(directory.path())
+            Note::find(&directory.path().join(NOTE))
         };
         assert_eq!(find(1).unwrap().unwrap().0.process.walls, [space_core::Wall::OwnUser]);
         assert!(find(3).unwrap_err().to_string().contains("has format 3"));
@@ -183,7 +207,7 @@ mod tests {
             "other": [other.id(), birth(other.id()).unwrap()],
         });
         fs::write(directory.path().join("process.json"), note.to_string()).unwrap();
-        let (note, _) = Note::find(directory.path()).unwrap().unwrap();
+        let (note, _) = Note::find(&directory.path().join(NOTE)).unwrap().unwrap();
         assert!(note.base.is_some() && note.has_second_sockets && note.earlier_cpu.as_secs() == 3);
         assert_eq!(other.wait().unwrap().signal(), Some(libc::SIGKILL));
     }

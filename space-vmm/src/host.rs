@@ -1,186 +1,137 @@
 use std::{
-    env, fmt,
+    env,
     path::{Path, PathBuf},
-    str::FromStr,
     sync::Arc,
 };
 
 use semver::Version;
-use space_core::{Error, ErrorKind, Isolation, IsolationLevel, Progress, Result, Wall, blocking};
+use space_core::{Isolation, IsolationLevel, Progress, Result, Wall, blocking};
 
 use crate::{
     firecracker::{self, Firecracker},
     kernel::Kernel,
     kvm,
+    programs::find_program,
     qemu::{self, Qemu},
     setup, tuning,
-    walls::Walls,
+    walls::{Role, Walls},
 };
 
-/// Which VMM runs the sandboxes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Backend {
-    /// Firecracker where it is installed and KVM works, and QEMU otherwise.
-    #[default]
-    Auto,
-    /// Firecracker, which needs KVM.
-    Firecracker,
-    /// QEMU: with KVM where that works, and emulated otherwise.
-    Qemu,
-}
+const FIRECRACKER: &str = "SPACE_FIRECRACKER";
 
-impl FromStr for Backend {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let all = [Self::Auto, Self::Firecracker, Self::Qemu];
-        all.into_iter().find(|backend| text.eq_ignore_ascii_case(&backend.to_string())).ok_or_else(
-            || {
-                Error::new(ErrorKind::InvalidInput, format!("{text:?} is not a backend"))
-                    .with_remedy("use auto, firecracker or qemu")
-            },
-        )
-    }
-}
-
-impl fmt::Display for Backend {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Auto => "auto",
-            Self::Firecracker => "firecracker",
-            Self::Qemu => "qemu",
-        })
-    }
-}
-
-/// What this machine, with the tools in a directory, can run.
+/// The VMMs that this machine, with the tools in a directory, can run. What is not async blocks.
 ///
 /// `SPACE_FIRECRACKER` and `SPACE_QEMU` name those programs. Otherwise Firecracker is looked for
 /// among the tools, and both on `PATH`.
 #[derive(Clone, Debug)]
-pub struct Host {
+pub struct Vmms {
     tools: PathBuf,
-    backend: Backend,
 }
 
-impl Host {
-    /// `tools` is where [`setup`](Self::setup) puts what it gets.
-    pub fn new(tools: PathBuf, backend: Backend) -> Self {
-        Self { tools, backend }
+impl Vmms {
+    /// `tools` is where the methods that get something put it.
+    pub fn new(tools: PathBuf) -> Self {
+        Self { tools }
     }
 
-    /// The backend. One that keeps its program puts it in `kept`, in a directory that has the hex
-    /// digits of [`program`](space_core::IsolationInfo::program) for a name. This blocks.
-    pub fn open(&self, kept: &Path) -> Result<Arc<dyn Isolation>> {
-        kvm::check_processor()?;
-        let kvm = kvm::probe();
-        if self.backend != Backend::Qemu {
-            match kvm.clone().and_then(|()| self.firecracker()) {
-                Ok((program, version)) => {
-                    return Ok(Arc::new(Firecracker::new(
-                        &program,
-                        &version,
-                        self.kernel()?,
-                        kept,
-                    )?));
-                }
-                // Never fall back to QEMU silently if Firecracker was requested explicitly.
-                Err(error)
-                    if self.backend == Backend::Firecracker
-                        || kvm.is_ok()
-                            && (env::var_os(FIRECRACKER).is_some() || qemu().is_err()) =>
-                {
-                    return Err(error);
-                }
-                Err(error) => tracing::info!(%error, "using QEMU, not Firecracker"),
-            }
-        }
-        let level = if kvm.is_ok() { IsolationLevel::Hardware } else { IsolationLevel::Emulated };
-        let (program, version) = qemu()?;
+    /// Fails unless the built-in backends run on this kind of processor.
+    pub fn check_processor() -> Result<()> {
+        kvm::check_processor()
+    }
+
+    /// Whether KVM can run a stock kernel.
+    pub fn has_kvm() -> bool {
+        kvm::probe().is_ok()
+    }
+
+    /// Firecracker, which keeps its program in `kept`.
+    pub fn firecracker(&self, kept: &Path) -> Result<Arc<dyn Isolation>> {
+        let (program, version) = kvm::probe().and_then(|()| self.find_firecracker())?;
+        Ok(Arc::new(Firecracker::new(&program, &version, self.kernel()?, kept)?))
+    }
+
+    /// QEMU: with KVM where that works, and emulated otherwise.
+    pub fn qemu(&self) -> Result<Arc<dyn Isolation>> {
+        let level =
+            if Self::has_kvm() { IsolationLevel::Hardware } else { IsolationLevel::Emulated };
+        let (program, version) = find_qemu()?;
         Ok(Arc::new(Qemu::new(program, &version, self.kernel()?, level)?))
     }
 
-    /// Each thing that a backend needs, and what was found or what is wrong. This blocks.
+    /// Whether a host with KVM should use Firecracker. One that was named is never passed over in silence.
+    pub fn prefers_firecracker(&self) -> bool {
+        let is_missing = |error| tracing::info!(%error, "there is no Firecracker to use");
+        env::var_os(FIRECRACKER).is_some()
+            || self.find_firecracker().map_err(is_missing).is_ok()
+            || find_qemu().is_err()
+    }
+
+    /// Each thing that they need, and what was found or what is wrong.
     pub fn inspect(&self) -> Vec<(&'static str, Result<String>)> {
         let found =
             |(program, version): (PathBuf, _)| format!("{version} at {}", program.display());
-        let kvm = kvm::probe();
-        let firecracker = self.firecracker();
-        let qemu = qemu();
-        let usable =
-            firecracker.as_ref().ok().filter(|_| kvm.is_ok() && self.backend != Backend::Qemu);
-        let walls = usable.or(qemu.as_ref().ok()).map(|(program, _)| Walls::probe(program));
-        let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
-        let tuning = kvm.is_ok().then(|| tuning::inspect(usable.is_some(), read));
-        let mut findings = vec![
-            ("kvm", kvm.map(|()| "runs a guest".into())),
-            ("firecracker", firecracker.map(found)),
-            ("qemu", qemu.map(found)),
+        vec![
+            ("kvm", kvm::probe().map(|()| "runs a guest".into())),
+            ("firecracker", self.find_firecracker().map(found)),
+            ("qemu", find_qemu().map(found)),
             ("kernel", self.kernel().map(|kernel| kernel.image().display().to_string())),
-        ];
-        match walls {
-            Some(Ok(walls)) => findings.extend(
-                Wall::ALL.iter().map(|wall| (wall.name(), walls.examine(*wall).map(String::from))),
-            ),
-            Some(Err(error)) => findings.push((Wall::Landlock.name(), Err(error))),
-            None => {}
-        }
-        findings.extend(tuning.into_iter().flatten());
+        ]
+    }
+
+    /// The same for the confinement of one of them, and for the host's settings that bear on its speed.
+    pub fn inspect_running(&self, is_firecracker: bool) -> Vec<(&'static str, Result<String>)> {
+        let program = if is_firecracker { self.find_firecracker() } else { find_qemu() };
+        let mut findings = match program.map(|(program, _)| Walls::probe(&program, Role::Vmm)) {
+            Ok(Ok(walls)) => walls.inspect(Role::Vmm),
+            Ok(Err(error)) => vec![(Wall::Landlock.name(), Err(error))],
+            Err(_) => Vec::new(),
+        };
+        let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
+        findings.extend(
+            Self::has_kvm().then(|| tuning::inspect(is_firecracker, read)).into_iter().flatten(),
+        );
         findings
     }
 
-    /// Gets what is missing: a guest kernel, and Firecracker if it could run here. With `kernel`,
-    /// installs that one in place of any other.
-    pub async fn setup(&self, kernel: Option<&Path>, progress: &Progress) -> Result<()> {
-        kvm::check_processor()?;
-        if kernel.is_some() || self.kernel().is_err() {
-            setup::kernel(kernel, &self.tools.join("kernel"), progress).await?;
-        }
-        let host = self.clone();
-        let lacks_firecracker = move || {
-            let wanted = host.backend == Backend::Firecracker
-                || host.backend == Backend::Auto && kvm::probe().is_ok();
-            wanted && env::var_os(FIRECRACKER).is_none() && host.firecracker().is_err()
-        };
-        if blocking(lacks_firecracker).await {
-            setup::firecracker(&self.tools.join("firecracker"), progress).await.map_err(
-                |error| {
-                    error.with_remedy(format!("name a Firecracker in {FIRECRACKER}, or use QEMU"))
-                },
-            )?;
+    /// Whether there is a guest kernel among the tools.
+    pub fn has_kernel(&self) -> bool {
+        self.kernel().is_ok()
+    }
+
+    /// Gets a guest kernel if there is none. With `source`, installs that one in place of any other.
+    pub async fn get_kernel(&self, source: Option<&Path>, progress: &Progress) -> Result<()> {
+        if source.is_some() || !self.has_kernel() {
+            setup::kernel(source, &self.tools.join("kernel"), progress).await?;
         }
         Ok(())
+    }
+
+    /// Gets Firecracker, unless there is one or one was named.
+    pub async fn get_firecracker(&self, progress: &Progress) -> Result<()> {
+        let vmms = self.clone();
+        if env::var_os(FIRECRACKER).is_some()
+            || blocking(move || vmms.find_firecracker()).await.is_ok()
+        {
+            return Ok(());
+        }
+        let remedy = format!("name a Firecracker in {FIRECRACKER}, or use QEMU");
+        let installed = setup::firecracker(&self.tools.join("firecracker"), progress).await;
+        installed.map_err(|error| error.with_remedy(remedy))
     }
 
     fn kernel(&self) -> Result<Kernel> {
         Kernel::open(&self.tools.join("kernel"))
     }
 
-    fn firecracker(&self) -> Result<(PathBuf, Version)> {
+    fn find_firecracker(&self) -> Result<(PathBuf, Version)> {
         let own = self.tools.join("firecracker");
         let default = if own.exists() { &own } else { Path::new("firecracker") };
-        let program = find(FIRECRACKER, default, "run `space setup`")?;
+        let program = find_program(FIRECRACKER, default, "run `space setup`")?;
         Ok((program.clone(), firecracker::version(&program)?))
     }
 }
 
-const FIRECRACKER: &str = "SPACE_FIRECRACKER";
-
-fn qemu() -> Result<(PathBuf, Version)> {
-    let program = find("SPACE_QEMU", Path::new("qemu-system-x86_64"), qemu::REMEDY)?;
+fn find_qemu() -> Result<(PathBuf, Version)> {
+    let program = find_program("SPACE_QEMU", Path::new("qemu-system-x86_64"), qemu::REMEDY)?;
     Ok((program.clone(), qemu::version(&program)?))
-}
-
-fn find(variable: &str, default: &Path, remedy: &str) -> Result<PathBuf> {
-    let named = env::var_os(variable).map(PathBuf::from);
-    let name = named.as_deref().unwrap_or(default);
-    which::which(name).ok().and_then(|path| path.canonicalize().ok()).ok_or_else(|| {
-        Error::new(ErrorKind::HostSetup, format!("cannot find the program {}", name.display()))
-            .with_remedy(if named.is_some() {
-                format!("correct {variable}")
-            } else {
-                remedy.into()
-            })
-    })
 }

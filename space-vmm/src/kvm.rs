@@ -75,9 +75,14 @@ const RELIED_ON: &str = "abm adx aes amx_* avx* bmi* clflushopt clwb clzero f16c
     hle invpcid la57 movbe movdir* pcid pclmulqdq pdpe1gb pku popcnt rdpid rdrand rdseed rdtscp rtm \
     serialize sha_ni smap smep sse* ssse3 umip vaes vpclmulqdq waitpkg xsave*";
 
-/// Notes what the state of a KVM guest depends on: the host's processor, its flags and its kernel.
-pub(crate) fn describe_host(info: &mut IsolationInfo) {
+/// Notes the host's processor and its flags, on which the saved memory of a guest that runs natively depends.
+pub fn describe_host_processor(info: &mut IsolationInfo) {
     describe_processor(info, &std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default());
+}
+
+/// The state of a KVM guest depends on the host's kernel too.
+pub(crate) fn describe_host(info: &mut IsolationInfo) {
+    describe_host_processor(info);
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let series: Vec<_> = release.split(|c: char| !c.is_ascii_digit()).take(2).collect();
     info.host_kernel = series.join(".");

@@ -1,5 +1,5 @@
 //! The [`Isolation`](space_core::Isolation) backends of SPACE: Firecracker, and QEMU with KVM or
-//! emulated. [`Host`] finds out which can run here, gets what is missing, and opens one.
+//! emulated. [`Vmms`] finds out which can run here, gets what is missing, and opens one.
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("SPACE runs on Linux only");
@@ -13,13 +13,14 @@ mod kernel;
 mod kvm;
 mod memory;
 mod process;
+mod programs;
 mod qemu;
 mod setup;
 mod tuning;
 mod vm;
 mod walls;
 
-pub use host::{Backend, Host};
+pub use host::Vmms;
 
 /// The parts from which the built-in backends are made, for a backend of your own.
 ///
@@ -34,14 +35,22 @@ pub use host::{Backend, Host};
 /// - **A life of its own.** The process dies with its runtime unless that releases it, and a later
 ///   runtime can adopt it.
 ///
-/// A backend of another shape can use the kernel and the [daemon](kit::DAEMON) alone.
 /// `examples/own_isolation.rs` in the repository is a whole backend, for QEMU's `q35` machine.
+///
+/// A backend of another shape can take the parts one by one, as the one for gVisor does. [`Walls`](kit::Walls)
+/// gives a [`Launcher`](kit::Launcher) for each of its programs, and that gives a confined
+/// [`Process`](kit::Process) with the same life. The [daemon](kit::DAEMON) also runs on a
+/// [root that is prepared for it](kit::prepared).
 pub mod kit {
-    pub use space_guest::{DAEMON, VSOCK_PORT};
+    pub use space_guest::{DAEMON, VSOCK_PORT, prepared};
 
     pub use crate::{
         kernel::{ChannelDevice, Kernel},
-        process::Slot,
+        kvm::describe_host_processor,
+        process::{Launcher, Process, Slot},
+        programs::{KeptPrograms, Program, find_program, sealed_in_memory},
+        setup::PackagedProgram,
         vm::{Driver, NewVm, Sockets, Vmm, VmmProcess},
+        walls::{Role, Walls},
     };
 }

@@ -100,7 +100,7 @@ pub trait Service: fmt::Debug + Send + Sync {
     }
 
     /// Has a control plane refuse its clients while a node is emulated and has not been allowed to be.
-    fn require_hardware(&self) {}
+    fn refuse_emulation(&self) {}
 
     /// Whether it is a node, whose only clients are control planes.
     fn is_node(&self) -> bool {

@@ -72,7 +72,7 @@ async fn start(builder: RuntimeBuilder, backend: Backend, hidden: &[&str]) -> Re
         .args(["serve", "--background", "--json", "--backend", &backend.to_string(), "--home"])
         .arg(home);
     // It must keep neither the caller's directory busy, nor the caller's locks and pipes open.
-    for name in ["SPACE_TOOLS", "SPACE_FIRECRACKER", "SPACE_QEMU", "DOCKER_CONFIG"] {
+    for name in ["SPACE_TOOLS", "SPACE_FIRECRACKER", "SPACE_QEMU", "SPACE_RUNSC", "DOCKER_CONFIG"] {
         command.envs(
             std::env::var_os(name).and_then(|path| Some((name, std::fs::canonicalize(path).ok()?))),
         );

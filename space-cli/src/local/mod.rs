@@ -18,7 +18,7 @@ pub(crate) struct Home {
     /// Where everything is kept [default: $SPACE_HOME, or `space` in the user's data directory]
     #[arg(long, global = true, value_name = "DIR")]
     home: Option<PathBuf>,
-    /// auto, firecracker or qemu
+    /// auto, firecracker, qemu or gvisor
     #[arg(long, global = true, default_value_t)]
     backend: Backend,
 }
@@ -27,7 +27,7 @@ pub(crate) struct Home {
 pub(crate) enum Action {
     /// Say what this host lacks, and what to do about it
     Doctor,
-    /// Get a guest kernel, and Firecracker where it can run
+    /// Get gVisor on a host with no KVM, and otherwise a guest kernel, and Firecracker where it can run
     Setup {
         /// Install this kernel: a Debian package, or a vmlinuz with its modules in ../lib/modules
         #[arg(long, value_name = "FILE")]

@@ -24,9 +24,19 @@ use serde_json::Value;
 
 const SPACE: &str = env!("CARGO_BIN_EXE_space");
 
+/// Parts of the names of the tests that need a VM.
+const NEED_A_VM: [&str; 4] = ["doctor_", "a_kernel", "qemu", "upgrade::"];
+/// The same for those that are also run on QEMU with `SPACE_TEST_BESIDE_GVISOR`, as they depend on the backend.
+const ALSO_ON_QEMU: [&str; 6] =
+    ["crash", "lifecycle::", "killed_run_leaves", "ordinary_user", "terminal", "streams"];
+
+fn backend() -> String {
+    env::var("SPACE_TEST_BACKEND").unwrap_or("qemu".into())
+}
+
 fn space(home: &Path, words: &str) -> Command {
     let mut command = Command::new(SPACE);
-    command.arg("--home").arg(home).args(["--backend", "qemu"]).args(words.split_whitespace());
+    command.arg("--home").arg(home).args(["--backend", &backend()]).args(words.split_whitespace());
     command
 }
 
@@ -165,9 +175,9 @@ fn an_ordinary_user_imports_layers_as_a_container_runtime_would(home: &Path) {
         command.uid(65534).gid(65534);
     }
     command.current_dir(home).env_clear().env("PATH", "/usr/bin:/bin");
-    command.args(
-        "--home . --backend qemu run --memory 128M --user root oci:oci:layered -- sh -c".split(' '),
-    );
+    command
+        .args(["--backend", &backend()])
+        .args("--home . run --memory 128M --user root oci:oci:layered -- sh -c".split(' '));
     command.arg(
         "cd /data; cat locked; find . -mindepth 1 -printf '%P %m %U:%G %n\\n' | sort; \
          python3 -c 'import os; print(os.getxattr(\"tool\", \"user.note\"))'",
@@ -338,12 +348,19 @@ fn main() -> std::process::ExitCode {
     // Each of these has a namespace in one home, so that their template is booted once.
     let shares_home = |name: &str| name.starts_with("work::") && !name.contains("killed_run");
     let shared = Home(tempfile::tempdir().unwrap());
-    let trials = tests.map(|(name, test)| {
+    let is_among = |name: &str, parts: &[&str]| parts.iter().any(|part| name.contains(part));
+    let is_selected = |name: &str| {
+        env::var_os("SPACE_TEST_BESIDE_GVISOR").is_none()
+            || is_among(name, &NEED_A_VM)
+            || is_among(name, &ALSO_ON_QEMU)
+    };
+    let trials = tests.into_iter().filter(|(name, _)| is_selected(name)).map(|(name, test)| {
         let lacking = match () {
             () if env::var_os("SPACE_TEST_ROOT").is_none() => "needs `cargo xtask test`",
             () if name.starts_with("upgrade") && env::var_os("SPACE_TEST_RELEASED").is_none() => {
                 "needs `cargo xtask upgrade`"
             }
+            () if backend() == "gvisor" && is_among(name, &NEED_A_VM) => "needs a VM",
             () => "",
         };
         let shared = shares_home(name).then(|| shared.0.path().to_owned());
@@ -354,5 +371,5 @@ fn main() -> std::process::ExitCode {
         };
         Trial::test(name, run).with_ignored_flag(!lacking.is_empty()).with_kind(lacking)
     });
-    libtest_mimic::run(&Arguments::from_args(), trials.into()).exit_code()
+    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
 }

@@ -11,7 +11,15 @@ use crate::{SPACE, expect, space};
 
 pub(crate) fn silent_strangers_keep_nobody_out(home: &Path) {
     let mut serve = Command::new("sh");
-    serve.args(["-c", r#"ulimit -n 200; exec "$@""#, "sh", SPACE, "--backend=qemu", "--home"]);
+    serve.args([
+        "-c",
+        r#"ulimit -n 200; exec "$@""#,
+        "sh",
+        SPACE,
+        "--backend",
+        &crate::backend(),
+        "--home",
+    ]);
     serve.arg(home).args(["serve", "--listen", "127.0.0.1:0"]).stdout(Stdio::piped());
     let mut server = serve.spawn().unwrap();
     let mut url = String::new();

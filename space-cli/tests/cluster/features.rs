@@ -238,8 +238,9 @@ pub(crate) async fn another_cluster_starts_from_a_checkpoint_that_is_then_collec
     let (members, key) = block_in_place(|| {
         let cluster = rig.cluster();
         let database = cluster.postgres.database("abroad").unwrap();
-        let members = ["control", "node"]
-            .map(|role| cluster.member(role, role, &database, &["--backend=qemu"]).unwrap());
+        let members = ["control", "node"].map(|role| {
+            cluster.member(role, role, &database, &[&crate::backend_option()]).unwrap()
+        });
         let key = cluster.admin_key(&members[0]).unwrap();
         (members, key)
     });

@@ -98,7 +98,7 @@ impl Rig {
         for home in ["node-1", "node-2", "node-3"].map(|name| cluster.home(name)) {
             fs::create_dir(&home).and_then(|()| fs::write(home.join("config.toml"), &config))?;
         }
-        let options = ["--memory-budget=768M", "--backend=qemu", "--log=info"];
+        let options = ["--memory-budget=768M", &backend_option(), "--log=info"];
         block_in_place(|| cluster.grow(2, 3, &options)).unwrap();
         let key = cluster.admin_key(&cluster.controls[0]).unwrap();
         let connect = |n: usize| Runtime::connect(&cluster.controls[n].url).key(&*key);
@@ -183,6 +183,10 @@ impl Rig {
         until(async || self.cluster().nodes.iter().all(|node| node.children().is_empty())).await;
         Ok(())
     }
+}
+
+fn backend_option() -> String {
+    format!("--backend={}", env::var("SPACE_TEST_BACKEND").unwrap_or("qemu".into()))
 }
 
 fn root() -> String {

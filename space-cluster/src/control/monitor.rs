@@ -24,7 +24,7 @@ pub(super) struct Health {
     /// The error for a live node that does not meet `required`, if there is one.
     shortfall: Mutex<Option<Error>>,
     /// Whether it serves beyond loopback, and has not been told that emulation may be served there.
-    pub(super) needs_hardware: AtomicBool,
+    pub(super) refuses_emulation: AtomicBool,
     /// A node that is emulated, and needed no consent for that because it listens on loopback.
     emulated: Mutex<Option<String>>,
     /// Since when the database has answered each time.
@@ -41,7 +41,8 @@ impl Health {
         *lock(&self.shortfall) = live.find_map(|it| self.required.check(it).err());
         let is_loopback =
             |url: &String| ["https://127.", "https://[::1]"].iter().any(|it| url.starts_with(it));
-        let mut emulated = nodes.iter().filter(|it| it.isolation.level < IsolationLevel::Hardware);
+        let mut emulated =
+            nodes.iter().filter(|it| it.isolation.level < IsolationLevel::UserKernel);
         *lock(&self.emulated) =
             emulated.find(|it| it.url.iter().any(is_loopback)).map(|it| it.name.clone());
     }
@@ -53,7 +54,8 @@ impl Health {
 
     /// Fails while emulation would be served beyond loopback with nobody's consent.
     pub(super) fn check_emulation(&self) -> Result<()> {
-        let Some(node) = lock(&self.emulated).clone().filter(|_| self.needs_hardware.load(Relaxed))
+        let Some(node) =
+            lock(&self.emulated).clone().filter(|_| self.refuses_emulation.load(Relaxed))
         else {
             return Ok(());
         };

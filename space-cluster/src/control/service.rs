@@ -181,7 +181,7 @@ impl Service for ControlPlane {
         self.foundation.documents.refresh().await
     }
 
-    fn require_hardware(&self) {
-        self.health.needs_hardware.store(true, Relaxed);
+    fn refuse_emulation(&self) {
+        self.health.refuses_emulation.store(true, Relaxed);
     }
 }

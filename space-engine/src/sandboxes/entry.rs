@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex, MutexGuard, atomic::AtomicBool},
-    time::{Duration, SystemTime},
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use space_api::{errors::no_such_sandbox, types::State};
@@ -121,6 +121,9 @@ pub(crate) struct Activity {
     pub(crate) disk_saved: SystemTime,
     /// How long the last checkpoint of its timeline has taken.
     pub(crate) timeline_cost: Duration,
+    /// Before these times its timeline saves no memory, and no disk alone.
+    pub(crate) memory_rests_until: SystemTime,
+    pub(crate) disk_rests_until: SystemTime,
     pub(crate) thinned: SystemTime,
     /// When background work on it last failed.
     pub(crate) failed: Option<SystemTime>,
@@ -169,6 +172,8 @@ impl SandboxEntry {
             memory_saved: now,
             disk_saved: now,
             timeline_cost: Duration::ZERO,
+            memory_rests_until: UNIX_EPOCH,
+            disk_rests_until: UNIX_EPOCH,
             thinned: now,
             failed: None,
             polled: now,

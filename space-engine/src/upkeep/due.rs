@@ -14,12 +14,18 @@ pub(super) const DORMANT_INTERVAL: Duration = Duration::from_secs(60);
 /// How often the timeline of a sandbox that takes no checkpoints is thinned.
 pub(super) const RETENTION_INTERVAL: Duration = Duration::from_secs(3600);
 /// How long background work waits after it has failed, as on a full disk.
-const RETRY: Duration = Duration::from_secs(30);
+pub(super) const RETRY: Duration = Duration::from_secs(30);
 
 /// How long a timeline that is paced waits after a checkpoint that has taken `cost`. Its checkpoints
 /// then take a twentieth of the time, unless that would put them over ten minutes apart.
 pub(super) fn rest_after(cost: Duration) -> Duration {
     (20 * cost).min(Duration::from_secs(600))
+}
+
+/// How long a timeline waits with the next checkpoint of a kind, after one that has paused its sandbox for
+/// `pause`. Those with memory then get 0.8% of the sandbox's time, and those of the disk alone 0.2%.
+pub(super) fn rest_after_pause(pause: Duration, memory: bool) -> Duration {
+    pause * if memory { 125 } else { 500 }
 }
 
 /// What a sandbox with this policy should be after it has been `idle` so long.

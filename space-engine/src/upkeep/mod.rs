@@ -11,7 +11,7 @@ use std::{
 
 pub(crate) use due::is_removal_due;
 use space_api::types::Reason;
-use space_core::{Result, now, since};
+use space_core::{Capability, ErrorKind, Result, now, since};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -259,9 +259,12 @@ impl Upkeep {
             every.is_some_and(|every| since(saved) + TICK >= every)
                 && activity.changed + TICK > saved
         };
-        let memory = is_due(timeline.every, activity.memory_saved);
+        let memory =
+            is_due(timeline.every, activity.memory_saved) && now() >= activity.memory_rests_until;
         if !memory {
-            if !is_due(timeline.disk_every, activity.disk_saved) {
+            if !is_due(timeline.disk_every, activity.disk_saved)
+                || now() < activity.disk_rests_until
+            {
                 return Ok(());
             }
             entry.state().activity.disk_saved = now();
@@ -276,8 +279,23 @@ impl Upkeep {
         self.reclaimer.make_room().await?;
         let request = SaveRequest { reason: Reason::Timeline, label: None, memory };
         let began = Instant::now();
-        self.saver.checkpoint(lock, request).await?;
-        entry.state().activity.timeline_cost = began.elapsed();
+        let saved = self.saver.checkpoint(lock, request).await;
+        let activity = &mut entry.state().activity;
+        // A guest whose memory cannot be saved for now still gets its disk saved.
+        if saved.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported) {
+            let rest = due::rest_after_pause(began.elapsed(), true);
+            activity.memory_rests_until = now() + rest.max(2 * due::RETRY);
+        }
+        let (_, checkpoint) = saved?;
+        activity.timeline_cost = began.elapsed();
+        if !instance.backend.has(Capability::IncrementalCheckpoints) && !instance.is_paused() {
+            let until = if memory {
+                &mut activity.memory_rests_until
+            } else {
+                &mut activity.disk_rests_until
+            };
+            *until = now() + due::rest_after_pause(checkpoint.pause(), memory);
+        }
         Ok(())
     }
 }

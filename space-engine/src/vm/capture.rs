@@ -81,7 +81,10 @@ impl Instance {
                 None => self.disk.save(&path, storage).await,
             }
         };
-        let (memory, disk) = tokio::join!(memory, disk);
+        let (memory, disk) = match self.machine.capture_writes_disk() {
+            true => (memory.await, disk.await),
+            false => tokio::join!(memory, disk),
+        };
         if is_lasting {
             *lock(&self.captured) = self.disk.modified().ok();
         }

@@ -4,10 +4,7 @@ use std::{
     ffi::CStr,
     fs,
     io::{self, Seek},
-    os::{
-        fd::{AsRawFd, OwnedFd},
-        unix::fs::symlink,
-    },
+    os::{fd::AsRawFd, unix::fs::symlink},
     path::Path,
 };
 
@@ -21,10 +18,11 @@ use space_protocol::message::Failure;
 
 use crate::{Result, identity::IdentityFiles, modules};
 
-const SAFE: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
+pub(crate) const SAFE: MountFlags =
+    MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
 /// Returns the writable disk's own root, which the overlay hides, and the identity files.
-pub(crate) fn boot() -> Result<(OwnedFd, IdentityFiles)> {
+pub(crate) fn boot() -> Result<(fs::File, IdentityFiles)> {
     mount("devtmpfs", "devtmpfs", "/dev", MountFlags::NOSUID, c"mode=755")?;
     mount("sysfs", "sysfs", "/sys", SAFE, c"")?;
     let packed = Path::new("/").join(DIRECTORY);
@@ -41,7 +39,7 @@ pub(crate) fn boot() -> Result<(OwnedFd, IdentityFiles)> {
     let layers = c"lowerdir=/base,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on";
     mount("overlay", "overlay", "/root", MountFlags::NOATIME, layers)?;
     uncover_container_stores()?;
-    let identity = IdentityFiles::mount(Path::new("/root"))?;
+    let identity = IdentityFiles::mount(Path::new("/"), Path::new("/root"))?;
 
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     let packed = mount::open_tree(CWD, packed, flags)?;
@@ -57,10 +55,16 @@ pub(crate) fn boot() -> Result<(OwnedFd, IdentityFiles)> {
     // Commands inherit these. A larger soft limit slows programs that close every descriptor.
     let files = Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) };
     rustix::process::setrlimit(Resource::Nofile, files)?;
-    Ok((disk.into(), identity))
+    Ok((disk, identity))
 }
 
-fn mount(source: &str, kind: &str, at: &str, flags: MountFlags, options: &CStr) -> Result<()> {
+pub(crate) fn mount(
+    source: &str,
+    kind: &str,
+    at: &str,
+    flags: MountFlags,
+    options: &CStr,
+) -> Result<()> {
     fs::create_dir_all(at)
         .and_then(|()| Ok(mount::mount(source, at, kind, flags, options)?))
         .map_err(|error| Failure::from(error).about(format!("cannot mount {kind} on {at}")))

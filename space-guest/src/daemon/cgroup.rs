@@ -1,20 +1,37 @@
 //! One cgroup keeps the whole workload from starving the daemon. Inside it each command has its
 //! own, which no descendant leaves by forking or by `setsid`.
+//!
+//! gVisor has cgroups of version 1, which count processes and time, and neither limit memory nor freeze or kill.
 
 use std::{
+    collections::HashSet,
     fs::{self, File},
     io,
-    path::PathBuf,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
 use rustix::process::{Pid, Signal};
 
+use crate::{platform, prepared};
+
 const WORKLOAD: &str = "/sys/fs/cgroup/workload";
+const WORKLOAD_ON_GVISOR: &str = "/sys/fs/cgroup/pids/workload";
+/// Each thread there takes memory of the host's, beside the guest's own.
+const MEMORY_PER_THREAD_ON_GVISOR: u64 = 1 << 20;
 /// The memory that is kept for the daemon's buffers and the kernel.
 const RESERVE: u64 = 24 << 20;
 
 pub(crate) fn limit_workload() -> io::Result<()> {
+    if !platform::is_vm() {
+        let threads = (field("/proc/meminfo", "MemTotal:")? << 10) / MEMORY_PER_THREAD_ON_GVISOR;
+        fs::create_dir(WORKLOAD_ON_GVISOR)?;
+        return fs::write(
+            format!("{WORKLOAD_ON_GVISOR}/pids.max"),
+            threads.min(24_576).to_string(),
+        );
+    }
     fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu +cpuset +io +memory +pids")?;
     fs::create_dir(WORKLOAD)?;
     // Commands get equal shares, however many processes each has.
@@ -27,6 +44,11 @@ pub(crate) fn limit_workload() -> io::Result<()> {
 }
 
 pub(crate) async fn freeze_workload() -> io::Result<()> {
+    if !platform::is_vm() {
+        // SAFETY: the call takes no pointer. It fails only if there is no other process.
+        unsafe { libc::kill(-1, libc::SIGSTOP) };
+        return Ok(());
+    }
     fs::write(format!("{WORKLOAD}/cgroup.freeze"), "1")?;
     while field(&format!("{WORKLOAD}/cgroup.events"), "frozen ")? == 0 {
         tokio::time::sleep(Duration::from_millis(1)).await;
@@ -37,6 +59,11 @@ pub(crate) async fn freeze_workload() -> io::Result<()> {
 /// The time of all processes but those in the root, which are the daemon and the kernel's own.
 /// A container runtime moves its processes out of the workload's cgroup.
 pub(crate) fn cpu_used() -> io::Result<Duration> {
+    if !platform::is_vm() {
+        let all = Duration::from_nanos(field("/sys/fs/cgroup/cpuacct/cpuacct.usage", "")?);
+        let own = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
+        return Ok(all.saturating_sub(own.try_into().unwrap_or_default()));
+    }
     let groups = fs::read_dir("/sys/fs/cgroup")?.flatten();
     let groups = groups.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
     let used =
@@ -46,6 +73,9 @@ pub(crate) fn cpu_used() -> io::Result<Duration> {
 
 /// How many processes of the workload the kernel has killed for want of memory.
 pub(crate) fn oom_kills() -> u64 {
+    if !platform::is_vm() {
+        return prepared::memory::kills();
+    }
     field(&format!("{WORKLOAD}/memory.events"), "oom_kill ").unwrap_or(0)
 }
 
@@ -57,37 +87,72 @@ fn field(path: &str, name: &str) -> io::Result<u64> {
         .ok_or_else(|| io::Error::other(format!("{path} has no {name:?}")))
 }
 
+/// Empty cgroups on gVisor. It keeps a removed one in its memory for good, so they are used again.
+static SPARE: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Its path is `None` once it has gone with its last process.
 #[derive(Clone)]
-pub(crate) struct Cgroup(PathBuf);
+pub(crate) struct Cgroup(Arc<Mutex<Option<PathBuf>>>);
 
 impl Cgroup {
     /// Also returns the file to which a process writes `0` to join.
     pub(crate) fn create(id: u64) -> io::Result<(Self, File)> {
-        let path = PathBuf::from(format!("{WORKLOAD}/{id}"));
-        fs::create_dir(&path)?;
+        let workload = if platform::is_vm() { WORKLOAD } else { WORKLOAD_ON_GVISOR };
+        let new = || {
+            let path = PathBuf::from(format!("{workload}/{id}"));
+            fs::create_dir(&path).map(|()| path)
+        };
+        let path = lock(&SPARE).pop().map_or_else(new, Ok)?;
         let procs_file = File::options().write(true).open(path.join("cgroup.procs"))?;
-        Ok((Self(path), procs_file))
+        Ok((Self(Arc::new(Some(path).into())), procs_file))
     }
 
     pub(crate) fn signal(&self, signal: Signal) -> io::Result<()> {
-        let sent = if signal == Signal::KILL {
-            fs::write(self.0.join("cgroup.kill"), "1")
-        } else {
-            fs::read_to_string(self.0.join("cgroup.procs")).map(|members| {
-                for pid in members.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {
-                    let _ = rustix::process::kill_process(pid, signal);
-                }
-            })
+        let Some(path) = &*lock(&self.0) else { return Ok(()) };
+        let sent = match signal {
+            Signal::KILL if platform::is_vm() => fs::write(path.join("cgroup.kill"), "1"),
+            _ => signal_members(path, signal),
         };
         match sent {
-            // The cgroup went with its last process.
+            // The workload has removed it.
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             sent => sent,
         }
     }
 
-    /// Removes the cgroup unless a process is left in it, and says whether it is gone.
+    /// Gives the cgroup up unless a process is left in it, and says whether it is gone.
     pub(crate) fn try_remove(&self) -> bool {
-        !fs::remove_dir(&self.0).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
+        let mut held = lock(&self.0);
+        let is_busy = |error: io::Error| error.kind() == io::ErrorKind::ResourceBusy;
+        if platform::is_vm() {
+            held.take_if(|path| !fs::remove_dir(path).is_err_and(is_busy));
+        } else {
+            let emptied = held.take_if(|path| members(path).is_ok_and(|all| all.is_empty()));
+            lock(&SPARE).extend(emptied);
+        }
+        held.is_none()
+    }
+}
+
+fn members(cgroup: &Path) -> io::Result<Vec<Pid>> {
+    let members = fs::read_to_string(cgroup.join("cgroup.procs"))?;
+    Ok(members.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect())
+}
+
+/// A kill goes on until it has reached those that were forked meanwhile.
+fn signal_members(cgroup: &Path, signal: Signal) -> io::Result<()> {
+    let mut reached = HashSet::new();
+    loop {
+        let known = reached.len();
+        for pid in members(cgroup)?.into_iter().filter(|pid| reached.insert(*pid)) {
+            let _ = rustix::process::kill_process(pid, signal);
+        }
+        if signal != Signal::KILL || reached.len() == known {
+            return Ok(());
+        }
     }
 }

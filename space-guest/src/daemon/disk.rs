@@ -1,13 +1,19 @@
 //! The writable disk: whether it still works, and which parts of it are free. All of this blocks.
 
 use std::{
+    fs::File,
     io,
     os::fd::{AsRawFd, OwnedFd},
     sync::OnceLock,
 };
 
-use rustix::{fs::StatVfsMountFlags, io::Errno};
+use rustix::{
+    fs::{Mode, OFlags, StatVfsMountFlags},
+    io::Errno,
+};
 use space_protocol::message::MAX_RANGES;
+
+use crate::{platform, prepared};
 
 const FS_IOC_GETFSMAP: libc::Ioctl = 0xc0c0_583b;
 const SPECIAL_OWNER: u32 = 0x10;
@@ -53,7 +59,17 @@ impl Disk {
         Self { root, failure: OnceLock::new() }
     }
 
+    /// A file for a command's output, out of the workload's sight.
+    pub(crate) fn spool(&self) -> io::Result<File> {
+        if let Some(private) = platform::private_directory() {
+            return prepared::private::spool(private);
+        }
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+        Ok(rustix::fs::openat(&self.root, ".", flags, Mode::RUSR)?.into())
+    }
+
     pub(crate) fn sync(&self) -> io::Result<()> {
+        platform::private_directory().inspect(|private| prepared::private::remove_unused(private));
         let synced = rustix::fs::syncfs(&self.root).and_then(|()| self.check());
         if let Err(failure @ (Errno::IO | Errno::ROFS)) = synced {
             self.failure.get_or_init(|| failure);
@@ -74,6 +90,10 @@ impl Disk {
 
     /// These are what `fstrim` would discard: a block counts once the journal says that it is free.
     pub(crate) fn free_ranges(&self) -> io::Result<Vec<(u64, u64)>> {
+        // gVisor's file server gives the host what it frees.
+        if !platform::is_vm() {
+            return Ok(Vec::new());
+        }
         let most = u32::MAX;
         let all = u64::MAX;
         let until = Extent {

@@ -11,7 +11,7 @@ use std::{
 use rustix::time::{ClockId, Timespec};
 use space_protocol::message::{Failure, Identity};
 
-use crate::Result;
+use crate::{Result, platform};
 
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
@@ -27,24 +27,31 @@ pub(crate) struct IdentityFiles {
 }
 
 impl IdentityFiles {
-    pub(crate) fn mount(root: &Path) -> Result<Self> {
+    /// They are made in `memory`, a directory that is not on the disk.
+    pub(crate) fn mount(memory: &Path, root: &Path) -> Result<Self> {
         let etc = root.join("etc");
         fs::create_dir_all(&etc)?;
         let mount = |name: &str| {
-            bind(&Path::new("/").join(name), &etc.join(name))
+            bind(&memory.join(name), &etc.join(name))
                 .map_err(|error| Failure::from(error).about(format!("cannot set up /etc/{name}")))
         };
         let hosts = mount("hosts")?;
         replace(&hosts, "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")?;
-        replace(&mount("resolv.conf")?, &format!("nameserver {}\n", crate::network::RESOLVER))?;
+        replace(
+            &mount("resolv.conf")?,
+            &format!("nameserver {}\n", space_guest::prepared::RESOLVER),
+        )?;
         let hostname = mount("hostname")?;
         let machine_id = mount("machine-id")?;
         Ok(Self { hostname, hosts, machine_id, random: File::open("/dev/urandom")? })
     }
 
     pub(crate) fn assume(&self, identity: &Identity) -> Result<()> {
-        self.reseed(&identity.entropy)?;
-        set_clock(identity.time)?;
+        // gVisor has the host's clock and its random numbers.
+        if platform::is_vm() {
+            self.reseed(&identity.entropy)?;
+            set_clock(identity.time)?;
+        }
         rustix::system::sethostname(identity.hostname.as_bytes())?;
         replace(&self.hostname, &format!("{}\n", identity.hostname))?;
         replace(&self.machine_id, &format!("{}\n", identity.machine_id))?;
@@ -81,7 +88,8 @@ impl IdentityFiles {
 
 /// Only ever forward, because the request may have waited in the channel.
 pub(crate) fn catch_up(time: Duration) -> Result<()> {
-    if SystemTime::now() < UNIX_EPOCH + time { set_clock(time) } else { Ok(()) }
+    let is_behind = platform::is_vm() && SystemTime::now() < UNIX_EPOCH + time;
+    if is_behind { set_clock(time) } else { Ok(()) }
 }
 
 fn set_clock(time: Duration) -> Result<()> {
@@ -96,6 +104,10 @@ fn bind(source: &Path, target: &Path) -> io::Result<File> {
         File::create_new(target)?;
     }
     rustix::mount::mount_bind(source, target)?;
+    // Linux would show the mount as deleted, and a VM's first root is hidden anyway.
+    if !platform::is_vm() {
+        fs::remove_file(source)?;
+    }
     Ok(file)
 }
 

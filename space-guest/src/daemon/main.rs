@@ -1,4 +1,4 @@
-//! PID 1 of every sandbox: it brings the machine up, then serves the host's calls.
+//! PID 1 of every sandbox: it brings the machine up, or takes the root that gVisor has prepared, and then serves the host's calls.
 //!
 //! One thread runs everything but file I/O, so a workload that exhausts processes or memory takes
 //! nothing that the daemon needs. If the daemon exits, the kernel panics and the VM ends, with the
@@ -16,9 +16,13 @@ mod identity;
 mod modules;
 mod network;
 mod output;
+mod platform;
 mod port;
+mod prepared;
 mod process;
 mod processes;
+#[cfg(target_arch = "x86_64")]
+mod removed;
 mod spawn;
 mod terminal;
 mod transport;
@@ -41,20 +45,27 @@ use crate::{
 type Result<T, E = Failure> = std::result::Result<T, E>;
 
 struct Daemon {
-    disk: Disk,
+    disk: Arc<Disk>,
     identity: IdentityFiles,
     processes: Processes,
     trusted: Trusted,
 }
 
 fn main() -> ExitCode {
-    let outcome = match std::process::id() {
-        1 => run().map(drop),
+    let arguments = Vec::from_iter(std::env::args().skip(1));
+    let outcome = match (std::process::id(), &arguments[..]) {
+        (1, [mode, private]) if mode == space_guest::prepared::SERVE => {
+            platform::set_prepared(private.as_ref());
+            run().map(drop)
+        }
+        (1, _) => run().map(drop),
+        #[cfg(target_arch = "x86_64")]
+        (_, [mode, private, xattr]) if mode == space_guest::prepared::NAME_REMOVED_FILES => {
+            removed::run(private.as_ref(), xattr);
+            Ok(())
+        }
         // The kernel asks for a module with `-q -- ALIAS`.
-        _ => modules::load(
-            modules::MOUNTED.as_ref(),
-            &std::env::args().next_back().unwrap_or_default(),
-        ),
+        (_, asked) => modules::load(modules::MOUNTED.as_ref(), asked.last().map_or("", |it| it)),
     };
     let Err(failure) = outcome else { return ExitCode::SUCCESS };
     eprintln!("space-guestd: {failure}");
@@ -70,13 +81,19 @@ fn run() -> Result<Infallible> {
             libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20),
         )
     };
-    let (disk, identity) = boot::boot()?;
-    let processes = Processes::new(disk.try_clone()?)?;
+    let (disk, identity) = match platform::private_directory() {
+        Some(private) => prepared::enter(private)?,
+        None => boot::boot()?,
+    };
+    let disk = Arc::new(Disk::new(disk.into()));
+    let processes = Processes::new(disk.clone())?;
     let trusted = Trusted::default();
-    // Load the balloon last: it holds up to 128 MiB of free pages while reporting them, which would
-    // permanently lower the workload's memory limit if that were computed at the same time.
-    let _ = modules::load(modules::MOUNTED.as_ref(), space_guest::modules::BALLOON);
-    let daemon = Arc::new(Daemon { disk: Disk::new(disk), identity, processes, trusted });
+    if platform::is_vm() {
+        // Load the balloon last: it holds up to 128 MiB of free pages while reporting them, which would
+        // permanently lower the workload's memory limit if that were computed at the same time.
+        let _ = modules::load(modules::MOUNTED.as_ref(), space_guest::modules::BALLOON);
+    }
+    let daemon = Arc::new(Daemon { disk, identity, processes, trusted });
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let (session, sessions) = tokio::sync::watch::channel(None);
         if let Err(error) = network::start(sessions) {
@@ -91,6 +108,7 @@ fn run() -> Result<Infallible> {
         tokio::select! {
             ended = daemon.processes.reap() => ended,
             ended = transport::serve(started) => ended,
+            never = prepared::memory::watch(), if !platform::is_vm() => Ok(never),
         }
     })
 }

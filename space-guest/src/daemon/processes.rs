@@ -4,7 +4,6 @@
 use std::{
     collections::BTreeMap,
     convert::Infallible,
-    os::fd::OwnedFd,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, Ordering},
@@ -12,10 +11,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use rustix::{
-    fs::{Mode, OFlags},
-    process::WaitOptions,
-};
+use rustix::process::WaitOptions;
 use space_protocol::message::{Exit, Failure, Offsets, Reply, Spawn};
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -26,6 +22,7 @@ use crate::{
     Result,
     call::{self, Call},
     cgroup::{self, Cgroup},
+    disk::Disk,
     output::Output,
     process::Process,
     spawn::spawn,
@@ -41,8 +38,7 @@ const LISTED_LENGTH: usize = 256;
 
 pub(crate) struct Processes {
     table: Mutex<Table>,
-    /// Where output is spooled, out of the workload's sight.
-    disk: OwnedFd,
+    disk: Arc<Disk>,
 }
 
 #[derive(Default)]
@@ -58,7 +54,7 @@ struct Table {
 }
 
 impl Processes {
-    pub(crate) fn new(disk: OwnedFd) -> Result<Self> {
+    pub(crate) fn new(disk: Arc<Disk>) -> Result<Self> {
         cgroup::limit_workload().map_err(|error| Failure::from(error).about("cgroups"))?;
         Ok(Self { table: Mutex::default(), disk })
     }
@@ -124,10 +120,7 @@ impl Processes {
         let mut table = self.table();
         table.last_id += 1;
         let id = table.last_id;
-        let spool = || {
-            let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-            spec.spool.then(|| rustix::fs::openat(&self.disk, ".", flags, Mode::RUSR)).transpose()
-        };
+        let spool = || spec.spool.then(|| self.disk.spool()).transpose();
         let spools = (spool()?, spool()?);
         let (cgroup, procs_file) = Cgroup::create(id)?;
         let spawned = spawn(spec, procs_file).inspect_err(|_| _ = cgroup.try_remove())?;
@@ -136,7 +129,7 @@ impl Processes {
             [(spawned.stdout, spools.0), (spawned.stderr, spools.1)].map(|(source, spool)| {
                 let mut exit = exit.subscribe();
                 let exited = async move { _ = exit.wait_for(Option::is_some).await };
-                Output::collect(source, spool.map(Into::into), !spec.detached, exited)
+                Output::collect(source, spool, !spec.detached, exited)
             });
         let start = |argument: &Bytes| {
             Bytes::copy_from_slice(&argument[..argument.len().min(LISTED_LENGTH)])

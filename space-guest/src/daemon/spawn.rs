@@ -11,7 +11,7 @@ use std::{
 
 use space_protocol::message::{Failure, Spawn};
 
-use crate::{Result, exec::Program, fd::Fd, terminal, user::User};
+use crate::{Result, exec::Program, fd::Fd, platform, terminal, user::User};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -61,7 +61,10 @@ pub(crate) fn spawn(spec: &Spawn, cgroup: File) -> Result<Spawned> {
         ],
     };
     let (terminal, theirs) = terminal.unzip();
+    let as_tty = terminal.as_ref().filter(|_| !platform::is_vm());
+    let as_tty = as_tty.map(|master| rustix::pty::ptsname(master, Vec::new())).transpose()?;
     let prepare = || {
+        as_tty.as_deref().map_or(Ok(()), terminal::mount_as_tty)?;
         rustix::stdio::dup2_stdin(&input)?;
         rustix::stdio::dup2_stdout(&output)?;
         rustix::stdio::dup2_stderr(&errors)?;

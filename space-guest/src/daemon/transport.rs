@@ -11,18 +11,27 @@ use space_protocol::{
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
-use crate::{Result, fd::Fd};
+use crate::{Result, fd::Fd, platform};
 
 /// Polling interval: there is no event for the port appearing or for the host reconnecting.
 const SERIAL_RETRY: Duration = Duration::from_millis(20);
 
 /// Serves the host for ever, passing each new session to `started`.
 pub(crate) async fn serve(started: impl Fn(Channel)) -> Result<Infallible> {
+    if !platform::is_vm() {
+        return Ok(standard_streams(started).await?);
+    }
     match std::env::var(CHANNEL_VARIABLE).as_deref() {
         Ok("vsock") => vsock(started).await.map_err(|error| Failure::from(error).about("vsock")),
         Ok("serial") => serial(started).await,
         _ => Err(Failure::new(libc::EINVAL, format!("{CHANNEL_VARIABLE} is not vsock or serial"))),
     }
+}
+
+/// A save moves what is in the pipe to a buffer that no poll sees. So a thread reads it, and blocks.
+async fn standard_streams(started: impl Fn(Channel)) -> io::Result<Infallible> {
+    let output = Fd::new(rustix::io::fcntl_dupfd_cloexec(io::stdout(), 0)?)?;
+    Listener::default().serve(tokio::io::join(tokio::io::stdin(), output), &started).await
 }
 
 async fn vsock(started: impl Fn(Channel)) -> io::Result<Infallible> {

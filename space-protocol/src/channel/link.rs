@@ -253,9 +253,10 @@ async fn fill(reader: &mut (impl AsyncRead + Unpin), input: &mut BytesMut) -> io
 /// A random number with no zero byte, so that filler never completes a tag or a nonce.
 fn random() -> io::Result<u64> {
     let mut bytes = [0; 8];
-    // A guest that has just booted must not wait for entropy.
+    // A guest that has just booted must not wait for entropy. gVisor lacks that flag, and never waits.
     #[cfg(target_os = "linux")]
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::INSECURE)?;
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::INSECURE)
+        .or_else(|_| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))?;
     #[cfg(not(target_os = "linux"))]
     getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
     Ok(u64::from_le_bytes(bytes.map(|byte| byte.max(1))))

@@ -2,9 +2,8 @@
 
 use serde::Serialize;
 use space_core::{Result, Wall, blocking};
-use space_vmm::{Backend, Host};
 
-use super::RuntimeBuilder;
+use super::{Backend, RuntimeBuilder, built_in::Check};
 
 /// How much a [`Finding`] matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -33,15 +32,6 @@ pub struct Finding {
     pub remedy: Option<String>,
 }
 
-/// What was looked at, and what was found or is wrong.
-type Check = (&'static str, Result<String>);
-
-/// Opens the built-in backend that would be chosen.
-fn try_backend(host: &Host) -> Result<String> {
-    let programs = tempfile::tempdir()?;
-    Ok(host.open(programs.path())?.info().to_string())
-}
-
 impl RuntimeBuilder {
     /// Looks at the host, and says what it lacks and what to do about it. It changes nothing.
     ///
@@ -52,31 +42,31 @@ impl RuntimeBuilder {
             let read = space_engine::network::check_config_file(&self.home_path()?).await;
             config = Some(("config.toml", read.map(|()| "has no mistake".to_owned())));
         }
-        let builder = self.clone();
-        let checks = blocking(move || builder.run_checks(config)).await?;
-        Ok(checks.into_iter().map(|check| self.finding(check)).collect())
-    }
-
-    /// This blocks.
-    fn run_checks(&self, config: Option<Check>) -> Result<Vec<Check>> {
-        let host = self.host()?;
-        let mut checks = if self.isolation.is_none() { host.inspect() } else { Vec::new() };
+        let (mut checks, backend) = match &self.isolation {
+            Some(own) => (Vec::new(), self.check_backend(&**own).map(|()| own.clone())),
+            None => self.built_in_of_home().await?.inspect().await?,
+        };
+        let home = self.home_path()?;
         match &self.storage {
             Some(own) => checks.push(("storage", Ok(own.info().name.clone()))),
-            None => checks.extend(space_store::inspect(&self.home_path()?)),
+            None => checks.extend(blocking(move || space_store::inspect(&home)).await),
         }
-        let backend = match &self.isolation {
-            Some(own) => self.check_backend(&**own).map(|()| own.info().to_string()),
-            None => try_backend(&host),
-        };
-        Ok(checks.into_iter().chain(config).chain([("backend", backend)]).collect())
+        let is_gvisor = self.backend == Backend::Gvisor
+            || backend
+                .as_ref()
+                .is_ok_and(|it| it.info().name.parse().ok() == Some(Backend::Gvisor));
+        let backend = ("backend", backend.map(|it| it.info().to_string()));
+        let checks = checks.into_iter().chain(config).chain([backend]);
+        Ok(checks.map(|check| self.finding(check, is_gvisor)).collect())
     }
 
     /// Whether sandboxes run without it.
-    fn is_optional(&self, subject: &str) -> bool {
+    fn is_optional(&self, subject: &str, is_gvisor: bool) -> bool {
         match subject {
             "kvm" | "firecracker" => self.backend != Backend::Firecracker,
             "qemu" => self.backend != Backend::Qemu,
+            "gvisor" => !is_gvisor,
+            "kernel" => is_gvisor,
             "storage" | "favordynmods" | "nx_huge_pages" | "aslr" => true,
             _ => subject
                 .parse()
@@ -84,14 +74,14 @@ impl RuntimeBuilder {
         }
     }
 
-    fn finding(&self, (subject, outcome): Check) -> Finding {
+    fn finding(&self, (subject, outcome): Check, is_gvisor: bool) -> Finding {
         match outcome {
             Ok(detail) => {
                 Finding { subject: subject.into(), severity: Severity::Ok, detail, remedy: None }
             }
             Err(error) => Finding {
                 subject: subject.into(),
-                severity: if self.is_optional(subject) {
+                severity: if self.is_optional(subject, is_gvisor) {
                     Severity::Warning
                 } else {
                     Severity::Error

@@ -1,5 +1,6 @@
 //! The settings of a runtime that runs in this process.
 
+mod built_in;
 mod doctor;
 #[cfg(feature = "cluster")]
 mod member;
@@ -14,13 +15,15 @@ use std::{
 };
 
 use space_core::{
-    Approver, Context, Credentials, Error, ErrorKind, Inspector, Isolation, IsolationInfo,
-    IsolationLevel, NoteStore, Pool, Progress, Result, Role, Rule, Size, StateStore, Step, Storage,
-    Wall,
+    Approver, Capability, Context, Credentials, Error, ErrorKind, Inspector, Isolation,
+    IsolationInfo, IsolationLevel, NoteStore, Pool, Progress, Result, Role, Rule, Size, StateStore,
+    Step, Storage, Wall,
 };
+use space_gvisor::Gvisor;
 use space_net::{Hooks, Network};
-use space_vmm::{Backend, Host};
 
+pub use self::built_in::Backend;
+use self::built_in::BuiltIn;
 pub use self::doctor::{Finding, Severity};
 use crate::Runtime;
 
@@ -82,6 +85,7 @@ pub struct RuntimeBuilder {
     pool_budget: Option<Option<Size>>,
     required_isolation: Option<IsolationLevel>,
     required_walls: Vec<Wall>,
+    required_capabilities: Vec<Capability>,
     disk_rate: Option<Size>,
     guest_timeout: Option<Duration>,
     cache_limit: Option<Size>,
@@ -100,14 +104,15 @@ impl RuntimeBuilder {
         self
     }
 
-    /// Where the guest kernel and Firecracker are kept, so that homes can share them. By default
+    /// Where the guest kernel, Firecracker and gVisor are kept, so that homes can share them. By default
     /// `SPACE_TOOLS`, or `tools` in the home.
     pub fn tools(mut self, tools: impl Into<PathBuf>) -> Self {
         self.tools = Some(tools.into());
         self
     }
 
-    /// Which of the built-in backends to use. By default a home that has sandboxes keeps its own.
+    /// Which of the built-in backends to use. By default a home keeps its own, unless it has no sandbox
+    /// and KVM works.
     pub fn backend(mut self, backend: Backend) -> Self {
         self.backend = backend;
         self
@@ -186,7 +191,7 @@ impl RuntimeBuilder {
         self
     }
 
-    /// Refuses to open with weaker isolation. Ask for [`IsolationLevel::Hardware`] before you run
+    /// Refuses to open with weaker isolation. Ask for [`IsolationLevel::UserKernel`] or more before you run
     /// code that may be hostile.
     ///
     /// A control plane requires this, and the [walls](Self::require_walls), of every node. It places
@@ -200,6 +205,12 @@ impl RuntimeBuilder {
     /// this, it gets those that the host allows, and [`doctor`](Self::doctor) says which. Some need root.
     pub fn require_walls(mut self, walls: &[Wall]) -> Self {
         self.required_walls.extend(walls);
+        self
+    }
+
+    /// Refuses to open with a backend that lacks any of these. A new home with no KVM then passes gVisor over.
+    pub fn require_capabilities(mut self, capabilities: &[Capability]) -> Self {
+        self.required_capabilities.extend(capabilities);
         self
     }
 
@@ -274,13 +285,13 @@ impl RuntimeBuilder {
         self
     }
 
-    /// Gets what is missing, checked by digest: a guest kernel, and Firecracker where it can run.
-    /// With nothing missing it takes a few milliseconds. A control plane and a
+    /// Gets what is missing, checked by digest: gVisor on a host with no KVM, and otherwise a guest kernel,
+    /// and Firecracker where it can run. With nothing missing it takes a few milliseconds. A control plane and a
     /// [backend of your own](Self::isolation) need neither, and get only their home.
     pub async fn setup(self) -> Result<Self> {
         create_home(&self.home_path()?)?;
         if self.uses_built_in_backend() {
-            self.host()?.setup(self.kernel.as_deref(), &self.progress).await?;
+            self.built_in_of_home().await?.setup(self.kernel.as_deref(), &self.progress).await?;
         }
         Ok(self)
     }
@@ -325,6 +336,7 @@ impl RuntimeBuilder {
     }
 
     fn check_level(&self, isolation: &IsolationInfo) -> Result<()> {
+        self.required_capabilities.iter().try_for_each(|it| isolation.require(*it))?;
         let Some(level) = self.required_isolation.filter(|level| isolation.level < *level) else {
             return Ok(());
         };
@@ -342,9 +354,19 @@ impl RuntimeBuilder {
         std::path::absolute(home).context(|| "cannot use that home")
     }
 
-    fn host(&self) -> Result<Host> {
+    /// `last` is the name of the backend that the home last ran on.
+    fn built_in(&self, last: &str) -> Result<BuiltIn> {
         let tools = self.tools.clone().or_else(|| variable("SPACE_TOOLS"));
-        Ok(Host::new(tools.unwrap_or(self.home_path()?.join("tools")), self.backend))
+        let tools = tools.unwrap_or(self.home_path()?.join("tools"));
+        let needs_vm = self.required_capabilities.iter().any(|it| Gvisor::LACKS.contains(it))
+            || self.required_walls.contains(&Wall::DiskRateLimit);
+        Ok(BuiltIn { tools, chosen: self.backend, last: last.parse().ok(), needs_vm })
+    }
+
+    /// The same, for a home that another runtime may have open.
+    async fn built_in_of_home(&self) -> Result<BuiltIn> {
+        let last = self.stored_settings().await.map(|settings| settings.backend);
+        self.built_in(&last.unwrap_or_default())
     }
 }
 

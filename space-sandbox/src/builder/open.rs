@@ -8,7 +8,7 @@ use std::{
 };
 
 use space_api::{Caller, Service};
-use space_core::{Error, ErrorKind, Result, Size, StateStore, Storage, blocking};
+use space_core::{Error, ErrorKind, Isolation, Result, Size, StateStore, Storage, blocking};
 use space_engine::{
     Engine, Settings,
     home::{Budgets, HomeLock, HomeSettings, PROGRAMS, StoredHome},
@@ -16,9 +16,8 @@ use space_engine::{
     pools::ByDemand,
 };
 use space_store::Sqlite;
-use space_vmm::Backend;
 
-use super::{RuntimeBuilder, create_home};
+use super::{Backend, RuntimeBuilder, create_home};
 use crate::{Runtime, runtime::Embedded};
 
 const DATABASE: &str = "state.sqlite";
@@ -94,6 +93,19 @@ impl RuntimeBuilder {
         Ok(Runtime::embedded(Embedded { service, caller, network }))
     }
 
+    /// What the last runtime has stored in the home, if that can be read. This creates nothing.
+    pub(super) async fn stored_settings(&self) -> Option<HomeSettings> {
+        let state = match self.state.clone() {
+            Some(state) => state,
+            None => {
+                let database =
+                    Some(self.home_path().ok()?.join(DATABASE)).filter(|it| it.exists())?;
+                Arc::new(blocking(move || Sqlite::open(&database)).await.ok()?)
+            }
+        };
+        HomeSettings::read(&*state).await.ok()
+    }
+
     async fn lock_home(&self) -> Result<Home> {
         let path = self.home_path()?;
         create_home(&path)?;
@@ -144,18 +156,21 @@ impl RuntimeBuilder {
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         let network = NetworkConfig::open(&home, self.network.take(), self.hooks.clone()).await?;
-        blocking(move || self.open_backends(home, lock, network, budgets)).await
+        let isolation = match self.isolation.clone() {
+            Some(own) => own,
+            None => self.built_in(backend)?.open(&home.join(PROGRAMS)).await?,
+        };
+        blocking(move || self.open_backends(home, lock, isolation, network, budgets)).await
     }
 
     fn open_backends(
         self,
         home: PathBuf,
         home_lock: HomeLock,
+        isolation: Arc<dyn Isolation>,
         network: NetworkConfig,
         budgets: Budgets,
     ) -> Result<Settings> {
-        let isolation =
-            self.isolation.clone().map_or_else(|| self.host()?.open(&home.join(PROGRAMS)), Ok)?;
         self.check_backend(&*isolation)?;
         // Notes get their own SQLite connection, so that a search does not block state writes.
         let default_notes = || Sqlite::open(&home.join(DATABASE)).map(|it| Arc::new(it) as _);

@@ -21,7 +21,9 @@ pub use space_net::conformance::{CREDENTIALS, Provider};
 pub use space_store::conformance::{CASES as STORAGE, NOTES, STATE};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
-use crate::{Child, ChildInput, ChildOutput, ErrorKind, Runtime, Sandbox, Stdio, Template};
+use crate::{
+    Capability, Child, ChildInput, ChildOutput, ErrorKind, Runtime, Sandbox, Stdio, Template,
+};
 
 /// The cases for every [`Isolation`](crate::backend::Isolation).
 pub const ISOLATION: &[Case<Subject>] = cases![
@@ -29,7 +31,6 @@ pub const ISOLATION: &[Case<Subject>] = cases![
     commands::a_command_that_cannot_start_says_why,
     commands::a_child_streams_both_ways,
     commands::a_paused_sandbox_stands_still_and_wakes_on_use,
-    commands::a_guest_that_panics_says_so,
     processes::a_timeout_kills_the_tree_and_keeps_the_output,
     processes::a_command_returns_when_it_exits,
     processes::every_byte_before_exit_arrives,
@@ -69,6 +70,9 @@ pub const MEMORY_CHECKPOINTS: &[Case<Subject>] = cases![
     snapshots::a_stream_goes_on_through_ten_checkpoints,
 ];
 
+/// The further cases for a backend whose guests have a [Linux kernel](Capability::LinuxKernel).
+pub const LINUX_KERNEL: &[Case<Subject>] = cases![commands::a_guest_that_panics_says_so];
+
 /// A runtime on the backend under test, and a template with Debian's essential packages and Python.
 #[derive(Clone, Debug)]
 pub struct Subject {
@@ -86,7 +90,15 @@ impl Subject {
     pub fn cases(&self) -> Vec<&'static Case<Subject>> {
         let memory =
             MEMORY_CHECKPOINTS.iter().filter(|_| self.runtime.isolation().memory_checkpoints);
-        ISOLATION.iter().chain(memory).collect()
+        ISOLATION
+            .iter()
+            .chain(memory)
+            .chain(LINUX_KERNEL.iter().filter(|_| self.is_linux()))
+            .collect()
+    }
+
+    fn is_linux(&self) -> bool {
+        self.runtime.isolation().has(Capability::LinuxKernel)
     }
 
     async fn sandbox(&self) -> Result<Sandbox> {

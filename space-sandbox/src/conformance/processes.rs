@@ -153,11 +153,9 @@ pub(super) async fn a_command_starts_clean(subject: Subject) -> Result<()> {
         )
         .into())
     };
-    let status = run(&["cat", "/proc/self/status", "/proc/self/oom_score_adj"]).await?;
-    for line in ["SigBlk:\t0000000000000000", "SigIgn:\t0000000000000000", "Umask:\t0022", "\n0\n"]
-    {
-        assert!(status.contains(line), "{line} is not in {status}");
-    }
+    // That lists each signal that is blocked or ignored.
+    let state = "exec 2>&1; env --list-signal-handling true; umask; cat /proc/self/oom_score_adj";
+    assert_eq!(run(&["bash", "-c", state]).await?, "0022\n0\n");
     assert_eq!(run(&["ls", "/proc/self/fd"]).await?, "0\n1\n2\n3\n");
     let variables = run(&["env"]).await?;
     let names: Vec<_> = variables.lines().filter_map(|line| line.split('=').next()).collect();

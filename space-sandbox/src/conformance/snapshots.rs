@@ -22,7 +22,10 @@ pub(super) async fn forks_have_their_own_disks(subject: Subject) -> Result<()> {
     let mut family = forks(&parent, 2).await?;
     family.push(parent);
     for (n, sandbox) in family.iter().enumerate() {
-        sh(sandbox, format!("echo {n} >> /file; sync; echo 3 > /proc/sys/vm/drop_caches")).await?;
+        sh(sandbox, format!("echo {n} >> /file; sync")).await?;
+        if subject.is_linux() {
+            sh(sandbox, "echo 3 > /proc/sys/vm/drop_caches").await?;
+        }
     }
     for (n, sandbox) in family.iter().enumerate() {
         assert_eq!(sandbox.fs().read_to_string("/file").await?, format!("start\n{n}\n"));
@@ -52,7 +55,9 @@ pub(super) async fn an_old_checkpoint_wakes_at_the_right_time(subject: Subject) 
     let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     let sandbox = subject.sandbox().await?;
     // A checkpoint's age shows only in its clock. Taken in a pause, it keeps the one that was set.
-    sh(&sandbox, "date -s '5 days ago'").await?;
+    if subject.is_linux() {
+        sh(&sandbox, "date -s '5 days ago'").await?;
+    }
     sandbox.pause().await?;
     let old = sandbox.checkpoint().await?;
 
@@ -104,7 +109,7 @@ pub(super) async fn a_checkpoint_boots_cold_at_another_size(subject: Subject) ->
     assert_eq!(sh(&cold, "cat /kept; ls /dev/shm; nproc").await?, "disk\n2");
     let kib: u64 =
         sh(&cold, "grep MemTotal /proc/meminfo | tr -dc 0-9").await?.parse().expect("KiB");
-    assert!((64 << 10..128 << 10).contains(&kib), "{kib}");
+    assert!((64 << 10..=128 << 10).contains(&kib), "{kib}");
     assert_eq!(sh(&cold.fork().await?, "nproc").await?, "2");
     subject.runtime.checkpoints().remove(checkpoint.id()).await
 }

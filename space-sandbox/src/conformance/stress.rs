@@ -3,20 +3,25 @@ use crate::{ErrorKind, Result, Size};
 
 pub(super) async fn the_daemon_answers_through_a_fork_bomb(subject: Subject) -> Result<()> {
     let sandbox = subject.sandbox().await?;
-    let bomb = "import os, time\nwhile True:\n  try: os.fork()\n  except OSError: time.sleep(1)";
+    let bomb = "import os, time\nwhile True:\n  try: os.fork()\n  \
+                except OSError: open('/dev/shm/refused', 'w'); time.sleep(1)";
     let mut bomb = sandbox.command("python3").args(["-Sc", bomb]).spawn().await?;
-    // It has gone off once the kernel refuses it processes or memory.
-    let events =
-        ["pids.events", "memory.events"].map(|name| format!("/sys/fs/cgroup/workload/{name}"));
-    let refused =
-        |text: String| text.lines().any(|line| line.starts_with("max ") && line != "max 0");
-    while !refused(
-        sandbox.fs().read_to_string(&events[0]).await?
-            + &sandbox.fs().read_to_string(&events[1]).await?,
-    ) {}
+    // It has gone off once it is refused a process, or has used up the memory.
+    let is_full = async || match subject.is_linux() {
+        true => sandbox
+            .fs()
+            .read_to_string("/sys/fs/cgroup/workload/memory.events")
+            .await
+            .map(|it| it.lines().any(|line| line.starts_with("max ") && line != "max 0")),
+        false => sandbox.fs().read_to_string("/proc/meminfo").await.map(|it| {
+            it.lines().any(|line| line.starts_with("MemFree:") && line.ends_with(" 0 kB"))
+        }),
+    };
+    while sandbox.fs().read("/dev/shm/refused").await.is_err() && !is_full().await? {}
     assert_eq!(sandbox.processes().await?[0].id, bomb.id());
     bomb.kill().await?;
-    while sandbox.fs().read("/sys/fs/cgroup/workload/pids.current").await? != b"0\n" {}
+    let cgroup = if subject.is_linux() { "workload" } else { "pids/workload" };
+    while sandbox.fs().read(format!("/sys/fs/cgroup/{cgroup}/pids.current")).await? != b"0\n" {}
     assert_eq!(sh(&sandbox, "echo calm | cat").await?, "calm");
     Ok(())
 }

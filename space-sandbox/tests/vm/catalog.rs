@@ -15,20 +15,22 @@ use std::env;
 use futures::future::BoxFuture;
 pub(crate) use macro_rules_attribute::apply;
 use space_sandbox::{
-    Result,
-    conformance::{Case, ISOLATION, MEMORY_CHECKPOINTS, Subject},
+    Backend, Result,
+    conformance::{Case, ISOLATION, LINUX_KERNEL, MEMORY_CHECKPOINTS, Subject},
 };
 
 use crate::Fixture;
 
-/// Where a test runs, beside an embedded runtime on QEMU.
+/// Where a test runs, beside an embedded runtime on gVisor, or on QEMU if it needs a VM.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Also {
     /// Through a client that is connected over TLS.
     Connected,
     /// Through a control plane, under `--slow`. It may not use the home or the storage of its runtime.
     OnCluster,
-    /// On Firecracker and Btrfs, because what it tests depends on the backend.
+    /// On QEMU, because what it tests is done in another way in a VM.
+    OnQemu,
+    /// On QEMU, and on Firecracker and Btrfs, because what it tests depends on the backend.
     InLab,
     /// The same, and in the short lab too, which has checkpoints, memory and confinement.
     InShortLab,
@@ -41,6 +43,9 @@ pub(crate) enum Need {
     S3,
     Postgres,
     Firecracker,
+    Gvisor,
+    /// Firecracker or QEMU.
+    Vm,
     /// It runs only under `--slow`.
     Time,
     /// The same, unless it is in the lab.
@@ -142,7 +147,11 @@ impl Test {
             Self::Conformance(case) => {
                 let module = case.name().split_once("::").unwrap().0;
                 let is_slow = way == Way::Connected && SLOW_WHEN_CONNECTED.contains(&module);
-                Vec::from_iter(is_slow.then_some(Need::Time))
+                let needs_vm = LINUX_KERNEL.iter().any(|it| it.name() == case.name());
+                [is_slow.then_some(Need::Time), needs_vm.then_some(Need::Vm)]
+                    .into_iter()
+                    .flatten()
+                    .collect()
             }
         };
         if way == Way::Cluster {
@@ -156,14 +165,16 @@ impl Test {
         if !is_set("SPACE_TEST_ROOT") {
             return Some("needs `cargo xtask test`");
         }
-        let is_firecracker =
-            env::var_os("SPACE_TEST_BACKEND").is_some_and(|it| it == "firecracker");
+        let is_firecracker = crate::backend() == Backend::Firecracker;
+        let is_gvisor = crate::backend() == Backend::Gvisor;
         self.needs(way).into_iter().find_map(|need| {
             let (is_met, reason) = match need {
                 Need::Root => (can_mount, "needs root"),
                 Need::S3 => (is_set("SPACE_TEST_WEED"), "needs SeaweedFS"),
                 Need::Postgres => (is_set("SPACE_TEST_POSTGRES"), "needs PostgreSQL"),
                 Need::Firecracker => (is_firecracker, "needs the lab"),
+                Need::Gvisor => (is_gvisor, "needs gVisor"),
+                Need::Vm => (!is_gvisor, "needs a VM"),
                 Need::Time => (is_set("SPACE_TEST_SLOW"), "needs --slow"),
                 Need::TimeOnQemu => (is_firecracker || is_set("SPACE_TEST_SLOW"), "needs --slow"),
             };
@@ -182,8 +193,9 @@ impl Test {
 }
 
 /// Each test in each way that it runs. `SPACE_TEST_LAB`, which is `whole` or `short`, selects the lab's.
+/// `SPACE_TEST_BESIDE_GVISOR` leaves out those that another run has on gVisor, and that are the same on a VM.
 pub(crate) fn selected() -> Vec<(Test, Way)> {
-    let cases = || ISOLATION.iter().chain(MEMORY_CHECKPOINTS);
+    let cases = || ISOLATION.iter().chain(MEMORY_CHECKPOINTS).chain(LINUX_KERNEL);
     for name in SHORT_LAB_CASES {
         assert!(cases().any(|case| case.name() == name), "there is no conformance case {name}");
     }
@@ -194,6 +206,10 @@ pub(crate) fn selected() -> Vec<(Test, Way)> {
 
     let lab = env::var("SPACE_TEST_LAB").ok();
     let is_selected = |test: Test, way: Way| match (lab.as_deref(), way) {
+        (None, _) if is_set("SPACE_TEST_BESIDE_GVISOR") && !test.needs(way).contains(&Need::Vm) => {
+            let places = [Also::OnQemu, Also::InLab, Also::InShortLab];
+            way == Way::Embedded && places.into_iter().any(|place| test.runs(place))
+        }
         (None, Way::Embedded) => true,
         (None, Way::Connected) => test.runs(Also::Connected),
         (None, Way::Cluster) => test.runs(Also::OnCluster),

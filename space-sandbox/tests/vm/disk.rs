@@ -12,7 +12,7 @@ use space_testbed::SmallDisk;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use crate::{
-    Fixture, assert_fails, builder,
+    Fixture, UNCACHED, assert_fails, builder,
     catalog::{apply, vm_test},
     event, sh, small_root,
 };
@@ -82,15 +82,15 @@ async fn writes_through_a_full_disk(host: &Host, runtime: Runtime) -> Result<()>
     sh(&idle, "sync").await?;
     let script = "set -e; head -c 1048576 /dev/urandom > /dev/shm/mib; echo begun; n=0
         until [ -e /dev/shm/stop ]; do
-            n=$((n + 1)); dd if=/dev/shm/mib of=/$((n % 40)) bs=1M conv=fsync 2> /dev/null
-        done
-        echo 3 > /proc/sys/vm/drop_caches; for n in /[0-9]*; do cmp $n /dev/shm/mib; done; echo whole";
-    let mut child = writer.shell(script).spawn().await?;
+            n=$((n + 1)); dd if=/dev/shm/mib of=/$((n % 40)) bs=1M conv=fsync 2> /dev/shm/dd || { cat /dev/shm/dd; exit; }
+        done";
+    let check = "for n in /[0-9]*; do cmp $n /dev/shm/mib 2>&1; done; echo whole";
+    let mut child = writer.shell(format!("{script}; {UNCACHED}; {check}")).spawn().await?;
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
     assert_eq!(lines.next_line().await?.unwrap(), "begun");
-    // An idle guest on QEMU goes on, unless it happens to write its journal.
+    // An idle guest on QEMU or gVisor goes on, unless it happens to write its journal.
     let mut rounds = 0;
-    let mut was_spared = runtime.isolation().name != "qemu";
+    let mut was_spared = runtime.isolation().name == "firecracker";
     while rounds < 2 || !was_spared {
         assert!(rounds < 8, "an idle guest is paused");
         rounds += 1;
@@ -127,8 +127,9 @@ async fn a_full_disk_beneath_a_loop_image_pauses_writers(_: Fixture) -> Result<(
 
 /// Firecracker would report the failed write to its guest.
 #[apply(vm_test!)]
+#[also(OnQemu)]
 #[needs(Root)]
-async fn qemu_waits_at_a_write_to_a_full_disk(_: Fixture) -> Result<()> {
+async fn a_guest_waits_at_a_write_to_a_full_disk(_: Fixture) -> Result<()> {
     let host = Host(SmallDisk::ext4(1)?);
     let home = host.path().join("home");
     let storage = Arc::new(Directory::open(&home.join("storage"))?);
@@ -138,7 +139,7 @@ async fn qemu_waits_at_a_write_to_a_full_disk(_: Fixture) -> Result<()> {
 
 /// On a tmpfs, a page of the guest's memory takes room in its file when it is first touched.
 #[apply(vm_test!)]
-#[needs(Root)]
+#[needs(Root, Vm)]
 async fn a_guest_whose_memory_fills_a_tmpfs_is_paused(_: Fixture) -> Result<()> {
     let host = Host(SmallDisk::tmpfs(2)?);
     let home = host.path().join("home");
@@ -223,9 +224,9 @@ async fn blocks_that_a_guest_frees_go_back_to_the_host(_: Fixture) -> Result<()>
     }
     sh(&sandbox, "touch /dev/shm/stop").await?;
     busy.wait().await?;
-    let check = "echo 3 > /proc/sys/vm/drop_caches; for n in 0 1 2 3 4; do cmp /small$n /dev/shm/mib || exit; done
+    let check = "for n in 0 1 2 3 4; do cmp /small$n /dev/shm/mib || exit; done
         [ -s /log ] && seq $(wc -l < /log) | cmp - /log";
-    sh(&sandbox, check).await?;
+    sh(&sandbox, &format!("{UNCACHED}; {check}")).await?;
     sandbox.remove().await?;
     runtime.close().await?;
     let left = image.metadata().map_or(0, |it| it.blocks() * 512);
@@ -256,9 +257,8 @@ async fn blocks_that_a_guest_frees_go_back_though_it_never_stops_writing(
     until!(taken().await? < mib(64));
     sh(&sandbox, "touch /dev/shm/stop").await?;
     hammer.wait().await?;
-    let check = "echo 3 > /proc/sys/vm/drop_caches
-        for n in 1 2 3; do cmp /hot$n /dev/shm/mib || exit; done";
-    sh(&sandbox, check).await?;
+    let check = "for n in 1 2 3; do cmp /hot$n /dev/shm/mib || exit; done";
+    sh(&sandbox, &format!("{UNCACHED}; {check}")).await?;
     sandbox.remove().await
 }
 
@@ -302,6 +302,7 @@ async fn the_budget_takes_the_cache_first_while_a_build_runs(_: Fixture) -> Resu
 
 #[apply(vm_test!)]
 #[also(InLab)]
+#[needs(Vm)]
 async fn a_guest_whose_disk_has_failed_is_not_saved(fixture: Fixture) -> Result<()> {
     let create = fixture.runtime.sandboxes().create(&fixture.template);
     let sandbox = create.durable(true).timeline(Timeline::off()).await?;

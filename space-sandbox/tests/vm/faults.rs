@@ -12,7 +12,7 @@ use space_sandbox::{
 use crate::{
     Fixture, assert_fails, builder,
     catalog::{apply, vm_test},
-    files_of, process_of, sh, signal_vmm, small_root,
+    files_of, memory_files, process_of, sh, signal_vmm, small_root,
 };
 
 #[apply(vm_test!)]
@@ -108,6 +108,7 @@ async fn a_vmm_that_hangs_times_out_and_can_be_removed(_: Fixture) -> Result<()>
 
 #[apply(vm_test!)]
 #[also(InLab)]
+#[needs(Vm)]
 async fn a_host_that_lacks_something_says_what(fixture: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let bare = || builder(home.path()).tools(home.path().join("tools"));
@@ -154,11 +155,13 @@ async fn a_damaged_or_foreign_checkpoint_is_refused(_: Fixture) -> Result<()> {
     let sandbox = runtime.sandboxes().create(small_root()).memory(Size::mib(128)).await?;
     let id = sandbox.checkpoint().await?.id();
     let directory = files_of(&*storage, id).await?;
+    let memory = memory_files(&directory).remove(0);
+    let memory = memory.file_name().unwrap().to_str().unwrap();
     let with = async |name: &str, change: fn(Vec<u8>) -> Vec<u8>| {
         let path = directory.join(name);
         let aside = home.path().join("aside");
         fs::rename(&path, &aside)?;
-        fs::write(&path, change(if name == "memory" { vec![] } else { fs::read(&aside)? }))?;
+        fs::write(&path, change(if name == memory { vec![] } else { fs::read(&aside)? }))?;
         let created = runtime.sandboxes().create(id).await;
         fs::rename(aside, path)?;
         created
@@ -181,7 +184,7 @@ async fn a_damaged_or_foreign_checkpoint_is_refused(_: Fixture) -> Result<()> {
     .await;
     assert_fails(foreign, Incompatible, "cold_boot");
     assert_fails(with("manifest.json", |text| text[..50].into()).await, Corrupt, "is damaged");
-    assert_fails(with("memory", |nothing| nothing).await, Corrupt, "wrong size");
+    assert_fails(with(memory, |nothing| nothing).await, Corrupt, "wrong size");
     assert_fails(with("state", |state| state[..1000].into()).await, Corrupt, "wrong size");
     let flipped = with("state", |mut state| (state[900] ^= 1, state).1).await;
     assert_fails(flipped, Corrupt, "\"state\" has been altered");

@@ -6,7 +6,7 @@ use std::{env, fs, path::Path, sync::Arc, time::Duration};
 
 use serde_json::{Value, json};
 use space_sandbox::{
-    Backend, Idle, Permissions, Policy, Quota, Result, Role, Rule, Runtime, Size, Timeline,
+    Idle, Permissions, Policy, Quota, Result, Role, Rule, Runtime, Size, Timeline,
     backend::{Shelf, Storage},
 };
 use space_store::Directory;
@@ -23,7 +23,7 @@ async fn open(sample: &Path) -> Result<(Runtime, Arc<Directory>)> {
     let home = sample.join("home");
     fs::create_dir_all(home.join("storage"))?;
     let storage = Arc::new(Directory::open(&home.join("storage"))?);
-    let builder = Runtime::builder().home(home).backend(Backend::Qemu).storage(storage.clone());
+    let builder = crate::builder(&home).storage(storage.clone());
     Ok((builder.open().await?.namespace("shop")?, storage))
 }
 
@@ -100,7 +100,7 @@ async fn fill(sample: &Path) -> Result<()> {
     fs::write(sample.join("clues.json"), format!("{clues:#}"))?;
     runtime.close().await?;
     for volume in storage.list(Shelf::Templates).await? {
-        if storage.path(&volume).join("memory").exists() {
+        if storage.path(&volume).join("state").exists() {
             storage.remove(&volume).await?;
         }
     }
@@ -148,6 +148,7 @@ async fn check(sample: &Path, fixture: Fixture) -> Result<()> {
 }
 
 #[apply(vm_test!)]
+#[also(OnQemu)]
 async fn what_each_release_stored_opens_whole(fixture: Fixture) -> Result<()> {
     if let Some(path) = env::var_os("SPACE_TEST_NEW_SAMPLE") {
         let sample = tempfile::tempdir()?;

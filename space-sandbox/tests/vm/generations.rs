@@ -108,6 +108,7 @@ async fn follow(fixture: &Fixture, seed: u64) -> Result<()> {
 
 #[apply(vm_test!)]
 #[also(InLab)]
+#[needs(Vm)]
 async fn each_checkpoint_has_the_memory_of_its_vm_byte_for_byte(fixture: Fixture) -> Result<()> {
     let lines = if std::env::var_os("SPACE_TEST_SLOW").is_some() { 6 } else { 1 };
     for seed in 0..lines {
@@ -117,7 +118,7 @@ async fn each_checkpoint_has_the_memory_of_its_vm_byte_for_byte(fixture: Fixture
 }
 
 #[apply(vm_test!)]
-#[needs(Root)]
+#[needs(Root, Vm)]
 async fn so_has_each_checkpoint_where_there_are_no_reflinks(_: Fixture) -> Result<()> {
     let (fixture, _home) = Fixture::without_reflinks().await?;
     follow(&fixture, 7).await?;

@@ -31,6 +31,7 @@ async fn settings_apply_in_order_and_a_rewind_keeps_them(fixture: Fixture) -> Re
 }
 
 #[apply(vm_test!)]
+#[also(OnQemu)]
 async fn an_image_needs_no_shell(fixture: Fixture) -> Result<()> {
     let build = fixture.runtime.templates().build("bare").image("scratch").memory(Size::mib(128));
     let sandbox =

@@ -7,12 +7,10 @@ use space_sandbox::{
 };
 
 use crate::{
-    Fixture, assert_fails,
+    Fixture, UNCACHED, assert_fails,
     catalog::{apply, vm_test},
     event, files_of, sh,
 };
-
-const UNCACHED: &str = "sync; echo 3 > /proc/sys/vm/drop_caches";
 
 async fn sandbox_with_data(fixture: &Fixture, timeline: Timeline) -> Result<Sandbox> {
     let sandbox = fixture.runtime.sandboxes().create(&fixture.template).timeline(timeline).await?;
@@ -83,6 +81,7 @@ async fn what_a_guest_writes_during_a_save_is_in_it(_: Fixture) -> Result<()> {
 }
 
 #[apply(vm_test!)]
+#[also(OnQemu)]
 #[needs(Root)]
 async fn the_default_timeline_is_on_and_an_export_has_nothing_overwritten(
     _: Fixture,
@@ -119,6 +118,7 @@ async fn the_default_timeline_is_on_and_an_export_has_nothing_overwritten(
 }
 
 #[apply(vm_test!)]
+#[also(OnQemu)]
 #[needs(Root)]
 async fn damage_to_shared_files_does_not_reach_the_next_checkpoint(_: Fixture) -> Result<()> {
     const SUMS: &str = "md5sum /dev/shm/data /root/data";
@@ -131,7 +131,7 @@ async fn damage_to_shared_files_does_not_reach_the_next_checkpoint(_: Fixture) -
     let mut altered = 0;
     for entry in fs::read_dir(files_of(&*fixture.storage, damaged.id()).await?)? {
         let path = entry?.path();
-        if path.file_stem().is_some_and(|it| it == "pages" || it == "disk")
+        if path.file_stem().is_some_and(|it| it == "pages" || it == "segment" || it == "disk")
             && path.metadata()?.len() < 1 << 27
         {
             let content = fs::read(&path)?;

@@ -13,6 +13,7 @@ mod durable;
 mod faults;
 mod formats;
 mod generations;
+mod gvisor;
 mod history;
 mod images;
 mod layers;
@@ -39,9 +40,9 @@ use futures::StreamExt;
 use libtest_mimic::{Arguments, Trial};
 use rustix::process::{Pid, Signal, kill_process};
 use space_sandbox::{
-    CheckpointId, ErrorKind, EventKind, Events, Result, Runtime, RuntimeBuilder, Sandbox, Size,
-    Template,
-    backend::{Shelf, Storage},
+    Backend, CheckpointId, ErrorKind, EventKind, Events, Result, Runtime, RuntimeBuilder, Sandbox,
+    Size, Template,
+    backend::{Isolation, Shelf, Storage},
 };
 use space_testbed::SmallDisk;
 use tokio::sync::OnceCell;
@@ -50,6 +51,10 @@ use crate::catalog::{Test, Way};
 
 /// Only a test that hangs takes this long.
 const LIMIT: Duration = Duration::from_secs(900);
+
+/// Has a guest read its files from the disk again. gVisor keeps only those that are mapped.
+const UNCACHED: &str =
+    "sync; [ ! -e /proc/sys/vm/drop_caches ] || echo 3 > /proc/sys/vm/drop_caches";
 
 /// One runtime and one booted template, for every test that does not need its own.
 #[derive(Clone)]
@@ -116,10 +121,21 @@ fn small_root() -> String {
     format!("tar:{}", env::var("SPACE_TEST_SMALL_ROOT").unwrap())
 }
 
+fn backend() -> Backend {
+    env::var("SPACE_TEST_BACKEND").map_or(Backend::Qemu, |name| name.parse().unwrap())
+}
+
+fn is_vm() -> bool {
+    backend() != Backend::Gvisor
+}
+
 fn builder(home: &std::path::Path) -> RuntimeBuilder {
-    let backend =
-        env::var("SPACE_TEST_BACKEND").map_or(Ok(Default::default()), |name| name.parse());
-    Runtime::builder().home(home).backend(backend.unwrap())
+    Runtime::builder().home(home).backend(backend())
+}
+
+/// The backend under test, for one that wraps it.
+async fn built_in(home: &std::path::Path) -> Result<Arc<dyn Isolation>> {
+    backend().open(env::var("SPACE_TOOLS").unwrap().as_ref(), &home.join("programs")).await
 }
 
 async fn sh(sandbox: &Sandbox, line: &str) -> Result<String> {
@@ -143,9 +159,22 @@ async fn process_of(sandbox: &Sandbox) -> Result<PathBuf> {
     Ok(process)
 }
 
-/// The volume that a VMM has its disk in.
+/// The volume that a VMM has its disk in, or gVisor its channel.
 fn directory_of(process: &std::path::Path) -> Option<PathBuf> {
-    Some(std::fs::read_link(process.join("fd/101")).ok()?.parent()?.into())
+    let descriptor = if is_vm() { "fd/101" } else { "fd/256" };
+    Some(std::fs::read_link(process.join(descriptor)).ok()?.parent()?.into())
+}
+
+/// The files in the directory of a checkpoint that have its guest's memory, with the base or the largest first.
+fn memory_files(checkpoint: &std::path::Path) -> Vec<PathBuf> {
+    let paths = std::fs::read_dir(checkpoint).unwrap().map(|entry| entry.unwrap().path());
+    let is_memory = |path: &PathBuf| {
+        let is_data = path.extension().is_none_or(|it| it != "index" && it != "runs");
+        is_data && ["memory", "pages", "segment"].iter().any(|it| path.file_stem().unwrap() == *it)
+    };
+    let mut files = Vec::from_iter(paths.filter(is_memory));
+    files.sort_by_key(|path| std::cmp::Reverse(path.metadata().unwrap().len()));
+    files
 }
 
 async fn signal_vmm(sandbox: &Sandbox, signal: Signal) -> Result<()> {

@@ -18,6 +18,7 @@ const FILL: &str = "head -c 33554432 /dev/urandom > /dev/shm/data; cksum < /dev/
 
 #[apply(vm_test!)]
 #[also(InShortLab)]
+#[needs(Vm)]
 async fn a_checkpoint_stores_no_untouched_memory(fixture: Fixture) -> Result<()> {
     let checkpoint = fixture.sandbox().await?.checkpoint().await?;
     let directory = files_of(&*fixture.storage, checkpoint.id()).await?;
@@ -51,6 +52,7 @@ async fn shared(sandbox: &Sandbox) -> Result<u64> {
 
 #[apply(vm_test!)]
 #[also(InShortLab)]
+#[needs(Vm)]
 async fn forks_share_memory_whenever_they_are_taken(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
     let sum = sh(&sandbox, FILL).await?;
@@ -111,6 +113,7 @@ async fn firecracker_saves_the_changes_to_memory_above_3_gib(fixture: Fixture) -
 
 #[apply(vm_test!)]
 #[also(InLab)]
+#[needs(Vm)]
 async fn an_import_shares_no_memory_with_what_it_claims_to_be(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
     let sum = sh(&sandbox, FILL).await?;
@@ -137,6 +140,7 @@ async fn anonymous(sandbox: &Sandbox) -> Result<u64> {
 }
 
 #[apply(vm_test!)]
+#[needs(Vm)]
 async fn qemu_gives_up_its_copy_of_a_large_save_and_nothing_notices(_: Fixture) -> Result<()> {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 

@@ -11,6 +11,7 @@ use crate::{
 };
 
 #[apply(vm_test!)]
+#[also(OnQemu)]
 async fn an_archive_moves_a_process_and_is_verified(fixture: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let runtime = fixture.tenant().await?;

@@ -16,6 +16,7 @@ use crate::{
 };
 
 #[apply(vm_test!)]
+#[also(OnQemu)]
 async fn programs_reach_what_is_allowed_and_are_told_what_is_not(fixture: Fixture) -> Result<()> {
     let web = Web::start(&fixture).await?;
     let port = web.http.port();
@@ -51,15 +52,15 @@ def fails(attempt):
     except OSError as error: print(errno.errorcode[error.errno])
 other = socket.create_connection(('other.example.test', 5432))
 fails(lambda: (other.send(b'\0'), other.recv(1)))
-fails(lambda: socket.socket(type=socket.SOCK_DGRAM).sendto(b'', (os.environ['HOST'], 443)))
+udp = socket.socket(type=socket.SOCK_DGRAM)
+fails(lambda: (udp.connect((os.environ['HOST'], 443)), udp.settimeout(60), udp.send(b'?'), udp.recv(1)))
 fails(lambda: socket.socket(type=socket.SOCK_RAW, proto=1).sendto(bytes(8), (os.environ['HOST'], 0)))
 "#
     );
     let output = sandbox.command("python3").args(["-c", &script]).output().await?;
-    assert_eq!(
-        output.stdout, b"200 200\n127.0.0.1\nECONNRESET\nENETUNREACH\nENETUNREACH\n",
-        "{output:?}"
-    );
+    let others = if crate::is_vm() { "ENETUNREACH\nENETUNREACH" } else { "ECONNREFUSED" };
+    let expected = format!("200 200\n127.0.0.1\nECONNRESET\n{others}\n");
+    assert_eq!(output.stdout, expected.as_bytes(), "{output:?}");
 
     let mut events = sandbox.shell("curl -sSN https://$HOST/events").spawn().await?;
     events.stdout.as_mut().unwrap().next().await.unwrap()?;
@@ -117,6 +118,7 @@ async fn a_download_goes_on_through_ten_checkpoints(fixture: Fixture) -> Result<
 }
 
 #[apply(vm_test!)]
+#[also(OnQemu)]
 async fn streams_flow_both_ways_as_they_come(fixture: Fixture) -> Result<()> {
     let web = Web::start(&fixture).await?;
     let policy = Policy::new().allow(web.rule().secret("TOKEN").plain_http());

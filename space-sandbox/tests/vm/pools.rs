@@ -42,6 +42,9 @@ async fn vmms(storage: &dyn Storage) -> Result<Vec<i32>> {
     let volumes = storage.list(Shelf::Scratch).await?;
     let vmm = |process: std::fs::DirEntry| {
         let directory = crate::directory_of(&process.path())?;
+        // gVisor runs its guest in processes of its own, which share its descriptors.
+        let status = std::fs::read_to_string(process.path().join("status")).ok()?;
+        status.contains(&format!("PPid:\t{}\n", std::process::id())).then_some(())?;
         volumes.iter().find(|volume| directory.ends_with(volume.key()))?;
         process.file_name().to_str()?.parse().ok()
     };
@@ -118,7 +121,7 @@ async fn a_home_fills_its_pools_from_the_latest_build(_: Fixture) -> Result<()> 
     for (n, sandbox) in burst.iter().enumerate() {
         members += u64::from(was_member(sandbox).await?);
         assert_eq!(sh(sandbox, "cat /dev/shm/hook").await?, n.to_string());
-        let identity = sh(sandbox, "cat /etc/machine-id /proc/sys/kernel/random/uuid").await?;
+        let identity = sh(sandbox, "cat /etc/machine-id; head -c 16 /dev/urandom | md5sum").await?;
         identities.extend(identity.lines().map(String::from));
         sandbox.remove().await?;
     }

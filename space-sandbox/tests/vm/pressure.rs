@@ -89,7 +89,7 @@ async fn run_in(cgroup: &Path) -> Result<()> {
 
 #[apply(vm_test!)]
 #[also(InLab)]
-#[needs(Root, TimeOnQemu)]
+#[needs(Root, TimeOnQemu, Vm)]
 async fn a_guest_is_saved_though_the_host_has_no_memory_for_a_copy(_: Fixture) -> Result<()> {
     let cgroup = make_cgroup()?;
     let mut runtime = tokio::process::Command::new(env::current_exe()?);

@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::Write,
+    path::{Path, PathBuf},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -21,7 +22,7 @@ use tokio::sync::Notify;
 use crate::{
     Adder, Fixture, assert_fails, builder,
     catalog::{apply, vm_test},
-    event, files_of, process_of, sh, signal_vmm, small_root, until,
+    event, files_of, is_vm, memory_files, process_of, sh, signal_vmm, small_root, until,
 };
 
 #[apply(vm_test!)]
@@ -141,11 +142,9 @@ async fn the_next_runtime_adopts_what_was_detached(_: Fixture) -> Result<()> {
         [State::Suspended; 2]
     );
     let running = runtime.sandboxes().get("running").await?;
-    running
-        .shell("while echo on the console; do :; done > /dev/console")
-        .detached(true)
-        .spawn()
-        .await?;
+    let console = if is_vm() { "/dev/console" } else { "/proc/1/fd/2" };
+    let chatter = format!("while echo on the console; do :; done > {console}");
+    running.shell(chatter).detached(true).spawn().await?;
     let vmm = process_of(&running).await?;
     runtime.detach().await?;
     let writes = || -> u64 {
@@ -232,13 +231,13 @@ async fn a_crash_in_a_write_keeps_the_new_vm_or_nothing(_: Fixture) -> Result<()
     Ok(())
 }
 
-/// Only one release of each VMM is at hand. Firecracker's file is changed, and a checkpoint of
+/// Only one release of each VMM is at hand. The file of Firecracker or gVisor is changed, and a checkpoint of
 /// QEMU's is made to name an older one.
 #[apply(vm_test!)]
 #[also(InLab)]
 async fn a_suspended_sandbox_survives_a_vmm_upgrade(fixture: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
-    let is_firecracker = fixture.runtime.isolation().name == "firecracker";
+    let name = fixture.runtime.isolation().name.replace("gvisor", "runsc");
     let tools = home.path().join("tools");
     let storage = Arc::new(Directory::open(&home.path().join("storage"))?);
     fs::create_dir(&tools)?;
@@ -259,11 +258,11 @@ async fn a_suspended_sandbox_survives_a_vmm_upgrade(fixture: Fixture) -> Result<
         files_of(&*storage, sandbox.timeline().await?[0].id()).await?.join("manifest.json");
     runtime.close().await?;
 
-    if is_firecracker {
+    if name != "qemu" {
         // A file that this process has had open for writing may be busy when it is run.
         let mut install = std::process::Command::new("sh");
         let install = install
-            .args(["-c", "cat > firecracker; echo newer >> firecracker; chmod +x firecracker"])
+            .args(["-c", "cat > $0; echo newer >> $0; chmod +x $0", &name])
             .current_dir(&tools);
         let mut install = install.stdin(std::process::Stdio::piped()).spawn()?;
         install.stdin.as_mut().unwrap().write_all(&program)?;
@@ -292,18 +291,19 @@ async fn a_damaged_sandbox_can_be_rewound_and_removed(_: Fixture) -> Result<()> 
     let sandbox =
         runtime.sandboxes().create(small_root()).memory(Size::mib(128)).name("box").await?;
     let earlier = sandbox.checkpoint().await?;
-    let damage = async |name: &str| {
+    let damage = async |file: fn(&Path) -> PathBuf| {
         sandbox.suspend().await?;
         let head = files_of(&*storage, sandbox.inspect().await?.latest.unwrap().checkpoint).await?;
+        let file = file(&head);
         // Other checkpoints may have a hard link to the file.
-        fs::remove_file(head.join(name))?;
-        Result::<_>::Ok(fs::File::create(head.join(name))?.set_len(100)?)
+        fs::remove_file(&file)?;
+        Result::<_>::Ok(fs::File::create(file)?.set_len(100)?)
     };
-    damage("memory").await?;
-    assert_fails(sh(&sandbox, "true").await, Corrupt, "\"memory\" has the wrong size");
+    damage(|head| memory_files(head).remove(0)).await?;
+    assert_fails(sh(&sandbox, "true").await, Corrupt, "\" has the wrong size");
     assert_eq!(sandbox.rewind(&earlier).await?, None);
     assert_eq!(sh(&sandbox, "echo whole").await?, "whole");
-    damage("manifest.json").await?;
+    damage(|head| head.join("manifest.json")).await?;
     assert_fails(sandbox.resume().await, Corrupt, "manifest.json is damaged");
     sandbox.remove().await?;
 

@@ -128,6 +128,7 @@ impl Inspector for Platform {
 }
 
 #[apply(vm_test!)]
+#[also(OnQemu)]
 async fn a_warm_process_calls_on_in_another_home(fixture: Fixture) -> Result<()> {
     let web = Web::start(&fixture).await?;
     let home = tempfile::tempdir()?;
@@ -313,10 +314,13 @@ fn decoded(archive: &Path) -> Result<Vec<u8>> {
 }
 
 #[apply(vm_test!)]
+#[also(OnQemu)]
 async fn the_example_leaves_its_secret_nowhere(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let [secret, marker] =
         ["sk", "marker"].map(|it| format!("{it}-{:x}", u128::from_ne_bytes(space_core::random())));
+    // The example takes the backend that its home has.
+    crate::builder(home.path()).open().await?.close().await?;
     let mut example = tokio::process::Command::new(env::var("SPACE_TEST_EXAMPLE").unwrap());
     example
         .args([&root(), &marker])
@@ -341,9 +345,9 @@ async fn the_example_leaves_its_secret_nowhere(_: Fixture) -> Result<()> {
             "the secret and the marker in {place}"
         );
     };
-    let mut memory = data_of(&saved.join("memory"))?;
-    if saved.join("pages").exists() {
-        memory.extend(fs::read(saved.join("pages"))?);
+    let mut memory = Vec::new();
+    for file in crate::memory_files(&saved) {
+        memory.extend(data_of(&file)?);
     }
     let disk = data_of(&saved.join("disk"))?;
     search("the memory", &memory);

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use space_sandbox::{Result, Sandbox};
+use space_sandbox::{Capability, Result, Sandbox};
 
 use crate::{
     Fixture,
@@ -32,6 +32,7 @@ async fn query(sandbox: &Sandbox, sql: &str) -> Result<String> {
 }
 
 #[apply(vm_test!)]
+#[also(OnQemu)]
 async fn postgres_serves_a_host_client_in_a_sandbox_and_its_fork(fixture: Fixture) -> Result<()> {
     let sandbox = server(&fixture).await?;
     query(&sandbox, "create table t (v text); insert into t values ('both')").await?;
@@ -44,6 +45,7 @@ async fn postgres_serves_a_host_client_in_a_sandbox_and_its_fork(fixture: Fixtur
 }
 
 #[apply(vm_test!)]
+#[also(OnQemu)]
 async fn programs_find_what_any_linux_has(fixture: Fixture) -> Result<()> {
     let sandbox = server(&fixture).await?;
     let python = "import multiprocessing as m, socket as s; print(m.Pool(2).map(abs, [-1, -2]), \
@@ -61,10 +63,9 @@ async fn programs_find_what_any_linux_has(fixture: Fixture) -> Result<()> {
         .input("")
         .output()
         .await?;
-    assert!(
-        sudo.status.success() && sudo.stdout.trim_ascii().ends_with(b"0") && sudo.stdout.len() < 12,
-        "{sudo:?}"
-    );
+    let is_root = sudo.stdout.trim_ascii().ends_with(b"0") && sudo.stdout.len() < 12;
+    let has_setuid = fixture.runtime.isolation().has(Capability::Setuid);
+    assert_eq!([sudo.status.success(), is_root], [has_setuid; 2], "{sudo:?}");
     assert!(
         sh(&sandbox, "ssh-keygen -qt ed25519 -N '' -f /key; cat /key.pub")
             .await?
@@ -74,7 +75,7 @@ async fn programs_find_what_any_linux_has(fixture: Fixture) -> Result<()> {
 }
 
 #[apply(vm_test!)]
-#[needs(Time)]
+#[needs(Time, Vm)]
 async fn podman_runs_a_container(fixture: Fixture) -> Result<()> {
     let sandbox = server(&fixture).await?;
     sandbox.fs().upload(std::env::var("SPACE_TEST_SMALL_ROOT").unwrap(), "/small.tar").await?;

@@ -196,9 +196,7 @@ impl Isolation for DiskOnly {
 #[apply(vm_test!)]
 async fn a_backend_with_no_memory_checkpoints_conforms(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
-    let real =
-        space_vmm::Host::new(std::env::var("SPACE_TOOLS").unwrap().into(), Default::default())
-            .open(home.path())?;
+    let real = crate::built_in(home.path()).await?;
     let info = IsolationInfo::new("disk-only", "1", real.info().level);
     let runtime = builder(home.path()).isolation(Arc::new(DiskOnly(real, info))).open().await?;
     let template = runtime.templates().build("debian").image(root()).memory(Size::mib(128)).await?;
@@ -253,13 +251,12 @@ impl Isolation for Unsteady {
 }
 
 #[apply(vm_test!)]
+#[also(OnQemu)]
 async fn a_template_that_cannot_be_restored_is_booted_again(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     let storage = Arc::new(Directory::open(&home.path().join("storage"))?);
     let open = async |host_kernel: &str| {
-        let host =
-            space_vmm::Host::new(std::env::var("SPACE_TOOLS").unwrap().into(), Default::default());
-        let real = host.open(home.path())?;
+        let real = crate::built_in(home.path()).await?;
         let mut info = real.info().clone();
         info.host_kernel = host_kernel.into();
         let backend = Arc::new(Unsteady {
@@ -273,7 +270,7 @@ async fn a_template_that_cannot_be_restored_is_booted_again(_: Fixture) -> Resul
         Ok::<_, Error>((builder.open().await?, backend))
     };
     let works = async |runtime: &Runtime| {
-        let is_of_one_boot = "echo 3 > /proc/sys/vm/drop_caches; cmp /dev/shm/up /mark";
+        let is_of_one_boot = &format!("{}; cmp /dev/shm/up /mark", crate::UNCACHED);
         sh(&runtime.sandboxes().create("small").await?, is_of_one_boot).await
     };
     let (runtime, backend) = open("6.1.0").await?;

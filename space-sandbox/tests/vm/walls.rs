@@ -27,12 +27,19 @@ fn field(process: &Path, file: &str, name: &str) -> Vec<String> {
     line.split_whitespace().map(String::from).collect()
 }
 
+fn is_below(process: PathBuf, ancestor: &Path) -> bool {
+    let parent = |it: &PathBuf| Some(it.with_file_name(field(it, "status", "PPid:").first()?));
+    std::iter::successors(Some(process), parent).any(|it| it == ancestor)
+}
+
 /// The number in one of `files` of a cgroup that the process has to itself.
 fn cgroup_limit(process: &Path, files: [&str; 2]) -> Option<u64> {
     read(process.join("cgroup")).lines().find_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
         let group = PathBuf::from(format!("/sys/fs/cgroup/{controllers}{path}"));
-        let is_alone = read(group.join("cgroup.procs")).trim() == process.file_name()?;
+        // gVisor's are there with the processes that it has started.
+        let members = read(group.join("cgroup.procs"));
+        let is_alone = members.lines().all(|pid| is_below(Path::new("/proc").join(pid), process));
         let limit = files.map(|file| read(group.join(file))).concat();
         limit.split_whitespace().next().filter(|_| is_alone)?.parse().ok()
     })
@@ -46,11 +53,18 @@ fn every_thread_has(process: &Path, name: &str, value: &str) -> bool {
 
 fn assert_stands(wall: Wall, process: &Path, neighbour: &Path, home: &Path) {
     let user = |process| field(process, "status", "Uid:")[0].clone();
+    let program = read(process.join("comm"));
+    // Its memory in MiB, its processors and its threads, for a guest with one processor and 256 MiB.
+    let (memory, processors, threads) = match program.trim() {
+        "runsc" => (2 * 256 + 512, 1, 129 + 8 * 256),
+        "space-gofer" => (1024, 2, 129),
+        _ => (2 * 256 + 512, 2, 129),
+    };
     match wall {
         Wall::Seccomp => {
             assert!(every_thread_has(process, "Seccomp:", "2"));
             let filters = |it| field(it, "status", "Seccomp_filters:")[0].parse::<u32>().unwrap();
-            let its_own = u32::from(read(process.join("comm")).starts_with("qemu"));
+            let its_own = u32::from(program.starts_with("qemu") || program == "runsc\n");
             assert!(filters(process) > filters("/proc/self".as_ref()) + its_own);
         }
         Wall::NoCapabilities => {
@@ -81,16 +95,25 @@ fn assert_stands(wall: Wall, process: &Path, neighbour: &Path, home: &Path) {
             assert!(![user(neighbour), user("/proc/self".as_ref())].contains(&own));
             assert!(["Uid:", "Gid:"].iter().all(|name| every_thread_has(process, name, &own)));
             assert_eq!(field(process, "status", "Groups:"), [""; 0]);
-            assert_eq!(fs::metadata(process.join("fd/101")).unwrap().uid().to_string(), own);
+            let disk = fs::metadata(process.join("fd/101"));
+            assert_eq!(
+                disk.ok().map(|it| it.uid().to_string()),
+                (program != "runsc\n").then_some(own)
+            );
         }
         Wall::MemoryLimit => {
             let limit = cgroup_limit(process, ["memory.max", "memory.limit_in_bytes"]);
-            assert_eq!(limit, Some(Size::mib(2 * 256 + 512).as_bytes()));
+            assert_eq!(limit, Some(Size::mib(memory).as_bytes()));
         }
         Wall::CpuLimit => {
-            assert_eq!(cgroup_limit(process, ["cpu.max", "cpu.cfs_quota_us"]), Some(200_000));
+            assert_eq!(
+                cgroup_limit(process, ["cpu.max", "cpu.cfs_quota_us"]),
+                Some(processors * 100_000)
+            );
         }
-        Wall::ProcessLimit => assert_eq!(field(process, "limits", "Max processes")[1], "129"),
+        Wall::ProcessLimit => {
+            assert_eq!(field(process, "limits", "Max processes")[1], threads.to_string())
+        }
         // The host cannot see these. A stand-in for a VMM meets the one, and a guest the other.
         _ => assert!([Wall::Landlock, Wall::DiskRateLimit].contains(&wall), "{wall} is untested"),
     }
@@ -118,12 +141,14 @@ async fn every_wall_that_is_reported_stands(fixture: Fixture) -> Result<()> {
         };
         until(|| cgroups() > 0 && cgroup_limit(&process, files).is_some()).await;
     }
+    let file_server = (!crate::is_vm()).then(|| crate::gvisor::file_server_of(&process));
     for wall in &walls {
         assert_stands(*wall, &process, &process_of(&neighbour).await?, &fixture.home);
+        file_server.iter().for_each(|it| assert_stands(*wall, it, &process, &fixture.home));
     }
     assert_eq!(fs::read(process.join("environ"))?, b"");
     assert_eq!(field(&process, "limits", "Max core file size")[1], "0");
-    assert_eq!(sh(&sandbox, "ls /sys/class/net").await?, "lo");
+    assert_eq!(sh(&sandbox, "tail -n +3 /proc/net/dev | cut -d: -f1").await?.trim(), "lo");
 
     let groups = read(process.join("cgroup"));
     let groups =
@@ -139,6 +164,7 @@ async fn every_wall_that_is_reported_stands(fixture: Fixture) -> Result<()> {
 
 #[apply(vm_test!)]
 #[also(InShortLab)]
+#[needs(Vm)]
 async fn a_guest_keeps_to_the_disk_rate(_: Fixture) -> Result<()> {
     let home = tempfile::tempdir()?;
     assert_fails(

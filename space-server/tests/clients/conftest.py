@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 SPACE = os.environ["SPACE_TEST_PROGRAM"]
+BACKEND = os.environ.get("SPACE_TEST_BACKEND", "gvisor")
 
 
 def until(condition):
@@ -24,7 +25,7 @@ class Server:
         self.home, self.url = home, "http://127.0.0.1:0"
 
     def command(self, *words):
-        return [SPACE, "--home", str(self.home), "--backend", "qemu", *words]
+        return [SPACE, "--home", str(self.home), "--backend", BACKEND, *words]
 
     def start(self):
         serve = self.command("serve", "--listen", self.url.removeprefix("http://"))

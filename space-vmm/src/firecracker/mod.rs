@@ -6,12 +6,12 @@ pub(crate) mod seccomp;
 mod tests;
 
 use std::{
-    fs::{self, File, Permissions},
-    io::{self, Write},
+    fs::{self, File},
+    io,
     net::Shutdown,
     ops::Range,
-    os::{fd::AsFd, unix::fs::PermissionsExt},
-    path::{Path, PathBuf},
+    os::fd::AsFd,
+    path::Path,
     sync::Mutex,
     time::Duration,
 };
@@ -20,7 +20,6 @@ use async_trait::async_trait;
 use hyper::Method;
 use semver::Version;
 use serde_json::{Value, json};
-use sha2::{Digest as _, Sha256};
 use space_core::{
     Adopt, Context, Digest, Error, ErrorKind, Isolation, IsolationInfo, IsolationLevel, Launch,
     Machine, Result, Save, Wall, lock,
@@ -37,6 +36,7 @@ use crate::{
     kernel::{ChannelDevice, Kernel},
     kvm,
     process::{Slot, version_of},
+    programs::{KeptPrograms, write_durably},
     vm::{Driver, NewVm, Sockets, Vmm, VmmProcess},
 };
 
@@ -55,8 +55,7 @@ const CONNECT_RETRY: Duration = Duration::from_millis(5);
 
 #[derive(Debug)]
 pub(crate) struct Firecracker {
-    /// The cache of Firecracker binaries, with one subdirectory per digest.
-    kept: PathBuf,
+    kept: KeptPrograms,
     vmm: Vmm<Control>,
     info: IsolationInfo,
 }
@@ -74,48 +73,26 @@ impl Firecracker {
         kvm::describe_host(&mut info);
         info.boot = kernel.boot_id();
         info.memory_checkpoints = true;
-        let digest = keep(program, kept)
-            .context(|| format!("cannot keep a copy of {}", program.display()))?;
+        let kept = KeptPrograms::new(kept, "firecracker");
+        let digest = keep(program, &kept)?;
         info.program = Some(digest);
-        let vmm = Vmm::new(copy_of(kept, digest), kernel, ())?;
-        Ok(Self { kept: kept.to_owned(), vmm, info })
+        let vmm = Vmm::new(kept.path(digest), kernel, ())?;
+        Ok(Self { kept, vmm, info })
     }
 }
 
-fn copy_of(kept: &Path, digest: Digest) -> PathBuf {
-    kept.join(digest.hex()).join("firecracker")
-}
-
-fn keep(program: &Path, kept: &Path) -> io::Result<Digest> {
-    let content = fs::read(program)?;
-    let digest = Digest::from_bytes(Sha256::digest(&content).into());
-    let copy = copy_of(kept, digest);
-    if !copy.exists() {
-        write_durably(&copy, &content)?;
-    }
+/// Keeps `program`, and its seccomp filter if it has one.
+fn keep(program: &Path, kept: &KeptPrograms) -> Result<Digest> {
+    let digest = kept.keep(program)?;
     let filter = seccomp::filter_of(program);
-    let copy_of_filter = seccomp::filter_of(&copy);
+    let copy_of_filter = seccomp::filter_of(&kept.path(digest));
     if filter.exists() {
         let content = fs::read(filter)?;
         if fs::read(&copy_of_filter).ok().as_ref() != Some(&content) {
-            write_durably(&copy_of_filter, &content)?;
+            write_durably(&copy_of_filter, &content).context(|| "cannot keep a seccomp filter")?;
         }
     }
     Ok(digest)
-}
-
-fn write_durably(path: &Path, content: &[u8]) -> io::Result<()> {
-    let directory = path.parent().expect("it is in the directory of a digest");
-    fs::create_dir_all(directory)?;
-    let mut draft = tempfile::NamedTempFile::new_in(directory)?;
-    draft.as_file().set_permissions(Permissions::from_mode(0o755))?;
-    draft.write_all(content).and_then(|()| draft.as_file().sync_all())?;
-    // A child that another thread has forked has the file open for writing until its `exec`, and
-    // until then the file cannot be run. The lock lasts as long.
-    draft.as_file().lock()?;
-    draft.into_temp_path().persist(path)?;
-    File::open(path)?.lock_shared()?;
-    directory.ancestors().take(3).try_for_each(|directory| File::open(directory)?.sync_all())
 }
 
 pub(crate) fn version(program: &Path) -> Result<Version> {
@@ -131,20 +108,6 @@ pub(crate) fn version(program: &Path) -> Result<Version> {
     Err(Error::new(ErrorKind::HostSetup, message).with_remedy("`space setup` gets one that works"))
 }
 
-/// Restores with the binary that took the snapshot if it is in `kept`, even one too old for new VMs.
-fn restorer(own: &IsolationInfo, kept: &Path, saved: &IsolationInfo) -> Option<IsolationInfo> {
-    match saved.program {
-        _ if !own.is_like(saved) => None,
-        Some(digest) if copy_of(kept, digest).exists() => {
-            // The guest keeps its original CPU model, but its next snapshot is taken under this host kernel.
-            let mut restorer = saved.clone();
-            restorer.host_kernel.clone_from(&own.host_kernel);
-            Some(restorer)
-        }
-        _ => (saved.version == own.version).then(|| own.clone()),
-    }
-}
-
 /// Firecracker 1.14.0 and 1.14.1 write the changes of a second slot of memory at the wrong offsets.
 fn has_diff_snapshot_offset_bug(version: &str) -> bool {
     Version::parse(version).map_or(true, |version| version < Version::new(1, 14, 2))
@@ -158,7 +121,7 @@ impl Isolation for Firecracker {
 
     async fn start(&self, launch: Launch) -> Result<Box<dyn Machine>> {
         let digest = launch.program.or(self.info.program).expect("this backend has a program");
-        self.vmm.with_program(copy_of(&self.kept, digest)).start(launch).await
+        self.vmm.with_program(self.kept.path(digest)).start(launch).await
     }
 
     fn walls(&self) -> Vec<Wall> {
@@ -166,7 +129,7 @@ impl Isolation for Firecracker {
     }
 
     fn restorer(&self, saved: &IsolationInfo) -> Option<IsolationInfo> {
-        restorer(&self.info, &self.kept, saved)
+        self.kept.restorer(&self.info, saved)
     }
 
     async fn compact(&self, checkpoint: &Path, to: Save<'_>) -> Result<bool> {

@@ -1,4 +1,4 @@
-use std::{os::unix::process::CommandExt, process::Command};
+use std::{os::unix::process::CommandExt, path::PathBuf, process::Command};
 
 use super::*;
 
@@ -40,8 +40,8 @@ fn a_kept_build_runs_at_once_while_other_threads_start_programs() {
     std::thread::scope(|scope| {
         let keeper = scope.spawn(|| {
             for round in 0..10 {
-                let kept = directory.path().join(round.to_string());
-                version(&copy_of(&kept, keep(&original, &kept).unwrap())).unwrap();
+                let kept = KeptPrograms::new(&directory.path().join(round.to_string()), "vmm");
+                version(&kept.path(keep(&original, &kept).unwrap())).unwrap();
             }
         });
         while !keeper.is_finished() {
@@ -54,7 +54,7 @@ fn a_kept_build_runs_at_once_while_other_threads_start_programs() {
 #[test]
 fn a_kept_older_build_restores_what_it_saved() {
     let directory = tempfile::tempdir().unwrap();
-    let kept = directory.path().join("kept");
+    let kept = KeptPrograms::new(&directory.path().join("kept"), "vmm");
     let on = |version, kernel: &str| {
         let mut info = IsolationInfo::new("firecracker", version, IsolationLevel::Hardware);
         (info.cpu_flags, info.host_kernel) = ("aes avx2".into(), kernel.into());
@@ -63,13 +63,13 @@ fn a_kept_older_build_restores_what_it_saved() {
     let own = on("1.17.0", "6.12.1");
     let mut saved = on("1.15.1", "6.1.0");
     saved.program = Some(keep(&program(directory.path(), "1.15.1"), &kept).unwrap());
-    let chosen = restorer(&own, &kept, &saved).unwrap();
+    let chosen = kept.restorer(&own, &saved).unwrap();
     assert_eq!((chosen.program, &*chosen.version), (saved.program, "1.15.1"));
     assert_eq!(chosen.host_kernel, "6.12.1");
 
-    assert_eq!(restorer(&own, directory.path(), &saved), None);
+    assert_eq!(KeptPrograms::new(directory.path(), "vmm").restorer(&own, &saved), None);
     saved.cpu_flags += " avx512f";
-    assert_eq!(restorer(&own, &kept, &saved), None);
+    assert_eq!(kept.restorer(&own, &saved), None);
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use space_core::{Error, ErrorKind, Progress, Result};
 
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Pin<'a> {
     pub(super) name: &'a str,
     pub(super) url: &'a str,

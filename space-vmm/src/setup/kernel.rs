@@ -4,13 +4,13 @@ use std::{
     fs::{self, File},
     io::{self, Read},
     path::{Path, PathBuf},
-    process::Command,
 };
 
 use rustix::fs::{CWD, RenameFlags};
 use sha2::{Digest, Sha256};
 use space_core::{Error, ErrorKind, Result};
 
+use super::debian;
 use crate::kernel::{DIGEST, IMAGE, MODULES};
 
 /// The packages that name Debian's current kernel for VMs, the best first.
@@ -18,25 +18,11 @@ const APT_NAMES: [&str; 2] = ["linux-image-6.12-cloud-amd64", "linux-image-cloud
 
 /// Has apt download, into `scratch`, a kernel package that it checks against its signed index.
 pub(super) fn from_apt(scratch: &Path) -> Result<PathBuf> {
-    let apt = |program, arguments: &[&str]| {
-        let output = Command::new(program)
-            .args(arguments)
-            .env("LC_ALL", "C")
-            .current_dir(scratch)
-            .output()?;
-        match output.status.success() {
-            true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-            false => {
-                Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()))
-            }
-        }
-    };
-    let listing = apt("apt-cache", &[&["depends"], &APT_NAMES[..]].concat())?;
+    let listing = debian::apt("apt-cache", &[&["depends"], &APT_NAMES[..]].concat(), scratch)?;
     let package =
         listing.lines().find_map(|line| line.trim().strip_prefix("Depends: linux-image-"));
     let package = package.ok_or_else(|| io::Error::other("apt knows no cloud kernel"))?;
-    apt("apt-get", &["download", &format!("linux-image-{package}")])?;
-    Ok(fs::read_dir(scratch)?.next().ok_or(io::Error::from(io::ErrorKind::NotFound))??.path())
+    Ok(debian::download(&format!("linux-image-{package}"), scratch)?)
 }
 
 /// Replaces the kernel in `directory` in one step. `draft` is an empty directory beside it.
@@ -66,23 +52,15 @@ pub(super) fn install(source: &Path, draft: &Path, directory: &Path) -> Result<(
 
 /// Returns the kernel image.
 fn unpack_package(package: &[u8], modules: &Path) -> io::Result<Vec<u8>> {
-    let mut members = ar::Archive::new(package);
     let mut image = Vec::new();
-    while let Some(member) = members.next_entry().transpose()? {
-        if !member.header().identifier().starts_with(b"data.tar") {
-            continue;
+    debian::unpack(package, |path, content| {
+        if let Some(name) = module_name(path) {
+            io::copy(content, &mut File::create(modules.join(name))?)?;
+        } else if image.is_empty() && file_name(path).starts_with("vmlinuz") {
+            content.read_to_end(&mut image)?;
         }
-        let (data, _) = niffler::get_reader(Box::new(member)).map_err(io::Error::other)?;
-        for entry in tar::Archive::new(data).entries()? {
-            let mut entry = entry?;
-            let path = entry.path()?.into_owned();
-            if let Some(name) = module_name(&path) {
-                io::copy(&mut entry, &mut File::create(modules.join(name))?)?;
-            } else if image.is_empty() && file_name(&path).starts_with("vmlinuz") {
-                entry.read_to_end(&mut image)?;
-            }
-        }
-    }
+        Ok(())
+    })?;
     Ok(image)
 }
 

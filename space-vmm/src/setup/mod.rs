@@ -1,5 +1,6 @@
-//! Gets the guest kernel and Firecracker into a home directory.
+//! Gets the guest kernel, Firecracker and other programs into a home directory.
 
+mod debian;
 mod download;
 mod kernel;
 
@@ -12,6 +13,8 @@ use std::{
 
 use space_core::{Context, Error, ErrorKind, Progress, Result, blocking};
 
+pub use self::debian::PackagedProgram;
+use self::download::Pin;
 use crate::{firecracker::seccomp, kernel::Kernel};
 
 /// Installs `source`, or else the package manager's kernel, or else the pinned one.
@@ -28,7 +31,7 @@ pub(crate) async fn kernel(
 
 async fn any_kernel(
     from_packages: fn(&Path) -> Result<PathBuf>,
-    pinned: &download::Pin<'_>,
+    pinned: &Pin<'_>,
     directory: &Path,
     progress: &Progress,
 ) -> Result<()> {

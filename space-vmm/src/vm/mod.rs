@@ -24,7 +24,7 @@ pub use self::{
 };
 use self::{saver::Saver, vmm::walls_of};
 use crate::{
-    adoption::{self, Note},
+    adoption::{self, NOTE, Note},
     memory::{Base, Comparer, Siblings},
     process::{Process, Slot},
 };
@@ -129,9 +129,9 @@ impl<D: Driver> Vm<D> {
         if current.is_released {
             let old_note = old.note(current.earlier_cpu)?;
             let new_note = new.note(earlier_cpu)?;
-            old_note.beside(&new_note).write(&self.directory)?;
-            new.process.release()?;
-            new_note.beside(&old_note).write(&self.directory)?;
+            old_note.beside(&new_note).write(&self.directory.join(NOTE))?;
+            new.process.untie()?;
+            new_note.beside(&old_note).write(&self.directory.join(NOTE))?;
         }
         current.running = new;
         current.earlier_cpu = earlier_cpu;
@@ -221,8 +221,8 @@ impl<D: Driver> Machine for Vm<D> {
     fn release(&self) -> Result<()> {
         let mut current = lock(&self.current);
         let release = || {
-            current.running.note(current.earlier_cpu)?.write(&self.directory)?;
-            current.running.process.release()
+            current.running.note(current.earlier_cpu)?.write(&self.directory.join(NOTE))?;
+            current.running.process.untie()
         };
         release().context(|| "cannot release the VMM")?;
         current.is_released = true;

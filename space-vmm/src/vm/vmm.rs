@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    fs::{self, File},
+    fs::File,
     io,
     os::unix::{fs::PermissionsExt, net::UnixListener},
     path::{Path, PathBuf},
@@ -10,18 +10,19 @@ use std::{
     time::Duration,
 };
 
-use space_core::{Adopt, Context, Error, ErrorKind, Launch, Machine, Result, Wall, blocking, lock};
+use space_core::{Adopt, Context, Launch, Machine, Result, Wall, blocking, lock};
 
 use super::{Driver, Running, STATE, Slot, Sockets, Vm, VmmProcess, saver::Saver};
 use crate::{
-    adoption::Note,
+    adoption::{NOTE, Note},
     kernel::Kernel,
     memory::{
         self, Base, Changes, GuestMemory, Image, ON_DISK, Restored, Staging, Writer, file_in_ram,
         pages_in, path_of, prefetch,
     },
     process::{Launcher, Process},
-    walls::{READ, RESIZE, WRITE, Walls},
+    programs::Program,
+    walls::{READ, RESIZE, Role, WRITE, Walls},
 };
 
 /// The file of zeros that a booting VM maps. A guest's memory is found in its VMM by this name.
@@ -75,7 +76,7 @@ impl<D: Driver> Vmm<D> {
 
     /// Runs `program`, which is an absolute path, to find the best confinement that works. This blocks.
     pub fn new(program: PathBuf, kernel: Kernel, settings: D::Settings) -> Result<Self> {
-        let walls = Walls::probe(&program)?;
+        let walls = Walls::probe(&program, Role::Vmm)?;
         let takes_pages = memory::may_write_to_children();
         let shared = Shared { kernel, walls, settings, restored: Arc::default(), takes_pages };
         Ok(Self { program, shared: shared.into() })
@@ -92,7 +93,7 @@ impl<D: Driver> Vmm<D> {
 
     /// The answer to [`Isolation::walls`](space_core::Isolation::walls).
     pub fn walls(&self) -> Vec<Wall> {
-        walls_of::<D>(self.shared.walls.active())
+        walls_of::<D>(self.shared.walls.active(Role::Vmm))
     }
 
     /// The answer to [`Isolation::start`](space_core::Isolation::start). The VMM is confined from its
@@ -175,8 +176,9 @@ impl<D: Driver> Vmm<D> {
     fn open_files(&self, launch: Launch, files: Files) -> Result<NewVm> {
         let Shared { walls, kernel, .. } = &*self.shared;
         let directory = File::open(&launch.dir)?;
-        let plan = walls.plan(&self.program, launch.resources)?;
-        let mut launcher = Launcher::new(D::NAME, &self.program, &directory, plan)?;
+        let program = Program::At(self.program.clone());
+        let mut launcher =
+            walls.launcher(D::NAME, &program, Role::Vmm, &launch.dir, launch.resources)?;
         launcher.share(Slot::Base, self.open(&launch.base, false)?, READ)?;
         launcher.share(Slot::Disk, self.open(&launch.disk, true)?, WRITE)?;
         if let Some(base) = &files.base {
@@ -224,17 +226,11 @@ impl<D: Driver> Vmm<D> {
 
     /// The answer to [`Isolation::adopt`](space_core::Isolation::adopt).
     pub fn adopt(&self, request: Adopt) -> Result<Option<Box<dyn Machine>>> {
-        let Some((note, handle)) = Note::find(&request.dir)? else { return Ok(None) };
+        let Some((note, handle)) = Note::find(&request.dir.join(NOTE))? else { return Ok(None) };
         let pid = note.process.pid;
         match self.adopt_process(request, &note, handle) {
             Ok(vm) => Ok(Some(Box::new(vm))),
-            // A process that is ending has no descriptors, and no program.
-            Err(_)
-                if fs::read_link(format!("/proc/{pid}/exe"))
-                    .is_err_and(|gone| gone.kind() == io::ErrorKind::NotFound) =>
-            {
-                Ok(None)
-            }
+            Err(_) if note.is_ending() => Ok(None),
             Err(error) => Err(error.during(format!("cannot adopt the VMM with process id {pid}"))),
         }
     }
@@ -246,14 +242,10 @@ impl<D: Driver> Vmm<D> {
         handle: std::os::fd::OwnedFd,
     ) -> Result<Vm<D>> {
         let Adopt { dir: directory, launch, .. } = request;
+        note.check_name(D::NAME)?;
         let size = note.memory;
         let file = note.open(Slot::Memory.fd())?;
         let state = note.open_in_ram(Slot::NewState.fd())?;
-        if note.vmm != D::NAME {
-            let message = format!("it runs on {}, and this runtime uses {}", note.vmm, D::NAME);
-            return Err(Error::new(ErrorKind::Incompatible, message)
-                .with_remedy("open the home with that backend, and stop its sandboxes first"));
-        }
         let changes = match D::LOGS_WRITES {
             true => note.open_in_ram(Slot::Changes.fd())?,
             false => file_in_ram("changes")?,
@@ -272,7 +264,7 @@ impl<D: Driver> Vmm<D> {
         // A VMM's own log began at a capture that is no longer known.
         saver.needs_whole_capture = D::LOGS_WRITES || mapped.is_none();
 
-        let process = Process::adopt(D::NAME, note.process.clone(), handle, note.open(1)?)?;
+        let process = Process::from_note(D::NAME, note, handle)?;
         let driver = D::new(VmmProcess { pid: note.process.pid, memory: size, sockets })?;
         let has_second_sockets = note.has_second_sockets;
         let running =

@@ -5,17 +5,18 @@
 //! unit that systemd has handed over.
 
 use std::{
-    fs, io,
+    fs::{self, File},
+    io,
     path::{Path, PathBuf},
 };
 
-use space_core::{Context, Error, ErrorKind, Resources, Result, Wall};
+use space_core::{Error, ErrorKind, Resources, Result, Wall};
+
+use super::Role;
 
 const MOUNT: &str = "/sys/fs/cgroup";
-/// What a cgroup is named, before the process id of its VMM.
+/// What a cgroup is named, before the id of its process, or that of its maker and a random part.
 const PREFIX: &str = "space-vmm-";
-/// Beside the guest's memory and the copy that a checkpoint makes, for code, translations and buffers.
-const OVERHEAD: u64 = 512 << 20;
 const PERIOD_MICROSECONDS: u64 = 100_000;
 const REMEDY: &str = "run as a service with Delegate=yes and DelegateSubgroup=runtime, or as root in the root cgroup";
 
@@ -51,11 +52,10 @@ impl Place {
             let place = Self::locate(controller, Path::new(MOUNT), &own)?;
             place.sweep()?;
             // No VMM has the id of this thread.
-            let trial = place.group(rustix::thread::gettid().as_raw_pid().cast_unsigned());
-            let outcome = place.make(&trial, Resources::default());
-            let _ = fs::remove_dir(trial);
-            let writable = fs::File::options().write(true).open(place.parent.join("cgroup.procs"));
-            outcome.and(writable).map(|_| place)
+            let trial = rustix::thread::gettid().as_raw_pid().to_string();
+            let outcome = place.make(&trial, Role::Vmm, Resources::default());
+            let _ = fs::remove_dir(place.group(&trial));
+            outcome.and(entrance(&place.parent)).map(|_| place)
         };
         find().map_err(|error: io::Error| {
             let message = format!("cannot make a {} cgroup", controller.name());
@@ -95,7 +95,7 @@ impl Place {
     fn sweep(&self) -> io::Result<()> {
         for entry in fs::read_dir(&self.parent)?.flatten() {
             let name = entry.file_name();
-            let pid = name.to_str().and_then(|name| name.strip_prefix(PREFIX));
+            let pid = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.split('-').next());
             if pid.is_some_and(|pid| !Path::new("/proc").join(pid).exists()) {
                 let _ = fs::remove_dir(entry.path());
             }
@@ -103,16 +103,18 @@ impl Place {
         Ok(())
     }
 
-    pub(super) fn group(&self, pid: u32) -> PathBuf {
-        self.parent.join(format!("{PREFIX}{pid}"))
+    pub(super) fn group(&self, name: &str) -> PathBuf {
+        self.parent.join(format!("{PREFIX}{name}"))
     }
 
-    fn make(&self, group: &Path, resources: Resources) -> io::Result<()> {
-        fs::create_dir_all(group)?;
+    /// Returns the file to which a process's id is written, to move it there. The kernel may take a
+    /// grace period of some milliseconds over that.
+    pub(super) fn make(&self, name: &str, role: Role, resources: Resources) -> io::Result<File> {
+        let group = self.group(name);
+        fs::create_dir_all(&group)?;
         let set = |file, value: u64| fs::write(group.join(file), value.to_string());
-        let memory = 2 * resources.memory().as_bytes() + OVERHEAD;
-        // One extra CPU for the VMM's device emulation.
-        let time = u64::from(resources.cpus() + 1) * PERIOD_MICROSECONDS;
+        let memory = role.memory_limit(resources).as_bytes();
+        let time = role.cpu_limit(resources) * PERIOD_MICROSECONDS;
         match (self.controller, self.is_unified) {
             // A kernel that does not count swap has no file for it.
             (Controller::Memory, true) => {
@@ -125,20 +127,13 @@ impl Place {
             (Controller::Cpu, false) => set("cpu.cfs_quota_us", time).or_else(|error| {
                 if error.kind() == io::ErrorKind::InvalidInput { Ok(()) } else { Err(error) }
             }),
-        }
+        }?;
+        entrance(&group)
     }
 }
 
-/// Puts a process under the limits for a guest with `resources`. The kernel may take a grace period
-/// of some milliseconds over it.
-pub(super) fn limit(places: &[Place], pid: u32, resources: Resources) -> Result<()> {
-    let limit = || {
-        places.iter().try_for_each(|place| place.make(&place.group(pid), resources))?;
-        let enter =
-            |place: &Place| fs::write(place.group(pid).join("cgroup.procs"), pid.to_string());
-        places.iter().try_for_each(enter)
-    };
-    limit().context(|| "cannot put the VMM in a cgroup")
+fn entrance(group: &Path) -> io::Result<File> {
+    File::options().write(true).open(group.join("cgroup.procs"))
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ use landlock::{
 use rustix::fs::{Mode, OFlags};
 use space_core::{Error, ErrorKind, Result};
 
-use super::{checked, failed};
+use super::{Role, checked, failed};
 
 pub(crate) const READ: BitFlags<AccessFs> = make_bitflags!(AccessFs::{ReadFile});
 pub(crate) const WRITE: BitFlags<AccessFs> =
@@ -38,14 +38,15 @@ pub(super) fn needed_by(program: &Path) -> Vec<PathBuf> {
 pub(super) struct Rules(RulesetCreated);
 
 impl Rules {
-    pub(super) fn new(readable: &[PathBuf]) -> Result<Self> {
+    pub(super) fn new(readable: &[PathBuf], role: Role) -> Result<Self> {
+        let devices = ["/dev/null"].into_iter().chain((role == Role::Vmm).then_some("/dev/kvm"));
         let rules = || {
             Ruleset::default()
                 .handle_access(AccessFs::from_all(ABI::V6))?
                 .scope(Scope::from_all(ABI::V6))?
                 .create()?
                 .add_rules(path_beneath_rules(readable, AccessFs::from_read(ABI::V6)))?
-                .add_rules(path_beneath_rules(["/dev/kvm", "/dev/null"], WRITE))?
+                .add_rules(path_beneath_rules(devices, WRITE))?
                 .add_rules(path_beneath_rules(["/dev/urandom"], READ))
         };
         rules().map(Self).map_err(failed)

@@ -29,7 +29,7 @@ use rustix::{
 };
 
 use super::{
-    checked,
+    Role, checked,
     files::{LISTEN, Sealed, WRITE},
 };
 
@@ -60,8 +60,9 @@ pub(super) struct Jail {
 }
 
 impl Jail {
-    pub(super) fn new(user: User, needed: &[PathBuf]) -> io::Result<Self> {
-        let kvm = std::fs::metadata(KVM).ok().map(|device| device.rdev());
+    pub(super) fn new(user: User, role: Role, needed: &[PathBuf]) -> io::Result<Self> {
+        let kvm =
+            std::fs::metadata(KVM).ok().filter(|_| role == Role::Vmm).map(|device| device.rdev());
         let own_kvm = kvm.filter(|_| user == User::Own);
         let shared_kvm = kvm.map(|_| KVM);
         let others = ["/dev/null", "/dev/urandom", "/proc/self/fd"].into_iter();

@@ -6,6 +6,7 @@
 mod cgroups;
 mod files;
 mod jail;
+mod role;
 mod seccomp;
 #[cfg(test)]
 mod tests;
@@ -21,12 +22,13 @@ use std::{
 use landlock::{AccessFs, BitFlags};
 use rustix::{
     process::{Resource, Rlimit},
-    thread::{CapabilitySet, CapabilitySets},
+    thread::{CapabilitySet, CapabilitySets, CpuSet},
 };
 use seccompiler::BpfProgram;
-use space_core::{Error, ErrorKind, Resources, Result, Wall};
+use space_core::{Context, Error, ErrorKind, Resources, Result, Wall, random};
 
 pub(crate) use self::files::{LISTEN, READ, RESIZE, WRITE};
+pub use self::role::Role;
 use self::{
     cgroups::{Controller, Place},
     files::{Rules, Sealed},
@@ -34,27 +36,25 @@ use self::{
 };
 
 const MAX_DESCRIPTORS: u64 = 512;
-/// Beside one for each processor. QEMU's pool for disk requests has up to 64.
-const MAX_THREADS: u64 = 128;
 
 /// The kinds of confinement that this host allows, and why it lacks the others.
 #[derive(Debug)]
-pub(crate) struct Walls {
+pub struct Walls {
     jail: Result<User>,
     cgroups: [(Controller, Result<Place>); 2],
 }
 
 impl Walls {
-    /// Runs `program --version` in the best jail that works. This blocks.
-    pub(crate) fn probe(program: &Path) -> Result<Self> {
-        Rules::new(&[])?.seal()?;
+    /// Runs `program --version`, which must succeed, to find the best confinement that works. This blocks.
+    pub fn probe(program: &Path, role: Role) -> Result<Self> {
+        Rules::new(&[], role)?.seal()?;
         // Not only to build the jail: another user's process must be read, signalled and connected to.
         let needed = CapabilitySet::SYS_PTRACE | CapabilitySet::KILL | CapabilitySet::CHOWN;
         let held = rustix::thread::capabilities(None).map_err(io::Error::from)?.effective;
         let own = held.contains(needed | CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER);
-        let jail = match own && probe_jail(program, User::Own).is_ok() {
+        let jail = match own && probe_jail(program, role, User::Own).is_ok() {
             true => Ok(User::Own),
-            false => probe_jail(program, User::Runtime).map(|()| User::Runtime),
+            false => probe_jail(program, role, User::Runtime).map(|()| User::Runtime),
         };
         Ok(Self {
             jail,
@@ -92,24 +92,45 @@ impl Walls {
         }
     }
 
-    pub(crate) fn active(&self) -> Vec<Wall> {
-        Wall::ALL.iter().copied().filter(|wall| self.examine(*wall).is_ok()).collect()
+    /// Each kind of confinement for a program in `role`, and how this host provides it or why it cannot.
+    pub fn inspect(&self, role: Role) -> Vec<(&'static str, Result<String>)> {
+        let examine = |wall: Wall| match (wall, role) {
+            (Wall::Seccomp, Role::UserKernel) => Ok("refuses the network"),
+            (Wall::ProcessLimit, Role::UserKernel) => {
+                self.examine(wall).map(|_| "threads in proportion to the guest's memory")
+            }
+            _ => self.examine(wall),
+        };
+        let walls = Wall::ALL.iter().filter(|it| **it != Wall::DiskRateLimit || role == Role::Vmm);
+        walls.map(|wall| (wall.name(), examine(*wall).map(String::from))).collect()
     }
 
-    /// The walls for one run of `program`.
-    pub(crate) fn plan(&self, program: &Path, resources: Resources) -> Result<Plan> {
-        let mut plan = Plan::new(program, self.jail.clone().ok())?;
+    /// The kinds of confinement that a program in `role` will be under.
+    pub fn active(&self, role: Role) -> Vec<Wall> {
+        let found = self.inspect(role).into_iter().filter(|(_, outcome)| outcome.is_ok());
+        found.filter_map(|(name, _)| name.parse().ok()).collect()
+    }
+
+    /// The walls for one run of `program`, which has no path if it is static and in memory.
+    pub(crate) fn plan(
+        &self,
+        program: Option<&Path>,
+        role: Role,
+        resources: Resources,
+    ) -> Result<Plan> {
+        let mut plan = Plan::new(program, role, self.jail.clone().ok())?;
         plan.limits = Limits {
+            role,
             resources,
-            walls: self.active(),
+            walls: self.active(role),
             places: self.cgroups.iter().filter_map(|(_, place)| place.clone().ok()).collect(),
         };
         Ok(plan)
     }
 }
 
-fn probe_jail(program: &Path, user: User) -> Result<()> {
-    let (confinement, _) = Plan::new(program, Some(user))?.seal()?;
+fn probe_jail(program: &Path, role: Role, user: User) -> Result<()> {
+    let (confinement, _) = Plan::new(Some(program), role, Some(user))?.seal()?;
     let mut command = Command::new(program);
     // SAFETY: `enter` makes system calls and nothing else, which is safe after a fork.
     unsafe { command.pre_exec(move || confinement.enter()) };
@@ -133,14 +154,14 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    fn new(program: &Path, user: Option<User>) -> Result<Self> {
-        let needed = files::needed_by(program);
-        let jail = user.map(|user| Jail::new(user, &needed)).transpose()?;
+    fn new(program: Option<&Path>, role: Role, user: Option<User>) -> Result<Self> {
+        let needed = [program.map(files::needed_by).unwrap_or_default(), role.readable()].concat();
+        let jail = user.map(|user| Jail::new(user, role, &needed)).transpose()?;
         Ok(Self {
-            rules: Rules::new(&needed)?,
+            rules: Rules::new(&needed, role)?,
             jail,
             writable: Vec::new(),
-            limits: Limits::default(),
+            limits: Limits { role, ..Limits::default() },
         })
     }
 
@@ -155,7 +176,7 @@ impl Plan {
     pub(crate) fn seal(self) -> Result<(Confinement, Limits)> {
         let Self { rules, jail, writable, limits } = self;
         let rules = rules.seal()?;
-        let filter = seccomp::filter().map_err(failed)?;
+        let filter = seccomp::filter(limits.role).map_err(failed)?;
         Ok((Confinement { rules, filter, jail, writable }, limits))
     }
 }
@@ -186,6 +207,7 @@ impl Confinement {
 /// How much of the host a VMM may use.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Limits {
+    pub(crate) role: Role,
     resources: Resources,
     places: Vec<Place>,
     pub(crate) walls: Vec<Wall>,
@@ -194,13 +216,13 @@ pub(crate) struct Limits {
 impl Limits {
     /// Lowers the limits of the calling process. It allocates nothing.
     pub(crate) fn lower(&self) -> io::Result<()> {
-        let Self { resources, walls, .. } = self;
+        let Self { role, resources, walls, .. } = self;
         let threads = walls.contains(&Wall::ProcessLimit);
         let limits = [
             (Resource::Core, 0),
             (Resource::Nofile, MAX_DESCRIPTORS),
-            (Resource::Fsize, resources.disk().max(resources.memory()).as_bytes()),
-            (Resource::Nproc, MAX_THREADS + u64::from(resources.cpus())),
+            (Resource::Fsize, role.file_limit(*resources)),
+            (Resource::Nproc, role.thread_limit(*resources)),
         ];
         for (resource, limit) in limits.into_iter().filter(|it| it.0 != Resource::Nproc || threads)
         {
@@ -211,14 +233,28 @@ impl Limits {
         Ok(())
     }
 
-    /// Puts the process in its cgroups. This blocks.
-    pub(crate) fn impose(&self, pid: u32) -> Result<()> {
-        cgroups::limit(&self.places, pid, self.resources)
+    /// Makes its cgroups, and returns the files by which a process enters them. This blocks.
+    pub(crate) fn make_cgroups(&self, name: &str) -> Result<Vec<File>> {
+        let make = |place: &Place| place.make(name, self.role, self.resources);
+        let entrances = self.places.iter().map(make).collect::<io::Result<_>>();
+        entrances.context(|| "cannot make a cgroup")
     }
 
     /// The directories to remove once the process is gone.
-    pub(crate) fn cgroups(&self, pid: u32) -> Vec<PathBuf> {
-        self.places.iter().map(|place| place.group(pid)).collect()
+    pub(crate) fn cgroups(&self, name: &str) -> Vec<PathBuf> {
+        self.places.iter().map(|place| place.group(name)).collect()
+    }
+
+    /// With no cgroup, a user kernel is kept to as many processors as its guest has. Those are picked at random.
+    pub(crate) fn processors(&self) -> Option<CpuSet> {
+        let is_needed = self.role == Role::UserKernel && !self.walls.contains(&Wall::CpuLimit);
+        let allowed = rustix::thread::sched_getaffinity(None).ok().filter(|_| is_needed)?;
+        let all = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)));
+        let first = usize::from(u16::from_le_bytes(random())) % all.len().max(1);
+        let mut picked = CpuSet::new();
+        let in_turn = all.iter().cycle().skip(first);
+        in_turn.take(self.resources.cpus().try_into().ok()?).for_each(|cpu| picked.set(*cpu));
+        Some(picked)
     }
 }
 

@@ -8,6 +8,8 @@ use seccompiler::{
     SeccompRule, sock_filter,
 };
 
+use super::Role;
+
 // Instructions of BPF.
 const LOAD: u16 = 0x20;
 const IF_EQUAL: u16 = 0x15;
@@ -56,7 +58,10 @@ const OPENING: &[(i64, u8)] = &[
     (libc::SYS_openat, 2),
 ];
 
-pub(super) fn filter() -> Result<BpfProgram, seccompiler::BackendError> {
+/// A user kernel starts, traces and ends its own processes. Landlock keeps it from tracing any other.
+const FOR_CHILDREN: &[i64] = &[libc::SYS_clone, libc::SYS_ptrace, libc::SYS_kill];
+
+pub(super) fn filter(role: Role) -> Result<BpfProgram, seccompiler::BackendError> {
     let when = |argument, test, value: u32| {
         let condition =
             SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value.into());
@@ -86,6 +91,7 @@ pub(super) fn filter() -> Result<BpfProgram, seccompiler::BackendError> {
     rules.insert(libc::SYS_ioctl, vec![when(1, SeccompCmpOp::MaskedEq(0xff00), 0x9400)?]);
     let thread = SeccompCmpOp::MaskedEq(libc::CLONE_THREAD as u64);
     rules.insert(libc::SYS_clone, vec![when(0, thread, 0)?]);
+    rules.retain(|call, _| role != Role::UserKernel || !FOR_CHILDREN.contains(call));
     let refuse = SeccompAction::Errno(libc::EPERM as u32);
     let filter = SeccompFilter::new(
         rules,

@@ -12,14 +12,17 @@ use std::{
 use space_core::Size;
 
 use super::*;
-use crate::process::{Launcher, Process, Slot};
+use crate::{
+    process::{Process, Slot},
+    programs::Program,
+};
 
 #[test]
 fn only_what_was_handed_over_can_be_reached() {
     let home = tempfile::tempdir().unwrap();
     let path = |name| home.path().join(name);
     fs::create_dir(path("own")).unwrap();
-    let mut plan = Plan::new("/usr/bin/true".as_ref(), None).unwrap();
+    let mut plan = Plan::new(Some("/usr/bin/true".as_ref()), Role::Vmm, None).unwrap();
     plan.allow(&File::open(path("own")).unwrap(), LISTEN).unwrap();
     plan.allow(&File::create(path("base")).unwrap(), READ).unwrap();
     plan.allow(&File::create(path("disk")).unwrap(), WRITE).unwrap();
@@ -70,9 +73,9 @@ const SHELL: &str = "/usr/bin/bash";
 /// Starts a shell as a VMM is started.
 async fn spawn(walls: &Walls, home: &Path, arguments: &[&str]) -> Process {
     let size = Size::mib(128);
-    let plan = walls.plan(SHELL.as_ref(), Resources::new(1, size, size).unwrap()).unwrap();
-    let directory = File::open(home).unwrap();
-    let mut launcher = Launcher::new("the shell", SHELL.as_ref(), &directory, plan).unwrap();
+    let resources = Resources::new(1, size, size).unwrap();
+    let program = Program::At(SHELL.into());
+    let mut launcher = walls.launcher("the shell", &program, Role::Vmm, home, resources).unwrap();
     launcher.share(Slot::Disk, File::create(home.join("disk")).unwrap(), WRITE).unwrap();
     launcher.spawn(arguments).await.unwrap()
 }
@@ -83,9 +86,9 @@ async fn run(walls: &Walls, script: &str) -> (String, String) {
     let other = tempfile::NamedTempFile::new().unwrap();
     let arguments = ["--norc", "-c", script, "sh", other.path().to_str().unwrap()];
     let process = spawn(walls, home.path(), &arguments).await;
-    let cgroups = walls.plan(SHELL.as_ref(), Resources::default()).unwrap().limits;
+    let cgroups = walls.plan(None, Role::Vmm, Resources::default()).unwrap().limits;
     let end = process.exited().await.message().to_owned();
-    let groups = cgroups.cgroups(process.confined.pid);
+    let groups = cgroups.cgroups(&process.pid().to_string());
     assert!(!groups.is_empty() || walls.examine(Wall::MemoryLimit).is_err());
     assert!(groups.iter().all(|group| !group.exists()));
     (end, process.console.tail().trim().to_owned())
@@ -94,7 +97,7 @@ async fn run(walls: &Walls, script: &str) -> (String, String) {
 #[tokio::test]
 async fn a_vmm_that_is_slow_to_exit_still_explains_an_error() {
     let home = tempfile::tempdir().unwrap();
-    let walls = Walls::probe(SHELL.as_ref()).unwrap();
+    let walls = Walls::probe(SHELL.as_ref(), Role::Vmm).unwrap();
     let process =
         spawn(&walls, home.path(), &["--norc", "-c", "echo why; while :; do :; done"]).await;
     let exchange = async {
@@ -115,20 +118,20 @@ async fn a_jail_hides_the_host_as_root_and_in_a_user_namespace() {
             test -e "$path" && echo -n "${path/#$1/other} "
         done
         echo saved >> /proc/self/fd/101 && echo -n "$((UID - $$ * (UID > 65534))) $HOSTNAME""#;
-    let mut walls = Walls::probe(SHELL.as_ref()).unwrap();
+    let mut walls = Walls::probe(SHELL.as_ref(), Role::Vmm).unwrap();
     assert_eq!(run(&walls, script).await.1, "/proc/self/fd/101 1879048192 space");
     walls.jail = Ok(User::Runtime);
     assert_eq!(run(&walls, script).await.1, "/proc/self/fd/101 65534 space");
-    assert!(!walls.active().contains(&Wall::OwnUser));
+    assert!(!walls.active(Role::Vmm).contains(&Wall::OwnUser));
     walls.jail = Err(Error::new(ErrorKind::HostSetup, "no namespaces"));
     assert!(run(&walls, script).await.1.starts_with("other /etc/passwd /proc/1 /sys"));
-    assert!(!walls.active().contains(&Wall::Namespaces));
+    assert!(!walls.active(Role::Vmm).contains(&Wall::Namespaces));
 }
 
 #[tokio::test]
 #[ignore = "needs root; `cargo xtask test` runs it"]
 async fn a_vmm_that_takes_too_much_is_ended() {
-    let walls = Walls::probe(SHELL.as_ref()).unwrap();
+    let walls = Walls::probe(SHELL.as_ref(), Role::Vmm).unwrap();
     walls.examine(Wall::MemoryLimit).unwrap();
     // The limit is 768 MiB, and the loop would end at 2 GiB.
     let greedy = r#"printf -v a %16777216s; for i in {1..128}; do b[i]=$a; done; echo survived"#;

@@ -20,7 +20,7 @@ const SOURCE: Ipv4Addr = Ipv4Addr::new(127, 0, 2, 1);
 const TABLE: u8 = 198;
 
 /// The listener, the resolver's socket, and the link that keeps the program attached.
-pub(super) fn set_up() -> io::Result<(TcpListener, UdpSocket, OwnedFd)> {
+pub(super) fn set_up() -> io::Result<((TcpListener, UdpSocket), OwnedFd)> {
     add_routes()?;
     let socket = |kind: Type, address: SocketAddr| {
         let socket = Socket::new(Domain::IPV4, kind.nonblocking(), None)?;
@@ -33,7 +33,7 @@ pub(super) fn set_up() -> io::Result<(TcpListener, UdpSocket, OwnedFd)> {
     let resolver = socket(Type::DGRAM, (RESOLVER, 53).into())?;
     listener.listen(1024)?;
     let link = steer_to(&listener)?;
-    Ok((listener.into(), resolver.into(), link))
+    Ok(((listener.into(), resolver.into()), link))
 }
 
 fn add_routes() -> io::Result<()> {

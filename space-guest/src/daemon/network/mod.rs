@@ -1,18 +1,20 @@
 //! Outbound networking for a VM that has no network interface.
 //!
 //! Each name gets an address of its own from [`dns`]. Every TCP connection that has no other route
-//! is [caught](capture), and becomes a stream to the host, labelled with that name.
+//! is [caught](capture) or [redirected], and becomes a stream to the host, labelled with that name.
 
 mod capture;
 mod dns;
+mod redirected;
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr},
+    net::{SocketAddr, SocketAddrV4},
     sync::{Arc, Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
+use space_guest::prepared::RESOLVER;
 use space_protocol::{
     channel::{Channel, Stream},
     message::{Outbound, Reply},
@@ -25,9 +27,7 @@ use tokio::{
 };
 
 use self::dns::Names;
-
-/// The first address of 198.18.0.0/15, which no real server has. The rest stand for names.
-pub(crate) const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+use crate::platform;
 
 /// If opening the stream takes longer than this, check whether the client has disconnected.
 const SLOW_CONNECT: Duration = Duration::from_secs(2);
@@ -36,7 +36,10 @@ type Sessions = watch::Receiver<Option<Channel>>;
 
 /// Serves the workload from now on, through whichever session is the latest.
 pub(crate) fn start(sessions: Sessions) -> io::Result<()> {
-    let (listener, resolver, link) = capture::set_up()?;
+    let ((listener, resolver), link) = match platform::is_vm() {
+        true => capture::set_up().map(|(sockets, link)| (sockets, Some(link)))?,
+        false => (redirected::set_up()?, None),
+    };
     let listener = TcpListener::from_std(listener)?;
     let resolver = UdpSocket::from_std(resolver)?;
     let names = Arc::new(Mutex::new(Names::default()));
@@ -44,20 +47,36 @@ pub(crate) fn start(sessions: Sessions) -> io::Result<()> {
     tokio::spawn(async move {
         let _link = link;
         loop {
-            let Ok((socket, _)) = listener.accept().await else {
+            let Ok((socket, client)) = listener.accept().await else {
                 // Memory or descriptors have run out.
                 tokio::time::sleep(Duration::from_millis(50)).await;
                 continue;
             };
-            let target = socket.local_addr().ok().and_then(|address| {
-                let IpAddr::V4(ip) = address.ip() else { return None };
-                let host = names.lock().unwrap_or_else(PoisonError::into_inner).host(ip)?;
-                Some(Outbound { host, port: address.port() })
+            let server = match platform::is_vm() {
+                true => socket.local_addr().ok().and_then(as_v4),
+                false => redirected::destination(&socket),
+            };
+            let target = server.and_then(|server| {
+                let host =
+                    names.lock().unwrap_or_else(PoisonError::into_inner).host(*server.ip())?;
+                Some(Outbound { host, port: server.port() })
             });
-            tokio::spawn(carry(socket, target, sessions.clone()));
+            let carried = carry(socket, target, sessions.clone());
+            tokio::spawn(async move {
+                if carried.await.is_err()
+                    && !platform::is_vm()
+                    && let Some((client, server)) = as_v4(client).zip(server)
+                {
+                    let _ = redirected::prompt(client, server);
+                }
+            });
         }
     });
     Ok(())
+}
+
+fn as_v4(address: SocketAddr) -> Option<SocketAddrV4> {
+    if let SocketAddr::V4(address) = address { Some(address) } else { None }
 }
 
 async fn resolve(socket: UdpSocket, names: Arc<Mutex<Names>>) {
@@ -72,7 +91,11 @@ async fn resolve(socket: UdpSocket, names: Arc<Mutex<Names>>) {
 }
 
 /// A connection that fails is reset, so that no program takes half a download for the whole.
-async fn carry(mut socket: TcpStream, target: Option<Outbound>, sessions: Sessions) {
+async fn carry(
+    mut socket: TcpStream,
+    target: Option<Outbound>,
+    sessions: Sessions,
+) -> io::Result<()> {
     let carried = async {
         let began = Instant::now();
         let stream = open(&target.ok_or(io::ErrorKind::HostUnreachable)?, sessions).await?;
@@ -85,9 +108,8 @@ async fn carry(mut socket: TcpStream, target: Option<Outbound>, sessions: Sessio
         socket.set_nodelay(true)?;
         relay(&mut socket, &stream).await
     };
-    if carried.await.is_err() {
-        let _ = socket2::SockRef::from(&socket).set_linger(Some(Duration::ZERO));
-    }
+    let outcome = carried.await;
+    outcome.inspect_err(|_| _ = socket2::SockRef::from(&socket).set_linger(Some(Duration::ZERO)))
 }
 
 /// A process may connect after a restore, or while no runtime is there, before a new session begins.
