@@ -156,7 +156,16 @@ pub(crate) async fn run(home: &Path, plan: &Plan, lives: u64) -> Result<()> {
     // Tokio ends a thread that has been idle for ten seconds, and Btrfs frees space within thirty.
     let at_rest = async || {
         tokio::time::sleep(Duration::from_secs(45)).await;
-        count(home, &*storage).await
+        // Work in the background has a thread now and then, so the least of several counts is taken.
+        let mut least = count(home, &*storage).await?;
+        for _ in 0..3 {
+            tokio::time::sleep(Duration::from_secs(11)).await;
+            least
+                .iter_mut()
+                .zip(count(home, &*storage).await?)
+                .for_each(|(it, now)| *it = now.min(*it));
+        }
+        anyhow::Ok(least)
     };
     pass(0..WARM_UP).await?;
     let before = at_rest().await?;
