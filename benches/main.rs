@@ -6,6 +6,7 @@ mod cluster;
 mod density;
 mod fleet;
 mod gateway;
+mod gvisor;
 mod holder;
 mod images;
 mod layers;
@@ -32,10 +33,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
 use space_sandbox::{
-    Backend, IsolationLevel, Runtime, Sandbox, Size, Template,
+    Backend, Capability, IsolationLevel, Runtime, Sandbox, Size, Template,
     backend::{Shelf, Storage, Volume},
 };
 
@@ -50,9 +51,13 @@ struct Arguments {
     /// An OCI layout that has the same under the tag `python`
     #[arg(long, env = "SPACE_TEST_OCI")]
     layout: PathBuf,
+    /// One with Python and GCC, and the source of zstd's library in /source
+    #[arg(long, env = "SPACE_BENCH_COMPILER_ROOT")]
+    compiler_root: Option<PathBuf>,
     /// microsandbox's program
     #[arg(long)]
     msb: Option<PathBuf>,
+    /// Most parts compare with a bare VMM, so `auto` takes QEMU where there is no KVM
     #[arg(long, env = "SPACE_TEST_BACKEND", default_value_t)]
     backend: Backend,
     #[arg(long, default_value = "512M")]
@@ -105,6 +110,7 @@ enum Part {
     Server,
     Moving,
     Cluster,
+    Gvisor,
 }
 
 struct Bench {
@@ -156,6 +162,7 @@ async fn main() -> Result<()> {
     let Arguments {
         root,
         layout,
+        compiler_root,
         msb,
         backend,
         memory,
@@ -171,6 +178,8 @@ async fn main() -> Result<()> {
     let home = tempfile::tempdir()?;
     let storage = space_store::open(home.path())?;
     let builder = Runtime::builder().home(home.path()).backend(backend).storage(storage.clone());
+    let needs = if backend == Backend::Auto { &[Capability::LinuxKernel][..] } else { &[] };
+    let builder = builder.require_capabilities(needs);
     let runtime = builder.pool_budget(Size::gib(1024)).setup().await?.open().await?;
     let image = format!("tar:{}", root.display());
     let template = runtime.templates().build("bench").image(&image).memory(memory).await?;
@@ -214,6 +223,10 @@ async fn main() -> Result<()> {
             (Part::Server, _) => server::run(&bench, Duration::from_secs(load.into())).await?,
             (Part::Moving, _) => moving::run(&bench, &image).await?,
             (Part::Cluster, _) => cluster::run(&bench, &image).await?,
+            (Part::Gvisor, _) => {
+                let root = compiler_root.as_ref().context("gvisor needs --compiler-root")?;
+                gvisor::run(root, memory, samples).await?;
+            }
             (Part::Images, _) => images::run(&bench, &root).await?,
         }
     }

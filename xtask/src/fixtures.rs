@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::{
@@ -30,15 +30,13 @@ pub(crate) fn make_for_demo(sh: &Shell) -> Result<(PathBuf, PathBuf)> {
 pub(crate) fn make(sh: &Shell, programs: &Programs) -> Result<()> {
     let (directory, debian) = make_for_demo(sh)?;
     let space = programs.path("space")?;
-    let home = tempfile::tempdir()?;
-    let setup =
-        cmd!(sh, "{space} setup").env("SPACE_HOME", home.path()).ignore_status().output()?;
-    let said = [setup.stderr, setup.stdout].concat();
-    ensure!(
-        setup.status.success(),
-        "this host cannot run sandboxes:\n{}",
-        String::from_utf8_lossy(&said)
-    );
+    for backend in ["qemu", "gvisor", "auto"] {
+        let home = tempfile::tempdir()?;
+        let setup = cmd!(sh, "{space} --backend {backend} setup").env("SPACE_HOME", home.path());
+        let setup = setup.ignore_status().output()?;
+        let said = String::from_utf8_lossy(&[setup.stderr, setup.stdout].concat()).into_owned();
+        ensure!(setup.status.success(), "this host cannot run sandboxes on {backend}:\n{said}");
+    }
 
     once(sh, "SPACE_TEST_OCI", &directory.join("oci"), |path| images(sh, &debian, path))?;
     once(sh, "SPACE_TEST_SMALL_ROOT", &directory.join("busybox.tar"), |path| {
@@ -98,6 +96,25 @@ pub(crate) fn make_peer(sh: &Shell) -> Result<()> {
         Ok(cmd!(sh, "cp --recursive --no-target-directory microsandbox/_bundled {path}")
             .quiet()
             .run()?)
+    })
+}
+
+/// Names a root with a compiler and a C project, which is the zstd that this workspace is built with.
+pub(crate) fn make_compiler(sh: &Shell) -> Result<()> {
+    let path = sh.current_dir().join("target/fixtures/compiler.tar");
+    once(sh, "SPACE_BENCH_COMPILER_ROOT", &path, |path| {
+        let metadata = cmd!(sh, "cargo metadata --format-version=1 --all-features").read()?;
+        let metadata: serde_json::Value = serde_json::from_str(&metadata)?;
+        let mut packages = metadata["packages"].as_array().into_iter().flatten();
+        let manifest = packages
+            .find(|it| it["name"] == "zstd-sys")
+            .and_then(|it| it["manifest_path"].as_str());
+        let source =
+            Path::new(manifest.context("zstd-sys is no dependency")?).with_file_name("zstd");
+        bootstrap(sh, "python3,gcc,libc6-dev", path)?;
+        let append =
+            ["tar", "--append", "--exclude=legacy", "--transform=s,^lib,./source,", "--file"];
+        Ok(as_root(sh).args(append).arg(path).arg("--directory").arg(source).arg("lib").run()?)
     })
 }
 

@@ -9,6 +9,7 @@ mod fixtures;
 mod fuzz;
 mod lab;
 mod package;
+mod rootless;
 mod structure;
 mod suite;
 mod system;
@@ -31,6 +32,7 @@ const USAGE: &str = "usage: cargo xtask TASK
   api                     compare the public API with the first release's, and check the client for macOS
   lab [--short | FILTER]  run the conformance suite and the demo on Firecracker and Btrfs
   bench [--lab] [ARGS]    run the benchmarks, with --lab on Firecracker
+  rootless                run the conformance suite and a chaos run on gVisor, as a user with no rights
   chaos [--lab] [ARGS]    kill runtimes and VMMs and fill the disk, with --lab on Firecracker and with power cuts
   chaos hostile | soak    run guests that misbehave, or 2000 lives in one runtime
   fuzz [TARGET] [ARGS]    run each fuzz target for ten minutes, or one with libFuzzer's ARGS
@@ -62,6 +64,7 @@ fn run() -> Result<()> {
         ["chaos", ref rest @ ..] => chaos(&sh, &prepare(&sh, "dev")?, rest),
         ["clients", ref rest @ ..] => clients::test(&sh, &prepare(&sh, "dev")?, rest),
         ["examples"] => examples(&sh, &prepare(&sh, "dev")?),
+        ["rootless"] => rootless::test(&sh, &prepare(&sh, "dev")?),
         ["cluster"] => cluster::run(&sh, &prepare(&sh, "dev")?),
         ["fuzz", ref rest @ ..] => install_all(&sh).and_then(|()| fuzz::run(&sh, rest)),
         ["lint"] => clients::lint(&sh).and_then(|()| lint(&sh)),
@@ -71,9 +74,7 @@ fn run() -> Result<()> {
         ["lab", "--short"] => Lab::new(&sh, &prepare(&sh, "dev")?)?.short_test(),
         ["lab", ref filter @ ..] => Lab::new(&sh, &prepare(&sh, "dev")?)?.test(filter),
         ["bench", "--lab", ref rest @ ..] => Lab::new(&sh, &prepare(&sh, "release")?)?.bench(rest),
-        ["bench", ref rest @ ..] => {
-            Ok(sh.cmd(prepare(&sh, "release")?.path("space-bench")?).args(rest).run()?)
-        }
+        ["bench", ref rest @ ..] => bench(&sh, &prepare(&sh, "release")?, rest),
         ["upgrade"] => upgrade::test(&sh, &prepare(&sh, "dev")?),
         ["package"] => prepare(&sh, "dev").and_then(|_| package::check(&sh)),
         _ => bail!("{USAGE}"),
@@ -119,6 +120,13 @@ fn lint(sh: &Shell) -> Result<()> {
     };
     cmd!(sh, "{bin}/cargo-deny check licenses sources").run()?;
     Ok(cmd!(sh, "{bin}/actionlint").run()?)
+}
+
+fn bench(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Result<()> {
+    if arguments.contains(&"gvisor") {
+        fixtures::make_compiler(sh)?;
+    }
+    Ok(sh.cmd(programs.path("space-bench")?).args(arguments).run()?)
 }
 
 fn chaos(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Result<()> {

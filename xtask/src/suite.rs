@@ -3,7 +3,7 @@
 use std::{fs::File, process::Command, time::Instant};
 
 use anyhow::{Result, ensure};
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 use crate::{
     build::{Programs, WORKSPACE},
@@ -17,14 +17,22 @@ pub(crate) struct Stage {
     beside: &'static [&'static str],
 }
 
-pub(crate) const QUICK: &[Stage] = &[Stage {
-    name: "the tests",
-    run: test_on_qemu,
-    beside: &["clients", "examples", "lab --short"],
-}];
+pub(crate) const QUICK: &[Stage] = &[
+    Stage { name: "the tests on gVisor", run: test_on_gvisor, beside: &["clients", "examples"] },
+    Stage { name: "the tests on QEMU", run: test_on_qemu, beside: &["rootless", "lab --short"] },
+];
 
 pub(crate) const SLOW: &[Stage] = &[
-    Stage { name: "the tests", run: test_on_qemu, beside: &["clients", "examples", "chaos soak"] },
+    Stage {
+        name: "the tests on gVisor",
+        run: test_on_gvisor,
+        beside: &["clients", "examples", "chaos --backend=gvisor soak"],
+    },
+    Stage {
+        name: "the tests on QEMU",
+        run: test_on_qemu,
+        beside: &["rootless", "chaos --backend=qemu soak"],
+    },
     Stage { name: "the cluster's benchmark", run: bench_cluster, beside: &[] },
     Stage {
         name: "the upgrade, chaos and the fuzz targets",
@@ -45,7 +53,7 @@ pub(crate) fn run(sh: &Shell, programs: &Programs, stages: &[Stage]) -> Result<(
                 report.push(format!("not run  {task}: {why}"));
                 continue;
             }
-            let name = task.replace(" --", "-").replace(' ', "-");
+            let name = task.replace(" --", "-").replace([' ', '='], "-");
             let log = sh.create_dir("target/logs")?.join(name).with_extension("log");
             let file = File::create(&log)?;
             let mut command = Command::from(sh.cmd(programs.path("xtask")?).args(task.split(' ')));
@@ -75,17 +83,33 @@ pub(crate) fn run(sh: &Shell, programs: &Programs, stages: &[Stage]) -> Result<(
     Ok(())
 }
 
-fn test_on_qemu(sh: &Shell, programs: &Programs) -> Result<()> {
+fn cargo_test<'a>(sh: &'a Shell, programs: &Programs, backend: &str) -> Result<Cmd<'a>> {
     fixtures::make_large(sh)?;
-    sh.set_var("SPACE_TEST_EXAMPLE", programs.path("credentials")?);
     // The Btrfs tests mount loop images, and those of the walls make users and cgroups.
     let runner = (!system::is_root(sh))
         .then_some(("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo -E"));
-    let tests = || cmd!(sh, "cargo test {WORKSPACE...} --no-fail-fast").envs(runner);
-    tests().env("SPACE_TEST_BACKEND", "qemu").run()?;
-    tests().args(["--lib", "--quiet", "--", "--ignored", "walls::"]).run()?;
-    chaos(sh, programs, &["hostile"])?;
-    chaos(sh, programs, &["--kills=30"])
+    let tests = cmd!(sh, "cargo test {WORKSPACE...} --no-fail-fast").envs(runner);
+    Ok(tests
+        .env("SPACE_TEST_EXAMPLE", programs.path("credentials")?)
+        .env("SPACE_TEST_BACKEND", backend))
+}
+
+/// That is every test, but for those that need a VM.
+fn test_on_gvisor(sh: &Shell, programs: &Programs) -> Result<()> {
+    cargo_test(sh, programs, "gvisor")?.run()?;
+    cargo_test(sh, programs, "gvisor")?
+        .args(["--lib", "--quiet", "--", "--ignored", "walls::"])
+        .run()?;
+    chaos(sh, programs, &["--backend=gvisor", "hostile"])?;
+    chaos(sh, programs, &["--kills=30", "--backend=gvisor"])
+}
+
+/// That is those, and the ones whose subject depends on the backend.
+fn test_on_qemu(sh: &Shell, programs: &Programs) -> Result<()> {
+    let tests = cargo_test(sh, programs, "qemu")?.env("SPACE_TEST_BESIDE_GVISOR", "1");
+    let cluster = sh.var_os("SPACE_TEST_SLOW").map(|_| "--test=cluster");
+    tests.args(["--test=vm", "--test=cli"]).args(cluster).run()?;
+    chaos(sh, programs, &["--kills=30", "--backend=qemu"])
 }
 
 fn bench_cluster(sh: &Shell, programs: &Programs) -> Result<()> {
@@ -95,8 +119,9 @@ fn bench_cluster(sh: &Shell, programs: &Programs) -> Result<()> {
 fn long_runs(sh: &Shell, programs: &Programs) -> Result<()> {
     let outcomes = [
         upgrade::test(sh, programs),
-        chaos(sh, programs, &[]),
-        chaos(sh, programs, &["--plain", "--kills=100"]),
+        chaos(sh, programs, &["--backend=qemu"]),
+        chaos(sh, programs, &["--backend=qemu", "--plain", "--kills=100"]),
+        chaos(sh, programs, &["--backend=gvisor", "--kills=200"]),
         fuzz::build(sh),
     ];
     outcomes.into_iter().collect()

@@ -21,7 +21,9 @@ pub(crate) fn check_client_is_small(sh: &Shell) -> Result<()> {
     let tree =
         cmd!(sh, "cargo tree {CLIENT...} --edges=normal --prefix=none --format={format}").read()?;
     let crates = BTreeSet::from_iter(tree.lines().map(|line| line.trim_end_matches(" (*)")));
-    for part in ["space-engine", "space-guest", "space-store", "space-vmm"] {
+    for part in
+        ["space-engine", "space-gofer", "space-guest", "space-gvisor", "space-store", "space-vmm"]
+    {
         ensure!(!tree.contains(part), "a client depends on {part}");
     }
     println!("A client has {} crates.", crates.len());
