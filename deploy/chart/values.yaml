@@ -39,6 +39,8 @@ node:
   kvmResource: devices.kubevirt.io/kvm
   # In place of a device plugin. It also lets the node mount Btrfs in a loop image.
   privileged: false
+  # Runs sandboxes on gVisor, which needs no KVM. Build the image with BACKEND=gvisor.
+  gvisor: false
   # Runs VMs without KVM, which is no security boundary.
   allowEmulation: false
   # What its sandboxes may have, such as 200Gi. The pod requests as much.

@@ -2,7 +2,7 @@
 {{- $node := .Values.node }}
 {{- $budget := required "set `node.memoryBudget`, such as 200Gi" $node.memoryBudget }}
 {{- $resources := merge (deepCopy $node.resources) (dict "requests" (dict "memory" $budget)) }}
-{{- if not (or $node.privileged $node.allowEmulation) }}
+{{- if not (or $node.privileged $node.gvisor $node.allowEmulation) }}
 {{- $resources = merge $resources (dict "limits" (dict $node.kvmResource 1)) }}
 {{- end }}
 apiVersion: apps/v1
@@ -34,6 +34,9 @@ spec:
             - --lease={{ .Values.lease }}
             - --listen=$(POD_IP):{{ $node.port }}
             - --memory-budget={{ $budget }}
+            {{- if $node.gvisor }}
+            - --backend=gvisor
+            {{- end }}
             {{- if $node.allowEmulation }}
             - --allow-emulation
             {{- end }}
