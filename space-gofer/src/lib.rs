@@ -28,3 +28,6 @@ pub const PRIVATE: &str = ".space";
 /// Reading this extended attribute of [`PRIVATE`] gives a name in there to each file that was removed and
 /// is still in use. Its value has those names, with spaces between.
 pub const NAME_REMOVED_FILES: &str = "user.space.name-removed-files";
+
+/// [`PRIVATE`] has this extended attribute from the removal of a file until gVisor says which ones it has closed.
+pub const WANTS_CLOSES: &str = "user.space.wants-closes";

@@ -35,7 +35,8 @@ pub const VSOCK_PORT: u32 = 52;
 pub mod prepared {
     use std::net::Ipv4Addr;
 
-    /// Its first argument, which the private directory follows.
+    /// Its first argument. The private directory follows, and an extended attribute which that has while a
+    /// removed file may be waiting for the kernel to report its close.
     pub const SERVE: &str = "serve";
     /// The first argument of a second process, which moves all others off files that were removed.
     ///

@@ -61,7 +61,7 @@ fn specification(resources: Resources) -> Value {
     json!({
         "root": {"path": "/"},
         "process": {
-            "args": ["space-guestd", prepared::SERVE, private_directory()],
+            "args": ["space-guestd", prepared::SERVE, private_directory(), space_gofer::WANTS_CLOSES],
             "cwd": "/",
             "capabilities": {"bounding": all, "effective": all, "permitted": all},
             "rlimits": [

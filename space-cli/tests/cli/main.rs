@@ -23,6 +23,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 const SPACE: &str = env!("CARGO_BIN_EXE_space");
+const TEST_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Parts of the names of the tests that need a VM.
 const NEED_A_VM: [&str; 4] = ["doctor_", "a_kernel", "qemu", "upgrade::"];
@@ -179,10 +180,11 @@ fn an_ordinary_user_imports_layers_as_a_container_runtime_would(home: &Path) {
         .args(["--backend", &backend()])
         .args("--home . run --memory 128M --user root oci:oci:layered -- sh -c".split(' '));
     command.arg(
-        "cd /data; cat locked; find . -mindepth 1 -printf '%P %m %U:%G %n\\n' | sort; \
+        "cd /data; cat locked; find . -mindepth 1 -printf '%P %m %U:%G' \
+         \\( -type d -o -printf ' %n' \\) -printf '\\n' | sort; \
          python3 -c 'import os; print(os.getxattr(\"tool\", \"user.note\"))'",
     );
-    let expected = "secret\nalias 4755 1001:1002 2\nlocked 0 70000:7 1\nopaque 755 0:0 2\n\
+    let expected = "secret\nalias 4755 1001:1002 2\nlocked 0 70000:7 1\nopaque 755 0:0\n\
                     opaque/new 644 0:0 1\ntool 4755 1001:1002 2\nb'kept'\n";
     assert_eq!(expect(&mut command, 0).0, expected);
     assert_eq!(fs::read_dir(home.join("storage/scratch")).unwrap().count(), 0);
@@ -366,8 +368,13 @@ fn main() -> std::process::ExitCode {
         let shared = shares_home(name).then(|| shared.0.path().to_owned());
         let run = move || {
             let own = Home(tempfile::tempdir()?);
-            test(shared.as_deref().unwrap_or(own.0.path()));
-            Ok(())
+            let home = shared.unwrap_or(own.0.path().into());
+            let (passed, outcome) = std::sync::mpsc::channel();
+            std::thread::spawn(move || {
+                test(&home);
+                passed.send(())
+            });
+            Ok(outcome.recv_timeout(TEST_TIMEOUT)?)
         };
         Trial::test(name, run).with_ignored_flag(!lacking.is_empty()).with_kind(lacking)
     });

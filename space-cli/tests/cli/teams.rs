@@ -75,8 +75,8 @@ pub(crate) fn a_directory_goes_in_and_the_work_comes_back(home: &Path) {
     assert!(
         expect(&mut space("--agent bob note put own key text"), 125).1.contains("ceiling of bob")
     );
-    // In a home that others may enter, they can read nothing but the digests of what is cached.
-    let open = "find . -mindepth 1 \\( -name cache -o ! -perm /077 \\) -prune -o ! -type d -print";
+    // In a home that others may enter, they can read nothing but the digests of what is cached, and the backend.
+    let open = "find . -mindepth 1 \\( -name cache -o -name programs -o ! -perm /077 \\) -prune -o ! -type d -print";
     sh(home, "touch control; chmod 644 control");
     assert_eq!(sh(home, open), "./control\n");
     // The next runtime has them all.

@@ -7,7 +7,7 @@ use std::{
         atomic::{AtomicBool, Ordering},
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use crate::{
@@ -17,6 +17,9 @@ use crate::{
 
 /// How long a change may wait for its commit, as in Linux.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(5);
+/// How long a write that lacks room waits for the daemon to have gVisor close what was removed.
+const CLOSES_TIMEOUT: Duration = Duration::from_secs(3);
+const CLOSES_CHECK: Duration = Duration::from_millis(10);
 
 struct State {
     server: Server,
@@ -50,6 +53,13 @@ impl Shared {
             self.commit_planned.notify_one();
         }
         outcome
+    }
+
+    pub(crate) fn wait_for_closes(&self) {
+        let began = Instant::now();
+        while self.lock().server.wants_closes && began.elapsed() < CLOSES_TIMEOUT {
+            thread::sleep(CLOSES_CHECK);
+        }
     }
 
     /// Does the longest part of a commit ahead, while requests are still answered.

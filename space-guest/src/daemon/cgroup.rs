@@ -19,18 +19,13 @@ use crate::{platform, prepared};
 const WORKLOAD: &str = "/sys/fs/cgroup/workload";
 const WORKLOAD_ON_GVISOR: &str = "/sys/fs/cgroup/pids/workload";
 /// Each thread there takes memory of the host's, beside the guest's own.
-const MEMORY_PER_THREAD_ON_GVISOR: u64 = 1 << 20;
+const MEMORY_PER_THREAD_ON_GVISOR: u64 = 2 << 20;
 /// The memory that is kept for the daemon's buffers and the kernel.
 const RESERVE: u64 = 24 << 20;
 
 pub(crate) fn limit_workload() -> io::Result<()> {
     if !platform::is_vm() {
-        let threads = (field("/proc/meminfo", "MemTotal:")? << 10) / MEMORY_PER_THREAD_ON_GVISOR;
-        fs::create_dir(WORKLOAD_ON_GVISOR)?;
-        return fs::write(
-            format!("{WORKLOAD_ON_GVISOR}/pids.max"),
-            threads.min(24_576).to_string(),
-        );
+        return fs::create_dir(WORKLOAD_ON_GVISOR);
     }
     fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu +cpuset +io +memory +pids")?;
     fs::create_dir(WORKLOAD)?;
@@ -41,6 +36,12 @@ pub(crate) fn limit_workload() -> io::Result<()> {
     let threads = field("/proc/sys/kernel/threads-max", "")?;
     let pids = field("/proc/sys/kernel/pid_max", "")?;
     fs::write(format!("{WORKLOAD}/pids.max"), (threads.min(pids) * 3 / 4).to_string())
+}
+
+/// gVisor applies a limit to no cgroup below the one that has it, so each command has its own.
+fn limit_threads_on_gvisor(cgroup: &Path) -> io::Result<()> {
+    let threads = (field("/proc/meminfo", "MemTotal:")? << 10) / MEMORY_PER_THREAD_ON_GVISOR;
+    fs::write(cgroup.join("pids.max"), threads.clamp(128, 24_576).to_string())
 }
 
 pub(crate) async fn freeze_workload() -> io::Result<()> {
@@ -60,9 +61,15 @@ pub(crate) async fn freeze_workload() -> io::Result<()> {
 /// A container runtime moves its processes out of the workload's cgroup.
 pub(crate) fn cpu_used() -> io::Result<Duration> {
     if !platform::is_vm() {
-        let all = Duration::from_nanos(field("/sys/fs/cgroup/cpuacct/cpuacct.usage", "")?);
-        let own = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
-        return Ok(all.saturating_sub(own.try_into().unwrap_or_default()));
+        let own = || rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
+        // Both advance in ticks. One of the daemon's between the two reads would seem to be the workload's.
+        loop {
+            let before = own();
+            let all = Duration::from_nanos(field("/sys/fs/cgroup/cpuacct/cpuacct.usage", "")?);
+            if own() == before {
+                return Ok(all.saturating_sub(before.try_into().unwrap_or_default()));
+            }
+        }
     }
     let groups = fs::read_dir("/sys/fs/cgroup")?.flatten();
     let groups = groups.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
@@ -104,7 +111,11 @@ impl Cgroup {
         let workload = if platform::is_vm() { WORKLOAD } else { WORKLOAD_ON_GVISOR };
         let new = || {
             let path = PathBuf::from(format!("{workload}/{id}"));
-            fs::create_dir(&path).map(|()| path)
+            fs::create_dir(&path)?;
+            if !platform::is_vm() {
+                limit_threads_on_gvisor(&path)?;
+            }
+            io::Result::Ok(path)
         };
         let path = lock(&SPARE).pop().map_or_else(new, Ok)?;
         let procs_file = File::options().write(true).open(path.join("cgroup.procs"))?;

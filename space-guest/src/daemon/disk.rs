@@ -70,6 +70,7 @@ impl Disk {
 
     pub(crate) fn sync(&self) -> io::Result<()> {
         platform::private_directory().inspect(|private| prepared::private::remove_unused(private));
+        prepared::closes::send_if_wanted();
         let synced = rustix::fs::syncfs(&self.root).and_then(|()| self.check());
         if let Err(failure @ (Errno::IO | Errno::ROFS)) = synced {
             self.failure.get_or_init(|| failure);

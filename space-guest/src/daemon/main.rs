@@ -54,8 +54,11 @@ struct Daemon {
 fn main() -> ExitCode {
     let arguments = Vec::from_iter(std::env::args().skip(1));
     let outcome = match (std::process::id(), &arguments[..]) {
-        (1, [mode, private]) if mode == space_guest::prepared::SERVE => {
-            platform::set_prepared(private.as_ref());
+        (1, [mode, private, xattr]) if mode == space_guest::prepared::SERVE => {
+            platform::set_prepared(platform::Prepared {
+                private: private.into(),
+                wants_closes: xattr.clone(),
+            });
             run().map(drop)
         }
         (1, _) => run().map(drop),
@@ -108,7 +111,6 @@ fn run() -> Result<Infallible> {
         tokio::select! {
             ended = daemon.processes.reap() => ended,
             ended = transport::serve(started) => ended,
-            never = prepared::memory::watch(), if !platform::is_vm() => Ok(never),
         }
     })
 }

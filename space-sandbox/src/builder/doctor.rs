@@ -56,6 +56,7 @@ impl RuntimeBuilder {
                 .as_ref()
                 .is_ok_and(|it| it.info().name.parse().ok() == Some(Backend::Gvisor));
         let backend = ("backend", backend.map(|it| it.info().to_string()));
+        checks.retain(|(subject, _)| !(is_gvisor && *subject == "kernel"));
         let checks = checks.into_iter().chain(config).chain([backend]);
         Ok(checks.map(|check| self.finding(check, is_gvisor)).collect())
     }
@@ -66,7 +67,6 @@ impl RuntimeBuilder {
             "kvm" | "firecracker" => self.backend != Backend::Firecracker,
             "qemu" => self.backend != Backend::Qemu,
             "gvisor" => !is_gvisor,
-            "kernel" => is_gvisor,
             "storage" | "favordynmods" | "nx_huge_pages" | "aslr" => true,
             _ => subject
                 .parse()

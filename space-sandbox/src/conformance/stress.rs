@@ -20,8 +20,16 @@ pub(super) async fn the_daemon_answers_through_a_fork_bomb(subject: Subject) -> 
     while sandbox.fs().read("/dev/shm/refused").await.is_err() && !is_full().await? {}
     assert_eq!(sandbox.processes().await?[0].id, bomb.id());
     bomb.kill().await?;
-    let cgroup = if subject.is_linux() { "workload" } else { "pids/workload" };
-    while sandbox.fs().read(format!("/sys/fs/cgroup/{cgroup}/pids.current")).await? != b"0\n" {}
+    if subject.is_linux() {
+        while sandbox.fs().read("/sys/fs/cgroup/workload/pids.current").await? != b"0\n" {}
+    } else {
+        while sandbox
+            .shell("grep -qs '^Name:.python' /proc/[0-9]*/status")
+            .status()
+            .await?
+            .success()
+        {}
+    }
     assert_eq!(sh(&sandbox, "echo calm | cat").await?, "calm");
     Ok(())
 }

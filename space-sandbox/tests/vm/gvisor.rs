@@ -286,12 +286,14 @@ async fn a_new_home_takes_gvisor_and_an_old_one_keeps_qemu(_: Fixture) -> Result
 
 #[apply(vm_test!)]
 #[needs(Gvisor)]
-async fn no_append_by_a_hard_link_is_lost(fixture: Fixture) -> Result<()> {
+async fn nothing_is_lost_or_missed_through_a_hard_link(fixture: Fixture) -> Result<()> {
     let sandbox = fixture.sandbox().await?;
     let in_turn = "echo a > x; ln x y; echo b >> x; echo c >> y; chmod 600 x; cat y; stat -c %a y";
     assert_eq!(sh(&sandbox, in_turn).await?, "a\nb\nc\n600");
     let at_once = "exec 3>> x 4>> y; echo d >&3; echo e >&4 || echo refused; exec 4>&-; cat y";
     assert_eq!(sh(&sandbox, at_once).await?, "refused\na\nb\nc\nd");
+    let read = "exec 3< y; echo f >> x; cat y 2>&1 > /dev/null; exec 3<&-; tail -1 y";
+    assert_eq!(sh(&sandbox, read).await?, "cat: y: Stale file handle\nf");
     Ok(())
 }
 
@@ -314,5 +316,65 @@ exit(10 * (pipes[0][0] in ready) + (pipes[1][0] in ready))";
     let mut twin = fork.attach(child.id()).await?;
     twin.stdin.take().unwrap().shutdown().await?;
     assert_eq!(twin.wait().await?.code(), Some(10));
+    Ok(())
+}
+
+#[apply(vm_test!)]
+#[needs(Gvisor)]
+async fn a_removed_file_gives_up_its_room(fixture: Fixture) -> Result<()> {
+    let create = fixture.runtime.sandboxes().create(&fixture.template);
+    let sandbox = create.disk(Size::mib(64)).await?;
+    // Unlike `rm`, this does not look at a file before it removes it.
+    let script = "import os
+os.mkdir('/w'); os.chdir('/w'); data = b'x' * (35 << 20)
+for name in 'abc':
+    with open(name, 'wb') as file: file.write(data)
+    os.unlink(name)
+while os.statvfs('/').f_bfree < (35 << 20) / 4096: pass";
+    let output = sandbox.command("python3").args(["-c", script]).output().await?;
+    assert!(output.status.success(), "{output:?}");
+    Ok(())
+}
+
+#[apply(vm_test!)]
+#[needs(Gvisor)]
+async fn a_symbolic_link_takes_the_group_of_a_shared_directory(fixture: Fixture) -> Result<()> {
+    let script = "mkdir /own /shared; chgrp 7 /own /shared; chmod g+s /shared
+        ln -s x /own/link; ln -s x /shared/link; stat -c %g /own/link /shared/link";
+    assert_eq!(sh(&fixture.sandbox().await?, script).await?, "0\n7");
+    Ok(())
+}
+
+#[apply(vm_test!)]
+#[needs(Gvisor)]
+async fn a_removed_directory_leads_nowhere_and_a_name_fools_nothing(
+    fixture: Fixture,
+) -> Result<()> {
+    let sandbox = fixture.sandbox().await?;
+    let script = "mkdir /gone; cd /gone; exec 3> '/log (deleted)'; rmdir /gone; echo; read line
+        echo kept >&3; ! touch ../lost && ! touch lost";
+    let mut child = sandbox.shell(script).stdin(Stdio::piped()).spawn().await?;
+    let mut output = BufReader::new(child.stdout.take().unwrap()).lines();
+    output.next_line().await?;
+    let fork = sandbox.fork().await?;
+    child.stdin.as_mut().unwrap().write_all(b"\n").await?;
+    assert!(child.wait().await?.success());
+    assert_eq!(sh(&sandbox, "cat '/log (deleted)'").await?, "kept");
+    assert_eq!(fork.processes().await?.len(), 1);
+    Ok(())
+}
+
+#[apply(vm_test!)]
+#[needs(Gvisor)]
+async fn no_checkpoint_takes_a_lock_from_under_another_process(fixture: Fixture) -> Result<()> {
+    let script = "import fcntl, os, sys, time
+file = open('/lock', 'w'); os.unlink('/lock'); os.fork() or time.sleep(600)
+getattr(fcntl, sys.argv[1])(file, fcntl.LOCK_EX); print(flush=True); time.sleep(600)";
+    for lock in ["flock", "lockf"] {
+        let sandbox = fixture.sandbox().await?;
+        let mut child = sandbox.command("python3").args(["-c", script, lock]).spawn().await?;
+        BufReader::new(child.stdout.take().unwrap()).lines().next_line().await?.unwrap();
+        assert_fails(sandbox.checkpoint().await, Unsupported, "locked");
+    }
     Ok(())
 }

@@ -241,10 +241,10 @@ async fn a_suspended_sandbox_survives_a_vmm_upgrade(fixture: Fixture) -> Result<
     let tools = home.path().join("tools");
     let storage = Arc::new(Directory::open(&home.path().join("storage"))?);
     fs::create_dir(&tools)?;
-    std::os::unix::fs::symlink(
-        format!("{}/kernel", std::env::var("SPACE_TOOLS").unwrap()),
-        tools.join("kernel"),
-    )?;
+    for tool in ["kernel", "runsc"] {
+        let installed = Path::new(&std::env::var("SPACE_TOOLS").unwrap()).join(tool);
+        std::os::unix::fs::symlink(installed, tools.join(tool))?;
+    }
     let open = || builder(home.path()).tools(&tools).storage(storage.clone()).open();
     let runtime = open().await?;
     let sandbox =
@@ -262,7 +262,7 @@ async fn a_suspended_sandbox_survives_a_vmm_upgrade(fixture: Fixture) -> Result<
         // A file that this process has had open for writing may be busy when it is run.
         let mut install = std::process::Command::new("sh");
         let install = install
-            .args(["-c", "cat > $0; echo newer >> $0; chmod +x $0", &name])
+            .args(["-c", "rm -f $0; cat > $0; echo newer >> $0; chmod +x $0", &name])
             .current_dir(&tools);
         let mut install = install.stdin(std::process::Stdio::piped()).spawn()?;
         install.stdin.as_mut().unwrap().write_all(&program)?;

@@ -56,6 +56,16 @@ pub struct Process {
     lifeline: Option<(PipeReader, PipeWriter)>,
 }
 
+/// The processes that gVisor has started are in it too, and end a moment after gVisor.
+fn remove_cgroup(cgroup: &Path) {
+    let began = std::time::Instant::now();
+    while std::fs::remove_dir(cgroup).is_err_and(|it| it.kind() == io::ErrorKind::ResourceBusy)
+        && began.elapsed() < Duration::from_secs(10)
+    {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 impl Process {
     fn watch(
         name: &'static str,
@@ -75,7 +85,7 @@ impl Process {
                 tokio::select! { () = console.record(output) => {}, () = exit.closed() => {} }
             };
             let (status, ()) = tokio::join!(status, record);
-            blocking(move || cgroups.iter().for_each(|it| _ = std::fs::remove_dir(it))).await;
+            blocking(move || cgroups.iter().for_each(|it| remove_cgroup(it))).await;
             let code = status.as_ref().ok().and_then(ExitStatus::code);
             exit.send_replace(Some((explain(name, status, &console), code)));
         });

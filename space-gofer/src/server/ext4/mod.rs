@@ -197,10 +197,10 @@ impl Filesystem {
             .ok_or(Errno::NOSPC)
     }
 
-    /// Fails if a new file would take from the reserve.
+    /// Fails if there is no room for a new file. Names may take half of the blocks that content may not.
     pub(crate) fn check_room(&self) -> Result<()> {
-        self.room_for_content()?;
-        (self.groups.free_inodes > RESERVED_INODES).then_some(()).ok_or(Errno::NOSPC)
+        let has_blocks = self.groups.free_blocks > RESERVED_BLOCKS / 2;
+        (has_blocks && self.groups.free_inodes > RESERVED_INODES).then_some(()).ok_or(Errno::NOSPC)
     }
 
     pub(crate) fn usage(&self) -> Usage {

@@ -1,13 +1,5 @@
 //! Answers gVisor's requests from the overlay. gVisor has checked the caller's permissions.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-};
-
 use bytes::BufMut;
 use rustix::{
     fs::{AtFlags, FileType, OFlags, StatxFlags, XattrFlags},
@@ -16,24 +8,26 @@ use rustix::{
 
 use super::{
     MAX_MESSAGE,
+    handles::{Handles, KnownSize},
     wire::{Request, numbers_of, put_length, put_status, put_string},
 };
 use crate::{
     device::give_up,
     ext4,
     metadata::{Metadata, Result},
-    overlay::{Attributes, Entry, NodeId, Overlay},
+    overlay::{Attributes, NodeId, Overlay},
 };
 
 pub(super) const CHANNEL: u16 = 2;
 pub(super) const SYNC: u16 = 10;
+pub(super) const WRITE: u16 = 11;
+pub(super) const ALLOCATE: u16 = 18;
 
-/// More than the descriptors and the mappings of a sandbox come to.
-const MAX_HANDLES: usize = 2_000_000;
 const ENTRIES_PER_REPLY: usize = 2048;
 /// The result of a walk that has stopped at a name that is missing, or at a link.
 const MISSING: u8 = 1;
 const AT_LINK: u8 = 2;
+const SET_GROUP_ID: u16 = 0o2000;
 
 type Answer = fn(&mut Server, &mut Request<'_>, &mut Vec<u8>) -> Result<()>;
 
@@ -46,14 +40,14 @@ const CALLS: [(u16, Answer, bool); 24] = [
     (7, Server::open, true),
     (8, Server::create_file, true),
     (9, Server::close, true),
-    (11, Server::write, true),
+    (WRITE, Server::write, true),
     (12, Server::read, false),
     (13, Server::make_directory, true),
     (14, Server::make_node, true),
     (15, Server::make_symlink, true),
     (16, Server::link, true),
     (17, Server::usage, false),
-    (18, Server::allocate, true),
+    (ALLOCATE, Server::allocate, true),
     (19, Server::read_link, false),
     (22, Server::unlink, true),
     (23, Server::rename, true),
@@ -66,28 +60,18 @@ const CALLS: [(u16, Answer, bool); 24] = [
     (29, |_, _, _| Err(Errno::PERM), false),
 ];
 
-struct Handle {
-    node: NodeId,
-    /// For an open directory, the entries that are still to be read.
-    unread: VecDeque<Entry>,
-    /// The size that gVisor takes the file to have. It keeps one for each name of a file, for as long as that is in use.
-    known_size: KnownSize,
-}
-
-/// The handles that were got by one name share it.
-type KnownSize = Arc<AtomicU64>;
-
 pub(crate) struct Server {
     pub(crate) overlay: Overlay,
-    handles: HashMap<u64, Handle>,
-    last_handle: u64,
+    handles: Handles,
+    /// Whether a file was removed since gVisor last said which ones it has closed.
+    pub(crate) wants_closes: bool,
     /// The names that were last given to removed files. They are held so that they keep their identity.
     named: Vec<NodeId>,
 }
 
 impl Server {
     pub(crate) fn new(overlay: Overlay) -> Self {
-        Self { overlay, handles: HashMap::new(), last_handle: 0, named: Vec::new() }
+        Self { overlay, handles: Handles::default(), wants_closes: false, named: Vec::new() }
     }
 
     /// Appends the reply to `reply`.
@@ -107,46 +91,38 @@ impl Server {
     }
 
     /// Whether the request to sync some files needs a commit.
-    pub(super) fn needs_commit(&self, request: &[u8]) -> bool {
+    pub(super) fn needs_commit(&mut self, request: &[u8]) -> bool {
         let mut request = Request(request);
-        let mut files =
-            (0..request.u16().unwrap_or(0)).filter_map(|_| self.node(&mut request).ok());
-        files.any(|node| self.overlay.needs_commit(node))
+        (0..request.u16().unwrap_or(0))
+            .any(|_| self.node(&mut request).is_ok_and(|node| self.overlay.needs_commit(node)))
     }
 
-    fn node(&self, request: &mut Request<'_>) -> Result<NodeId> {
-        Ok(self.handles.get(&request.u64()?).ok_or(Errno::BADF)?.node)
+    fn node(&mut self, request: &mut Request<'_>) -> Result<NodeId> {
+        Ok(self.handles.get(request.u64()?)?.node)
     }
 
-    fn file(&self, request: &mut Request<'_>) -> Result<(NodeId, KnownSize)> {
-        let handle = self.handles.get(&request.u64()?).ok_or(Errno::BADF)?;
+    fn file(&mut self, request: &mut Request<'_>) -> Result<(NodeId, KnownSize)> {
+        let handle = self.handles.get(request.u64()?)?;
         Ok((handle.node, handle.known_size.clone()))
     }
 
     /// Replies with a new handle, which takes over the caller's hold on `node`.
-    fn put_handle(
-        &mut self,
-        reply: &mut Vec<u8>,
-        node: NodeId,
-        known_size: KnownSize,
-    ) -> Result<()> {
-        if self.handles.len() >= MAX_HANDLES {
-            return self.overlay.release(node).and(Err(Errno::NFILE));
+    fn put_handle(&mut self, reply: &mut Vec<u8>, node: NodeId, size: KnownSize) -> Result<()> {
+        match self.handles.add(node, size) {
+            Ok(number) => reply.put_u64_le(number),
+            Err(error) => return self.overlay.release(node).and(Err(error)),
         }
-        self.last_handle += 1;
-        self.handles.insert(self.last_handle, Handle { node, unread: VecDeque::new(), known_size });
-        reply.put_u64_le(self.last_handle);
         Ok(())
     }
 
     /// The same, and then the file's status.
-    fn put_file(&mut self, reply: &mut Vec<u8>, node: NodeId) -> Result<Metadata> {
+    fn put_file(&mut self, reply: &mut Vec<u8>, node: NodeId) -> Result<(FileType, KnownSize)> {
         let known_size = KnownSize::default();
         self.put_handle(reply, node, known_size.clone())?;
         let metadata = self.overlay.metadata(node)?;
-        known_size.store(metadata.size, Relaxed);
+        known_size.set(metadata.size);
         put_status(reply, &metadata, self.overlay.identity(node));
-        Ok(metadata)
+        Ok((metadata.kind(), known_size))
     }
 
     fn mount(&mut self, _: &mut Request<'_>, reply: &mut Vec<u8>) -> Result<()> {
@@ -179,7 +155,7 @@ impl Server {
         };
         let size = attributes.size;
         self.overlay.set_attributes(node, attributes)?;
-        size.inspect(|size| known_size.store(*size, Relaxed));
+        size.inspect(|size| known_size.set(*size));
         // None of them has failed.
         reply.put_u64_le(0);
         Ok(())
@@ -202,7 +178,7 @@ impl Server {
                 result = if kind == FileType::Symlink { AT_LINK } else { MISSING };
                 break;
             };
-            kind = self.put_file(&mut files, child)?.kind();
+            kind = self.put_file(&mut files, child)?.0;
             node = child;
             count += 1;
         }
@@ -221,7 +197,7 @@ impl Server {
         } else if flags.contains(OFlags::TRUNC) {
             self.overlay
                 .set_attributes(node, Attributes { size: Some(0), ..Default::default() })?;
-            known_size.store(0, Relaxed);
+            known_size.set(0);
         } else if flags.intersects(OFlags::ACCMODE) {
             self.overlay.writable(node, u64::MAX)?;
         }
@@ -230,7 +206,7 @@ impl Server {
     }
 
     /// The start that three requests share: the directory, and the owner and the mode of the new file.
-    fn new_file(&self, request: &mut Request<'_>) -> Result<(NodeId, u32, u32, u16)> {
+    fn new_file(&mut self, request: &mut Request<'_>) -> Result<(NodeId, u32, u32, u16)> {
         let start = (self.node(request)?, request.u32()?, request.u32()?, request.u16()?);
         request.bytes(6).map(|_| start)
     }
@@ -240,9 +216,9 @@ impl Server {
         let _flags = request.u32()?;
         let metadata = Metadata::new(FileType::RegularFile, mode, uid, gid);
         let node = self.overlay.create(parent, request.string()?, &metadata, b"")?;
-        self.put_file(reply, node)?;
+        let (_, known_size) = self.put_file(reply, node)?;
         self.overlay.hold(node);
-        self.put_handle(reply, node, self.handles[&self.last_handle].known_size.clone())
+        self.put_handle(reply, node, known_size)
     }
 
     fn make_directory(&mut self, request: &mut Request<'_>, reply: &mut Vec<u8>) -> Result<()> {
@@ -266,7 +242,11 @@ impl Server {
 
     fn make_symlink(&mut self, request: &mut Request<'_>, reply: &mut Vec<u8>) -> Result<()> {
         let parent = self.node(request)?;
-        let metadata = Metadata::new(FileType::Symlink, 0o777, request.u32()?, request.u32()?);
+        let (uid, gid) = (request.u32()?, request.u32()?);
+        // gVisor applies a directory's set-group-id bit to other files, and forgets it here.
+        let directory = self.overlay.metadata(parent)?;
+        let gid = if directory.mode & SET_GROUP_ID == 0 { gid } else { directory.gid };
+        let metadata = Metadata::new(FileType::Symlink, 0o777, uid, gid);
         let node = self.overlay.create(parent, request.string()?, &metadata, request.string()?)?;
         self.put_file(reply, node).map(drop)
     }
@@ -280,10 +260,11 @@ impl Server {
 
     fn close(&mut self, request: &mut Request<'_>, _: &mut Vec<u8>) -> Result<()> {
         for _ in 0..request.u16()? {
-            if let Some(handle) = self.handles.remove(&request.u64()?) {
-                self.overlay.release(handle.node)?;
+            if let Some(node) = self.handles.remove(request.u64()?) {
+                self.overlay.release(node)?;
             }
         }
+        self.wants_closes = false;
         Ok(())
     }
 
@@ -292,27 +273,29 @@ impl Server {
         let (node, known_size) = self.file(request)?;
         let length = request.u32()?;
         let data = request.bytes(length as usize)?;
-        // What is meant as an append would overwrite what has been added under another name.
-        let known = known_size.load(Relaxed);
-        if offset.saturating_add(length.into()) > known
-            && self.overlay.metadata(node)?.size > known.max(offset)
-        {
-            return Err(Errno::STALE);
-        }
+        known_size
+            .check(self.overlay.metadata(node)?.size, offset.saturating_add(length.into()))?;
         let mut written = self.overlay.write(node, offset, data)?;
         if written < data.len() && self.overlay.disk.has_freed_blocks() {
             self.overlay.disk.commit()?;
             written = self.overlay.write(node, offset, data)?;
         }
-        known_size.fetch_max(offset + written as u64, Relaxed);
+        known_size.grow_to(offset + written as u64);
+        if written < data.len() && self.wants_closes {
+            // It is made again once there may be room for the rest.
+            return Err(Errno::NOSPC);
+        }
         reply.put_u64_le(written as u64);
         Ok(())
     }
 
     fn read(&mut self, request: &mut Request<'_>, reply: &mut Vec<u8>) -> Result<()> {
         let offset = request.u64()?;
-        let node = self.node(request)?;
+        let (node, known_size) = self.file(request)?;
         let wanted = request.u32()?.min(MAX_MESSAGE - 8) as usize;
+        // gVisor does not ask past the size that it knows, so one byte more tells the last read.
+        let end = offset.saturating_add(wanted as u64 + 1);
+        known_size.check(self.overlay.metadata(node)?.size, end)?;
         let data_at = reply.len() + 8;
         reply.resize(data_at + wanted, 0);
         let length = self.overlay.read(node, offset, &mut reply[data_at..])?;
@@ -327,7 +310,7 @@ impl Server {
             return Err(Errno::OPNOTSUPP);
         };
         self.overlay.allocate(node, offset, length)?;
-        known_size.fetch_max(offset.saturating_add(length), Relaxed);
+        known_size.grow_to(offset.saturating_add(length));
         Ok(())
     }
 
@@ -349,7 +332,9 @@ impl Server {
     fn unlink(&mut self, request: &mut Request<'_>, _: &mut Vec<u8>) -> Result<()> {
         let parent = self.node(request)?;
         let as_directory = AtFlags::from_bits_retain(request.u32()?).contains(AtFlags::REMOVEDIR);
-        self.overlay.remove(parent, request.string()?, as_directory)
+        self.overlay.remove(parent, request.string()?, as_directory)?;
+        self.wants_closes |= !as_directory;
+        Ok(())
     }
 
     fn rename(&mut self, request: &mut Request<'_>, _: &mut Vec<u8>) -> Result<()> {
@@ -359,7 +344,7 @@ impl Server {
     }
 
     fn list(&mut self, request: &mut Request<'_>, reply: &mut Vec<u8>) -> Result<()> {
-        let handle = self.handles.get_mut(&request.u64()?).ok_or(Errno::BADF)?;
+        let handle = self.handles.get(request.u64()?)?;
         let starts_over = request.u32()?.cast_signed() < 0;
         if starts_over {
             handle.unread = self.overlay.list(handle.node)?.into();
@@ -384,7 +369,10 @@ impl Server {
         let node = self.node(request)?;
         let _room = request.u32()?;
         let name = request.string()?;
-        if self.overlay.is_private(node) && name == space_gofer::NAME_REMOVED_FILES.as_bytes() {
+        let asks = |it: &str| self.overlay.is_private(node) && name == it.as_bytes();
+        if asks(space_gofer::WANTS_CLOSES) && self.wants_closes {
+            return put_string(reply, b"");
+        } else if asks(space_gofer::NAME_REMOVED_FILES) {
             return put_string(reply, self.name_removed_files()?.as_bytes());
         }
         put_string(reply, self.overlay.xattrs(node)?.get(name).ok_or(Errno::NODATA)?)
@@ -411,7 +399,8 @@ impl Server {
     }
 
     fn list_xattrs(&mut self, request: &mut Request<'_>, reply: &mut Vec<u8>) -> Result<()> {
-        let xattrs = self.overlay.xattrs(self.node(request)?)?;
+        let node = self.node(request)?;
+        let xattrs = self.overlay.xattrs(node)?;
         put_length(reply, xattrs.len())?;
         xattrs.keys().try_for_each(|name| put_string(reply, name))
     }

@@ -3,6 +3,7 @@
 //! Requests come on a socket, and in the windows that gVisor asks for there. Each of those has a thread.
 
 mod calls;
+mod handles;
 mod window;
 mod wire;
 
@@ -14,7 +15,10 @@ use std::{
 };
 
 use bytes::BufMut;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::{
+    io::Errno,
+    net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags},
+};
 
 pub(crate) use self::calls::Server;
 use self::window::Window;
@@ -36,7 +40,19 @@ fn answer(shared: &Shared, call: u16, request: &[u8], reply: &mut Vec<u8>) {
         if shared.with(|server| server.needs_commit(request)) {
             shared.commit();
         }
-    } else if let Err(errno) = shared.with(|server| server.answer(call, request, reply)) {
+        return;
+    }
+    let mut outcome = shared.with(|server| server.answer(call, request, reply));
+    // Other requests hold a lock of gVisor's, without which it closes nothing.
+    let can_wait = matches!(call, calls::WRITE | calls::ALLOCATE);
+    if outcome == Err(Errno::NOSPC) && can_wait {
+        shared.wait_for_closes();
+        outcome = shared.with(|server| {
+            server.wants_closes = false;
+            server.answer(call, request, reply)
+        });
+    }
+    if let Err(errno) = outcome {
         reply.truncate(start);
         reply.put_u32_le(ERROR.into());
         reply.put_i32_le(errno.raw_os_error());

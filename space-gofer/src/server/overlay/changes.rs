@@ -26,7 +26,9 @@ impl Overlay {
             return self.release(taken).and(Err(Errno::EXIST));
         }
         self.check_not_removed(parent)?;
-        self.disk.check_room()?;
+        if parent != self.private {
+            self.disk.check_room()?;
+        }
         self.upper(parent)
     }
 

@@ -2,9 +2,9 @@
 //! ends the whole sandbox.
 
 use std::{
-    convert::Infallible,
     fs,
     sync::atomic::{AtomicU64, Ordering},
+    thread,
     time::Duration,
 };
 
@@ -38,7 +38,7 @@ fn largest_process() -> Option<Pid> {
     Pid::from_raw(others.filter_map(resident).max()?.1)
 }
 
-pub(crate) async fn watch() -> Infallible {
+pub(super) fn watch() {
     loop {
         let free = free_memory();
         if free == 0
@@ -46,18 +46,18 @@ pub(crate) async fn watch() -> Infallible {
         {
             KILLS.fetch_add(1, Ordering::Relaxed);
             let _ = rustix::process::kill_process(victim, Signal::KILL);
-            give_back(victim).await;
+            give_back(victim);
             continue;
         }
         let wait = Duration::from_millis((free + OVERSHOOT) / GROWTH);
-        tokio::time::sleep(wait.min(LONGEST_WAIT)).await;
+        thread::sleep(wait.min(LONGEST_WAIT));
     }
 }
 
 /// Gives gVisor time to free a dead process's pages, so that a second one does not die for them.
-async fn give_back(victim: Pid) {
+fn give_back(victim: Pid) {
     for _ in 0..20 {
-        tokio::time::sleep(Duration::from_millis(5)).await;
+        thread::sleep(Duration::from_millis(5));
         if rustix::process::test_kill_process(victim).is_err() && free_memory() > 0 {
             return;
         }

@@ -1,5 +1,6 @@
 //! What the daemon does in place of a boot, where gVisor has prepared its root.
 
+pub(crate) mod closes;
 pub(crate) mod memory;
 pub(crate) mod private;
 
@@ -33,6 +34,9 @@ pub(crate) fn enter(private: &Path) -> Result<(File, IdentityFiles)> {
     // A command with a terminal has mounts of its own, which are to differ only in `/dev`.
     rustix::mount::mount_change("/", MountPropagationFlags::SHARED)?;
     let identity = IdentityFiles::mount(Path::new("/dev"), Path::new("/"))?;
+    closes::keep_sending(&directory)?;
+    // A workload that fills memory may also keep the daemon's main thread busy.
+    std::thread::Builder::new().spawn(memory::watch)?;
     Ok((directory, identity))
 }
 

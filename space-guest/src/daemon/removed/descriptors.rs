@@ -8,7 +8,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::{
+    fs::{CWD, FileType, Mode, OFlags},
+    process::{Flock, FlockType},
+};
 
 use super::{Replacements, Tracee, about};
 use crate::prepared::numbered;
@@ -24,6 +27,8 @@ pub(super) struct Descriptions {
     uses: Vec<(PathBuf, u64, usize)>,
     /// For each removed FIFO a new one in memory, and an end that keeps what is in that.
     fifos: HashMap<u64, (tempfile::TempDir, File)>,
+    /// The inodes of the removed files that have been met, and the first process that has each open.
+    first_users: HashMap<u64, PathBuf>,
 }
 
 fn seek(tracee: &mut Tracee, descriptor: u64, offset: u64, from: i32) -> io::Result<u64> {
@@ -33,6 +38,12 @@ fn seek(tracee: &mut Tracee, descriptor: u64, offset: u64, from: i32) -> io::Res
 fn open(path: &Path, flags: OFlags) -> io::Result<File> {
     let once = OFlags::CREATE | OFlags::EXCL | OFlags::TRUNC | OFlags::NOFOLLOW;
     Ok(rustix::fs::open(path, flags - once, Mode::empty())?.into())
+}
+
+fn is_locked(link: &Path) -> io::Result<bool> {
+    let file = File::open(link)?;
+    let whole = Flock::from(FlockType::WriteLock);
+    Ok(file.try_lock().is_err() || rustix::process::fcntl_getlk(&file, &whole)?.is_some())
 }
 
 impl Descriptions {
@@ -66,6 +77,11 @@ impl Descriptions {
     ) -> io::Result<()> {
         for (number, link) in numbered(tracee.path.join("fd")) {
             let Some(status) = replacements.removed(&link) else { continue };
+            let first = self.first_users.entry(status.ino()).or_insert_with(|| tracee.path.clone());
+            // A lock would stay behind on the old name. Only another process can tell.
+            if *first != tracee.path && status.is_file() && is_locked(&link)? {
+                return Err(io::Error::other("it shares one that is locked with another process"));
+            }
             let descriptor = number.cast_unsigned().into();
             let flags = tracee.call(libc::SYS_fcntl, &[descriptor, libc::F_GETFL as u64])?;
             let flags = OFlags::from_bits_retain(flags.try_into().map_err(io::Error::other)?);

@@ -8,7 +8,7 @@ use std::{
     path::Path,
 };
 
-use super::{Replacements, SUFFIX, Tracee};
+use super::{Replacements, Tracee, is_removed};
 
 const PAGE: usize = 4096;
 
@@ -33,7 +33,8 @@ fn parse(line: &str, device: u64) -> Option<Mapping> {
     let inode = fields.next()?.parse().ok()?;
     let mapping =
         Mapping { addresses: hex(start)?..hex(end)?, access, offset, inode, has_own_pages: true };
-    (own_device == device && line.ends_with(SUFFIX)).then_some(mapping)
+    let path = Path::new(&line[line.find(" /")? + 1..]);
+    (own_device == device && is_removed(path, inode)).then_some(mapping)
 }
 
 /// Those of the process at `process` in `/proc` whose files were removed from `device`.

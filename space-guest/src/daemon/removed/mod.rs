@@ -17,7 +17,10 @@ use std::{
     time::Duration,
 };
 
-use rustix::fs::{CWD, FileType, Mode};
+use rustix::{
+    fs::{CWD, FileType, Mode},
+    mount::{MountFlags, UnmountFlags},
+};
 
 use self::{
     descriptors::Descriptions,
@@ -37,7 +40,7 @@ struct Replacements {
     device: u64,
     /// By inode number.
     files: HashMap<u64, PathBuf>,
-    /// A removed directory that is in memory, where gVisor can save it.
+    /// For each removed directory: an empty one that leads nowhere, and takes no file.
     directory: File,
 }
 
@@ -55,7 +58,7 @@ impl Replacements {
         for name in String::from_utf8_lossy(&names[..length]).split_whitespace() {
             files.insert(private.join(name).metadata()?.ino(), private.join(name));
         }
-        let directory = File::open(tempfile::tempdir_in("/dev")?)?;
+        let directory = dead_end()?;
         Ok(Self { device: private.metadata()?.dev(), files, directory })
     }
 
@@ -66,9 +69,25 @@ impl Replacements {
 
     /// The status of what a link in `/proc` leads to, if that has been removed from the root.
     fn removed(&self, link: &Path) -> Option<fs::Metadata> {
-        let is_removed = link.read_link().ok()?.to_string_lossy().ends_with(SUFFIX);
-        link.metadata().ok().filter(|status| is_removed && status.dev() == self.device)
+        let path = link.read_link().ok()?;
+        let status = link.metadata().ok()?;
+        (status.dev() == self.device && is_removed(&path, status.ino())).then_some(status)
     }
+}
+
+/// `path` is what `/proc` shows for a file. One that has not been removed may be named like that too.
+fn is_removed(path: &Path, inode: u64) -> bool {
+    path.to_string_lossy().ends_with(SUFFIX)
+        && !path.symlink_metadata().is_ok_and(|named| named.ino() == inode)
+}
+
+/// The root of a read-only filesystem that is mounted nowhere.
+fn dead_end() -> io::Result<File> {
+    let place = tempfile::tempdir_in("/dev")?;
+    rustix::mount::mount("none", place.path(), "tmpfs", MountFlags::RDONLY, None)?;
+    let directory = File::open(&place);
+    rustix::mount::unmount(place.path(), UnmountFlags::DETACH)?;
+    directory
 }
 
 /// The whole life of the process that does this.
