@@ -46,8 +46,7 @@ fn limit_threads_on_gvisor(cgroup: &Path) -> io::Result<()> {
 
 pub(crate) async fn freeze_workload() -> io::Result<()> {
     if !platform::is_vm() {
-        // SAFETY: the call takes no pointer. It fails only if there is no other process.
-        unsafe { libc::kill(-1, libc::SIGSTOP) };
+        prepared::signal_all(libc::SIGSTOP);
         return Ok(());
     }
     fs::write(format!("{WORKLOAD}/cgroup.freeze"), "1")?;

@@ -19,7 +19,7 @@ use space_protocol::{
     tree::{self, Unpack},
 };
 
-use crate::{Result, blocking::Blocking, user::User, watch::watch};
+use crate::{Result, blocking::Blocking, prepared::closes, user::User, watch::watch};
 
 /// How many entries of a directory go in one reply.
 const BATCH: usize = 256;
@@ -39,6 +39,10 @@ pub(crate) fn perform(
         owner.map(|owner| User::resolve(Some(&owner)).map(|it| it.ids())).transpose()
     };
     let path = locate(path)?;
+    if matches!(what, FileCall::Write { .. } | FileCall::Unpack { .. }) {
+        // A write of the daemon's that waits for room also holds up the thread that would make it.
+        closes::send_if_wanted();
+    }
     User::resolve(actor.user.as_deref())?.assume()?;
     match what {
         FileCall::Read { offset, length } => read(call, &path, offset, length)?,

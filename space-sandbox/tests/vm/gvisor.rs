@@ -233,7 +233,8 @@ async fn a_guest_that_keeps_more_than_its_memory_is_ended(fixture: Fixture) -> R
     let create = fixture.runtime.sandboxes().create(&fixture.template);
     let sandbox = create.memory(Size::mib(128)).await?;
     // It stops the daemon, which would otherwise kill it.
-    let script = "import ctypes, time; ctypes.CDLL(None).ptrace(16, 1, 0, 0)
+    let script = "import ctypes, os, time
+for thread in os.listdir('/proc/1/task'): ctypes.CDLL(None).ptrace(16, int(thread), 0, 0)
 held = b'x' * (300 << 20); time.sleep(600)";
     let outcome = sandbox.command("python3").args(["-c", script]).status().await;
     assert_fails(outcome, VmFailed, "more than its 128 MiB of memory");

@@ -48,6 +48,12 @@ fn move_into_memory() -> io::Result<Infallible> {
     Err(Command::new(RUNNING_DAEMON).arg0("space-guestd").args(std::env::args_os().skip(1)).exec())
 }
 
+/// Sends it to every process but the daemon.
+pub(crate) fn signal_all(signal: i32) {
+    // SAFETY: the call takes no pointer. It fails only if there is no other process.
+    unsafe { libc::kill(-1, signal) };
+}
+
 /// The entries of a directory of `/proc` that are numbers.
 pub(crate) fn numbered(directory: impl AsRef<Path>) -> Vec<(i32, PathBuf)> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
