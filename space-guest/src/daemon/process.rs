@@ -70,7 +70,9 @@ impl Process {
             .terminal
             .as_ref()
             .ok_or_else(|| Failure::new(libc::EINVAL, "the process has no terminal"))?;
-        Ok(terminal::resize(master, window)?)
+        terminal::resize(master, window)?;
+        // gVisor neither signals the change, nor tells an outsider which processes are in the foreground.
+        if crate::platform::is_vm() { Ok(()) } else { self.signal(libc::SIGWINCH) }
     }
 
     pub(crate) fn close_output(&self, lane: Lane) {

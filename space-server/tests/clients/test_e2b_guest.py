@@ -82,7 +82,7 @@ def test_files(sandbox):
     files.write("/tmp/theirs", "x", user="nobody")
     assert files.get_info("/tmp/theirs").owner == "nobody"
     with pytest.raises(e2b.SandboxException, match="ermission denied"):
-        files.read("/proc/1/environ", user="nobody")
+        files.read("/root/.profile", user="nobody")
     pytest.raises(e2b.InvalidArgumentException, files.read, "/tmp/f")
     with pytest.raises(e2b.SandboxException, match="stranger"):
         files.remove("/tmp/f", user="stranger")

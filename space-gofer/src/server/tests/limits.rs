@@ -67,6 +67,9 @@ fn a_full_disk_refuses_new_files_and_still_removes_those_of_the_image() {
     assert_eq!(refusal, Errno::NOSPC);
     assert!((50 << 20..64 << 20).contains(&size), "{size}");
 
+    let fits = |count: &u32| overlay.make(&count.to_string(), FileType::Directory, b"").is_ok();
+    assert!((1..100).contains(&(0..).take_while(fits).count()));
+
     let before = overlay.tree();
     assert_eq!(overlay.make("small", FileType::Directory, b""), Err(Errno::NOSPC));
     assert_eq!(overlay.at("a/a", |this, file| this.write(file, 0, b"x")), Err(Errno::NOSPC));
