@@ -197,12 +197,16 @@ impl Victim {
                 line.strip_prefix("Max file locks")?.split_whitespace().next()?.parse().ok()
             });
             let fields: Vec<_> = stat.rsplit(") ").next().unwrap_or_default().split(' ').collect();
-            if limit == Some(self.mark) && fields[0] != "Z" {
+            // One that has ended meanwhile has no fields.
+            if let [state, parent, ..] = fields[..]
+                && limit == Some(self.mark)
+                && state != "Z"
+            {
                 found.push((
                     fields.get(19).and_then(|began| began.parse::<u64>().ok()),
                     pid,
                     stat.contains("(space-chaos)"),
-                    fields[1].parse().unwrap_or(0),
+                    parent.parse().unwrap_or(0),
                 ));
             }
         }
