@@ -5,7 +5,7 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use rustix::io::Errno;
@@ -21,6 +21,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::{DiskImage, Processors, Vms, outbound, supervisor, trim::Trimmer};
 use crate::record::DISK_REMEDY;
+
+/// How much later than its guest the runtime may learn that a part of a machine has died.
+const DEATH_DELAY: Duration = Duration::from_secs(3);
 
 /// A machine whose daemon has answered.
 pub(super) struct Running {
@@ -176,6 +179,9 @@ impl Instance {
         if !matches!(Errno::from_raw_os_error(failure.errno), Errno::IO | Errno::ROFS) {
             return Err(refusal(failure));
         }
+        // A disk also fails when the process that serves it dies. That is a crash like any other.
+        let _ = tokio::time::timeout(DEATH_DELAY, self.ended.cancelled()).await;
+        self.check_alive()?;
         let message = format!("its disk has failed: {}", refusal(failure));
         let error = Error::new(ErrorKind::VmFailed, message).with_remedy(DISK_REMEDY);
         self.has_disk_failed.store(true, Relaxed);

@@ -67,6 +67,29 @@ async fn after_three_crashes_in_a_minute_a_sandbox_stays_down_until_it_is_used()
     runtime.close().await
 }
 
+/// A guest whose file server is killed can report that before the runtime sees the death.
+#[tokio::test(start_paused = true)]
+async fn a_sync_that_fails_keeps_a_sandbox_down_unless_its_vm_was_dying() -> Result<()> {
+    let host = Host::new()?;
+    let runtime = host.open().await?;
+    let sandbox = runtime.sandboxes().create(TEMPLATE).name("box").await?;
+    host.vms.lose_newest_disk();
+    let death = async {
+        crate::pass(std::time::Duration::from_millis(100)).await;
+        host.vms.kill_all();
+    };
+    let error = tokio::join!(sandbox.checkpoint().into_future(), death).0.unwrap_err();
+    assert!(error.message().contains("was killed"), "{error}");
+    until(async || Ok(host.vms.started() > 1 && host.vms.alive() == 1)).await?;
+    until_state(&sandbox, State::Running).await?;
+
+    host.vms.lose_newest_disk();
+    let error = sandbox.checkpoint().await.unwrap_err();
+    assert!(error.message().contains("its disk has failed"), "{error}");
+    until_state(&sandbox, State::Failed).await?;
+    runtime.close().await
+}
+
 #[tokio::test(start_paused = true)]
 async fn the_next_runtime_adopts_a_detached_vm_or_recovers_its_disk() -> Result<()> {
     let host = Host::new()?;

@@ -7,7 +7,10 @@ use std::{
     collections::BTreeMap,
     io,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, SystemTime},
 };
 
@@ -31,6 +34,7 @@ use super::{Call, Faults};
 pub(super) const DISK: &str = "files.json";
 /// The file that has the memory, in a checkpoint.
 pub(super) const MEMORY: &str = "memory.json";
+const EIO: i32 = 5;
 
 type Files = BTreeMap<String, String>;
 
@@ -43,6 +47,7 @@ pub(super) struct Memory {
 #[derive(Debug)]
 pub(super) struct Guest {
     pub(super) memory: Mutex<Memory>,
+    pub(super) has_lost_disk: AtomicBool,
     disk: PathBuf,
     disk_modified: Mutex<SystemTime>,
     faults: Arc<Faults>,
@@ -63,7 +68,13 @@ impl Guest {
         let disk = launch.dir.join(DISK);
         store(&disk, &files.unwrap_or_default())?;
         let memory = Mutex::new(memory.unwrap_or_default());
-        Ok(Self { memory, disk, disk_modified: space_core::now().into(), faults })
+        Ok(Self {
+            has_lost_disk: AtomicBool::default(),
+            memory,
+            disk,
+            disk_modified: space_core::now().into(),
+            faults,
+        })
     }
 
     /// The whole guest is this one future, so it stands still while that is not polled.
@@ -102,6 +113,9 @@ impl Guest {
         let Packet::Message(request) = packet::receive(&mut call).await? else { unreachable!() };
         let last = match request {
             Request::Awaken(_) | Request::CatchUp(_) => Reply::Done,
+            Request::Sync if self.has_lost_disk.load(Relaxed) => {
+                Reply::Failed(Failure::new(EIO, "Input/output error"))
+            }
             Request::Sync => self.sync().map(|()| Reply::Done)?,
             Request::Activity => Reply::Activity(Activity {
                 cpu: self.memory.lock().unwrap().cpu,

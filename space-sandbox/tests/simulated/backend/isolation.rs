@@ -101,6 +101,11 @@ impl SimulatedIsolation {
         self.vms.lock().unwrap().iter().for_each(|vm| vm.set(Status::Dead));
     }
 
+    /// Makes each sync of the newest VM fail.
+    pub(crate) fn lose_newest_disk(&self) {
+        self.vms.lock().unwrap().last().unwrap().guest.has_lost_disk.store(true, Relaxed);
+    }
+
     pub(crate) fn hang_all(&self) {
         self.vms.lock().unwrap().iter().for_each(|vm| vm.set(Status::Hung));
     }
