@@ -71,7 +71,8 @@ pub(crate) enum Action {
 pub(crate) enum Request {
     /// Run a command in a new sandbox, and remove that unless it has a name or the command is detached
     ///
-    /// Exits with the command's status, 124 on a timeout, and 125 if SPACE itself fails.
+    /// Exits with the command's status, 124 on a timeout, 125 if SPACE itself fails, 126 if the command cannot
+    /// be run, and 127 if it is not found.
     Run {
         /// A template, a checkpoint or an image
         #[arg(help = SOURCE)]
@@ -114,7 +115,8 @@ pub(crate) enum Request {
     },
     /// Run a command in a sandbox
     ///
-    /// Exits with the command's status, 124 on a timeout, and 125 if SPACE itself fails.
+    /// Exits with the command's status, 124 on a timeout, 125 if SPACE itself fails, 126 if the command cannot
+    /// be run, and 127 if it is not found.
     Exec {
         /// The sandbox's name or id
         name: String,

@@ -14,7 +14,7 @@ const GROUPS: [(&str, &str); 9] = [
     ("Network and secrets", "policy secret approvals audit"),
     ("Git and teamwork", "workspace submit sync diff apply note agent handoff"),
     ("Moving sandboxes", "export import push pull relocate"),
-    ("Serving", "serve shutdown mcp key token quota node openapi"),
+    ("Serving", "serve connect shutdown mcp key token quota node openapi"),
     ("This host", "setup doctor completions"),
 ];
 

@@ -19,6 +19,9 @@ use crate::{
 };
 
 const TIMED_OUT: u8 = 124;
+/// As a shell gives them.
+const CANNOT_RUN: u8 = 126;
+const NOT_FOUND: u8 = 127;
 
 /// What a program in a command line is known to need of its backend.
 fn needed_by(command: &[impl AsRef<OsStr>]) -> Option<Capability> {
@@ -51,7 +54,13 @@ pub(crate) async fn execute(
         let (rows, columns) = terminal::size();
         command.terminal(rows, columns);
     }
-    let child = command.spawn().await?;
+    let child = match command.spawn().await {
+        Err(error) if error.is_from_guest() => {
+            output.error(&error);
+            return Ok(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN });
+        }
+        spawned => spawned?,
+    };
     if !options.detach {
         let status = follow(child, options.streams, output).await?;
         let needed = needed_by(&options.command).filter(|_| !status.success());

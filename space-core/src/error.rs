@@ -90,16 +90,19 @@ impl From<io::ErrorKind> for ErrorKind {
 /// walks the chain prints that cause once, `source` starts with what caused it in turn.
 #[derive(Clone, thiserror::Error, Serialize, Deserialize, JsonSchema)]
 #[error(transparent)]
-#[schemars(transparent)]
+#[schemars(description = "What failed on what, and where known what to do about it.")]
 pub struct Error(Box<Details>);
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[schemars(rename = "Error")]
+#[schemars(inline)]
 struct Details {
     kind: ErrorKind,
     message: String,
     remedy: Option<String>,
     console: Option<String>,
+    /// Whether the sandbox worked, and its guest refused the call, as for a program or a file that is missing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    from_guest: bool,
     #[serde(skip)]
     source: Option<std::sync::Arc<dyn std::error::Error + Send + Sync>>,
 }
@@ -108,7 +111,14 @@ impl Error {
     /// An error that says what failed, and on what.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self(Box::new(Details { kind, message, remedy: None, console: None, source: None }))
+        Self(Box::new(Details {
+            kind,
+            message,
+            remedy: None,
+            console: None,
+            from_guest: false,
+            source: None,
+        }))
     }
 
     /// Adds the [underlying](Self::underlying) error, and appends it to the message.
@@ -139,6 +149,20 @@ impl Error {
     pub fn with_console(mut self, console: impl Into<String>) -> Self {
         self.0.console = Some(console.into()).filter(|lines| !lines.is_empty());
         self
+    }
+
+    /// Marks it as [from the guest](Self::is_from_guest).
+    #[must_use]
+    pub fn by_guest(mut self) -> Self {
+        self.0.from_guest = true;
+        self
+    }
+
+    /// Whether the sandbox worked, and its guest refused the call.
+    ///
+    /// That tells a program or a file that is missing, which may be a model's mistake, from a sandbox that is.
+    pub fn is_from_guest(&self) -> bool {
+        self.0.from_guest
     }
 
     /// The class of failure.

@@ -26,20 +26,29 @@ const MAX_ENTRY: u64 = 16 << 10;
 /// What an entry is counted as, on top of its content.
 const ENTRY_COST: u64 = 4096;
 
-#[derive(Serialize, Deserialize)]
-struct Entry {
-    depth: usize,
-    name: Bytes,
-    mode: u32,
+/// One file of a stream.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Entry {
+    /// The root has 0, and any other is in the last directory that has one less.
+    pub depth: usize,
+    /// That of the root is empty.
+    pub name: Bytes,
+    /// Its permission bits.
+    pub mode: u32,
     /// Seconds since the epoch.
-    modified: u32,
-    content: Content,
+    pub modified: u32,
+    /// What it is.
+    pub content: Content,
 }
 
-#[derive(Serialize, Deserialize)]
-enum Content {
+/// What an [`Entry`] is.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Content {
+    /// A directory.
     Directory,
+    /// A regular file of this many bytes, which follow the entry.
     File(u64),
+    /// A symbolic link, with its target.
     Symlink(Bytes),
 }
 
@@ -91,7 +100,8 @@ pub fn pack(
     output.flush()
 }
 
-fn write(output: impl Write, entry: Option<Entry>) -> io::Result<()> {
+/// Writes an entry, or with `None` the end.
+pub fn write(output: impl Write, entry: Option<Entry>) -> io::Result<()> {
     ciborium::into_writer(&entry, output).map_err(|error| match error {
         ciborium::ser::Error::Io(error) => error,
         other => io::Error::other(other),
@@ -200,7 +210,8 @@ impl Unpack {
     }
 }
 
-fn read(input: impl Read) -> io::Result<Option<Entry>> {
+/// Reads an entry, or `None` at the end.
+pub fn read(input: impl Read) -> io::Result<Option<Entry>> {
     ciborium::from_reader(input.take(MAX_ENTRY)).map_err(|error| match error {
         ciborium::de::Error::Io(error) => error,
         other => io::Error::new(io::ErrorKind::InvalidData, other),

@@ -1,6 +1,9 @@
 //! A request that has been let in, and the common forms of an answer.
 
-use std::{collections::BTreeMap, io, time::Duration};
+use std::{
+    collections::BTreeMap, ffi::OsString, io, os::unix::ffi::OsStringExt, path::PathBuf,
+    time::Duration,
+};
 
 use axum::{
     body::Body,
@@ -9,6 +12,7 @@ use axum::{
 };
 use bytes::Bytes;
 use futures::TryStreamExt;
+use schemars::{JsonSchema, SchemaGenerator};
 use serde::{Serialize, de::DeserializeOwned};
 use space_core::lock;
 use space_sandbox::{Error, ErrorKind, Result, Runtime, Sandbox, serve::Served};
@@ -16,6 +20,7 @@ use tokio::io::AsyncBufRead;
 use tokio_util::io::StreamReader;
 
 use crate::{
+    openapi,
     refusal::{Refusal, json},
     shared::Shared,
 };
@@ -68,6 +73,25 @@ impl Call {
 
     pub(crate) fn query(&self, name: &str) -> Option<String> {
         self.queries().find_map(|(key, value)| (key == name).then_some(value))
+    }
+
+    /// The bytes of a field of the query, which need not be UTF-8. One that is missing is empty.
+    pub(crate) fn query_path(&self, name: &str) -> PathBuf {
+        let fields = self.head.uri.query().unwrap_or_default().split('&');
+        let text = fields.filter_map(|it| it.strip_prefix(name)?.strip_prefix('=')).next_back();
+        let text = text.unwrap_or_default().replace('+', " ");
+        OsString::from_vec(percent_encoding::percent_decode_str(&text).collect()).into()
+    }
+
+    /// The whole query, which may have no other fields.
+    pub(crate) fn parameters<T: DeserializeOwned + JsonSchema>(&self) -> Result<T> {
+        let fields = openapi::from_query(T::json_schema, self.queries());
+        let schema = T::json_schema(&mut SchemaGenerator::default()).to_value();
+        if let Some(name) = fields.keys().find(|name| schema["properties"][name].is_null()) {
+            return Err(invalid(format!("the query has the unknown field {name:?}")));
+        }
+        serde_json::from_value(fields.into())
+            .map_err(|error| invalid("the query is wrong").caused_by(error))
     }
 
     pub(crate) fn take_body(&self) -> Body {

@@ -27,6 +27,7 @@ mod e2b;
 mod guard;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
+mod lines;
 mod listen;
 mod mcp;
 mod metrics;

@@ -1,10 +1,7 @@
 //! The runtime's operations as HTTP, and the streams that `Runtime::connect` needs.
 
-use std::{convert::Infallible, time::Duration};
-
 use axum::{
-    body::Body,
-    http::{StatusCode, header},
+    http::StatusCode,
     response::{IntoResponse, Response},
 };
 use futures::{Stream, StreamExt, stream};
@@ -12,17 +9,17 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use serde_json::{Map, Value, json};
 use space_api::http::{self, Notice};
-use space_sandbox::{Error, ErrorKind, Role};
+use space_sandbox::{Error, ErrorKind, Event, Role};
 
 use crate::{
     call::{Answer, Call, ok},
+    lines::{self, HEARTBEAT_INTERVAL, KIND, line},
     openapi,
-    route::{About, Need, Route},
+    route::{About, Done, Need, Route},
 };
 
 /// A client that is further behind misses progress and output, but never the reply.
 const MAX_NOTICES: usize = 1024;
-const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(20);
 
 pub(crate) fn routes() -> Vec<Route> {
     let operation = |it: &'static space_api::Route| {
@@ -43,11 +40,9 @@ pub(crate) fn routes() -> Vec<Route> {
             "Opens a session, whose id is in the first line. It lasts as long as the response. A cluster resumes the one that the header names.",
             http::NOTICES,
         )),
-        Route::new("GET", http::EVENTS, Need::Key(Role::Viewer), events).about(About::other(
-            "WatchEvents",
-            "Gives a line for each event from now on.",
-            http::NOTICES,
-        )),
+        Route::new("GET", http::EVENTS, Need::Key(Role::Viewer), events).about(
+            About::of::<Done, Event>("WatchEvents", "Gives a line for each event from now on.").in_lines(),
+        ),
         Route::new("GET", http::CHANNEL, Need::Key(Role::Agent), channel).about(About::other(
             "OpenChannel",
             "Wakes a sandbox, and upgrades to the protocol of its guest.",
@@ -103,14 +98,13 @@ async fn perform(route: &'static space_api::Route, call: Call) -> Answer {
 async fn session(Call { server, served, .. }: Call) -> Answer {
     let (id, open) = server.state.sessions.clone().open(&served).await?;
     let left = async move { (served.closed().await, open) };
-    // Only a write finds out that a client's host has gone, and ends its loans and sandboxes.
     let pulse = stream::repeat(())
         .then(|()| tokio::time::sleep(HEARTBEAT_INTERVAL))
         .map(|()| "\n".to_owned());
     let lines = stream::iter([line(&Notice::Result(json!({ "session": id })))])
         .chain(pulse)
         .take_until(left);
-    Ok(([KIND], Body::from_stream(lines.map(Ok::<_, Infallible>))).into_response())
+    Ok(lines::respond(lines))
 }
 
 async fn events(call: Call) -> Answer {
@@ -139,17 +133,10 @@ async fn channel(mut call: Call) -> Answer {
     Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
 }
 
-const KIND: (header::HeaderName, &str) = (header::CONTENT_TYPE, http::NOTICES);
-
 fn notice(outcome: Result<Value, Error>) -> Notice {
     outcome.map_or_else(Notice::Error, Notice::Result)
 }
 
-fn line(notice: &Notice) -> String {
-    format!("{}\n", json!(notice))
-}
-
 fn lines(notices: impl Stream<Item = Notice> + Send + 'static) -> Response {
-    let body = Body::from_stream(notices.map(|notice| Ok::<_, Infallible>(line(&notice))));
-    ([KIND], body).into_response()
+    lines::respond(notices.map(|notice| line(&notice)))
 }

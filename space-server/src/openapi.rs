@@ -66,11 +66,23 @@ fn operation(route: &Route, about: &About, generator: &mut SchemaGenerator) -> V
     let mut required = request["required"].as_array().cloned().unwrap_or_default();
     let mut parameters = Vec::new();
     for name in route.path.split(['{', '}']).skip(1).step_by(2) {
-        let schema = fields.remove(name).unwrap_or(generator.subschema_for::<Name>().to_value());
+        let schema = fields.remove(name).unwrap_or_else(|| match name {
+            "process" => generator.subschema_for::<u64>().to_value(),
+            _ => generator.subschema_for::<Name>().to_value(),
+        });
         parameters.push(json!({ "name": name, "in": "path", "required": true, "schema": schema }));
         required.retain(|other| other != name);
     }
     let reply = match about.reply {
+        Ok(describe) if about.gives_lines => {
+            let error = generator.subschema_for::<Error>();
+            let line = json!({
+                "description": "Each line that is not empty has a `result`, or the `error` that ends them.",
+                "type": "object",
+                "properties": { "result": describe(generator), "error": error },
+            });
+            json!({ http::NOTICES: { "x-item-schema": line } })
+        }
         Ok(describe) => json!({ "application/json": { "schema": describe(generator) } }),
         Err(media) => json!({ media: {} }),
     };
@@ -82,7 +94,7 @@ fn operation(route: &Route, about: &About, generator: &mut SchemaGenerator) -> V
             "default": { "$ref": "#/components/responses/Failure" },
         },
     });
-    if about.takes_bytes || matches!(route.method, "GET" | "DELETE") {
+    if about.has_query || matches!(route.method, "GET" | "DELETE") {
         parameters.extend(std::mem::take(&mut fields).into_iter().map(|(name, schema)| {
             let required = required.iter().any(|other| *other == name);
             json!({ "name": name, "in": "query", "required": required, "schema": schema })

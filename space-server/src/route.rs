@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use schemars::{Schema, SchemaGenerator};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
 use space_sandbox::Role;
 
 use crate::{
@@ -86,14 +86,23 @@ impl Route {
     }
 }
 
+/// An object with no fields.
+#[derive(serde::Deserialize, JsonSchema)]
+#[schemars(inline)]
+pub(crate) struct Done {}
+
 /// What the OpenAPI document says of a route.
 pub(crate) struct About {
     pub(crate) name: &'static str,
     pub(crate) summary: &'static str,
     /// Its fields, which are in the path, and in the query or else in the body.
     pub(crate) request: Option<Describe>,
+    /// Whether they are in the query, though the method has a body.
+    pub(crate) has_query: bool,
     /// Whether the body is a file.
     pub(crate) takes_bytes: bool,
+    /// Whether the reply is the `result` of each of many lines.
+    pub(crate) gives_lines: bool,
     /// JSON, or else a media type.
     pub(crate) reply: Result<Describe, &'static str>,
 }
@@ -105,10 +114,41 @@ impl About {
         request: Describe,
         reply: Describe,
     ) -> Self {
-        Self { name, summary, request: Some(request), takes_bytes: false, reply: Ok(reply) }
+        Self { request: Some(request), reply: Ok(reply), ..Self::other(name, summary, "") }
     }
 
     pub(crate) fn other(name: &'static str, summary: &'static str, media: &'static str) -> Self {
-        Self { name, summary, request: None, takes_bytes: false, reply: Err(media) }
+        Self {
+            name,
+            summary,
+            request: None,
+            has_query: false,
+            takes_bytes: false,
+            gives_lines: false,
+            reply: Err(media),
+        }
+    }
+
+    pub(crate) fn of<Request: JsonSchema, Reply: JsonSchema>(
+        name: &'static str,
+        summary: &'static str,
+    ) -> Self {
+        Self::json(name, summary, Request::json_schema, SchemaGenerator::subschema_for::<Reply>)
+    }
+
+    pub(crate) fn in_query(self) -> Self {
+        Self { has_query: true, ..self }
+    }
+
+    pub(crate) fn taking_bytes(self) -> Self {
+        Self { takes_bytes: true, ..self.in_query() }
+    }
+
+    pub(crate) fn in_lines(self) -> Self {
+        Self { gives_lines: true, ..self }
+    }
+
+    pub(crate) fn giving(self, media: &'static str) -> Self {
+        Self { reply: Err(media), ..self }
     }
 }

@@ -288,7 +288,7 @@ fn for_io(error: io::Error) -> io::Error {
 /// The error for a call that the guest has refused.
 pub fn refusal(mut failure: Failure) -> Error {
     failure.message.retain(|c| !c.is_control());
-    Error::new(failure.kind().into(), failure.message)
+    Error::new(failure.kind().into(), failure.message).by_guest()
 }
 
 pub(crate) fn bytes(text: impl AsRef<OsStr>) -> Bytes {

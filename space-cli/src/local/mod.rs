@@ -41,6 +41,8 @@ pub(crate) enum Action {
     /// SIGTERM and SIGINT suspend the sandboxes. SIGHUP leaves them running for the next runtime.
     /// A node moves them to other nodes, in place of suspending them.
     Serve(Box<Serve>),
+    /// Start the home's runtime if need be, print its URL, and keep it running until standard input ends
+    Connect,
 }
 
 impl Action {
@@ -76,6 +78,14 @@ impl Home {
                 if no_check { Ok(0) } else { doctor::doctor(&builder, output.json).await }
             }
             Action::Serve(options) => serve::serve(builder, *options, output).await.map(|()| 0),
+            Action::Connect => {
+                let socket = std::path::absolute(builder.home_path()?.join("socket"))?;
+                let runtime = self.connect(&[], output).await?;
+                let url = format!("unix:{}", socket.display());
+                output.show(&serde_json::json!({ "url": url }), &url);
+                tokio::io::copy(&mut tokio::io::stdin(), &mut tokio::io::sink()).await?;
+                runtime.close().await.map(|()| 0)
+            }
         }
     }
 }

@@ -111,7 +111,8 @@ fn run_passes_on_streams_and_status(home: &Path) {
     assert_eq!((&start, yes.wait().unwrap().code()), (b"more\nmore\n", Some(9)));
 
     let mut missing = space(home, "run --memory 128M");
-    assert!(expect(missing.arg(small_root()).args(["--", "nope"]), 125).1.contains("\"nope\""));
+    assert!(expect(missing.arg(small_root()).args(["--", "nope"]), 127).1.contains("\"nope\""));
+    expect(space(home, "run --memory 128M").arg(small_root()).args(["--", "/bin"]), 126);
 }
 
 fn its_own_failures_exit_with_125(home: &Path) {

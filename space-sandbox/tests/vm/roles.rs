@@ -58,6 +58,24 @@ agent POST /v1/sandboxes/{sandbox}/stop
 viewer GET /v1/sandboxes/{sandbox}/usage
 agent GET /v1/sandboxes/{sandbox}/channel
 agent POST /v1/sandboxes/{sandbox}/commands {"command": "true"}
+agent POST /v1/sandboxes/{sandbox}/commands/stream {"command": "true"}
+agent POST /v1/sandboxes/{sandbox}/processes {"command": "true"}
+agent GET /v1/sandboxes/{sandbox}/processes
+agent GET /v1/sandboxes/{sandbox}/processes/{process}/output
+agent GET /v1/sandboxes/{sandbox}/processes/{process}/exit
+agent POST /v1/sandboxes/{sandbox}/processes/{process}/input
+agent POST /v1/sandboxes/{sandbox}/processes/{process}/signal
+agent PUT /v1/sandboxes/{sandbox}/processes/{process}/terminal
+agent DELETE /v1/sandboxes/{sandbox}/file
+agent GET /v1/sandboxes/{sandbox}/file/metadata
+agent POST /v1/sandboxes/{sandbox}/file/rename
+agent PUT /v1/sandboxes/{sandbox}/file/mode
+agent POST /v1/sandboxes/{sandbox}/symlink
+agent GET /v1/sandboxes/{sandbox}/directory
+agent POST /v1/sandboxes/{sandbox}/directory
+agent GET /v1/sandboxes/{sandbox}/tree
+agent PUT /v1/sandboxes/{sandbox}/tree
+agent GET /v1/sandboxes/{sandbox}/changes
 agent GET /v1/sandboxes/{sandbox}/file
 agent PUT /v1/sandboxes/{sandbox}/file
 agent POST /v1/sandboxes/{sandbox}/tokens {"port": 80, "lifetime": "1h"}
@@ -110,7 +128,10 @@ agent DELETE /v1/notebooks/{notebook}/note {"key": "k"}
 viewer GET /v1/notebooks/{notebook}/versions {"key": "k"}
 viewer GET /v1/notes
 model POST /mcp
+agent POST /sandboxes
 agent POST /v2/sandboxes
+agent POST /sandboxes/{sandbox}/connect
+agent POST /sandboxes/{sandbox}/resume
 viewer GET /v2/sandboxes
 viewer GET /sandboxes/{sandbox}
 agent DELETE /sandboxes/{sandbox}

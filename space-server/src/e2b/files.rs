@@ -143,8 +143,10 @@ async fn write(call: Call) -> Answer {
     else {
         let path = tree.locate(&named.ok_or_else(unnamed)?).await?;
         match call.header("content-encoding") {
-            Some("gzip") => direct::upload(&tree.0, &path, GzipDecoder::new(call.reader())).await?,
-            None | Some("identity") => direct::upload(&tree.0, &path, call.reader()).await?,
+            Some("gzip") => {
+                direct::upload(&tree.0, &path, None, GzipDecoder::new(call.reader())).await?
+            }
+            None | Some("identity") => direct::upload(&tree.0, &path, None, call.reader()).await?,
             Some(other) => {
                 return Err(super::unsupported(format_args!("the encoding {other}")).into());
             }
@@ -160,7 +162,7 @@ async fn write(call: Call) -> Answer {
         }
         let path = tree.locate(named.as_deref().or(field.file_name()).ok_or_else(unnamed)?).await?;
         let content = field.inspect_ok(|_| unread.store(0, Relaxed)).map_err(malformed);
-        direct::upload(&tree.0, &path, StreamReader::new(content)).await?;
+        direct::upload(&tree.0, &path, None, StreamReader::new(content)).await?;
         written.push(receipt(&path));
     }
     ok(written)

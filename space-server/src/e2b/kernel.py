@@ -121,6 +121,19 @@ def report(error: BaseException) -> None:
     emit("error", name=type(error).__name__, value=str(error), traceback="".join(lines))
 
 
+def machine() -> str:
+    with suppress(OSError), open("/etc/machine-id") as file:
+        return file.read()
+    return ""
+
+
+def reseed() -> None:
+    """Gives a fork of the sandbox its own random numbers, as Python gives a fork of a process."""
+    for name in ("random", "numpy.random"):
+        with suppress(KeyError, AttributeError):
+            sys.modules[name].seed()
+
+
 def serve() -> None:
     requests = os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -133,7 +146,10 @@ def serve() -> None:
     vars(builtins).update(display=display, _shell=shell, _show_figures=show_figures)
     sys.modules["__main__"], sys.path[0], sys.argv[1:] = main, "", []
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    seeded_on = machine()
     for count, request in enumerate(map(json.loads, requests), 1):
+        if seeded_on != (seeded_on := machine()):
+            reseed()
         variables = request.get("env_vars") or {}
         before = {name: os.environ[name] for name in variables if name in os.environ}
         emit("number_of_executions", execution_count=count)

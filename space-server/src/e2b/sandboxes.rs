@@ -29,10 +29,13 @@ use crate::{
 pub(super) fn routes() -> Vec<Route> {
     vec![
         rest("POST", "/v2/sandboxes", Role::Agent, create),
+        rest("POST", "/sandboxes", Role::Agent, create),
         rest("GET", "/v2/sandboxes", Role::Viewer, list),
         rest("GET", "/sandboxes/{sandbox}", Role::Viewer, inspect),
         rest("DELETE", "/sandboxes/{sandbox}", Role::Agent, kill),
         rest("POST", "/v2/sandboxes/{sandbox}/connect", Role::Agent, connect),
+        rest("POST", "/sandboxes/{sandbox}/connect", Role::Agent, connect),
+        rest("POST", "/sandboxes/{sandbox}/resume", Role::Agent, resume),
         rest("POST", "/sandboxes/{sandbox}/timeout", Role::Agent, set_timeout),
         rest("POST", "/sandboxes/{sandbox}/pause", Role::Agent, pause),
         rest("POST", "/sandboxes/{sandbox}/fork", Role::Agent, fork),
@@ -52,6 +55,9 @@ struct Create {
     auto_pause: bool,
     auto_pause_memory: Option<bool>,
     auto_resume: Value,
+    /// Its daemon always asks for the token, which every SDK sends once it has been given one.
+    #[serde(rename = "secure")]
+    _secure: Option<bool>,
     #[serde(rename = "allow_internet_access")]
     internet: Option<bool>,
     network: Network,
@@ -222,6 +228,15 @@ async fn connect(call: Call) -> Answer {
         _ => {}
     }
     ok(describe_with_tokens(&call, &sandbox).await?)
+}
+
+/// The SDKs from before `connect` take a conflict to mean that it runs already.
+async fn resume(call: Call) -> Answer {
+    let info = call.sandbox().await?.inspect().await?;
+    if !E2bState::of(&info).is_some_and(|terms| terms.is_paused(&info)) {
+        return Err(Error::new(ErrorKind::Conflict, format!("{} is running", info.id)).into());
+    }
+    Ok((StatusCode::CREATED, connect(call).await?).into_response())
 }
 
 fn check_running(info: &SandboxInfo, kind: ErrorKind) -> Result<()> {

@@ -20,7 +20,8 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
     # One sandbox is there for the requests to find, and no other can be made.
     server.space(f"{space} quota --sandboxes 1 --cpus 1 --memory 256M --checkpoints 1")
     assert httpx.get(f"{server.url}/v1/sandboxes/box", headers={"X-API-Key": key}).status_code == 200
-    endless = ["OpenSession", "WatchEvents", "AwaitQuestions"]
+    endless = ["OpenSession", "WatchEvents", "AwaitQuestions", "WatchDirectory"]
+    endless += ["FollowProcess", "WaitForProcess"]
     run = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
     run += ["--header", f"Authorization: Bearer {key}"]
     run += ["--checks", "not_a_server_error,response_schema_conformance", "--seed", "1"]

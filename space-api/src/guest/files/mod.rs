@@ -4,6 +4,7 @@ mod copy;
 mod metadata;
 mod snapshot;
 mod stream;
+mod tar;
 mod watch;
 
 use std::path::Path;
