@@ -13,6 +13,7 @@ use crate::{
 const DEBIAN_PACKAGES: &str = "python3,git,curl,ca-certificates";
 const SERVER_PACKAGES: &str =
     "python3,postgresql,sudo,openssh-client,podman,crun,netavark,iptables";
+const HARNESS_PACKAGES: &str = "python3,python-is-python3,adduser,procps";
 const MICROSANDBOX: &str = "microsandbox==0.7.11";
 const PLAYWRIGHT: &str = "playwright==1.55.0";
 const BROWSER_PACKAGES: &str = "chromium,libnss3-tools,curl,fonts-liberation";
@@ -116,6 +117,12 @@ pub(crate) fn make_compiler(sh: &Shell) -> Result<()> {
             ["tar", "--append", "--exclude=legacy", "--transform=s,^lib,./source,", "--file"];
         Ok(as_root(sh).args(append).arg(path).arg("--directory").arg(source).arg("lib").run()?)
     })
+}
+
+/// Names a root with the programs that the test suites of Inspect AI and LangChain run.
+pub(crate) fn make_for_harnesses(sh: &Shell) -> Result<()> {
+    let path = sh.current_dir().join("target/fixtures/harness.tar");
+    once(sh, "SPACE_TEST_HARNESS_ROOT", &path, |path| bootstrap(sh, HARNESS_PACKAGES, path))
 }
 
 /// The larger roots that only the tests need.

@@ -10,6 +10,7 @@ mod fuzz;
 mod lab;
 mod package;
 mod rootless;
+mod sdk;
 mod structure;
 mod suite;
 mod system;
@@ -27,6 +28,8 @@ const USAGE: &str = "usage: cargo xtask TASK
   examples                run the examples
   test [--slow]           run the tests, and the short lab if there is a Firecracker
   clients [ARGS]          run pytest on the E2B SDKs, the MCP client and Schemathesis
+  sdk [ARGS]              install the Python and TypeScript SDKs, and run pytest and mypy on them and the adapters
+  pack-sdks               make the wheel and the npm package, with a release build of `space` in each
   cluster                 run PostgreSQL, SeaweedFS, two control planes and three nodes, until Ctrl-C
   lint                    check the crates' structure, the Python, the JavaScript, the licences and the workflow
   api                     compare the public API with the first release's, and check the client for macOS
@@ -63,6 +66,8 @@ fn run() -> Result<()> {
         ["chaos", "--lab", ref rest @ ..] => Lab::new(&sh, &prepare(&sh, "dev")?)?.chaos(rest),
         ["chaos", ref rest @ ..] => chaos(&sh, &prepare(&sh, "dev")?, rest),
         ["clients", ref rest @ ..] => clients::test(&sh, &prepare(&sh, "dev")?, rest),
+        ["sdk", ref rest @ ..] => sdk::test(&sh, &prepare(&sh, "dev")?, rest),
+        ["pack-sdks"] => sdk::release(&sh, &prepare(&sh, "release")?),
         ["examples"] => examples(&sh, &prepare(&sh, "dev")?),
         ["rootless"] => rootless::test(&sh, &prepare(&sh, "dev")?),
         ["cluster"] => cluster::run(&sh, &prepare(&sh, "dev")?),

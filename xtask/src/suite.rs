@@ -19,7 +19,11 @@ pub(crate) struct Stage {
 
 pub(crate) const QUICK: &[Stage] = &[
     Stage { name: "the tests on gVisor", run: test_on_gvisor, beside: &["clients", "examples"] },
-    Stage { name: "the tests on QEMU", run: test_on_qemu, beside: &["rootless", "lab --short"] },
+    Stage {
+        name: "the tests on QEMU",
+        run: test_on_qemu,
+        beside: &["rootless", "lab --short", "sdk"],
+    },
 ];
 
 pub(crate) const SLOW: &[Stage] = &[
@@ -31,7 +35,7 @@ pub(crate) const SLOW: &[Stage] = &[
     Stage {
         name: "the tests on QEMU",
         run: test_on_qemu,
-        beside: &["rootless", "chaos --backend=qemu soak"],
+        beside: &["rootless", "chaos --backend=qemu soak", "sdk"],
     },
     Stage { name: "the cluster's benchmark", run: bench_cluster, beside: &[] },
     Stage {

@@ -1,0 +1,1 @@
+"""The handles. The build makes the synchronous ones in `_sync` from these."""

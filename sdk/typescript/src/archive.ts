@@ -1,0 +1,89 @@
+/** Directories of this machine, to and from tar archives. What a guest has sent is not trusted. */
+
+import { randomUUID } from "node:crypto";
+import { createReadStream } from "node:fs";
+import * as fs from "node:fs/promises";
+import { basename, dirname, join, posix } from "node:path";
+import { pipeline } from "node:stream/promises";
+import tar from "tar-stream";
+
+import { failure } from "./errors.js";
+
+/** Has files, directories and symbolic links. */
+export function pack(root: string): AsyncIterable<Uint8Array> {
+  const archive = tar.pack();
+  async function add(directory: string): Promise<void> {
+    for (const child of (await fs.readdir(join(root, directory))).toSorted()) {
+      const name = posix.join(directory, child);
+      const path = join(root, name);
+      const found = await fs.lstat(path);
+      const header = { name, mode: found.mode & 0o777, mtime: found.mtime };
+      if (found.isFile()) {
+        await pipeline(createReadStream(path), archive.entry({ ...header, size: found.size }));
+      } else if (found.isSymbolicLink()) {
+        archive.entry({ ...header, type: "symlink", linkname: await fs.readlink(path) });
+      } else if (found.isDirectory()) {
+        archive.entry({ ...header, type: "directory" });
+        await add(name);
+      }
+    }
+  }
+  add("").then(
+    () => archive.finalize(),
+    (error: Error) => archive.destroy(error),
+  );
+  return archive as AsyncIterable<Uint8Array>;
+}
+
+/** `make` gets a new name, which takes the place of `path` if it succeeds. No link is followed. */
+async function replace(path: string, make: (draft: string) => Promise<void>): Promise<void> {
+  const draft = join(dirname(path), `.space-${randomUUID()}`);
+  try {
+    await make(draft);
+    await fs.rename(draft, path);
+  } finally {
+    await fs.rm(draft, { force: true });
+  }
+}
+
+/** The file has no more of `mode` than the umask leaves, and no set-id bit. */
+export function save(path: string, content: AsyncIterable<Uint8Array>, mode: number, modified: Date): Promise<void> {
+  return replace(path, async (draft) => {
+    await fs.writeFile(draft, content, { flag: "wx", mode: mode & 0o777 });
+    await fs.utimes(draft, modified, modified);
+  });
+}
+
+/** Merges an archive into a directory. Nothing is written through a link, even one that was there. */
+export async function unpack(source: AsyncIterable<Uint8Array>, root: string): Promise<void> {
+  await fs.mkdir(root, { recursive: true });
+  const archive = tar.extract();
+  const reading = pipeline(source, archive);
+  // The loop gets the same error.
+  reading.catch(() => {});
+  const directories = new Set(["."]);
+  for await (const entry of archive) {
+    const { type, linkname, mode = 0, mtime = new Date() } = entry.header;
+    const name = entry.header.name.replace(/\/$/, "");
+    if (!directories.has(dirname(name)) || ["", ".", ".."].includes(basename(name))) {
+      throw failure("corrupt", `${JSON.stringify(name)} leads out of the directory`);
+    } else if (`${name}${linkname}`.includes("\uFFFD")) {
+      throw failure("unsupported", `${JSON.stringify(name)} has a name or a target that is not UTF-8`);
+    }
+    const path = join(root, name);
+    if (type === "file") {
+      await save(path, entry as AsyncIterable<Uint8Array>, mode, mtime);
+      continue;
+    } else if (type === "symlink" && linkname) {
+      await replace(path, (draft) => fs.symlink(linkname, draft));
+    } else if (type === "directory") {
+      if ((await fs.lstat(path).catch(() => undefined))?.isSymbolicLink()) await fs.unlink(path);
+      await fs.mkdir(path, { recursive: true, mode: (mode & 0o777) | 0o700 });
+      directories.add(name);
+    } else {
+      throw failure("corrupt", `${JSON.stringify(name)} is no file, directory or symbolic link`);
+    }
+    entry.resume();
+  }
+  await reading;
+}
