@@ -169,8 +169,8 @@ async fn answer(
         Script::HugeReply => return call.write_all(&[0, 255, 255, 255, 255]).await,
         Script::Listing => loop {
             let name = ZEROS[..255].into();
-            let (mode, size, owner, modified, changed, target) = Default::default();
-            let entry = Entry { name, mode, size, owner, modified, changed, target };
+            let (mode, size, owner, modified, changed, target, attributes) = Default::default();
+            let entry = Entry { name, mode, size, owner, modified, changed, target, attributes };
             packet::send(call, &Reply::Entries(vec![entry; 256])).await?;
         },
         Script::Output => {

@@ -2,14 +2,13 @@
 
 import json
 import re
-import signal
+import socket
 import subprocess
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import space_sandbox
-from conftest import BACKEND, BIN, ROOT
+from conftest import BIN, ROOT, serving, until
 from space_sandbox import (
     CallInterruptedError,
     InvalidInputError,
@@ -32,7 +31,9 @@ def test_no_operation_is_missing():
 
     def is_used(verb, path, name):
         method = re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower()
-        return re.search(rf"(_api|\))\.{method}\(", handles) or f'"{verb.upper()}", "{path}"' in threads
+        return (
+            re.search(rf"(api|\))\.{method}\(", handles) or f'"{verb.upper()}", "{path}"' in threads + handles
+        )
 
     operations = [
         (verb, path, it["operationId"]) for path, of in DOCUMENT["paths"].items() for verb, it in of.items()
@@ -43,17 +44,6 @@ def test_no_operation_is_missing():
 def test_each_kind_of_error_has_an_exception():
     kinds = {it["const"] for it in DOCUMENT["components"]["schemas"]["ErrorKind"]["oneOf"]}
     assert kinds == {it.kind for it in SpaceError.__subclasses__() if it.__name__ in space_sandbox.__all__}
-
-
-@contextmanager
-def serving(home, certificates, address):
-    command = [BIN / "space", "--home", home, "--backend", BACKEND, "serve", "--listen", address]
-    command += ["--tls-cert", certificates / "web.pem", "--tls-key", certificates / "web.key"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            yield server.stdout.readline().strip()
-        finally:
-            server.send_signal(signal.SIGTERM)
 
 
 def test_a_server_needs_a_key_and_its_restart_loses_no_durable_sandbox(tmp_path, certificates, monkeypatch):
@@ -93,3 +83,98 @@ def test_a_wrong_address_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SpaceError, match="file"):
         Runtime(home=tmp_path / "file").about()
+
+
+@pytest.fixture
+def remote(server, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with Runtime(
+        server["E2B_API_URL"], key=server["OPERATOR_KEY"], authority=server["SSL_CERT_FILE"]
+    ) as remote:
+        yield remote
+
+
+def test_the_wheel_has_the_library_that_few_hosts_have():
+    assert re.search(
+        r"libbtrfsutil.*/lib/space-sandbox/", subprocess.check_output(["ldd", BIN / "space"], text=True)
+    )
+
+
+def test_an_operator_builds_from_files_of_its_own(remote, tmp_path):
+    files = {
+        "Dockerfile": "FROM base\nCOPY . /app\n",
+        ".dockerignore": "\ufeff**/.env\r\nlogs\r\n!logs/keep*\r\n",
+        "deep/.env": "never sent",
+        "deep/a.txt": "a",
+        "logs/keep.log": "b",
+        "logs/other.log": "never sent",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    with (tmp_path.parent / "body").open("w+b") as body:
+        space_sandbox._context.pack({"dockerfile": str(tmp_path / "Dockerfile")}, body)
+        sent = body.read()
+    assert b"keep.log" in sent and b"never sent" not in sent
+
+    steps = [{"copy": {"from": tmp_path / "deep/a.txt", "to": "/opt/"}}]
+    remote.templates.build("sent", dockerfile=tmp_path / "Dockerfile", steps=steps, ready_timeout=60)
+    with remote.sandboxes.create("sent") as sandbox:
+        found = sandbox.shell("find /app /opt -type f | sort").stdout.split()
+    kept = [".dockerignore", "Dockerfile", "deep/a.txt", "logs/keep.log"]
+    assert found == [*(f"/app/{name}" for name in kept), "/opt/a.txt"]
+
+
+@pytest.mark.parametrize("target", ["/etc/passwd", "/etc/no-such-file"])
+def test_a_build_reads_nothing_of_the_servers_host(remote, tmp_path, target):
+    (tmp_path / "link").symlink_to(target)
+    for source in ["link", "lin*", f"../../../../..{target}"]:
+        (tmp_path / "Dockerfile").write_text(f"FROM base\nCOPY {source} /stolen\n")
+        with pytest.raises(InvalidInputError, match="leads out of the context"):
+            remote.templates.build("thief", dockerfile=tmp_path / "Dockerfile")
+    with pytest.raises(PermissionDeniedError):
+        remote.templates.build("thief", image=ROOT, dockerfile=tmp_path / "Dockerfile")
+
+    archive = subprocess.check_output(["tar", "-C", tmp_path, "-cf", "-", "."])
+    for request in [
+        {"dockerfile": "link"},
+        {"dockerfile": target},
+        {"dockerfile": "Dockerfile", "context": "/etc"},
+        {"image": "base", "steps": [{"copy": {"from": "link", "to": "/stolen"}}]},
+    ]:
+        with pytest.raises(InvalidInputError, match="is not in the archive"):
+            remote._api.build_template_from_files("thief", json.dumps(request).encode() + b"\n" + archive)
+
+
+@pytest.mark.parametrize("where", ["runtime", "remote"])
+def test_a_port_is_forwarded_in_any_protocol(request, where):
+    greeter = "import socket\nfor c, _ in iter(socket.create_server(('', 7000)).accept, 0):\n"
+    greeter += " c.send(b'hi'); c.sendall(c.makefile('rb').read(3 << 20)[::-1]); c.close()"
+    data = bytes(range(256)) * (3 << 12)
+    with request.getfixturevalue(where).sandboxes.create("base") as sandbox:
+        sandbox.spawn(["python3", "-c", greeter])
+        until(lambda: ":1B58" in sandbox.fs.read_text("/proc/net/tcp"))
+        with sandbox.forward(7000) as port, socket.create_connection(("127.0.0.1", port)) as client:
+            assert client.recv(2) == b"hi"
+            client.sendall(data)
+            assert client.makefile("rb").read() == data[::-1]
+        pytest.raises(ConnectionRefusedError, socket.create_connection, ("127.0.0.1", port))
+
+
+def test_lists_have_filters_and_pages(runtime):
+    made = [runtime.sandboxes.create("base", labels={"a.b": "x=y", "n": str(n)}) for n in range(3)]
+    assert [it["id"] for it in runtime.sandboxes.list({"labels.n": 1, "durable": False})] == [made[1].id]
+    with pytest.raises(InvalidInputError, match="one of.*state"):
+        runtime.sandboxes.list({"status": "running"})
+    first = runtime._api.list_sandboxes(filter=["labels.a.b=x=y"], limit=2)
+    made[1].remove()
+    second = runtime._api.list_sandboxes(filter=["labels.a.b=x=y"], limit=2, cursor=first["next"])
+    assert [it["id"] for it in first["items"] + second["items"]] == [it.id for it in made]
+    assert "next" not in second
+
+    before = made[0].checkpoint()
+    made[0].fs.write("/srv/new", "")
+    changes = runtime.checkpoints.changes(before, made[0].checkpoint())
+    assert ("created", "/srv/new") in [(it["kind"], it["path"]) for it in changes]
+    for sandbox in made:
+        sandbox.remove()

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from conftest import BIN
+from conftest import BIN, ROOT, directly
 
 TASK = {
     "instruction.md": "Write the sum of the numbers in numbers.txt to sum.txt.",
@@ -14,10 +14,25 @@ TASK = {
 }
 
 
-def test_the_oracle_gets_the_reward_and_an_idle_agent_does_not(runtime, tmp_path):
+def write_task(directory, base):
     for name, text in TASK.items():
-        (tmp_path / "task" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "task" / name).write_text(text)
+        (directory / "task" / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / "task" / name).write_text(text.replace("FROM base", f"FROM {base}"))
+
+
+def test_its_own_adapter_for_e2b_works_too(server, tmp_path):
+    write_task(tmp_path, ROOT)
+    # The second run finds the first one's build by its tag.
+    for agent, reward in [("oracle", "1\n"), ("nop", "0\n")]:
+        run = [BIN / "harbor", "run", "--path", "task", "--agent", agent, "--jobs-dir", agent, "--env", "e2b"]
+        subprocess.run(run, cwd=tmp_path, env=directly(server), check=True)
+        assert [it.read_text() for it in (tmp_path / agent).rglob("reward.txt")] == [reward]
+        log = "".join(it.read_text() for it in (tmp_path / agent).rglob("*.log"))
+        assert ("build started" in log) == (agent == "oracle")
+
+
+def test_the_oracle_gets_the_reward_and_an_idle_agent_does_not(runtime, tmp_path):
+    write_task(tmp_path, "base")
     for agent, reward in [("oracle", "1\n"), ("nop", "0\n")]:
         run = [BIN / "harbor", "run", "--path", "task", "--agent", agent, "--jobs-dir", agent]
         run += ["--env", "space_sandbox.adapters.harbor:SpaceEnvironment"]

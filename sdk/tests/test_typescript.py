@@ -32,13 +32,23 @@ def node(project, *arguments, **options):
     return subprocess.run(["node", *arguments], cwd=project, env=os.environ | path, check=True, **options)
 
 
-def test_its_own_tests(project):
+def test_its_own_tests(project, server, monkeypatch):
+    for name in ["E2B_API_URL", "OPERATOR_KEY", "NODE_EXTRA_CA_CERTS"]:
+        monkeypatch.setenv(name, server[name])
     node(project, "sdk.test.js")
 
 
 @pytest.mark.parametrize(("answer", "last"), [("y", "DELETE"), ("n", "GET")])
 def test_the_agent_loop_has_a_secret_and_an_approval(project, web, answer, last):
-    ran = node(project, "agent_loop.js", "api.example.test", "base", input=f"{answer}\n", text=True, stdout=subprocess.PIPE)
+    ran = node(
+        project,
+        "agent_loop.js",
+        "api.example.test",
+        "base",
+        input=f"{answer}\n",
+        text=True,
+        stdout=subprocess.PIPE,
+    )
     assert 'Allow DELETE "/records/hello"' in ran.stdout and "the real value" not in ran.stdout
     assert web.seen[-1] == (last, "Bearer the real value")
 

@@ -1,6 +1,6 @@
 // Makes the types and the routes from the OpenAPI document, and puts the `space` program in the package.
 
-import { copyFileSync, mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { cpSync, mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import openapi, { astToString } from "openapi-typescript";
 
 const document = JSON.parse(readFileSync("../../space-server/openapi.json", "utf8"));
@@ -21,5 +21,5 @@ for (const directory of ["dist", "src/generated"]) {
 writeFileSync("src/generated/schema.ts", astToString(await openapi(document, { defaultNonNullable: false })));
 writeFileSync("src/generated/routes.ts", `export const routes = ${JSON.stringify(routes, null, 2)};\n`);
 // Without the program, the package is a client.
-const program = process.env.SPACE_PACKAGE_PROGRAM;
-if (program) copyFileSync(program, `dist/space-${process.platform}-${process.arch}`);
+const files = process.env.SPACE_PACKAGE_FILES;
+if (files) cpSync(files, `dist/${process.platform}-${process.arch}`, { recursive: true });

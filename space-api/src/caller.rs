@@ -41,7 +41,7 @@ pub struct Caller {
     pub progress: Progress,
     /// Gets what the steps of a build print.
     pub output: Option<OutputListener>,
-    /// Whether the files that its build copies are ones that this process has made.
+    /// Whether the files that its build reads are ones that this process has made.
     pub has_own_files: bool,
 }
 

@@ -88,6 +88,9 @@ requests! {
         #[schemars(with = "Option<Span>")]
         pub ready_timeout: Option<Duration>,
         pub after_restore: Option<String>,
+        /// They describe the template, and its sandboxes do not get them.
+        #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+        pub labels: BTreeMap<String, String>,
         #[serde(rename = "resources")]
         pub sizes: Sizes,
         #[serde(flatten)]
@@ -255,6 +258,9 @@ requests! {
         pub sandbox: Name,
         pub secret: SecretName,
         pub value: SecretValue,
+        /// Keeps it in the home, encrypted, so that it outlasts a restart of the runtime.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub store: bool,
     }
 
     pub struct GrantSecret {
@@ -446,6 +452,15 @@ impl Create {
 }
 
 impl Build {
+    /// Each path of the runtime's host that it reads, apart from its image.
+    pub fn host_paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        let copies = self.steps.iter_mut().filter_map(|step| match step {
+            Instruction::Copy { from, .. } => Some(from),
+            _ => None,
+        });
+        self.dockerfile.iter_mut().chain(&mut self.context).chain(copies)
+    }
+
     /// Whether it reads files of the runtime's host.
     pub fn reads_host_files(&self) -> bool {
         let copies = self.steps.iter().any(|step| matches!(step, Instruction::Copy { .. }));

@@ -49,7 +49,7 @@ impl Settings {
 
     pub(crate) fn actor(&self, user: Option<&str>) -> Actor {
         let user = user.or(self.user.as_deref()).map(String::from);
-        Actor { user, cwd: self.workdir.clone().map(Into::into) }
+        Actor { user, cwd: self.workdir.clone().map(Into::into), privileged: false }
     }
 }
 

@@ -93,7 +93,11 @@ pub(crate) enum Request {
     /// Serve MCP on the standard streams, as --agent or else as the agent `mcp`
     ///
     /// `space serve --listen` has the same tools at /mcp, over streamable HTTP.
-    Mcp,
+    Mcp {
+        /// The image of the template `default`, which is built when the model first needs it
+        #[arg(long, default_value = "python:3.12")]
+        image: String,
+    },
     /// Keep VMs ready, so that sandboxes start at once
     #[command(subcommand)]
     Pool(PoolAction),

@@ -97,19 +97,28 @@ async fn perform(arguments: Arguments, output: &Output) -> Result<u8> {
             };
             let runtime =
                 arguments.namespace.iter().try_fold(runtime, |it, name| it.namespace(name))?;
-            let runtime = arguments.agent.iter().try_fold(runtime, |it, agent| it.agent(agent))?;
-            return interruptible(runtime, *request, output).await;
+            return interruptible(runtime, arguments.agent.as_deref(), *request, output).await;
         }
     }
     Ok(0)
 }
 
 /// Performs a request unless a signal ends it, and then closes the runtime.
-async fn interruptible(runtime: Runtime, request: Request, output: &Output) -> Result<u8> {
+async fn interruptible(
+    operator: Runtime,
+    agent: Option<&str>,
+    request: Request,
+    output: &Output,
+) -> Result<u8> {
+    let runtime = agent.into_iter().try_fold(operator.clone(), |it, agent| it.agent(agent))?;
     let mut signals = Signals::catch()?;
     let code = match request {
         Request::Run { source, create, exec } => {
             run::run(&runtime, source, create, exec, output, &mut signals).await
+        }
+        Request::Mcp { image } => {
+            let serve = async { mcp::serve(&operator, &runtime, image).await.map(|()| 0) };
+            signals.interrupt(serve).await.unwrap_or_else(Ok)
         }
         request => {
             signals.interrupt(requests::perform(&runtime, request, output)).await.unwrap_or_else(Ok)

@@ -6,7 +6,8 @@ use space_server::Mcp;
 /// The agent that a model acts as, if none is named. It is also the name of its notebook.
 const AGENT: &str = "mcp";
 
-pub(crate) async fn serve(runtime: &Runtime) -> Result<()> {
+/// `operator` is `runtime` without `--agent`. With an agent's key it is no operator, and builds nothing.
+pub(crate) async fn serve(operator: &Runtime, runtime: &Runtime, image: String) -> Result<()> {
     let mut runtime = runtime.clone();
     if runtime.agent_name().is_none() {
         if !runtime.agents().list().await?.contains_key(AGENT) {
@@ -14,5 +15,8 @@ pub(crate) async fn serve(runtime: &Runtime) -> Result<()> {
         }
         runtime = runtime.agent(AGENT)?;
     }
-    Mcp::new(&runtime)?.serve(tokio::io::stdin(), tokio::io::stdout()).await
+    let mcp = Mcp::new(&runtime)?;
+    let mcp =
+        if operator.agent_name().is_none() { mcp.default_image(operator, image) } else { mcp };
+    mcp.serve(tokio::io::stdin(), tokio::io::stdout()).await
 }

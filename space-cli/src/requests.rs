@@ -11,7 +11,7 @@ use crate::{
     arguments::{self, Request},
     copy,
     create::{self, moment},
-    key, mcp, note,
+    key, note,
     output::{self, Output, date, plain, print, table},
     pool, process,
     sizes::size,
@@ -48,7 +48,7 @@ async fn dispatch(runtime: &Runtime, request: Request, output: &Output) -> Resul
             .show(&sent, format!("{}: sent {:.1} MB", sent.name, sent.size.as_bytes() as f64 / 1e6))
     };
     match request {
-        Request::Run { .. } => unreachable!("it handles signals itself"),
+        Request::Run { .. } | Request::Mcp { .. } => unreachable!("the caller performs these"),
         Request::Exec { name, settings, exec } => {
             let sandbox = get(&name).await?;
             output.notices(&sandbox).await;
@@ -202,7 +202,6 @@ async fn dispatch(runtime: &Runtime, request: Request, output: &Output) -> Resul
         }
         Request::Key(action) => key::manage(&runtime.keys(), action, output).await?,
         Request::Token(options) => key::token(runtime, options, output).await?,
-        Request::Mcp => mcp::serve(runtime).await?,
         Request::Quota(options) => quota(runtime, options, output).await?,
     }
     Ok(0)

@@ -20,6 +20,9 @@ pub struct Rights {
     pub grants: BTreeMap<String, Grant>,
     /// Names of the sandbox's own secrets. These never fall back to an operator's secret of the same name.
     pub own: BTreeSet<String>,
+    /// Those of them whose values a host that is alone stores too.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub stored: BTreeSet<String>,
     /// Limits that no change of its policy lifts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub bounds: Vec<Bound>,

@@ -87,6 +87,9 @@ pub enum Request {
         path: Bytes,
         /// What to do with it.
         call: FileCall,
+        /// Whether each [`Entry`] of the reply has its attributes.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        with_attributes: bool,
     },
 }
 
@@ -104,6 +107,9 @@ pub enum FileCall {
     Write {
         /// Permission bits. By default a file keeps its own, and a new one gets 0644.
         mode: Option<u32>,
+        /// Its extended attributes below `user.`. With any, `Understood` takes the place of `Ready`.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        attributes: Vec<(String, Bytes)>,
     },
     /// Answered by `Entries` with one entry.
     Stat {
@@ -143,6 +149,10 @@ pub enum FileCall {
     Watch {
         /// Whether the directories below it are watched too.
         recursive: bool,
+        /// Has `Understood` take the place of `Ready`. Each byte from the host is then answered by
+        /// `Ready`, after all the changes that came before it.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        marks: bool,
     },
 }
 
@@ -200,7 +210,12 @@ pub enum Reply {
         change: Change,
         /// Which.
         path: Bytes,
+        /// What was done to it, if that is known.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        cause: Option<Cause>,
     },
+    /// As `Ready`, where an older daemon would have passed over a field of the request.
+    Understood,
 }
 
 /// What the workload has been doing.
@@ -230,6 +245,24 @@ pub struct Entry {
     pub changed: (i64, u32),
     /// Where it leads, if it is a symbolic link.
     pub target: Option<Bytes>,
+    /// Its extended attributes below `user.`, without that prefix, if they were asked for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub attributes: Vec<(String, Bytes)>,
+}
+
+/// What was done to a watched file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    /// A program made it, wrote to it or removed it.
+    Direct,
+    /// It was renamed.
+    Move,
+    /// Its mode, owner, times or attributes changed.
+    Metadata,
+    /// A [`FileCall::Write`] made it.
+    Write,
+    /// A [`FileCall::Write`] replaced it.
+    Overwrite,
 }
 
 /// What happened to a watched file.
@@ -299,6 +332,9 @@ pub struct Actor {
     pub user: Option<String>,
     /// The working directory. By default `/`.
     pub cwd: Option<Bytes>,
+    /// Whether a file call has root's rights, though what it makes belongs to the user.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub privileged: bool,
 }
 
 /// A process to start.

@@ -83,8 +83,19 @@ impl SandboxSecret {
     /// Gives it a value of its own, in place of the operator's, and lifts a revocation. The value is
     /// only in the runtime's memory, so the next runtime must be given it again.
     pub async fn set(&self, value: impl Into<Secret>) -> Result<()> {
+        self.bind(value.into(), false).await
+    }
+
+    /// As [`set`](Self::set), and keeps the value in the home, so that it outlasts a restart of the runtime.
+    ///
+    /// It is encrypted with the home's `move.key`, so whoever can read the whole home can read it.
+    pub async fn store(&self, value: impl Into<Secret>) -> Result<()> {
+        self.bind(value.into(), true).await
+    }
+
+    async fn bind(&self, value: Secret, store: bool) -> Result<()> {
         let OnSecret { sandbox, secret } = self.request()?;
-        let request = requests::BindSecret { sandbox, secret, value: SecretValue(value.into()) };
+        let request = requests::BindSecret { sandbox, secret, value: SecretValue(value), store };
         self.sandbox.runtime().call::<op::BindSecret>(request).await
     }
 

@@ -128,8 +128,8 @@ pub use sandbox::{Sandbox, Update};
 pub use sandboxes::{CreateSandbox, Sandboxes, Source};
 pub use space_api::{
     guest::{
-        Change, ChangeKind, Child, ChildInput, ChildOutput, Command, CreateFile, Download,
-        ExitStatus, FileKind, FileReader, FileWriter, Files, Metadata, OpenFile, Output,
+        Change, ChangeCause, ChangeKind, Child, ChildInput, ChildOutput, Command, CreateFile,
+        Download, ExitStatus, FileKind, FileReader, FileWriter, Files, Metadata, OpenFile, Output,
         PortStream, ProcessId, ProcessInfo, Signal, Stdio, Upload, Watch, Watcher,
     },
     types::{

@@ -106,10 +106,17 @@ impl Served {
 
     /// A build for this client, to which the server may add files of the host that it has made itself.
     pub fn build(&self, name: &str, source: &str) -> Result<BuildTemplate> {
-        self.require(Role::Operator).and(self.0.caller.check_source(source))?;
+        Ok(self.with_own_files(Some(source))?.runtime().templates().build(name).image(source))
+    }
+
+    /// For one build of this client from `image`. The server must see to it that the build reads only
+    /// files that the server has made itself.
+    pub fn with_own_files(&self, image: Option<&str>) -> Result<Self> {
+        self.require(Role::Operator)?;
+        image.iter().try_for_each(|image| self.0.caller.check_source(image))?;
         let trusted =
             Caller { key_role: Role::Admin, has_own_files: true, ..self.0.caller.clone() };
-        Ok(self.with_caller(trusted).runtime().templates().build(name).image(source))
+        Ok(self.with_caller(trusted))
     }
 
     /// Counts the sandboxes that the client may know of. An admin knows of those of all namespaces.

@@ -145,6 +145,12 @@ impl BuildTemplate {
         self
     }
 
+    /// Describes the template. Its sandboxes, and templates that are built from it, do not get this.
+    pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.request.labels.insert(key.into(), value.into());
+        self
+    }
+
     /// Calls `listener` with what the steps print. It must not block.
     pub fn on_output(mut self, listener: impl Fn(&[u8]) + Send + Sync + 'static) -> Self {
         self.listener = Some(Arc::new(listener));

@@ -11,7 +11,7 @@ use governor::{DefaultKeyedRateLimiter, Quota};
 use space_sandbox::{Error, ErrorKind, Result, Runtime, Size, serve::Served};
 
 use crate::{
-    direct, e2b,
+    build_context, direct, e2b,
     guard::{self, Keyless},
     mcp, metrics, native, openapi, ports,
     refusal::{ErrorFormat, Refusal},
@@ -31,8 +31,15 @@ pub struct Api {
 }
 
 fn routes() -> Vec<Route> {
-    let parts =
-        [native::routes, direct::routes, ports::routes, metrics::routes, mcp::routes, e2b::routes];
+    let parts = [
+        native::routes,
+        build_context::routes,
+        direct::routes,
+        ports::routes,
+        metrics::routes,
+        mcp::routes,
+        e2b::routes,
+    ];
     let document = openapi::route(|| openapi::document(&routes()));
     parts.into_iter().flat_map(|part| part()).chain([document]).collect()
 }
@@ -44,6 +51,7 @@ impl Api {
             served: Served::new(runtime)?,
             max_body: 16 << 20,
             rate: DefaultKeyedRateLimiter::keyed(Quota::per_second(RATE)).into(),
+            public_ports: None,
             state: Arc::default(),
         };
         Ok(Self { shared, routes: routes().into_iter().map(Arc::new).collect() })
@@ -59,6 +67,13 @@ impl Api {
     /// How many requests a key, with its tokens, may make in a second. By default 2000.
     pub fn rate(mut self, per_second: NonZeroU32) -> Self {
         self.shared.rate = DefaultKeyedRateLimiter::keyed(Quota::per_second(per_second)).into();
+        self
+    }
+
+    /// Lets E2B's clients make sandboxes with `allow_public_traffic`. Anyone who can reach the server
+    /// and knows the id of such a sandbox can then use its ports, and wake it.
+    pub fn allow_public_ports(mut self) -> Self {
+        self.shared.public_ports = Some(Arc::default());
         self
     }
 

@@ -54,6 +54,14 @@ impl Call {
         self.served.runtime()
     }
 
+    /// The runtime in a session of its own, for a call that needs an ephemeral sandbox. That
+    /// ends when the other result is dropped.
+    pub(crate) async fn runtime_with_session(&self) -> Result<(Runtime, impl Send + use<>)> {
+        let alone = self.served.on_behalf(None, None, None, None)?;
+        let (id, open) = self.server.state.sessions.clone().open(&alone).await?;
+        Ok((alone.on_behalf(None, None, Some(&id), None)?.runtime(), open))
+    }
+
     pub(crate) fn part(&self, name: &str) -> &str {
         self.path.get(name).map_or("", String::as_str)
     }

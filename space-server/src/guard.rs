@@ -54,12 +54,21 @@ pub(crate) async fn serve(
     // The home's own user needs no key, and can end a control plane whose database is away.
     let is_keyless = route.need == Need::Nothing || keyless == Keyless::Owner;
     let fresh = if is_keyless { Ok(()) } else { call.served.refresh().await };
-    let identified = fresh.and_then(|()| identify(&mut call, route.need, keyless));
+    let visitor = match call.server.public_ports.as_ref().filter(|_| route.need == Need::Port) {
+        Some(ports) => ports.visitor(&call).await,
+        None => None,
+    };
+    let is_visitor = visitor.is_some();
+    let identified = fresh.and_then(|()| match visitor {
+        Some(visitor) => Ok(visitor),
+        None => identify(&mut call, route.need, keyless),
+    });
+    let identified = identified.map(|served| call.served = served);
     let served = call.served.clone();
     let mut namespace = String::new();
     if identified.is_ok() && route.need != Need::Nothing {
         namespace = served.namespace().into();
-        call.head.extensions.get().into_iter().for_each(Ticket::keep);
+        call.head.extensions.get().into_iter().filter(|_| !is_visitor).for_each(Ticket::keep);
     }
     let answer = match identified.and_then(|()| admit(&call, route, keyless)) {
         Ok(()) => tokio::select! {
@@ -101,23 +110,32 @@ fn while_valid(body: Body, served: Served, work: Option<TaskTrackerToken>) -> Bo
     }))
 }
 
-/// Authenticates the request, and restricts the call to that identity.
-fn identify(call: &mut Call, need: Need, keyless: Keyless) -> Result<()> {
-    call.served = match need {
-        Need::Nothing => return Ok(()),
+/// Authenticates the request, and gives the runtime as that identity may use it.
+fn identify(call: &mut Call, need: Need, keyless: Keyless) -> Result<Served> {
+    Ok(match need {
+        Need::Nothing => call.served.clone(),
         Need::Key(_) => by_key(call, keyless)?,
         Need::Guest => {
             let sandbox = ports::addressee(&call.head).map(|(sandbox, _)| sandbox);
             call.path.extend(sandbox.map(|sandbox| ("sandbox".into(), sandbox)));
-            let token = call.header(e2b::ACCESS_TOKEN).ok_or_else(|| e2b::no_token(call))?;
-            by_token(call, token, |scope| scope == Scope::Guest)?
+            let seen = &call.server.state.guest_tokens;
+            let token = match call.header(e2b::ACCESS_TOKEN) {
+                Some(token) => token.into(),
+                None => {
+                    let (sandbox, token) = seen.signer(call)?;
+                    call.path.insert("sandbox".into(), sandbox);
+                    token
+                }
+            };
+            let served = by_token(call, &token, |scope| scope == Scope::Guest)?;
+            seen.add(served.namespace(), call.part("sandbox"), &token);
+            served
         }
         Need::Port => match ports::token(call) {
             Some(token) => by_token(call, &token, |scope| ports::is_within(call, scope))?,
             None => by_key(call, keyless)?,
         },
-    };
-    Ok(())
+    })
 }
 
 fn by_key(call: &Call, keyless: Keyless) -> Result<Served> {

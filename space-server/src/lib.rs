@@ -19,6 +19,7 @@
 
 mod admission;
 mod api;
+mod build_context;
 mod call;
 mod connect_rpc;
 mod counters;
@@ -29,6 +30,7 @@ mod guard;
 mod kubernetes;
 mod lines;
 mod listen;
+mod lists;
 mod mcp;
 mod metrics;
 mod native;
@@ -39,6 +41,7 @@ mod route;
 mod server;
 mod sessions;
 mod shared;
+mod shell;
 
 pub use api::Api;
 #[cfg(feature = "kubernetes")]

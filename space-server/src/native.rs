@@ -8,12 +8,16 @@ use futures::{Stream, StreamExt, stream};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use serde_json::{Map, Value, json};
-use space_api::http::{self, Notice};
-use space_sandbox::{Error, ErrorKind, Event, Role};
+use space_api::{
+    Pending,
+    http::{self, Notice},
+};
+use space_sandbox::{Error, ErrorKind, Event, Role, serve::Served};
 
 use crate::{
     call::{Answer, Call, ok},
     lines::{self, HEARTBEAT_INTERVAL, KIND, line},
+    lists::{self, Selection},
     openapi,
     route::{About, Done, Need, Route},
 };
@@ -25,7 +29,8 @@ pub(crate) fn routes() -> Vec<Route> {
     let operation = |it: &'static space_api::Route| {
         let route =
             Route::new(it.method, it.path, Need::Key(it.role), move |call| perform(it, call));
-        let route = route.about(About::json(it.name, it.about, it.request, it.reply));
+        let about = About::json(it.name, it.about, it.request, it.reply);
+        let route = route.about(if is_list(it) { about.in_pages() } else { about });
         match it.name {
             "AwaitQuestions" => route.endless().helping_to_drain(),
             "ListApprovals" | "AnswerApproval" | "ProvideSecret" | "EndSession" => {
@@ -52,18 +57,38 @@ pub(crate) fn routes() -> Vec<Route> {
     space_api::routes().map(operation).chain(streams.map(Route::endless)).collect()
 }
 
+/// The agents are an object, and searches and audit logs have an order and a limit of their own.
+fn is_list(route: &space_api::Route) -> bool {
+    route.name == "GetTimeline" || route.name.starts_with("List") && route.name != "ListAgents"
+}
+
 async fn perform(route: &'static space_api::Route, call: Call) -> Answer {
     let mut fields: Map<String, Value> = call.json().await?;
+    let mut selection = None;
     if call.head.uri.query().is_some() {
-        fields.extend(openapi::from_query(route.request, call.queries()));
+        selection = is_list(route).then(|| Selection::of(&call, route.reply)).transpose()?;
+        let own =
+            call.queries().filter(|(name, _)| !is_list(route) || !lists::FIELDS.contains(&&**name));
+        fields.extend(openapi::from_query(route.request, own));
     }
     fields.extend(call.path.iter().map(|(name, value)| (name.clone(), value.as_str().into())));
+    respond(call, move |served| {
+        Box::pin(async move {
+            let reply = served.perform(route, fields.into()).await?;
+            selection.into_iter().try_fold(reply, |reply, it| it.apply(reply))
+        })
+    })
+    .await
+}
+
+/// Answers with what `perform` gives, after lines of progress if the client accepts those.
+pub(crate) async fn respond(call: Call, perform: impl FnOnce(Served) -> Pending<Value>) -> Answer {
     if !call.header("accept").is_some_and(|accepted| accepted.contains(http::NOTICES)) {
-        return ok(call.served.perform(route, fields.into()).await?);
+        return ok(perform(call.served).await?);
     }
     let (sender, mut notices) = tokio::sync::mpsc::channel(MAX_NOTICES);
     let served = call.served.clone().reporting_to(move |notice| drop(sender.try_send(notice)));
-    let mut reply = served.perform(route, fields.into());
+    let mut reply = perform(served);
     // An operation with nothing to report gets its own status, and takes one write.
     let first = tokio::select! {
         biased;

@@ -2,7 +2,7 @@
 
 use std::{future::ready, sync::LazyLock};
 
-use schemars::{SchemaGenerator, generate::SchemaSettings};
+use schemars::{JsonSchema, SchemaGenerator, generate::SchemaSettings};
 use serde_json::{Map, Value, json};
 use space_api::http;
 use space_core::Name;
@@ -10,6 +10,7 @@ use space_sandbox::{Error, Role};
 
 use crate::{
     call::ok,
+    lists::Selection,
     route::{About, Describe, Need, Route},
 };
 
@@ -64,9 +65,14 @@ fn operation(route: &Route, about: &About, generator: &mut SchemaGenerator) -> V
     let request = about.request.map_or(json!({}), |describe| describe(generator).to_value());
     let mut fields = request["properties"].as_object().cloned().unwrap_or_default();
     let mut required = request["required"].as_array().cloned().unwrap_or_default();
+    if about.is_list {
+        let selection = Selection::json_schema(generator).to_value();
+        fields.extend(selection["properties"].as_object().cloned().unwrap_or_default());
+    }
     let mut parameters = Vec::new();
     for name in route.path.split(['{', '}']).skip(1).step_by(2) {
         let schema = fields.remove(name).unwrap_or_else(|| match name {
+            "port" => generator.subschema_for::<u16>().to_value(),
             "process" => generator.subschema_for::<u64>().to_value(),
             _ => generator.subschema_for::<Name>().to_value(),
         });
@@ -83,7 +89,14 @@ fn operation(route: &Route, about: &About, generator: &mut SchemaGenerator) -> V
             });
             json!({ http::NOTICES: { "x-item-schema": line } })
         }
-        Ok(describe) => json!({ "application/json": { "schema": describe(generator) } }),
+        Ok(describe) => {
+            let mut schema = describe(generator).to_value();
+            if about.is_list {
+                let next = "The `cursor` of the next page, if there is one.";
+                schema["properties"]["next"] = json!({ "type": "string", "description": next });
+            }
+            json!({ "application/json": { "schema": schema } })
+        }
         Err(media) => json!({ media: {} }),
     };
     let mut operation = json!({

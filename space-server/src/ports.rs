@@ -99,7 +99,7 @@ fn keep_token(call: &Call) -> Option<Response> {
     Some((StatusCode::SEE_OTHER, headers).into_response())
 }
 
-fn is_named(call: &Call) -> bool {
+pub(crate) fn is_named(call: &Call) -> bool {
     addressee(&call.head).is_some_and(|(_, port)| port != e2b::ENVD)
 }
 
@@ -189,11 +189,12 @@ async fn forward(mut call: Call) -> Answer {
         return Ok(redirect);
     }
     let is_code = port == interpreter::PORT && is_named(&call);
-    let sandbox =
+    let guest =
         if is_code { e2b::guest(&call).await? } else { e2b::resume_for_traffic(&call).await? };
+    let sandbox = &guest.sandbox;
     let stream = match sandbox.connect(port).await {
         Err(error) if is_code && error.kind() == ErrorKind::Unavailable => {
-            interpreter::start(&sandbox).await?;
+            interpreter::start(&guest).await?;
             sandbox.connect(port).await
         }
         stream => stream,

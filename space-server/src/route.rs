@@ -103,6 +103,8 @@ pub(crate) struct About {
     pub(crate) takes_bytes: bool,
     /// Whether the reply is the `result` of each of many lines.
     pub(crate) gives_lines: bool,
+    /// Whether it takes filters, and gives pages.
+    pub(crate) is_list: bool,
     /// JSON, or else a media type.
     pub(crate) reply: Result<Describe, &'static str>,
 }
@@ -125,6 +127,7 @@ impl About {
             has_query: false,
             takes_bytes: false,
             gives_lines: false,
+            is_list: false,
             reply: Err(media),
         }
     }
@@ -146,6 +149,10 @@ impl About {
 
     pub(crate) fn in_lines(self) -> Self {
         Self { gives_lines: true, ..self }
+    }
+
+    pub(crate) fn in_pages(self) -> Self {
+        Self { is_list: true, ..self }
     }
 
     pub(crate) fn giving(self, media: &'static str) -> Self {

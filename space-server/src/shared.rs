@@ -6,7 +6,11 @@ use governor::DefaultKeyedRateLimiter;
 use space_sandbox::{KeyId, serve::Served};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::{counters::Counters, sessions::Sessions};
+use crate::{
+    counters::Counters,
+    e2b::{PublicPorts, SeenTokens},
+    sessions::Sessions,
+};
 
 #[derive(Clone)]
 pub(crate) struct Shared {
@@ -14,6 +18,8 @@ pub(crate) struct Shared {
     pub(crate) served: Served,
     pub(crate) max_body: usize,
     pub(crate) rate: Arc<DefaultKeyedRateLimiter<(String, Option<KeyId>)>>,
+    /// `None` unless the operator permits them.
+    pub(crate) public_ports: Option<Arc<PublicPorts>>,
     pub(crate) state: Arc<State>,
 }
 
@@ -21,6 +27,7 @@ pub(crate) struct Shared {
 pub(crate) struct State {
     pub(crate) sessions: Arc<Sessions>,
     pub(crate) counters: Counters,
+    pub(crate) guest_tokens: SeenTokens,
     pub(crate) draining: CancellationToken,
     /// The requests that draining waits for.
     pub(crate) work: TaskTracker,

@@ -40,5 +40,6 @@ pub(crate) fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "{directory}/bin/ruff check").run()?;
     cmd!(sh, "{directory}/bin/ruff format --check space-server sdk examples").run()?;
     cmd!(sh, "{directory}/bin/mypy --strict --cache-dir target/mypy space-server/src/e2b").run()?;
-    Ok(cmd!(sh, "{directory}/node_modules/.bin/oxlint --deny-warnings {SUITE} sdk examples").run()?)
+    Ok(cmd!(sh, "{directory}/node_modules/.bin/oxlint --deny-warnings {SUITE} sdk examples")
+        .run()?)
 }

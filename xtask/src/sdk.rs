@@ -24,7 +24,18 @@ fn pack(sh: &Shell, programs: &Programs, directory: &str) -> Result<Packages> {
     let scratch = tempfile::tempdir()?;
     let program = scratch.path().join("space");
     cmd!(sh, "strip -o {program}").arg(programs.path("space")?).run()?;
-    let _program = sh.push_env("SPACE_PACKAGE_PROGRAM", &program);
+    // Few hosts have this library. It lies beside the program in the npm package, and below `lib` in the wheel.
+    let libraries = cmd!(sh, "pkg-config --variable=libdir libbtrfsutil").read()?;
+    sh.copy_file(
+        Path::new(&libraries).join("libbtrfsutil.so.1"),
+        scratch.path().join("libbtrfsutil.so.1"),
+    )?;
+    sh.copy_file(
+        "/usr/share/doc/libbtrfsutil1/copyright",
+        scratch.path().join("libbtrfsutil.copyright"),
+    )?;
+    cmd!(sh, "patchelf --set-rpath $ORIGIN:$ORIGIN/../lib/space-sandbox {program}").run()?;
+    let _files = sh.push_env("SPACE_PACKAGE_FILES", scratch.path());
     cmd!(sh, "{uv} build --quiet --wheel sdk/python --out-dir {directory}").run()?;
     let _typescript = sh.push_dir("sdk/typescript");
     cmd!(sh, "npm install --silent --no-audit").run()?;
@@ -54,7 +65,7 @@ pub(crate) fn test(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Resul
     let tools = ["--requirement", "sdk/tests/requirements.txt"];
     cmd!(sh, "{uv} pip install --quiet --python {environment} {tools...} {wheel}").run()?;
     let pytest = cmd!(sh, "{environment}/bin/pytest sdk/tests {arguments...}");
-    pytest.env("SPACE_TEST_NPM_PACKAGE", npm).run()?;
+    pytest.env("SPACE_TEST_NPM_PACKAGE", npm).env("SPACE_TEST_UV", uv).run()?;
     let settings = ["--config-file=sdk/python/pyproject.toml", "--cache-dir=target/mypy-sdk"];
     let sources = ["sdk/python/src", "examples/tree_search.py"];
     Ok(cmd!(sh, "{environment}/bin/mypy {settings...} {sources...}").run()?)

@@ -27,6 +27,7 @@ pub(crate) const FOR_TESTS: &[&str] = &[
     "git",
     "git-lfs",
     "openssl",
+    "patchelf",
     "pgbouncer",
     "postgresql",
     "python3-venv",

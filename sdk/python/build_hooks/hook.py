@@ -45,7 +45,9 @@ class Hook(BuildHookInterface[Any]):
         make_synchronous(package)
         build_data["artifacts"] += ["/src/space_sandbox/**/*.py"]
         # Without the program, the wheel is a client for any system.
-        if program := os.environ.get("SPACE_PACKAGE_PROGRAM"):
-            build_data["shared_scripts"] = {os.path.abspath(program): "space"}
+        if directory := os.environ.get("SPACE_PACKAGE_FILES"):
+            files = {path.name: str(path) for path in Path(directory).resolve().iterdir()}
+            build_data["shared_scripts"] = {files.pop("space"): "space"}
+            build_data["shared_data"] = {path: f"lib/space-sandbox/{name}" for name, path in files.items()}
             build_data["tag"] = "py3-none-" + re.sub(r"\W", "_", sysconfig.get_platform())
             build_data["pure_python"] = False

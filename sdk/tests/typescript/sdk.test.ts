@@ -4,6 +4,7 @@ import assert from "node:assert/strict";
 import { once } from "node:events";
 import * as fs from "node:fs/promises";
 import { spawn } from "node:child_process";
+import { connect } from "node:net";
 import { after, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { MiB, Runtime } from "space-sandbox";
@@ -121,4 +122,21 @@ test("a build shows its output, and a mistake is named", async () => {
   await assert.rejects(Runtime.connect({ url: "unix:/nowhere/socket" }), { kind: "unavailable" });
   // @ts-expect-error: the types know the fields too.
   await assert.rejects(runtime.sandboxes.create("base", { memory: 1 }), /memory/);
+});
+
+test("a server is sent a build's files, and forwards a port", async () => {
+  await using remote = await Runtime.connect({ url: process.env.E2B_API_URL, key: process.env.OPERATOR_KEY });
+  await fs.mkdir("context/logs", { recursive: true });
+  const files = { Dockerfile: "FROM base\nCOPY . /app\n", ".dockerignore": "logs\r\n!logs/keep*\r\n", "logs/keep.log": "kept", "logs/a.log": "" };
+  for (const [name, text] of Object.entries(files)) await fs.writeFile(`context/${name}`, text);
+  await remote.templates.build("from-node", { dockerfile: "context/Dockerfile", steps: [{ copy: { from: "context/logs/keep.log", to: "/srv/" } }] });
+  await using sandbox = await remote.sandboxes.create("from-node", { labels: { by: "node" } });
+  assert.equal((await sandbox.shell("ls /app/logs; cat /srv/keep.log")).stdout, "keep.log\nkept");
+  assert.deepEqual((await remote.sandboxes.list({ "labels.by": "node" })).map((it) => it.id), [sandbox.id]);
+
+  await sandbox.spawn("python3 -m http.server 7000 -d /srv");
+  await until(async () => (await sandbox.shell("cat /proc/net/tcp")).stdout.includes(":1B58"));
+  await using forward = await sandbox.forward(7000);
+  const client = connect(forward.port, "127.0.0.1").end("GET /keep.log HTTP/1.0\r\n\r\n");
+  assert.match((await client.toArray()).join(""), /^HTTP.* 200 [^]*kept$/);
 });

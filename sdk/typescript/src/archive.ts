@@ -9,26 +9,36 @@ import tar from "tar-stream";
 
 import { failure } from "./errors.js";
 
+export interface Source {
+  path: string;
+  /** Its name in the archive. With none, a directory's content is at the top. */
+  name: string;
+  /** Gets the path of each file from `path` on. */
+  isWanted?(path: string, isDirectory: boolean): boolean;
+}
+
 /** Has files, directories and symbolic links. */
-export function pack(root: string): AsyncIterable<Uint8Array> {
+export function pack(...sources: Source[]): AsyncIterable<Uint8Array> {
   const archive = tar.pack();
-  async function add(directory: string): Promise<void> {
-    for (const child of (await fs.readdir(join(root, directory))).toSorted()) {
-      const name = posix.join(directory, child);
-      const path = join(root, name);
-      const found = await fs.lstat(path);
-      const header = { name, mode: found.mode & 0o777, mtime: found.mtime };
-      if (found.isFile()) {
-        await pipeline(createReadStream(path), archive.entry({ ...header, size: found.size }));
-      } else if (found.isSymbolicLink()) {
-        archive.entry({ ...header, type: "symlink", linkname: await fs.readlink(path) });
-      } else if (found.isDirectory()) {
-        archive.entry({ ...header, type: "directory" });
-        await add(name);
-      }
+  async function add(source: Source, below: string): Promise<void> {
+    const path = join(source.path, below);
+    const name = posix.join(source.name, below);
+    const found = await (below ? fs.lstat(path) : fs.stat(path));
+    if (below && source.isWanted?.(below, found.isDirectory()) === false) return;
+    const header = { name, mode: found.mode & 0o777, mtime: found.mtime };
+    if (found.isFile()) {
+      await pipeline(createReadStream(path), archive.entry({ ...header, size: found.size }));
+    } else if (found.isSymbolicLink()) {
+      archive.entry({ ...header, type: "symlink", linkname: await fs.readlink(path) });
+    } else if (found.isDirectory()) {
+      if (name !== ".") archive.entry({ ...header, type: "directory" });
+      for (const child of (await fs.readdir(path)).toSorted()) await add(source, posix.join(below, child));
     }
   }
-  add("").then(
+  async function addAll(): Promise<void> {
+    for (const source of sources) await add(source, "");
+  }
+  addAll().then(
     () => archive.finalize(),
     (error: Error) => archive.destroy(error),
   );

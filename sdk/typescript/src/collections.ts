@@ -3,14 +3,19 @@
 import { resolve } from "node:path";
 
 import type { Api } from "./connection.js";
+import { withFiles } from "./context.js";
 import type { Files } from "./files.js";
 import { Sandbox } from "./sandbox.js";
 import type { Options, Types } from "./types.js";
-import { locate, moment } from "./wire.js";
+import { locate, moment, type Notice } from "./wire.js";
 
 export type CreateOptions = Options<"CreateSandbox", "source">;
 export type BuildOptions = Options<"BuildTemplate", "name"> & { onOutput?(data: Buffer): void };
 
+/** The value that each field of an item must have, such as `{ state: "running", "labels.team": "red" }`. */
+export type Where = Record<string, string | number | boolean | null>;
+
+const matching = (where: Where = {}): { filter: string[] } => ({ filter: Object.entries(where).map(([field, value]) => `${field}=${value}`) });
 const items = async <T>(reply: Promise<{ items: T[] }>): Promise<T[]> => (await reply).items;
 
 class Collection {
@@ -49,14 +54,14 @@ export class Sandboxes extends Collection {
     return new Sandbox(this.api, await this.api.call("AcquireHandle", { sandbox }));
   }
 
-  list(): Promise<Types["SandboxInfo"][]> {
-    return items(this.api.call("ListSandboxes", {}));
+  list(where?: Where): Promise<Types["SandboxInfo"][]> {
+    return items(this.api.call("ListSandboxes", matching(where)));
   }
 }
 
 /** Booted images with their programs running, from which a sandbox starts as a fork does. */
 export class Templates extends Collection {
-  /** Builds one from an `image` or a `dockerfile`, and `steps`. Paths are those of the runtime's host. */
+  /** Builds one from an `image` or a `dockerfile`, and `steps`. A server is sent the files that it needs. */
   build(name: string, { onOutput, image, dockerfile, context, steps, ...rest }: BuildOptions): Promise<Types["Template"]> {
     const located = {
       image: image && locate(image),
@@ -64,17 +69,19 @@ export class Templates extends Collection {
       context: context && resolve(context),
       steps: steps?.map((it) => ("copy" in it ? { copy: { ...it.copy, from: resolve(it.copy.from) } } : it)),
     };
-    return this.api.report("BuildTemplate", { ...rest, ...located, name }, ({ output }) => {
-      if (output) onOutput?.(Buffer.from(output, "base64"));
-    });
+    const listener = ({ output }: Notice): unknown => output && onOutput?.(Buffer.from(output, "base64"));
+    const hasFiles = dockerfile || steps?.some((it) => "copy" in it);
+    return hasFiles && !this.api.session.endpoint.url.startsWith("unix:")
+      ? this.api.report("BuildTemplateFromFiles", { name }, listener, withFiles({ ...rest, ...located }))
+      : this.api.report("BuildTemplate", { ...rest, ...located, name }, listener);
   }
 
   get(name: string): Promise<Types["Template"]> {
     return this.api.call("GetTemplate", { name });
   }
 
-  list(): Promise<Types["Template"][]> {
-    return items(this.api.call("ListTemplates", {}));
+  list(where?: Where): Promise<Types["Template"][]> {
+    return items(this.api.call("ListTemplates", matching(where)));
   }
 
   async remove(name: string): Promise<void> {
@@ -107,12 +114,17 @@ export class Checkpoints extends Collection {
     return this.api.call("GetCheckpoint", { checkpoint });
   }
 
-  list(): Promise<Types["Checkpoint"][]> {
-    return items(this.api.call("ListCheckpoints", {}));
+  list(where?: Where): Promise<Types["Checkpoint"][]> {
+    return items(this.api.call("ListCheckpoints", matching(where)));
   }
 
   async remove(checkpoint: Types["Checkpoint"] | string): Promise<void> {
     await this.api.call("RemoveCheckpoint", { checkpoint: moment(checkpoint) });
+  }
+
+  /** The files that differ between two checkpoints, in order of path. */
+  changes(since: Types["Checkpoint"] | string, to: Types["Checkpoint"] | string): Promise<Types["FileChange"][]> {
+    return items(this.api.call("CompareCheckpoints", { checkpoint: moment(to), since: moment(since) }));
   }
 
   /** Gives `use` the files that a checkpoint has. What is written there is gone afterwards. */

@@ -94,7 +94,7 @@ export class Api {
   async #send(name: Operation, fields: unknown, extras: Extras): Promise<AsyncGenerator<Buffer>> {
     const request = encode(name, fields);
     const headers = { ...this.headers, ...extras.headers, [SESSION]: await this.session.id() };
-    return this.session.endpoint.send({ ...request, ...extras, headers });
+    return this.session.endpoint.send({ ...request, ...extras, content: extras.content ?? request.content, headers });
   }
 
   async call<Name extends Operation>(name: Name, fields: Fields<Name>, extras: Extras = {}): Promise<Reply<Name>> {
@@ -106,8 +106,9 @@ export class Api {
     name: Name,
     fields: Fields<Name>,
     listener: (notice: Notice) => void,
+    content?: Content,
   ): Promise<Reply<Name>> {
-    for await (const notice of notices(await this.#send(name, fields, { headers: { accept: "application/x-ndjson" } }))) {
+    for await (const notice of notices(await this.#send(name, fields, { content, headers: { accept: "application/x-ndjson" } }))) {
       if ("result" in notice) return notice.result as Reply<Name>;
       listener(notice);
     }

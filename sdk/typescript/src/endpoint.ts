@@ -7,7 +7,7 @@ import http from "node:http";
 import https from "node:https";
 import { basename, dirname } from "node:path";
 import { createInterface } from "node:readline";
-import { Readable } from "node:stream";
+import { type Duplex, Readable } from "node:stream";
 import { fileURLToPath } from "node:url";
 
 import { failure, SpaceError } from "./errors.js";
@@ -26,7 +26,7 @@ export interface Request {
 
 /** The `space` that came in the package, or else the one on `PATH`. */
 function program(): string {
-  const carried = fileURLToPath(new URL(`space-${process.platform}-${process.arch}`, import.meta.url));
+  const carried = fileURLToPath(new URL(`${process.platform}-${process.arch}/space`, import.meta.url));
   return existsSync(carried) ? carried : "space";
 }
 
@@ -84,12 +84,29 @@ export class Endpoint {
     return `/proc/self/fd/${this.#directory}/${basename(path)}`;
   }
 
-  /** Resolves once a successful response has begun. Whoever stops reading that hangs up. */
-  async send({ method, target, headers, content, signal, inBackground }: Request): Promise<AsyncGenerator<Buffer>> {
+  #request({ method, target, headers, signal }: Request): http.ClientRequest {
     const path = this.#base.pathname.replace(/\/$/, "") + target;
     const options = { ...this.#options, agent: this.#agent, method, path, signal };
     const client = this.#base.protocol === "https:" ? https : http;
-    const request = client.request(this.#base, { ...options, headers: { ...this.#headers, ...headers } });
+    return client.request(this.#base, { ...options, headers: { ...this.#headers, ...headers } });
+  }
+
+  /** The connection that a request is upgraded to. */
+  tunnel(given: Request): Promise<Duplex> {
+    const request = this.#request({ ...given, headers: { ...given.headers, connection: "upgrade", upgrade: "tcp" } });
+    return new Promise((resolve, reject) => {
+      request.on("upgrade", (_, socket, start) => {
+        socket.setTimeout(0).unshift(start);
+        resolve(Object.assign(socket, { allowHalfOpen: true }));
+      });
+      request.on("response", () => request.destroy()).on("error", reject).on("close", reject).end();
+    });
+  }
+
+  /** Resolves once a successful response has begun. Whoever stops reading that hangs up. */
+  async send(given: Request): Promise<AsyncGenerator<Buffer>> {
+    const { content, signal, inBackground } = given;
+    const request = this.#request(given);
     if (inBackground) request.on("socket", (socket) => socket.unref());
     let ownError: unknown;
     const explain = (error: unknown): unknown => {
@@ -117,7 +134,7 @@ export class Endpoint {
       } catch (error) {
         throw explain(error);
       } finally {
-        if (!response.readableEnded || !request.writableEnded) request.destroy();
+        if (!response.readableEnded || !request.writableFinished) request.destroy();
       }
     })();
     // A generator that has not begun would skip its `finally`.

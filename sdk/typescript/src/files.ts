@@ -112,7 +112,7 @@ export class Files {
   async upload(local: string, to: string): Promise<void> {
     const found = await stat(local);
     if (!found.isDirectory()) return this.write(to, createReadStream(local), { mode: found.mode & 0o777 });
-    await this.#api.call("WriteTree", { ...this.#on, path: to }, { content: pack(local) });
+    await this.#api.call("WriteTree", { ...this.#on, path: to }, { content: pack({ path: local, name: "" }) });
   }
 
   /** Copies a file to the path `local`, or merges a directory into it. Nothing outside that is written. */

@@ -5,6 +5,7 @@ export type { Chunk, Command, Output, Process, RunOptions, SpawnOptions, Status 
 export type { Stream } from "./connection.js";
 export { SpaceError } from "./errors.js";
 export type { Files } from "./files.js";
+export type { Forward } from "./forward.js";
 export type { Hooks, Secret } from "./questions.js";
 export { type ConnectOptions, Runtime } from "./runtime.js";
 export type { Checkout, ForkOptions, Sandbox, SandboxSecret } from "./sandbox.js";

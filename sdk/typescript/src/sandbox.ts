@@ -4,15 +4,16 @@ import { Commands } from "./commands.js";
 import type { Api } from "./connection.js";
 import { ignoring, SpaceError } from "./errors.js";
 import { Files } from "./files.js";
+import { type Forward, forward } from "./forward.js";
 import type { Moment, Options, Reply, Types } from "./types.js";
-import { moment } from "./wire.js";
+import { encode, moment } from "./wire.js";
 
 export type ForkOptions = Options<"ForkSandbox", "count" | "from"> & { at?: Moment };
 
 /** One sandbox's use of one secret. A rewind undoes none of these calls. */
 export interface SandboxSecret {
-  /** Gives it a value, which stays in the runtime's memory. The guest has a placeholder. */
-  set(value: string): Promise<unknown>;
+  /** Gives it a value, which stays in the runtime's memory, or with `store` encrypted in its home. */
+  set(value: string, options?: { store?: boolean }): Promise<unknown>;
   /** Lets it be sent for this long, or until it is revoked. */
   grant(lifetime?: string): Promise<unknown>;
   /** Lets it be sent until `use` has settled. */
@@ -171,7 +172,7 @@ export class Sandbox extends Commands implements AsyncDisposable {
     const api = this.#api;
     const on = { ...this.#on, secret };
     return {
-      set: (value) => api.call("BindSecret", { ...on, value }),
+      set: (value, options) => api.call("BindSecret", { ...options, ...on, value }),
       grant: (lifetime) => api.call("GrantSecret", { ...on, lifetime }),
       revoke: () => api.call("RevokeSecret", on),
       async lend(use) {
@@ -198,6 +199,12 @@ export class Sandbox extends Commands implements AsyncDisposable {
   /** A token with which others reach one of its ports through a server. */
   async portToken(port: number, lifetime: string): Promise<string> {
     return (await this.#api.call("CreateToken", { ...this.#on, port, lifetime })).token;
+  }
+
+  /** Opens a port on 127.0.0.1 that leads to one of its own, in any protocol. */
+  forward(port: number, { localPort = 0 }: { localPort?: number } = {}): Promise<Forward> {
+    const request = { ...encode("ConnectToPort", { ...this.#on, port }), headers: this.#api.headers };
+    return forward(localPort, () => this.#api.session.endpoint.tunnel(request));
   }
 
   /** Writes it to an archive on the runtime's host. */

@@ -10,8 +10,8 @@ pub mod relay;
 pub use call::{Call, Guest, SandboxHandle, Target, refusal};
 pub use connections::Connections;
 pub use files::{
-    Change, ChangeKind, CreateFile, Download, FileKind, FileReader, FileWriter, Files, Metadata,
-    OpenFile, Snapshot, Upload, Watch, Watcher,
+    Change, ChangeCause, ChangeKind, CreateFile, Download, FileKind, FileReader, FileWriter, Files,
+    Metadata, OpenFile, Snapshot, Upload, Watch, Watcher,
 };
 pub use port::{PortStream, connect};
 pub use process::{

@@ -68,6 +68,12 @@ reply! {
         pub resources: Resources,
         /// Identifies the content of its image.
         pub image: Digest,
+        /// Whom its commands run as, unless that is root by default.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub user: Option<String>,
+        /// Where they start, unless that is `/` by default.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub workdir: Option<String>,
         /// When it was created.
         #[serde(with = "humantime_serde")]
         #[schemars(with = "Time")]

@@ -1,8 +1,10 @@
 //! Templates and their warm pools.
 
+use std::{collections::BTreeMap, time::SystemTime};
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use space_core::{Digest, Error, Resources};
+use space_core::{Digest, Error, Resources, schema::Time};
 
 reply! {
     /// An image with its build steps done, booted and saved, so that sandboxes start from it at once.
@@ -13,6 +15,12 @@ reply! {
         name: String,
         image: Digest,
         resources: Resources,
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        labels: BTreeMap<String, String>,
+        /// When it was built. The first release did not record that.
+        #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+        #[schemars(with = "Option<Time>")]
+        built: Option<SystemTime>,
         /// Why the build that returned this may have used an image that is out of date.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         notice: Option<String>,
@@ -33,6 +41,16 @@ impl Template {
     /// The size that its sandboxes have by default.
     pub fn resources(&self) -> Resources {
         self.resources
+    }
+
+    /// The labels that its build was given.
+    pub fn labels(&self) -> &BTreeMap<String, String> {
+        &self.labels
+    }
+
+    /// When it was built. The first release did not record that.
+    pub fn built(&self) -> Option<SystemTime> {
+        self.built
     }
 
     /// Why its image may be out of date, if this is from a build that could not ask the registry.

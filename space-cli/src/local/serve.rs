@@ -48,6 +48,9 @@ pub(crate) struct Serve {
     /// Serve emulated VMs beyond loopback, though they are no security boundary
     #[arg(long, requires = "listen")]
     allow_emulation: bool,
+    /// Let E2B's clients make sandboxes whose ports need no token, with `allow_public_traffic`
+    #[arg(long, requires = "listen")]
+    allow_public_ports: bool,
     /// How many requests a key may make in a second [default: 2000]
     #[arg(long, value_name = "N")]
     rate: Option<NonZeroU32>,
@@ -114,6 +117,7 @@ pub(crate) async fn serve(builder: RuntimeBuilder, options: Serve, output: &Outp
     let mut hangup = signal(SignalKind::hangup())?;
     let api = options.rate.into_iter().fold(Api::new(&runtime)?, Api::rate);
     let api = options.max_body.into_iter().fold(api, Api::max_body);
+    let api = if options.allow_public_ports { api.allow_public_ports() } else { api };
     let server = options.listen().into_iter().try_fold(Server::of(api.clone())?, Server::listen)?;
     output.show(&json!({ "url": server.url(), "pid": std::process::id() }), server.url());
     let is_node = options.membership.role == Some(Role::Node);

@@ -6,7 +6,6 @@ use std::{
 };
 
 use async_trait::async_trait;
-use base64::{Engine as _, prelude::BASE64_STANDARD};
 use space_core::{Error, ErrorKind, IsolationInfo, Result, SandboxId, Secret, Size, lock};
 use space_engine::{
     access::{Quotas, check_limit},
@@ -15,7 +14,7 @@ use space_engine::{
     record::{Record, Saved},
     sandboxes::{RecordStore, SandboxEntry},
 };
-use space_net::{Gate, Grant};
+use space_net::Gate;
 use space_store::fleet::{SandboxRow, Writing};
 
 use super::NodeCheckpoints;
@@ -92,17 +91,6 @@ impl NodeRecords {
         check_limit(namespace, "memory", Size::bytes(over[3]), quota.memory)?;
         Err(Error::new(ErrorKind::QuotaExceeded, format!("{namespace} would go over its quota")))
     }
-
-    /// Puts the values of the secrets that are not revoked into a record, encrypted.
-    fn seal_secrets(&self, record: &mut Record, mut values: Vec<(String, Secret)>) {
-        values.retain(|(name, _)| record.rights.grants.get(name) != Some(&Grant::Revoked));
-        // Neither a name nor a value can have a line break.
-        let lines = values.iter().flat_map(|(name, value)| [name.as_bytes(), value.expose()]);
-        let lines = Vec::from_iter(lines).join(&b'\n');
-        let key = self.shared.key.of(record.namespace.as_str());
-        let seal = || BASE64_STANDARD.encode(key.seal(&record.id.to_string(), lines));
-        record.migration.secrets = (!values.is_empty()).then(seal);
-    }
 }
 
 #[async_trait]
@@ -117,7 +105,7 @@ impl RecordStore for NodeRecords {
         if let Some(before) = before.filter(|it| Some(it.saved) != record.head.map(|it| it.saved)) {
             record.migration.fallback.get_or_insert((before, spec).into());
         }
-        self.seal_secrets(record, entry.gate.bound());
+        record.seal_secrets(&self.shared.key, entry.gate.bound());
         let written = self.put_row(&row(record, generation)?, Writing::Change).await;
         if written.is_ok() {
             lock(&self.unconfirmed_writes).remove(&entry.id);
@@ -146,15 +134,7 @@ impl RecordStore for NodeRecords {
     }
 
     fn restore_secrets(&self, record: &Record, gate: &Gate) -> Result<()> {
-        let Some(sealed) = &record.migration.secrets else { return Ok(()) };
-        let sealed = BASE64_STANDARD.decode(sealed).unwrap_or_default();
-        let key = self.shared.key.of(record.namespace.as_str());
-        let opened = Secret::new(key.open(&record.id.to_string(), sealed)?);
-        let mut lines = opened.expose().split(|byte| *byte == b'\n');
-        while let Some((name, value)) = lines.next().zip(lines.next()) {
-            gate.bind(&String::from_utf8_lossy(name), Secret::new(value))?;
-        }
-        Ok(())
+        record.restore_secrets(&self.shared.key, gate)
     }
 
     fn is_shared(&self) -> bool {
@@ -174,7 +154,7 @@ impl ForkOverflow for NodeRecords {
         secrets: Vec<(String, Secret)>,
         restorer: Option<IsolationInfo>,
     ) -> Result<()> {
-        self.seal_secrets(&mut record, secrets);
+        record.seal_secrets(&self.shared.key, secrets);
         let mut row = row(&record, 1)?;
         row.needs = restorer.map(Some).or(row.needs);
         self.put_row(&row, Writing::Unplaced).await

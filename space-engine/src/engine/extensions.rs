@@ -1,6 +1,6 @@
 //! The extension points for multi-host operation, and their single-host defaults.
 
-use std::sync::Arc;
+use std::{path::Path, sync::Arc};
 
 use space_core::StateStore;
 use space_store::Key;
@@ -12,6 +12,7 @@ use crate::{
     creation::ForkOverflow,
     network::{AuditLog, LocalAudit, NetworkConfig},
     sandboxes::{LocalRecords, RecordStore},
+    transfer::MoveKeys,
     volumes::RemoteVolumes,
     workspaces::RepositoryStore,
 };
@@ -53,12 +54,13 @@ impl HostShare for SingleHost {}
 
 impl Extensions {
     pub(super) fn single_host(
+        home: &Path,
         state: Arc<dyn StateStore>,
         catalog: Arc<Catalog>,
         network: &NetworkConfig,
     ) -> Self {
         Self {
-            records: Arc::new(LocalRecords(state)),
+            records: Arc::new(LocalRecords { state, keys: MoveKeys::new(home, None) }),
             all_records: None,
             checkpoints: catalog,
             volumes: Arc::new(SingleHost),

@@ -26,7 +26,12 @@ impl Engine {
         records: Vec<Document>,
     ) -> Result<Arc<Self>> {
         let catalog = Arc::new(Catalog::open(settings.storage.clone(), state.clone()).await?);
-        let extensions = Extensions::single_host(state.clone(), catalog.clone(), &settings.network);
+        let extensions = Extensions::single_host(
+            &settings.home,
+            state.clone(),
+            catalog.clone(),
+            &settings.network,
+        );
         let foundation = Foundation::new(state, Arc::new(SingleWriter));
         Self::open_extended(settings, &foundation, catalog, extensions, records).await
     }

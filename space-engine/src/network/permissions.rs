@@ -22,6 +22,7 @@ const MAX_SECRETS: usize = 1024;
 /// Notes that a sandbox has its own value of a secret. That also lifts a revocation.
 pub(super) fn mark_own(rights: &mut Rights, name: &str) {
     rights.own.insert(name.into());
+    rights.stored.remove(name);
     rights.grants.retain(|other, grant| other != name || *grant != Grant::Revoked);
 }
 
@@ -55,9 +56,10 @@ impl Gates {
         };
         let bind = |_: &mut EntryState| entry.gate.bind(&name, value);
         self.sandboxes.try_commit(&entry, mark, bind).await??;
-        // A shared store takes the value from the gate, so that it moves with the sandbox.
-        if self.sandboxes.store.is_shared() {
-            self.sandboxes.commit_for(caller, &entry, |_| ()).await?;
+        // The store takes the value from the gate. A shared one always does, so that it moves with the sandbox.
+        if request.store || self.sandboxes.store.is_shared() {
+            let keep = |it: &mut Record| it.rights.stored.extend(request.store.then_some(name));
+            self.sandboxes.commit_for(caller, &entry, keep).await?;
         }
         Ok(())
     }

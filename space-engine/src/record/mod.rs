@@ -1,6 +1,7 @@
 //! What is stored of a sandbox.
 
 mod options;
+mod secrets;
 mod startup;
 
 use std::time::{Duration, SystemTime};
@@ -325,6 +326,8 @@ impl Record {
             labels: self.options.labels.clone(),
             resources: self.spec.resources,
             image: self.spec.image,
+            user: self.spec.settings.user.clone(),
+            workdir: self.spec.settings.workdir.clone(),
             created: self.created,
             used: self.used,
             expires: self.expires,

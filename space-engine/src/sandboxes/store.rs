@@ -10,6 +10,7 @@ use super::SandboxEntry;
 use crate::{
     record::{KIND, Record},
     stored,
+    transfer::MoveKeys,
 };
 
 /// Stores records. The defaults are for a host that is alone.
@@ -29,11 +30,9 @@ pub trait RecordStore: fmt::Debug + Send + Sync {
     }
 
     /// Gives a gate the values of the secrets that were stored with its record.
-    fn restore_secrets(&self, _record: &Record, _gate: &Gate) -> Result<()> {
-        Ok(())
-    }
+    fn restore_secrets(&self, record: &Record, gate: &Gate) -> Result<()>;
 
-    /// Whether other hosts have sandboxes in it too. It then stores the values of secrets, and its
+    /// Whether other hosts have sandboxes in it too. It then stores the values of all secrets, and its
     /// ephemeral sandboxes belong to sessions that outlive this process.
     fn is_shared(&self) -> bool {
         false
@@ -42,7 +41,10 @@ pub trait RecordStore: fmt::Debug + Send + Sync {
 
 /// Records as documents of the home's state store.
 #[derive(Debug)]
-pub(crate) struct LocalRecords(pub(crate) Arc<dyn StateStore>);
+pub(crate) struct LocalRecords {
+    pub(crate) state: Arc<dyn StateStore>,
+    pub(crate) keys: MoveKeys,
+}
 
 /// An ephemeral sandbox dies with its runtime, but its disk may have work that was not saved.
 fn is_needed_after_restart(record: &Record) -> bool {
@@ -51,17 +53,39 @@ fn is_needed_after_restart(record: &Record) -> bool {
 
 #[async_trait]
 impl RecordStore for LocalRecords {
-    async fn write(&self, _: &SandboxEntry, record: &mut Record, generation: u64) -> Result<()> {
+    async fn write(
+        &self,
+        entry: &SandboxEntry,
+        record: &mut Record,
+        generation: u64,
+    ) -> Result<()> {
         if !is_needed_after_restart(record) {
             return Ok(());
         }
-        self.0.write(Document::new(KIND, record.id, generation, stored::encode(record)?)).await
+        let mut values = entry.gate.bound();
+        values.retain(|(name, _)| record.rights.stored.contains(name));
+        match values.is_empty() {
+            true => record.migration.secrets = None,
+            false => record.seal_secrets(&self.keys.first()?, values),
+        }
+        self.state.write(Document::new(KIND, record.id, generation, stored::encode(record)?)).await
     }
 
     async fn remove(&self, record: &Record, generation: u64) -> Result<()> {
         if !is_needed_after_restart(record) {
             return Ok(());
         }
-        self.0.remove(Document::new(KIND, record.id, generation, "")).await
+        self.state.remove(Document::new(KIND, record.id, generation, "")).await
+    }
+
+    /// Without the key, the sandbox still opens, and its requests that need those secrets are refused.
+    fn restore_secrets(&self, record: &Record, gate: &Gate) -> Result<()> {
+        let opens = |key: &_| record.restore_secrets(key, gate).is_ok();
+        if record.migration.secrets.is_some()
+            && !self.keys.all().is_ok_and(|it| it.iter().any(opens))
+        {
+            tracing::warn!(%record.id, "no line of `move.key` decrypts its stored secrets");
+        }
+        Ok(())
     }
 }

@@ -4,18 +4,21 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use space_api::{
     Caller,
-    requests::{Build, Instruction},
+    requests::{Build, Instruction, OptionChanges},
     settings::Sizes,
     types::Template,
 };
-use space_core::{Error, ErrorKind, Name, Result, Role, blocking};
+use space_core::{Error, ErrorKind, Name, Result, Role, blocking, now};
 
 use super::{
     Job, TemplateRecord, Templates,
     dockerfile::{Dockerfile, PATH},
     steps::{Builder, Copy, Step},
 };
-use crate::{network::InitialRights, record::Spec};
+use crate::{
+    network::InitialRights,
+    record::{Deadlines, Options, Spec},
+};
 
 impl From<Instruction> for Step {
     fn from(instruction: Instruction) -> Self {
@@ -87,6 +90,9 @@ impl Templates {
         }
         request.image.iter().try_for_each(|image| caller.check_source(image))?;
         request.sizes.over(Default::default())?;
+        let labels = request.labels.iter().map(|(key, value)| (key.clone(), Some(value.clone())));
+        let choices = OptionChanges { labels: labels.collect(), ..Default::default() };
+        Options::default().apply(&choices, &mut Deadlines::default())?;
         self.gates.check(&request.access).await
     }
 
@@ -105,7 +111,7 @@ impl Templates {
         })?;
         let base = self.find(job, &source, request.pull).await?;
         base.notice.iter().for_each(|notice| job.print(format!("space: {notice}\n").as_bytes()));
-        Ok(TemplateRecord { name: request.name.clone(), ..base })
+        Ok(TemplateRecord { name: request.name.clone(), labels: request.labels.clone(), ..base })
     }
 
     pub(crate) async fn build(&self, caller: &Caller, request: Build) -> Result<Template> {
@@ -137,6 +143,7 @@ impl Templates {
             record.reach = Some(reach);
         }
         record.booted = Some(self.prepare(job, &record, Some(gate), Sizes::default()).await?.key);
+        record.built = Some(now());
         let volumes = record.volumes(self.backend())?;
         self.vms.volumes.remote.share_template(&job.namespace, &volumes).await?;
         self.library.store(&job.namespace, &name, Some(&record)).await.map(|()| record.describe())

@@ -76,14 +76,23 @@ impl Context {
             } else {
                 paths.iter_mut().for_each(|path| path.push(name));
             }
+            // A link to nothing gets the same answer, or a client could learn which files the host has.
+            let leads_out = |path: &PathBuf| match path.canonicalize() {
+                Ok(real) => !real.starts_with(&self.0.root),
+                Err(_) => path.is_symlink(),
+            };
+            paths.retain(|path| !leads_out(path) || self.0.allows(path, false));
+            if paths.iter().any(leads_out) {
+                return Err(format!(
+                    "{pattern:?} leads out of the context, or is a link to nothing"
+                ));
+            }
         }
         paths.sort();
         let mut found = Vec::new();
         for path in paths {
             let Ok(real) = path.canonicalize() else { continue };
-            if !real.starts_with(&self.0.root) {
-                return Err(format!("{pattern:?} leads out of the context"));
-            } else if self.0.allows(&real, real.is_dir()) {
+            if self.0.allows(&real, real.is_dir()) {
                 found.push((real, path.file_name().unwrap_or_default().into()));
             }
         }

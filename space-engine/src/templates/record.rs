@@ -1,5 +1,7 @@
 //! What is stored of a template.
 
+use std::{collections::BTreeMap, time::SystemTime};
+
 use serde::{Deserialize, Serialize};
 use space_api::{
     settings::{Settings, Sizes},
@@ -28,6 +30,10 @@ pub struct TemplateRecord {
     pub(super) reach: Option<(Name, Rights)>,
     /// The key of the VM that its build booted.
     pub booted: Option<Digest>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) labels: BTreeMap<String, String>,
+    #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    pub(super) built: Option<SystemTime>,
     /// What to tell the caller about the image that was just looked up.
     #[serde(skip)]
     pub(crate) notice: Option<String>,
@@ -66,6 +72,8 @@ impl TemplateRecord {
             disk_format: None,
             reach: None,
             booted: None,
+            labels: BTreeMap::new(),
+            built: None,
             notice: image.notice,
         })
     }
@@ -98,7 +106,8 @@ impl TemplateRecord {
     }
 
     pub(crate) fn describe(self) -> Template {
-        let Self { name, spec, notice, .. } = self;
-        TemplateFields { name, image: spec.image, resources: spec.resources, notice }.build()
+        let Self { name, spec, labels, built, notice, .. } = self;
+        TemplateFields { name, image: spec.image, resources: spec.resources, labels, built, notice }
+            .build()
     }
 }

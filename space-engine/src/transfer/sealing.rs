@@ -94,8 +94,18 @@ impl MoveKeys {
         Self { path: home.join(KEYS), fallback }
     }
 
-    fn all(&self) -> Result<Vec<Key>> {
+    pub(crate) fn all(&self) -> Result<Vec<Key>> {
         Ok(read_keys(&self.path)?.into_iter().chain(self.fallback.clone()).collect())
+    }
+
+    /// The one that encrypts. It is made if there is none.
+    pub(crate) fn first(&self) -> Result<Key> {
+        if self.all()?.is_empty() {
+            make_key(&self.path).context(|| format!("cannot make {}", self.path.display()))?;
+        }
+        let gone =
+            || Error::new(ErrorKind::NotFound, format!("{} was removed", self.path.display()));
+        self.all()?.into_iter().next().ok_or_else(gone)
     }
 
     pub(super) fn seal(
@@ -104,12 +114,7 @@ impl MoveKeys {
         mut sent: SentSecrets,
         lineage: (Name, SandboxId),
     ) -> Result<Protected> {
-        if self.all()?.is_empty() {
-            make_key(&self.path).context(|| format!("cannot make {}", self.path.display()))?;
-        }
-        let gone =
-            || Error::new(ErrorKind::NotFound, format!("{} was removed", self.path.display()));
-        let key = self.all()?.into_iter().next().ok_or_else(gone)?;
+        let key = self.first()?;
         let private = Private { authority, sent: sent.take_guessable(), lineage };
         let sealed = key.seal(PURPOSE, stored::encode(&private)?.into());
         let sealed_masks = private.sent.names();

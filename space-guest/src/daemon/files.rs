@@ -19,7 +19,13 @@ use space_protocol::{
     tree::{self, Unpack},
 };
 
-use crate::{Result, blocking::Blocking, prepared::closes, user::User, watch::watch};
+use crate::{
+    Result, attributes,
+    blocking::Blocking,
+    prepared::closes,
+    user::User,
+    watch::{OVERWRITES, watch},
+};
 
 /// How many entries of a directory go in one reply.
 const BATCH: usize = 256;
@@ -29,6 +35,7 @@ pub(crate) fn perform(
     actor: &Actor,
     path: &[u8],
     what: FileCall,
+    with_attributes: bool,
 ) -> Result<Reply> {
     let cwd = Path::new(OsStr::from_bytes(actor.cwd.as_deref().unwrap_or(b"/")));
     let locate = |path: &[u8]| match path.is_empty() || path.contains(&0) {
@@ -43,16 +50,17 @@ pub(crate) fn perform(
         // A write of the daemon's that waits for room also holds up the thread that would make it.
         closes::send_if_wanted();
     }
-    User::resolve(actor.user.as_deref())?.assume()?;
+    let user = User::resolve(actor.user.as_deref())?;
+    if actor.privileged { user.assume_with_privileges() } else { user.assume() }?;
     match what {
         FileCall::Read { offset, length } => read(call, &path, offset, length)?,
-        FileCall::Write { mode } => write(call, &path, mode)?,
+        FileCall::Write { mode, attributes } => write(call, &path, mode, &attributes)?,
         FileCall::Stat { follow } => {
             let metadata = if follow { path.metadata() } else { path.symlink_metadata() };
-            return Ok(Reply::Entries(vec![entry(&path, &metadata?)]));
+            return Ok(Reply::Entries(vec![entry(&path, &metadata?, with_attributes)]));
         }
-        FileCall::List => list(call, &path, false)?,
-        FileCall::Survey => list(call, &path, true)?,
+        FileCall::List => list(call, &path, false, with_attributes)?,
+        FileCall::Survey => list(call, &path, true, with_attributes)?,
         FileCall::MakeDirectory { .. } if path.is_dir() => {}
         FileCall::MakeDirectory { owner } => {
             let (user, group) = ids(owner)?.unzip();
@@ -77,8 +85,8 @@ pub(crate) fn perform(
             call.reply(Reply::Ready)?;
             unpack.run(call, &follow_links(&path)?)?;
         }
-        FileCall::Watch { recursive } => {
-            call.runtime.block_on(watch(&mut call.call, &path, recursive))?
+        FileCall::Watch { recursive, marks } => {
+            call.runtime.block_on(watch(&mut call.call, &path, recursive, marks))?
         }
     }
     Ok(Reply::Done)
@@ -88,7 +96,8 @@ pub(crate) fn bytes(text: impl AsRef<OsStr>) -> Bytes {
     Bytes::copy_from_slice(text.as_ref().as_bytes())
 }
 
-fn entry(path: &Path, metadata: &fs::Metadata) -> Entry {
+fn entry(path: &Path, metadata: &fs::Metadata, with_attributes: bool) -> Entry {
+    let has_attributes = with_attributes && !metadata.is_symlink();
     Entry {
         name: bytes(path.file_name().unwrap_or_default()),
         mode: metadata.mode(),
@@ -97,10 +106,11 @@ fn entry(path: &Path, metadata: &fs::Metadata) -> Entry {
         modified: (metadata.mtime(), metadata.mtime_nsec().try_into().unwrap_or(0)),
         changed: (metadata.ctime(), metadata.ctime_nsec().try_into().unwrap_or(0)),
         target: metadata.is_symlink().then(|| bytes(path.read_link().unwrap_or_default())),
+        attributes: if has_attributes { attributes::read(path) } else { Vec::new() },
     }
 }
 
-fn list(call: &mut Blocking, path: &Path, survey: bool) -> Result<()> {
+fn list(call: &mut Blocking, path: &Path, survey: bool, with_attributes: bool) -> Result<()> {
     let device = path.metadata()?.dev();
     let mut batch = Vec::new();
     let mut directories = vec![path.to_owned()];
@@ -111,13 +121,15 @@ fn list(call: &mut Blocking, path: &Path, survey: bool) -> Result<()> {
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
                 metadata => (child.path(), metadata?),
             };
+            let entry = entry(&path, &metadata, with_attributes);
+            let is_large = !entry.attributes.is_empty();
             if !survey {
-                batch.push(entry(&path, &metadata));
+                batch.push(entry);
             } else if metadata.dev() == device {
-                batch.push(Entry { name: bytes(&path), ..entry(&path, &metadata) });
+                batch.push(Entry { name: bytes(&path), ..entry });
                 directories.extend(metadata.is_dir().then_some(path));
             }
-            if batch.len() == BATCH {
+            if batch.len() == BATCH || is_large {
                 call.reply(Reply::Entries(std::mem::take(&mut batch)))?;
             }
         }
@@ -138,7 +150,13 @@ fn read(call: &mut Blocking, path: &Path, offset: u64, length: Option<u64>) -> R
     Ok(call.send_file(&file, length.unwrap_or(u64::MAX))?)
 }
 
-fn write(call: &mut Blocking, path: &Path, mode: Option<u32>) -> Result<()> {
+fn write(
+    call: &mut Blocking,
+    path: &Path,
+    mode: Option<u32>,
+    attributes: &[(String, Bytes)],
+) -> Result<()> {
+    let ready = if attributes.is_empty() { Reply::Ready } else { Reply::Understood };
     let path = follow_links(path)?;
     let old = fs::metadata(&path).ok();
     let directory = path.parent().unwrap_or(&path);
@@ -151,12 +169,16 @@ fn write(call: &mut Blocking, path: &Path, mode: Option<u32>) -> Result<()> {
         let mut options = File::options();
         let file = options.write(true).truncate(true).custom_flags(libc::O_NONBLOCK).open(path)?;
         rustix::io::ioctl_fionbio(&file, false)?;
-        call.reply(Reply::Ready)?;
+        attributes::write(&file, attributes)?;
+        call.reply(ready)?;
         return Ok(call.receive_file(&file)?);
     }
 
-    let draft = tempfile::Builder::new().prefix(tree::DRAFT).tempfile_in(directory)?;
-    call.reply(Reply::Ready)?;
+    let suffix = if old.is_some() { OVERWRITES } else { "" };
+    let draft =
+        tempfile::Builder::new().prefix(tree::DRAFT).suffix(suffix).tempfile_in(directory)?;
+    attributes::write(draft.as_file(), attributes)?;
+    call.reply(ready)?;
     call.receive_file(draft.as_file())?;
     if let Some(old) = &old {
         // Only root can change the owner. For any other user, the new file belongs to that user.

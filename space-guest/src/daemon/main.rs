@@ -4,6 +4,7 @@
 //! nothing that the daemon needs. If the daemon exits, the kernel panics and the VM ends, with the
 //! reason on its console.
 
+mod attributes;
 mod blocking;
 mod boot;
 mod call;
@@ -125,9 +126,9 @@ impl Daemon {
     async fn answer(self: Arc<Self>, stream: Stream) {
         let mut call = Call(stream);
         let outcome = match call.request().await {
-            Ok(Request::File { actor, path, call: what }) => {
+            Ok(Request::File { actor, path, call: what, with_attributes }) => {
                 return Blocking::serve(call, move |call| {
-                    files::perform(call, &actor, &path, what)
+                    files::perform(call, &actor, &path, what, with_attributes)
                 })
                 .await;
             }

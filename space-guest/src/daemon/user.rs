@@ -74,6 +74,14 @@ impl User {
         thread::set_thread_res_gid(self.gid, self.gid, self.gid)?;
         Ok(thread::set_thread_res_uid(self.uid, self.uid, self.uid)?)
     }
+
+    /// The same for what the thread makes, while it keeps all of root's rights.
+    pub(crate) fn assume_with_privileges(&self) -> io::Result<()> {
+        let rights = thread::capabilities(None)?;
+        thread::set_thread_res_gid(self.gid, self.gid, self.gid)?;
+        thread::set_thread_res_uid(Uid::ROOT, self.uid, Uid::ROOT)?;
+        Ok(thread::set_capabilities(None, rights)?)
+    }
 }
 
 fn records(file: &str, least: usize) -> impl Iterator<Item = Vec<&str>> {

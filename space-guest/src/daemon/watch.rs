@@ -14,32 +14,43 @@ use rustix::{
     io::Errno,
 };
 use space_protocol::{
-    message::{Change, Failure, Reply},
+    message::{Cause, Change, Failure, Reply},
     tree::DRAFT,
 };
+use tokio::io::AsyncReadExt;
 
 use crate::{Result, call::Call, fd::Fd, files::bytes};
+
+/// The end of the name of a draft that is to take the place of another file.
+pub(crate) const OVERWRITES: &str = ".over";
 
 struct Watches {
     inotify: Fd,
     paths: HashMap<i32, PathBuf>,
     recursive: bool,
+    /// The cookie of the latest rename of a draft, and what that draft is for.
+    draft: Option<(u32, Cause)>,
 }
 
 /// Runs until the host hangs up or `root` is gone.
-pub(crate) async fn watch(call: &mut Call, root: &Path, recursive: bool) -> Result<()> {
+pub(crate) async fn watch(
+    call: &mut Call,
+    root: &Path,
+    recursive: bool,
+    marks: bool,
+) -> Result<()> {
     let inotify = Fd::new(inotify::init(CreateFlags::CLOEXEC)?)?;
-    let mut watches = Watches { inotify, paths: HashMap::new(), recursive };
+    let mut watches = Watches { inotify, paths: HashMap::new(), recursive, draft: None };
     if !root.metadata()?.is_dir() {
         return Err(Failure::new(libc::ENOTDIR, "only a directory can be watched"));
     }
     watches.add(root.to_owned())?;
-    call.reply(Reply::Ready).await?;
+    call.reply(if marks { Reply::Understood } else { Reply::Ready }).await?;
     while !watches.paths.is_empty() {
-        tokio::select! {
-            ready = watches.inotify.wait_and_clear() => ready?,
-            error = call.hung_up() => return Err(error.into()),
-        }
+        let is_marked = tokio::select! {
+            ready = watches.inotify.wait_and_clear() => ready.map(|()| false)?,
+            mark = call.0.read_u8() => mark.map(|_| true)?,
+        };
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let descriptor = rustix::io::dup(&watches.inotify)?;
         let mut events = inotify::Reader::new(descriptor, &mut buffer);
@@ -49,9 +60,15 @@ pub(crate) async fn watch(call: &mut Call, root: &Path, recursive: bool) -> Resu
                 event => event?,
             };
             let name = event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()));
+            let mut cause = Some(watches.cause(event.events(), event.cookie(), name));
             for (change, path) in watches.interpret(event.wd(), event.events(), name, root)? {
-                call.reply(Reply::Changed { change, path: bytes(path) }).await?;
+                // Any after the first were found in a new directory.
+                let cause = cause.take();
+                call.reply(Reply::Changed { change, path: bytes(path), cause }).await?;
             }
+        }
+        if is_marked {
+            call.reply(Reply::Ready).await?;
         }
     }
     Ok(())
@@ -90,6 +107,21 @@ impl Watches {
             }
         }
         Ok(found)
+    }
+
+    fn cause(&mut self, flags: ReadFlags, cookie: u32, name: Option<&OsStr>) -> Cause {
+        if let Some(name) = name.filter(|it| flags.contains(ReadFlags::MOVED_FROM) && is_draft(it))
+        {
+            let overwrites = name.as_bytes().ends_with(OVERWRITES.as_bytes());
+            self.draft = Some((cookie, if overwrites { Cause::Overwrite } else { Cause::Write }));
+        }
+        if flags.intersects(ReadFlags::MOVED_FROM | ReadFlags::MOVED_TO) {
+            self.draft.filter(|(own, _)| *own == cookie).map_or(Cause::Move, |(_, cause)| cause)
+        } else if flags.contains(ReadFlags::ATTRIB) {
+            Cause::Metadata
+        } else {
+            Cause::Direct
+        }
     }
 
     fn interpret(

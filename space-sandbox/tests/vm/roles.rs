@@ -38,6 +38,7 @@ viewer GET /v1/templates
 viewer GET /v1/templates/{name}
 operator PUT /v1/templates/{name} {"image": "debian"}
 operator DELETE /v1/templates/{name}
+operator POST /v1/templates/{name}/builds {"image": "debian"}
 admin DELETE /v1/cache
 viewer GET /v1/pools
 operator PUT /v1/pools/{name} {"size": 0}
@@ -57,6 +58,7 @@ agent POST /v1/sandboxes/{sandbox}/suspend
 agent POST /v1/sandboxes/{sandbox}/stop
 viewer GET /v1/sandboxes/{sandbox}/usage
 agent GET /v1/sandboxes/{sandbox}/channel
+agent GET /v1/sandboxes/{sandbox}/tcp/{port}
 agent POST /v1/sandboxes/{sandbox}/commands {"command": "true"}
 agent POST /v1/sandboxes/{sandbox}/commands/stream {"command": "true"}
 agent POST /v1/sandboxes/{sandbox}/processes {"command": "true"}
@@ -110,6 +112,7 @@ viewer GET /v1/checkpoints
 viewer GET /v1/checkpoints/{checkpoint}
 agent DELETE /v1/checkpoints/{checkpoint}
 agent POST /v1/checkpoints/{checkpoint}/browse
+agent GET /v1/checkpoints/{checkpoint}/changes
 viewer GET /v1/agents
 operator PUT /v1/agents/{agent} {"ceiling": {"any_network": true}}
 operator DELETE /v1/agents/{agent}
@@ -144,6 +147,19 @@ agent POST /sandboxes/{sandbox}/snapshots
 viewer GET /snapshots
 agent DELETE /templates/{template}
 viewer GET /templates/aliases/{template}
+viewer GET /sandboxes/metrics
+viewer GET /sandboxes/{sandbox}/metrics
+viewer GET /sandboxes/{sandbox}/logs
+viewer GET /v2/sandboxes/{sandbox}/logs
+viewer GET /templates
+viewer GET /v2/templates
+viewer GET /templates/{template}
+viewer GET /v2/templates/{template}
+viewer GET /templates/{template}/builds
+viewer GET /templates/{template}/tags
+operator POST /templates/tags
+operator DELETE /templates/tags
+operator POST /v2/templates
 operator POST /v3/templates
 operator GET /templates/{template}/files/{hash}
 operator POST /v2/templates/{template}/builds/{build} {"fromTemplate": "debian"}

@@ -1,12 +1,6 @@
 //! A guest's files. Each call has all its fields in the query, where a path can have any bytes.
 
-use std::{
-    ffi::OsStr,
-    ops::Bound,
-    os::unix::ffi::OsStrExt,
-    path::{Path, PathBuf},
-    time::SystemTime,
-};
+use std::{ffi::OsStr, ops::Bound, os::unix::ffi::OsStrExt, path::PathBuf, time::SystemTime};
 
 use axum::{
     body::Body,
@@ -18,7 +12,9 @@ use futures::TryStreamExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use space_core::schema::Time;
-use space_sandbox::{ChangeKind, FileKind, Files, Metadata, Result};
+use space_sandbox::{
+    Change, ChangeKind, CheckpointId, CreateFile, FileKind, Files, Metadata, Result, Role,
+};
 use tokio::io::AsyncRead;
 use tokio_util::io::ReaderStream;
 
@@ -26,7 +22,7 @@ use super::{done, route};
 use crate::{
     call::{Answer, Call, invalid, ok},
     lines,
-    route::{About, Done, Route},
+    route::{About, Done, Need, Route},
 };
 
 const BYTES: &str = "application/octet-stream";
@@ -48,7 +44,10 @@ pub(super) fn routes() -> Vec<Route> {
     let unpack_about = "Merges a tar archive into a directory. Each file is replaced in one step.";
     let watch_about =
         "Gives a line for each change in a directory. None after the response's head is missed.";
+    let compare_about = "The files that differ between two checkpoints, in order of path.";
     vec![
+        Route::new("GET", "/v1/checkpoints/{checkpoint}/changes", Need::Key(Role::Agent), compare)
+            .about(About::of::<Since, FileChanges>("CompareCheckpoints", compare_about)),
         route(
             "GET",
             "/file",
@@ -207,6 +206,30 @@ struct FileChange {
     path_base64: Option<String>,
 }
 
+impl From<Change> for FileChange {
+    fn from(change: Change) -> Self {
+        let kind = match change.kind {
+            ChangeKind::Created => "created",
+            ChangeKind::Modified => "modified",
+            ChangeKind::Removed => "removed",
+            _ => "overflow",
+        };
+        let path_base64 = base64_unless_text(&change.path);
+        Self { kind, path: change.path.to_string_lossy().into(), path_base64 }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+struct FileChanges {
+    items: Vec<FileChange>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Since {
+    /// The checkpoint to compare it with.
+    since: CheckpointId,
+}
+
 fn base64_unless_text(name: impl AsRef<OsStr>) -> Option<String> {
     let name = name.as_ref();
     name.to_str().is_none().then(|| BASE64_STANDARD.encode(name.as_bytes()))
@@ -252,7 +275,7 @@ async fn read(call: Call) -> Answer {
 
 async fn write(call: Call) -> Answer {
     let (files, path, NewMode { mode }) = file(&call).await?;
-    upload(&files, &path, mode, call.reader()).await?;
+    upload(mode.into_iter().fold(files.create(path), CreateFile::mode), call.reader()).await?;
     done()
 }
 
@@ -323,16 +346,16 @@ async fn watch(call: Call) -> Answer {
     let (files, path, Recursive { recursive }) = file(&call).await?;
     let watch = files.watch(path);
     let changes = if recursive { watch.recursive() } else { watch }.await?;
-    Ok(lines::results(changes.map_ok(|change| FileChange {
-        kind: match change.kind {
-            ChangeKind::Created => "created",
-            ChangeKind::Modified => "modified",
-            ChangeKind::Removed => "removed",
-            _ => "overflow",
-        },
-        path: change.path.to_string_lossy().into(),
-        path_base64: base64_unless_text(&change.path),
-    })))
+    Ok(lines::results(changes.map_ok(FileChange::from)))
+}
+
+async fn compare(call: Call) -> Answer {
+    let (runtime, _session) = call.runtime_with_session().await?;
+    let checkpoints = runtime.checkpoints();
+    let to = checkpoints.get(call.part("checkpoint").parse()?).await?.id();
+    let Since { since } = call.parameters()?;
+    let changes = checkpoints.changes(since, to).await?;
+    ok(FileChanges { items: changes.into_iter().map(FileChange::from).collect() })
 }
 
 pub(crate) fn download(content: impl AsyncRead + Send + 'static) -> Response {
@@ -341,13 +364,8 @@ pub(crate) fn download(content: impl AsyncRead + Send + 'static) -> Response {
 }
 
 /// An upload that is cut short leaves the old file.
-pub(crate) async fn upload(
-    files: &Files,
-    path: &Path,
-    mode: Option<u32>,
-    content: impl AsyncRead,
-) -> Result<()> {
-    let mut file = mode.into_iter().fold(files.create(path), |it, mode| it.mode(mode)).await?;
+pub(crate) async fn upload(file: CreateFile, content: impl AsyncRead) -> Result<()> {
+    let mut file = file.await?;
     let content = std::pin::pin!(content);
     tokio::io::copy_buf(&mut tokio::io::BufReader::with_capacity(64 << 10, content), &mut file)
         .await?;

@@ -1,8 +1,10 @@
-//! Commands, processes and files, for clients that do not speak the guest's protocol.
+//! Commands, processes, files and ports, for clients that do not speak the guest's protocol.
 
 mod commands;
 mod files;
+mod linger;
 mod processes;
+mod tunnel;
 
 use axum::response::Response;
 use space_sandbox::Role;
@@ -15,7 +17,10 @@ use crate::{
 };
 
 pub(crate) fn routes() -> Vec<Route> {
-    [commands::routes, processes::routes, files::routes].into_iter().flat_map(|it| it()).collect()
+    [commands::routes, processes::routes, files::routes, tunnel::routes]
+        .into_iter()
+        .flat_map(|it| it())
+        .collect()
 }
 
 /// `path` is below that of the sandbox.
@@ -26,6 +31,9 @@ fn route<F: Future<Output = Answer> + Send + 'static>(
     about: About,
 ) -> Route {
     let path = format!("/v1/sandboxes/{{sandbox}}{path}");
+    let handler = move |call: Call| {
+        handler(Call { body: linger::lingering(call.take_body()).into(), ..call })
+    };
     Route::new(method, path, Need::Key(Role::Agent), handler).about(about)
 }
 

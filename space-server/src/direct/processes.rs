@@ -13,6 +13,7 @@ use super::{commands::Started, done, route};
 use crate::{
     call::{Answer, Call, invalid, ok},
     lines,
+    lists::Selection,
     route::{About, Done, Route},
 };
 
@@ -22,7 +23,12 @@ pub(super) fn routes() -> Vec<Route> {
     let input_about = "Writes the body to a process's input, and returns once that has arrived.";
     let signal_about = "Sends a signal to a process, and to all that it started.";
     vec![
-        route("GET", "/processes", list, About::of::<Done, Processes>("ListProcesses", list_about)),
+        route(
+            "GET",
+            "/processes",
+            list,
+            About::of::<Done, Processes>("ListProcesses", list_about).in_pages(),
+        ),
         route(
             "GET",
             "/processes/{process}/output",
@@ -110,6 +116,7 @@ impl From<ExitStatus> for Exit {
 }
 
 #[derive(Serialize, JsonSchema)]
+#[schemars(inline)]
 struct Processes {
     items: Vec<Process>,
 }
@@ -208,7 +215,8 @@ async fn attach(call: &Call) -> Result<Child> {
 
 async fn list(call: Call) -> Answer {
     let processes = call.sandbox().await?.processes().await?;
-    ok(Processes { items: processes.into_iter().map(Process::from).collect() })
+    let all = Processes { items: processes.into_iter().map(Process::from).collect() };
+    ok(Selection::of(&call, Processes::json_schema)?.apply(serde_json::json!(all))?)
 }
 
 async fn follow(call: Call) -> Answer {

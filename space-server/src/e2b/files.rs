@@ -1,7 +1,7 @@
 //! Files. Their content goes by plain HTTP, and the rest by Connect RPC.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -17,7 +17,11 @@ use serde_json::{Value, json};
 use space_sandbox::{Error, ErrorKind, FileKind, Files, Metadata, Result};
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use super::{date, guest, rpc};
+use super::{
+    ACCESS_TOKEN,
+    account::{self, Guest},
+    date, guest, rpc,
+};
 use crate::{
     call::{Answer, Call, invalid, ok},
     direct,
@@ -27,6 +31,11 @@ use crate::{
 
 const MAX_ENTRIES: usize = 100_000;
 const MAX_FILES: usize = 10_000;
+/// A file's metadata are its extended attributes that begin with `user.` and this.
+const ATTRIBUTE: &str = "e2b.";
+/// What fits beside an inode of ext4.
+const MAX_METADATA: usize = 4096;
+const MAX_KEY: usize = 246;
 
 pub(super) fn routes() -> Vec<Route> {
     vec![
@@ -41,40 +50,41 @@ pub(super) fn routes() -> Vec<Route> {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub(super) struct Request {
     #[serde(alias = "source")]
     pub(super) path: String,
     destination: String,
     depth: u32,
     pub(super) recursive: bool,
+    pub(super) include_entry: bool,
 }
 
 /// A sandbox's files, for the user that a call names.
 #[derive(Clone)]
-pub(super) struct Tree(pub(super) Files);
+pub(super) struct Tree {
+    pub(super) files: Files,
+    guest: Guest,
+}
 
 impl Tree {
     pub(super) async fn of(call: &Call) -> Result<Self, Refusal> {
-        let user = call.query("username").filter(|name| !name.is_empty()).or(rpc::user(call));
-        Ok(Self(user.into_iter().fold(guest(call).await?.fs(), Files::user)))
+        // A signature covers only the query.
+        let by_header = rpc::user(call).filter(|_| call.header(ACCESS_TOKEN).is_some());
+        let user = call.query("username").filter(|name| !name.is_empty()).or(by_header);
+        let guest = guest(call).await?;
+        Ok(Self { files: guest.files(user).with_attributes(), guest })
     }
 
-    /// From the guest's root. `~` is the working directory, which in E2B's own images is the home.
+    /// From the guest's root.
     pub(super) async fn locate(&self, path: &str) -> Result<PathBuf> {
-        self.0.absolute(relative(path)).await
+        self.files.absolute(self.guest.path(path)).await
     }
 
     /// The names in `/etc/passwd` or `/etc/group`, by number.
     async fn names(&self, path: &str) -> HashMap<u32, String> {
-        let mut text = String::new();
-        if let Ok(mut file) = self.0.open(path).range(..1 << 20).await {
-            let _ = tokio::io::AsyncReadExt::read_to_string(&mut file, &mut text).await;
-        }
-        let entry = |line: &str| {
-            Some((line.split(':').nth(2)?.parse().ok()?, line.split(':').next()?.into()))
-        };
-        text.lines().rev().filter_map(entry).collect()
+        let entry = |fields: &Vec<String>| Some((fields.get(2)?.parse().ok()?, fields[0].clone()));
+        account::records(&self.files, path).await.iter().rev().filter_map(entry).collect()
     }
 
     async fn describe(&self, files: Vec<(PathBuf, Metadata)>) -> Vec<Value> {
@@ -84,7 +94,9 @@ impl Tree {
         let mut entries = Vec::new();
         for (path, file) in files {
             let kind = match file.kind {
-                FileKind::Symlink => self.0.metadata(&path).await.map_or(file.kind, |it| it.kind),
+                FileKind::Symlink => {
+                    self.files.metadata(&path).await.map_or(file.kind, |it| it.kind)
+                }
                 kind => kind,
             };
             let bit = |(n, letter): (usize, char)| {
@@ -95,6 +107,10 @@ impl Tree {
                 FileKind::Symlink => 'L',
                 _ => '-',
             };
+            let target = file.target.as_ref().map(|target| path.with_file_name("").join(target));
+            let metadata = file.attributes.iter().filter_map(|(name, value)| {
+                Some((name.strip_prefix(ATTRIBUTE)?, String::from_utf8_lossy(value)))
+            });
             entries.push(json!({
                 "name": path.file_name().unwrap_or_default().to_string_lossy(),
                 "path": path.to_string_lossy(),
@@ -106,20 +122,40 @@ impl Tree {
                 "group": name(&groups, file.gid),
                 "modifiedTime": date(file.modified),
                 "isSymlink": file.target.is_some(),
-                "symlinkTarget": file.target.as_deref().map(Path::to_string_lossy),
+                "symlinkTarget": target.as_deref().map(Path::to_string_lossy),
+                "metadata": BTreeMap::from_iter(metadata),
             }));
         }
         entries
     }
 
-    async fn entry(&self, path: PathBuf) -> Answer {
-        let file = self.0.symlink_metadata(&path).await?;
-        ok(json!({ "entry": self.describe(vec![(path, file)]).await.pop() }))
+    pub(super) async fn entry(&self, path: PathBuf) -> Result<Option<Value>> {
+        let file = self.files.symlink_metadata(&path).await?;
+        Ok(self.describe(vec![(path, file)]).await.pop())
     }
 }
 
-pub(super) fn relative(path: &str) -> &str {
-    if path == "~" { "." } else { path.strip_prefix("~/").unwrap_or(path) }
+async fn entry(tree: &Tree, path: PathBuf) -> Answer {
+    ok(json!({ "entry": tree.entry(path).await? }))
+}
+
+/// What the headers give each file of an upload.
+fn metadata(call: &Call) -> Result<BTreeMap<&str, &str>> {
+    let mut metadata = BTreeMap::new();
+    for (name, value) in &call.head.headers {
+        let Some(key) = name.as_str().strip_prefix("x-metadata-") else { continue };
+        let wrong = || {
+            invalid(format!(
+                "the metadata {key:?} is not ASCII, or its key is not of 1 to {MAX_KEY} bytes"
+            ))
+        };
+        let value = value.to_str().ok().filter(|_| (1..=MAX_KEY).contains(&key.len()));
+        metadata.entry(key).or_insert(value.ok_or_else(wrong)?);
+    }
+    match metadata.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() {
+        0..=MAX_METADATA => Ok(metadata),
+        _ => Err(invalid(format!("a file has at most {MAX_METADATA} bytes of metadata"))),
+    }
 }
 
 async fn target(call: &Call) -> Result<(Tree, PathBuf, Request), Refusal> {
@@ -131,22 +167,36 @@ async fn target(call: &Call) -> Result<(Tree, PathBuf, Request), Refusal> {
 async fn read(call: Call) -> Answer {
     let tree = Tree::of(&call).await?;
     let path = call.query("path").unwrap_or_default();
-    Ok(direct::download(tree.0.open(relative(&path)).await?))
+    Ok(direct::download(tree.files.open(tree.guest.path(&path)).await?))
 }
 
 async fn write(call: Call) -> Answer {
     let tree = Tree::of(&call).await?;
     let named = call.query("path");
+    let metadata = metadata(&call)?;
+    let create = |path: &Path| {
+        let file = tree.files.create(path);
+        metadata
+            .iter()
+            .fold(file, |it, (key, value)| it.attribute(format!("{ATTRIBUTE}{key}"), *value))
+    };
+    let receipt = |path: &Path| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let mut receipt = json!({ "name": name, "type": "file", "path": path.to_string_lossy() });
+        // The early SDKs fail on a field that they do not know.
+        if !metadata.is_empty() {
+            receipt["metadata"] = json!(metadata);
+        }
+        receipt
+    };
     let mut written = Vec::new();
     let unnamed = || invalid("a file has no path");
     let Ok(boundary) = multer::parse_boundary(call.header("content-type").unwrap_or_default())
     else {
         let path = tree.locate(&named.ok_or_else(unnamed)?).await?;
         match call.header("content-encoding") {
-            Some("gzip") => {
-                direct::upload(&tree.0, &path, None, GzipDecoder::new(call.reader())).await?
-            }
-            None | Some("identity") => direct::upload(&tree.0, &path, None, call.reader()).await?,
+            Some("gzip") => direct::upload(create(&path), GzipDecoder::new(call.reader())).await?,
+            None | Some("identity") => direct::upload(create(&path), call.reader()).await?,
             Some(other) => {
                 return Err(super::unsupported(format_args!("the encoding {other}")).into());
             }
@@ -162,7 +212,7 @@ async fn write(call: Call) -> Answer {
         }
         let path = tree.locate(named.as_deref().or(field.file_name()).ok_or_else(unnamed)?).await?;
         let content = field.inspect_ok(|_| unread.store(0, Relaxed)).map_err(malformed);
-        direct::upload(&tree.0, &path, None, StreamReader::new(content)).await?;
+        direct::upload(create(&path), StreamReader::new(content)).await?;
         written.push(receipt(&path));
     }
     ok(written)
@@ -187,14 +237,9 @@ fn limit_unread(call: &Call) -> (impl Stream<Item = Result<Bytes>> + use<>, Arc<
     (body, unread)
 }
 
-fn receipt(path: &Path) -> Value {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    json!({ "name": name, "type": "file", "path": path.to_string_lossy() })
-}
-
 async fn stat(call: Call) -> Answer {
     let (tree, path, _) = target(&call).await?;
-    tree.entry(path).await
+    entry(&tree, path).await
 }
 
 async fn list(call: Call) -> Answer {
@@ -202,7 +247,7 @@ async fn list(call: Call) -> Answer {
     let mut directories = vec![(path, 1)];
     let mut files = Vec::new();
     while let Some((directory, depth)) = directories.pop() {
-        for file in tree.0.list(&directory).await? {
+        for file in tree.files.list(&directory).await? {
             let path = directory.join(&file.name);
             if file.kind == FileKind::Directory && depth < request.depth {
                 directories.push((path.clone(), depth + 1));
@@ -220,23 +265,23 @@ async fn list(call: Call) -> Answer {
 async fn make_directory(call: Call) -> Answer {
     let (tree, path, _) = target(&call).await?;
     let shown = path.display();
-    match tree.0.metadata(&path).await.map(|file| file.kind) {
+    match tree.files.metadata(&path).await.map(|file| file.kind) {
         Ok(FileKind::Directory) => {
             Err(Error::new(ErrorKind::AlreadyExists, format!("{shown} exists")))
         }
         Ok(_) => Err(invalid(format!("{shown} exists, and is not a directory"))),
-        Err(_) => tree.0.create_dir_all(&path).await,
+        Err(_) => tree.files.create_dir_all(&path).await,
     }?;
-    tree.entry(path).await
+    entry(&tree, path).await
 }
 
 async fn rename(call: Call) -> Answer {
     let (tree, from, request) = target(&call).await?;
     let to = tree.locate(&request.destination).await?;
-    tree.0.symlink_metadata(&from).await?;
-    tree.0.create_dir_all(to.parent().unwrap_or(&to)).await?;
-    tree.0.rename(from, &to).await?;
-    tree.entry(to).await
+    tree.files.symlink_metadata(&from).await?;
+    tree.files.create_dir_all(to.parent().unwrap_or(&to)).await?;
+    tree.files.rename(from, &to).await?;
+    entry(&tree, to).await
 }
 
 async fn remove(call: Call) -> Answer {
@@ -244,10 +289,10 @@ async fn remove(call: Call) -> Answer {
     if request.path.is_empty() {
         return Err(invalid("the path is empty").into());
     }
-    match tree.0.remove_all(path).await {
+    match tree.files.remove_all(path).await {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
         // `NotFound` may refer to the user and not the path, so check that the user exists.
-        Err(_) => ok(tree.0.metadata("/").await.map(|_| json!({}))?),
+        Err(_) => ok(tree.files.metadata("/").await.map(|_| json!({}))?),
         Ok(()) => ok(json!({})),
     }
 }

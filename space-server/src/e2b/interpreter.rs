@@ -1,8 +1,10 @@
 //! What `run_code` talks to: a small server in the guest, so that its variables live through pauses,
 //! snapshots and forks. A template that has its own on that port is left to it.
 
-use space_sandbox::{Error, ErrorKind, ProcessInfo, Result, Sandbox, Stdio};
+use space_sandbox::{Error, ErrorKind, ProcessInfo, Result, Stdio};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+
+use super::account::Guest;
 
 pub(crate) const PORT: u16 = 49999;
 const SERVER: &str = "/dev/shm/space-interpreter/server.py";
@@ -18,8 +20,8 @@ pub(crate) fn is_harmless(path: &str) -> bool {
 }
 
 /// Returns once something listens. Of two that start at once, one finds the port taken and ends.
-pub(crate) async fn start(sandbox: &Sandbox) -> Result<()> {
-    let files = sandbox.fs();
+pub(crate) async fn start(guest: &Guest) -> Result<()> {
+    let files = guest.files(None);
     files.write(SERVER, include_str!("server.py")).await?;
     for (name, text) in [
         ("kernel.py", include_str!("kernel.py")),
@@ -27,7 +29,7 @@ pub(crate) async fn start(sandbox: &Sandbox) -> Result<()> {
     ] {
         files.write(std::path::Path::new(SERVER).with_file_name(name), text).await?;
     }
-    let mut command = sandbox.command("python3");
+    let mut command = guest.command("python3", None);
     let started = command.arg(SERVER).stdin(Stdio::null()).detached(true).spawn().await;
     let mut child = started.map_err(|error| {
         Error::new(

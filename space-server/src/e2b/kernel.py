@@ -5,11 +5,13 @@ from __future__ import annotations
 import ast
 import base64
 import builtins
+import fcntl
 import inspect
 import io
 import json
 import linecache
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -25,6 +27,9 @@ language = sys.argv[2]
 # This module lives on beside the one that takes its name.
 kernel, main = sys.modules["__main__"], types.ModuleType("__main__")
 loop: Any = None
+bash: Bash | None = None
+# The variables without those of one call.
+plain = dict(os.environ)
 
 
 def flush() -> None:
@@ -76,6 +81,36 @@ def shell(line: str) -> int:
     return subprocess.run(["bash", "-c", line], check=False).returncode
 
 
+class Bash:
+    """One shell for all the cells of a context, so that they share its variables and its directory."""
+
+    # An interrupt ends the cell and not the shell. The cell has neither of the two pipes.
+    LOOP = """trap 'continue 1000' INT
+        while echo "$__cell $?" >&{1}; IFS= read -r -d '' __code <&{0}; do eval "$__code" {0}<&- {1}>&-; done"""
+
+    def __init__(self) -> None:
+        (their_input, own_output), (own_input, their_output) = os.pipe(), os.pipe()
+        # Scripts use the low descriptors for themselves.
+        pipes = [fcntl.fcntl(it, fcntl.F_DUPFD_CLOEXEC, 200) for it in (their_input, their_output)]
+        self.process = subprocess.Popen(["bash", "-c", self.LOOP.format(*pipes)], pass_fds=pipes, env=plain)
+        for descriptor in [their_input, their_output, *pipes]:
+            os.close(descriptor)
+        self.cells, self.statuses = os.fdopen(own_output, "w", encoding="utf-8"), os.fdopen(own_input)
+        self.count = 0
+
+    def run(self, source: str, variables: dict[str, str]) -> int:
+        self.count += 1
+        names = filter(str.isidentifier, variables)
+        settings = "".join(f"{name}={shlex.quote(variables[name])} " for name in names)
+        self.cells.write(f"__cell={self.count}; {settings}eval {shlex.quote(source.replace(chr(0), ''))}\0")
+        self.cells.flush()
+        for line in self.statuses:
+            cell, _, status = line.partition(" ")
+            if cell == str(self.count):
+                return int(status)
+        return self.process.wait()
+
+
 def parse(source: str, name: str) -> ast.Module:
     try:
         return ast.parse(source, name)
@@ -90,9 +125,12 @@ def parse(source: str, name: str) -> ast.Module:
         return parse("\n".join(lines), name)
 
 
-def run(source: str, name: str) -> None:
+def run(source: str, name: str, variables: dict[str, str]) -> None:
+    global bash
     if language == "bash":
-        status = shell(source)
+        if not bash or bash.process.poll() is not None:
+            bash = Bash()
+        status = bash.run(source, variables)
         if status:
             raise subprocess.CalledProcessError(status, "bash")
         return
@@ -157,7 +195,7 @@ def serve() -> None:
             try:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
                 os.environ.update(variables)
-                run(request["code"], f"<cell {count}>")
+                run(request["code"], f"<cell {count}>", variables)
             finally:
                 signal.signal(signal.SIGINT, signal.SIG_IGN)
         except BaseException as error:  # noqa: BLE001

@@ -2,28 +2,34 @@
 //!
 //! Both are answered on the host, through the public handles and with the caller's own role.
 
+mod account;
 mod files;
 pub(crate) mod interpreter;
+mod monitoring;
 mod network;
 mod processes;
+mod public;
 mod recipe;
 mod rpc;
 mod sandboxes;
+mod signatures;
 mod snapshots;
+mod tags;
 mod templates;
 mod terms;
 mod watch;
 
-use std::time::SystemTime;
+use std::{str::FromStr, time::SystemTime};
 
 use axum::{
     http::{HeaderValue, StatusCode},
     response::IntoResponse,
 };
 use serde_json::{Map, Value};
-use space_sandbox::{Error, ErrorKind, Result, Role, Sandbox};
+use space_sandbox::{Error, ErrorKind, Result, Role};
 
-use self::terms::E2bState;
+use self::{account::Guest, terms::E2bState};
+pub(crate) use self::{public::PublicPorts, signatures::SeenTokens};
 use crate::{
     call::{Answer, Call, invalid, ok},
     refusal::{ErrorFormat, Refusal},
@@ -34,13 +40,14 @@ use crate::{
 pub(crate) const ENVD: &str = "49983";
 pub(crate) const ACCESS_TOKEN: &str = "x-access-token";
 pub(crate) const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
-/// The SDKs refuse by themselves what came after this version of the daemon, such as file metadata.
-const ENVD_VERSION: &str = "0.5.7";
+/// The SDKs refuse by themselves what came after this version of the daemon.
+const ENVD_VERSION: &str = "0.6.4";
 const PAGE: usize = 100;
 
 pub(crate) fn routes() -> Vec<Route> {
     let health = async |call| guest(&call).await.map(|_| StatusCode::NO_CONTENT.into_response());
-    let parts = [sandboxes::routes, snapshots::routes, templates::routes];
+    let parts =
+        [sandboxes::routes, monitoring::routes, snapshots::routes, templates::routes, tags::routes];
     let parts = parts.into_iter().chain([processes::routes, files::routes, watch::routes]);
     let health =
         Route::new("GET", "/health", Need::Guest, health).with_error_format(ErrorFormat::E2b);
@@ -77,11 +84,9 @@ fn refuse_rest(rest: &Map<String, Value>) -> Result<()> {
         .map_or(Ok(()), |(name, _)| Err(unsupported(name)))
 }
 
-pub(crate) fn no_token(call: &Call) -> Error {
-    match call.query("signature") {
-        Some(_) => unsupported("a signed URL"),
-        None => Error::new(ErrorKind::Unauthenticated, "the request has no X-Access-Token"),
-    }
+fn number<T: FromStr>(call: &Call, name: &str) -> Result<Option<T>> {
+    let wrong = |_| invalid(format!("{name} is not a number"));
+    call.query(name).map(|text| text.parse().map_err(wrong)).transpose()
 }
 
 fn date(time: SystemTime) -> String {
@@ -90,10 +95,6 @@ fn date(time: SystemTime) -> String {
 
 /// One page of `items`, which are in the order of their times, the newest first unless `ascending`.
 fn page(call: &Call, mut items: Vec<(SystemTime, Value)>, ascending: bool) -> Answer {
-    let number = |name| {
-        let wrong = |_| invalid(format!("{name} is not a number"));
-        call.query(name).map(|text| text.parse::<usize>().map_err(wrong)).transpose()
-    };
     let mark = |time: &SystemTime| {
         let nanos = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos();
         usize::try_from(nanos).unwrap_or(usize::MAX)
@@ -101,10 +102,10 @@ fn page(call: &Call, mut items: Vec<(SystemTime, Value)>, ascending: bool) -> An
     if !ascending {
         items.reverse();
     }
-    if let Some(last) = number("nextToken")? {
+    if let Some(last) = number::<usize>(call, "nextToken")? {
         items.retain(|(time, _)| if ascending { mark(time) > last } else { mark(time) < last });
     }
-    let limit = number("limit")?.unwrap_or(PAGE).max(1);
+    let limit = number(call, "limit")?.unwrap_or(PAGE).max(1);
     let next = items.get(limit).map(|_| HeaderValue::from(mark(&items[limit - 1].0)));
     let mut response = ok(Vec::from_iter(items.into_iter().take(limit).map(|(_, item)| item)))?;
     next.map(|next| response.headers_mut().insert("x-next-token", next));
@@ -112,25 +113,27 @@ fn page(call: &Call, mut items: Vec<(SystemTime, Value)>, ascending: bool) -> An
 }
 
 /// The sandbox of a request. If E2B has it paused, it runs until it pauses again.
-pub(crate) async fn resume_for_traffic(call: &Call) -> Result<Sandbox, Refusal> {
+pub(crate) async fn resume_for_traffic(call: &Call) -> Result<Guest, Refusal> {
     Ok(awake(call, |_| true).await?.expect("it is always wanted"))
 }
 
-async fn awake(call: &Call, is_wanted: fn(&E2bState) -> bool) -> Result<Option<Sandbox>> {
+async fn awake(call: &Call, is_wanted: fn(&E2bState) -> bool) -> Result<Option<Guest>> {
     let sandbox = call.sandbox().await?;
     let info = sandbox.inspect().await?;
-    match E2bState::of(&info).filter(|terms| terms.is_paused(&info)) {
+    let terms = E2bState::of(&info);
+    let home = terms.as_ref().and_then(|terms| terms.home.clone());
+    match terms.filter(|terms| terms.is_paused(&info)) {
         Some(terms) if is_wanted(&terms) => terms.wake_for_traffic(&sandbox).await?,
         Some(_) => return Ok(None),
         None => {}
     }
-    Ok(Some(sandbox))
+    Ok(Some(Guest { sandbox, home }))
 }
 
 /// The sandbox for an envd call. The SDKs match these error messages to detect that it is not running.
-pub(crate) async fn guest(call: &Call) -> Result<Sandbox, Refusal> {
+pub(crate) async fn guest(call: &Call) -> Result<Guest, Refusal> {
     let why = match awake(call, |terms| terms.auto_resume).await {
-        Ok(Some(sandbox)) => return Ok(sandbox),
+        Ok(Some(guest)) => return Ok(guest),
         Ok(None) => "The sandbox was not found running: it is paused, so connect to it first",
         Err(error) if error.kind() == ErrorKind::NotFound => "The sandbox was not found",
         Err(error) => return Err(error.into()),

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use space_sandbox::{Policy, Result, Rule, SandboxInfo};
 
-use super::{refuse_rest, sandboxes::done};
+use super::{refuse_rest, sandboxes::done, terms::E2bState, unsupported};
 use crate::call::{Answer, Call};
 
 /// Has the lists as they were given, if they fit.
@@ -25,6 +25,7 @@ pub(super) struct Network {
     rules: BTreeMap<String, Vec<HostRule>>,
     #[serde(rename = "allow_internet_access")]
     internet: Option<bool>,
+    pub(super) allow_public_traffic: bool,
     #[serde(flatten)]
     rest: Map<String, Value>,
 }
@@ -93,8 +94,7 @@ impl Network {
             }
         }
         policy.check()?;
-        let lists =
-            json!({ "allowOut": allow_out, "denyOut": deny_out, "allowPublicTraffic": false });
+        let lists = json!({ "allowOut": allow_out, "denyOut": deny_out });
         let label = json!({ "network": lists, "allowInternetAccess": internet }).to_string();
         let label = if label.len() > MAX_LABEL { "{}".into() } else { label };
         Ok(Access { is_open: policy == open(), policy, secrets, label })
@@ -108,13 +108,21 @@ pub(super) fn describe(info: &SandboxInfo, described: &mut Value) {
     {
         described[name] = kept[name].clone();
     }
+    let is_public = E2bState::of(info).is_some_and(|terms| terms.public);
+    if let Some(network) = described.get_mut("network").and_then(Value::as_object_mut) {
+        network.insert("allowPublicTraffic".into(), is_public.into());
+    }
 }
 
 pub(super) async fn update(call: Call) -> Answer {
     let sandbox = call.sandbox().await?;
-    let access = call.json::<Network>().await?.access(None)?;
+    let network = call.json::<Network>().await?;
+    if network.allow_public_traffic {
+        return Err(unsupported("a later change of allowPublicTraffic").into());
+    }
+    let access = network.access(None)?;
     for (name, value) in access.secrets {
-        sandbox.secret(name).set(value).await?;
+        sandbox.secret(name).store(value).await?;
     }
     sandbox.set_policy(access.policy).await?;
     sandbox.update().label(LABEL, access.label).await?;

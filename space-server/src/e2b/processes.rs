@@ -116,16 +116,15 @@ fn follow(call: &Call, mut child: Child, pid: u32, is_terminal: bool) -> Answer 
 }
 
 async fn start(call: Call) -> Answer {
-    let sandbox = guest(&call).await?;
+    let guest = guest(&call).await?;
     let request = rpc::message::<Request>(&call).await?;
     let Request { process: Process { cmd, args, envs, cwd, .. }, pty, stdin, .. } = request;
-    let mut command = sandbox.command(cmd);
+    let mut command = guest.command(&cmd, rpc::user(&call));
     // Only a detached process keeps its input open without its first handle.
     command.args(args).envs(envs).detached(stdin || pty.is_some());
     stdin.then(|| command.stdin(Stdio::piped()));
-    (!cwd.is_empty()).then(|| command.current_dir(super::files::relative(&cwd)));
+    (!cwd.is_empty()).then(|| command.current_dir(guest.path(&cwd)));
     pty.as_ref().map(|Terminal { size }| command.terminal(size.rows, size.cols));
-    rpc::user(&call).map(|user| command.user(user));
     rpc::timeout(&call).map(|timeout| command.timeout(timeout));
     let child = command.spawn().await.map_err(|error| match error.kind() {
         ErrorKind::NotFound => invalid(error.message()),
@@ -145,14 +144,14 @@ async fn find(sandbox: &Sandbox, pid: u32, may_have_ended: bool) -> Result<(Chil
 }
 
 async fn running(call: &Call) -> Result<(Child, Request), Refusal> {
-    let sandbox = guest(call).await?;
+    let sandbox = guest(call).await?.sandbox;
     let request = call.json::<Request>().await?;
     Ok((find(&sandbox, request.process.pid, false).await?.0, request))
 }
 
 /// One that runs gives its output from now on, as in E2B. One that has ended gives all that is kept.
 async fn connect(call: Call) -> Answer {
-    let sandbox = guest(&call).await?;
+    let sandbox = guest(&call).await?.sandbox;
     let request = rpc::message::<Request>(&call).await?;
     let (mut child, info) = find(&sandbox, request.process.pid, true).await?;
     if info.status.is_none() {
@@ -163,7 +162,7 @@ async fn connect(call: Call) -> Answer {
 }
 
 async fn list(call: Call) -> Answer {
-    let mut processes = guest(&call).await?.processes().await?;
+    let mut processes = guest(&call).await?.sandbox.processes().await?;
     processes.retain(|process| process.status.is_none() && !interpreter::is(process));
     let describe = |process: &ProcessInfo| {
         let mut words = process.command.iter().map(|word| word.to_string_lossy());
@@ -184,7 +183,7 @@ async fn stream_input(call: Call) -> Answer {
         start: Option<Request>,
         data: Option<Request>,
     }
-    let sandbox = guest(&call).await?;
+    let sandbox = guest(&call).await?.sandbox;
     let mut events = rpc::messages(&call);
     let mut child = None;
     while let Some(Event { start, data }) = events.try_next().await? {

@@ -7,14 +7,17 @@ use serde_json::{Map, Value};
 use space_core::{Name, random};
 use space_sandbox::{BuildTemplate, Digest, Result, serve::Served};
 
-use super::{network, refuse_rest, templates::untagged, unsupported};
-use crate::call::invalid;
+use super::{network, refuse_rest, unsupported};
+use crate::{
+    call::invalid,
+    shell::{in_bash, quote},
+};
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Recipe {
     from_image: Option<String>,
-    from_template: Option<String>,
+    pub(super) from_template: Option<String>,
     force: bool,
     steps: Vec<Step>,
     start_cmd: Option<String>,
@@ -42,7 +45,7 @@ impl Recipe {
     ) -> Result<BuildTemplate> {
         refuse_rest(&self.rest)?;
         let source = match (self.from_template, self.from_image) {
-            (Some(template), _) => untagged(&template).parse::<Name>()?.to_string(),
+            (Some(template), _) => template.parse::<Name>()?.to_string(),
             (None, Some(image)) if image.contains([':', '/']) => image,
             (None, Some(image)) => format!("docker://{image}"),
             (None, None) => return Err(invalid("a build needs an image or a template")),
@@ -106,10 +109,6 @@ fn as_id(user: &str) -> &str {
     if user == "root" { "0" } else { user }
 }
 
-fn quote(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
-}
-
 /// One word, in which the shell replaces `$NAME` and `${NAME}`, and does nothing else.
 fn with_variables(text: &str) -> String {
     // No path has a NUL.
@@ -121,11 +120,6 @@ fn with_variables(text: &str) -> String {
         if n % 2 == 0 || text.contains('\0') { quote(part) } else { format!("\"${{{part}}}\"") }
     };
     marked.split('\0').enumerate().map(part).collect()
-}
-
-/// E2B runs each line in Bash, which a small image lacks.
-fn in_bash(line: &str) -> String {
-    format!("set -- {}; exec \"$(command -v bash || echo sh)\" -c \"$1\"", quote(line))
 }
 
 #[cfg(test)]

@@ -4,10 +4,10 @@ use std::{io, time::Duration};
 
 use axum::response::Response;
 use base64::prelude::*;
-use futures::{Stream, StreamExt, stream};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use space_sandbox::{Error, ErrorKind as Kind, Result};
+use space_sandbox::{Error, ErrorKind as Kind, Result, Sandboxes};
 use tokio::time::Instant;
 use tokio_util::codec::LengthDelimitedCodec;
 
@@ -36,6 +36,9 @@ pub(super) fn with_keepalive(
     messages: impl Stream<Item = Result<Value>> + Send + 'static,
 ) -> Response {
     let deadline = timeout(call).and_then(|timeout| Instant::now().checked_add(timeout));
+    let sandboxes = call.runtime().sandboxes();
+    let id = call.part("sandbox").to_owned();
+    let messages = messages.or_else(move |error| explain(error, sandboxes.clone(), id.clone()));
     stream(stream::unfold(
         (messages.boxed(), keepalive),
         move |(mut messages, keepalive)| async move {
@@ -48,6 +51,17 @@ pub(super) fn with_keepalive(
             Some((message, (messages, keepalive)))
         },
     ))
+}
+
+/// The SDKs know by these words that a stream has ended with its sandbox.
+async fn explain(error: Error, sandboxes: Sandboxes, id: String) -> Result<Value> {
+    if error.kind() == Kind::Interrupted
+        && sandboxes.get(id).await.is_err_and(|it| it.kind() == Kind::NotFound)
+    {
+        let gone = "The sandbox was not found: the sandbox was killed or reached its end of life";
+        return Err(Error::new(Kind::Unavailable, gone));
+    }
+    Err(error)
 }
 
 pub(super) fn timed_out() -> Error {

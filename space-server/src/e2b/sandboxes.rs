@@ -14,7 +14,7 @@ use space_sandbox::{
 };
 
 use super::{
-    ENVD_VERSION, date,
+    ENVD_VERSION, account, date,
     network::{self, Network},
     page, refuse_rest, rest, snapshots,
     terms::{E2bState, LABEL, TIMEOUT},
@@ -121,7 +121,9 @@ fn describe(info: &SandboxInfo) -> Value {
 /// With the tokens for its daemon and its ports.
 async fn describe_with_tokens(call: &Call, sandbox: &Sandbox) -> Result<Value> {
     let mut described = describe(&sandbox.inspect().await?);
-    described["envdAccessToken"] = call.served.token(sandbox.id(), Scope::Guest).await?.into();
+    let token = call.served.token(sandbox.id(), Scope::Guest).await?;
+    call.server.state.guest_tokens.add(call.served.namespace(), &sandbox.id().to_string(), &token);
+    described["envdAccessToken"] = token.into();
     described["trafficAccessToken"] = call.served.token(sandbox.id(), Scope::Ports).await?.into();
     Ok(described)
 }
@@ -133,12 +135,20 @@ async fn create(call: Call) -> Answer {
         return Err(unsupported("a pause without memory at the timeout").into());
     } else if let Some(key) = request.metadata.keys().find(|key| key.starts_with(LABEL)) {
         return Err(invalid(format!("the metadata key {key} is reserved")).into());
+    } else if request.network.allow_public_traffic && call.server.public_ports.is_none() {
+        let refused =
+            Error::new(ErrorKind::PermissionDenied, "this server permits no public traffic");
+        return Err(refused
+            .with_remedy("its operator can give `space serve --allow-public-ports`")
+            .into());
     }
     let terms = E2bState {
         timeout: request.timeout.unwrap_or(TIMEOUT),
         auto_pause: request.auto_pause,
         auto_resume: request.auto_resume["enabled"] == true,
         paused: false,
+        home: None,
+        public: request.network.allow_public_traffic,
         template: request.template,
     };
     let runtime = call.runtime();
@@ -148,7 +158,7 @@ async fn create(call: Call) -> Answer {
     let create = create.durable(true).lifetime(lifetime).suspend_in(suspension);
     let create = create.label(LABEL, terms.text()).label(network::LABEL, access.label);
     let create =
-        access.secrets.into_iter().fold(create, |it, (name, value)| it.secret(name, value));
+        access.secrets.iter().fold(create, |it, (name, value)| it.secret(name, value.clone()));
     let create = request.metadata.into_iter().fold(create, |it, (key, value)| it.label(key, value));
     let create = request.env_vars.into_iter().fold(create, |it, (name, value)| it.env(name, value));
     let create = request.cpu_count.into_iter().fold(create, CreateSandbox::cpus);
@@ -158,7 +168,18 @@ async fn create(call: Call) -> Answer {
         call.header("idempotency-key").into_iter().fold(create, CreateSandbox::idempotency_key);
     // An agent that names no rules gets those of its ceiling, with their secrets.
     let is_left = access.is_open && runtime.agent_name().is_some() && has_rules(&runtime).await?;
-    let sandbox = if is_left { create } else { create.policy(access.policy) }.await?;
+    let created = if is_left { create } else { create.policy(access.policy) }.await;
+    let sandbox = created.map_err(|error| match error.kind() {
+        // Harbor knows by these words that it is to wait.
+        ErrorKind::QuotaExceeded => {
+            error.during("the maximum number of concurrent sandboxes is reached")
+        }
+        _ => error,
+    })?;
+    for (name, value) in access.secrets {
+        sandbox.secret(name).store(value).await?;
+    }
+    account::choose(&sandbox).await?;
     Ok(json(StatusCode::CREATED, describe_with_tokens(&call, &sandbox).await?))
 }
 
@@ -190,8 +211,13 @@ async fn list(call: Call) -> Answer {
     page(&call, matching.collect(), call.query("order").is_some_and(|order| order == "asc"))
 }
 
+/// The first 2.x SDKs take the tokens from this reply when they connect. A viewer gets none.
 async fn inspect(call: Call) -> Answer {
-    ok(describe(&call.sandbox().await?.inspect().await?))
+    let sandbox = call.sandbox().await?;
+    match call.served.require(Role::Agent) {
+        Ok(()) => ok(describe_with_tokens(&call, &sandbox).await?),
+        Err(_) => ok(describe(&sandbox.inspect().await?)),
+    }
 }
 
 pub(super) fn done() -> Answer {

@@ -7,7 +7,7 @@ use space_sandbox::{
     Checkpoint, CheckpointId, Error, ErrorKind, Reason, Result, Role, Runtime, TakeCheckpoint,
 };
 
-use super::{page, rest, sandboxes::done, templates};
+use super::{page, rest, sandboxes::done, tags};
 use crate::{
     call::{Answer, Call},
     refusal::json,
@@ -32,20 +32,30 @@ async fn all(runtime: &Runtime) -> Result<Vec<Checkpoint>> {
     Ok(all)
 }
 
+/// A snapshot has no other tag.
+fn untagged(name: &str) -> &str {
+    name.strip_suffix(":default").unwrap_or(name)
+}
+
 /// The template that has this name, or else the id of the latest snapshot that has it.
 pub(super) async fn source(runtime: &Runtime, name: &str) -> Result<String> {
-    let name = templates::untagged(name);
+    let name = untagged(name);
     if let Ok(id) = name.parse() {
         return runtime.checkpoints().get(id).await.map(|_| name.into());
     }
-    match runtime.templates().get(name).await {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) => {}
-        template => return template.map(|_| name.into()),
-    }
+    let missing = match tags::find(runtime, name).await {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) => {
+            error
+        }
+        tagged => return tagged.map(|it| it.template.name().into()),
+    };
     let snapshot = all(runtime).await?.into_iter().rfind(|it| it.label() == Some(name));
     snapshot.map(|it| it.id().to_string()).ok_or_else(|| {
-        Error::new(ErrorKind::NotFound, format!("there is no template or snapshot {name:?}"))
-            .with_remedy("build it with `space template build`, or with the SDK's `Template`")
+        Error::new(
+            ErrorKind::NotFound,
+            format!("{}, and no snapshot has that name", missing.message()),
+        )
+        .with_remedy("build it with `space template build`, or with the SDK's `Template`")
     })
 }
 
@@ -68,13 +78,22 @@ async fn list(call: Call) -> Answer {
     let name = call.query("name");
     let matching = all(&call.runtime()).await?.into_iter().filter(|it| {
         sandbox.as_ref().is_none_or(|id| *id == it.sandbox().to_string())
-            && name.as_deref().is_none_or(|name| it.label() == Some(templates::untagged(name)))
+            && name.as_deref().is_none_or(|name| it.label() == Some(untagged(name)))
     });
     page(&call, matching.map(|it| (it.created(), describe(&it))).collect(), false)
 }
 
 async fn remove(call: Call) -> Answer {
     let runtime = call.runtime();
+    match tags::of(&runtime, call.part("template")).await {
+        Err(error) if error.kind() == ErrorKind::NotFound => {}
+        tags => {
+            for tagged in tags? {
+                runtime.templates().remove(tagged.template.name()).await?;
+            }
+            return done();
+        }
+    }
     let source = source(&runtime, call.part("template")).await?;
     match source.parse::<CheckpointId>() {
         Ok(id) => runtime.checkpoints().remove(id).await?,

@@ -12,11 +12,11 @@ use axum::{extract::OriginalUri, http::StatusCode};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use space_core::{Name, lock, random};
-use space_sandbox::{Digest, Error, ErrorKind, Result, Role, Size};
+use space_sandbox::{Error, ErrorKind, Result, Role, Size};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt};
 
-use super::{date, recipe::Recipe, refuse_rest, rest, sandboxes::done, unsupported};
+use super::{date, recipe::Recipe, refuse_rest, rest, sandboxes::done, tags};
 use crate::{
     call::{Answer, Call, invalid, ok},
     listen::Secure,
@@ -35,6 +35,7 @@ pub(super) fn routes() -> Vec<Route> {
     let builds = Builds::default();
     vec![
         rest("POST", "/v3/templates", Role::Operator, with_state(&builds, request)),
+        rest("POST", "/v2/templates", Role::Operator, with_state(&builds, request)),
         rest(
             "GET",
             "/templates/{template}/files/{hash}",
@@ -54,7 +55,6 @@ pub(super) fn routes() -> Vec<Route> {
             with_state(&builds, status),
         )
         .helping_to_drain(),
-        rest("GET", "/templates/aliases/{template}", Role::Viewer, exists),
         // The SDKs send no key with an upload. The id of the build is the secret.
         Route::new("PUT", "/uploads/{build}/{hash}", Need::Nothing, with_state(&builds, upload))
             .with_error_format(ErrorFormat::E2b),
@@ -83,7 +83,9 @@ struct Progress {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Request {
+    #[serde(alias = "alias")]
     name: String,
+    tags: Vec<String>,
     cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
     memory: Option<u32>,
@@ -91,13 +93,11 @@ struct Request {
     rest: Map<String, Value>,
 }
 
-/// E2B's name for the latest build is the only tag that there is.
-pub(super) fn untagged(name: &str) -> &str {
-    name.strip_suffix(":default").unwrap_or(name)
-}
-
 fn unknown() -> Error {
-    Error::new(ErrorKind::NotFound, "there is no such build, or the server was restarted")
+    Error::new(
+        ErrorKind::NotFound,
+        "the build was not found: there is none, or the server was restarted",
+    )
 }
 
 impl Build {
@@ -150,11 +150,15 @@ fn find(call: &Call, builds: &Builds) -> Result<Arc<Build>> {
 async fn request(call: Call, builds: Builds) -> Answer {
     let mut request: Request = call.json().await?;
     refuse_rest(&request.rest)?;
-    request.name = match untagged(&request.name) {
-        name if name.contains(':') => return Err(unsupported("a tag").into()),
-        name => name.parse::<Name>()?.to_string(),
-    };
-    let id = Digest::from_bytes(random()).hex();
+    if let Some((name, tag)) = request.name.split_once(':') {
+        request.tags.insert(0, tag.into());
+        request.name = name.into();
+    } else if request.tags.is_empty() {
+        request.tags.push(tags::DEFAULT.into());
+    }
+    request.name.parse::<Name>().and(tags::check(&request.tags))?;
+    let id = tags::uuid(&random::<16>());
+    let tags = request.tags.clone();
     let name = request.name.clone();
     let mut builds = lock(&builds.0);
     builds.retain(|_, build| {
@@ -170,7 +174,8 @@ async fn request(call: Call, builds: Builds) -> Answer {
         own.filter_map(|it| Some((&it.request.name, lock(&it.progress).files.clone()?))),
     );
     if open.len() >= MAX_BUILDS {
-        let message = format!("a namespace has at most {MAX_BUILDS} builds under way");
+        let message =
+            format!("the maximum number of concurrent builds in a namespace is {MAX_BUILDS}");
         return Err(Error::new(ErrorKind::QuotaExceeded, message).into());
     }
     // An upload names its template and not its build, so builds of one name share their files.
@@ -185,7 +190,7 @@ async fn request(call: Call, builds: Builds) -> Answer {
         Progress { status: "waiting", since, files, uploaded: 0, log, failure: None }.into();
     builds.insert(id.clone(), Build { owner: call.served.clone(), request, progress }.into());
     let reply = json!({
-        "templateID": name, "buildID": id, "public": false, "names": [name], "aliases": [name], "tags": [],
+        "templateID": name, "buildID": id, "public": false, "names": [name], "aliases": [name], "tags": tags,
     });
     Ok(json(StatusCode::ACCEPTED, reply))
 }
@@ -241,19 +246,31 @@ async fn upload(call: Call, builds: Builds) -> Answer {
 
 async fn start(call: Call, builds: Builds) -> Answer {
     let build = find(&call, &builds)?;
-    let recipe = call.json::<Recipe>().await?;
+    let mut recipe = call.json::<Recipe>().await?;
+    let runtime = call.runtime();
+    if let Some(base) = &mut recipe.from_template {
+        let found = tags::find(&runtime, base).await.inspect_err(|error| build.end(Some(error)))?;
+        *base = found.template.name().into();
+    }
     if !build.is_waiting() {
         return Err(Error::new(ErrorKind::Conflict, "the build has been started already").into());
     }
-    let Request { name, cpu_count, memory, .. } = &build.request;
-    let template = recipe.plan(&call.served, name, |hash| build.file(hash));
+    let Request { name, tags, cpu_count, memory, .. } = &build.request;
+    let stored = tags::stored_name(name, &tags[0]);
+    let template = recipe.plan(&call.served, &stored, |hash| build.file(hash));
     let template = template.inspect_err(|error| build.end(Some(error)))?;
+    let template = tags::labelled(template, name, &tags[0], call.part("build"));
     let template = cpu_count.iter().fold(template, |it, cpus| it.cpus(*cpus));
     let template = memory.iter().fold(template, |it, mib| it.memory(Size::mib((*mib).into())));
     let listener = build.clone();
     let template = template.on_output(move |data| listener.note(&String::from_utf8_lossy(data)));
     lock(&build.progress).status = "building";
-    call.server.state.work.spawn(async move { build.end(template.await.err().as_ref()) });
+    call.server.state.work.spawn(async move {
+        let whole = async {
+            tags::Tagged::from(template.await?).copy_to(&runtime, &build.request.tags).await
+        };
+        build.end(whole.await.err().as_ref())
+    });
     Ok(json(StatusCode::ACCEPTED, json!({})))
 }
 
@@ -270,9 +287,4 @@ async fn status(call: Call, builds: Builds) -> Answer {
     });
     progress.failure.iter().for_each(|message| reply["reason"] = json!({ "message": message }));
     ok(reply)
-}
-
-async fn exists(call: Call) -> Answer {
-    let template = call.runtime().templates().get(untagged(call.part("template"))).await?;
-    ok(json!({ "templateID": template.name(), "public": false }))
 }

@@ -18,6 +18,12 @@ pub(super) struct E2bState {
     pub(super) auto_resume: bool,
     /// Whether a client paused it. A sandbox suspended by a server shutdown still counts as running.
     pub(super) paused: bool,
+    /// Its working directory, if commands run as E2B's default account.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) home: Option<String>,
+    /// Whether its ports need no token, on a server that permits that.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(super) public: bool,
 }
 
 impl E2bState {

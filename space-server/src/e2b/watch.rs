@@ -2,21 +2,22 @@
 
 use std::{
     collections::HashMap,
+    path::PathBuf,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
-use futures::{FutureExt, StreamExt, TryStreamExt, stream, stream::BoxStream};
+use futures::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use space_core::{lock, random};
-use space_sandbox::{Change, ChangeKind, Digest, Error, ErrorKind, FileKind, Result};
-use tokio::sync::mpsc::{self, error::TryRecvError};
-use tokio_util::task::AbortOnDropHandle;
+use space_sandbox::{
+    Change, ChangeCause, ChangeKind, Digest, Error, ErrorKind, FileKind, Result, State, Watcher,
+};
 
 use super::{
     files::{Request, Tree},
-    rpc,
+    guest, rpc,
 };
 use crate::{
     call::{Answer, Call, invalid, ok},
@@ -25,8 +26,6 @@ use crate::{
 };
 
 const MAX_WATCHERS: usize = 128;
-/// Past this the guest keeps the events, until it too has to drop some.
-const MAX_EVENTS: usize = 4096;
 /// A watcher that nobody has polled for this long goes when another is made.
 const WATCHER_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 
@@ -54,73 +53,81 @@ pub(super) fn routes() -> Vec<Route> {
 
 /// By sandbox and id.
 #[derive(Clone, Default)]
-struct Watchers(Arc<Mutex<HashMap<(String, String), Watcher>>>);
+struct Watchers(Arc<Mutex<HashMap<(String, String), Polled>>>);
 
-struct Watcher {
-    events: mpsc::Receiver<Result<Value>>,
-    end: Option<Error>,
+#[derive(Clone)]
+struct Polled {
+    /// The guest keeps the changes until they are asked for.
+    watcher: Arc<tokio::sync::Mutex<Watcher>>,
+    directory: Directory,
     polled: Instant,
-    _task: AbortOnDropHandle<()>,
 }
 
-async fn watch(tree: Tree, request: Request) -> Result<BoxStream<'static, Result<Value>>> {
+#[derive(Clone)]
+struct Directory {
+    tree: Tree,
+    root: PathBuf,
+    includes_entries: bool,
+}
+
+impl Directory {
+    /// Those that E2B's daemon gives for a change.
+    async fn events(self, Change { kind, cause, path, .. }: Change) -> Result<Vec<Value>> {
+        let metadata = async || self.tree.files.symlink_metadata(&path).await;
+        let kinds: &[_] = match (kind, cause) {
+            (ChangeKind::Created, Some(ChangeCause::Write)) => &["CREATE", "CHMOD", "WRITE"],
+            (ChangeKind::Created, Some(ChangeCause::Overwrite)) => &["WRITE"],
+            // It may have arrived whole, with no other change.
+            (ChangeKind::Created, None)
+                if metadata().await.is_ok_and(|it| it.kind == FileKind::File) =>
+            {
+                &["CREATE", "WRITE"]
+            }
+            (ChangeKind::Created, _) => &["CREATE"],
+            (ChangeKind::Modified, Some(ChangeCause::Metadata)) => &["CHMOD"],
+            (ChangeKind::Modified, _) => &["WRITE"],
+            (ChangeKind::Removed, Some(ChangeCause::Move)) => &["RENAME"],
+            (ChangeKind::Removed, _) => &["REMOVE"],
+            _ => {
+                return Err(Error::new(
+                    ErrorKind::Lagged,
+                    "changes came too fast, and some were lost",
+                ));
+            }
+        };
+        let entry = match self.includes_entries && kind != ChangeKind::Removed {
+            true => self.tree.entry(path.clone()).await.unwrap_or_default(),
+            false => None,
+        };
+        let name = path.strip_prefix(&self.root).unwrap_or(&path).to_string_lossy();
+        let event =
+            |kind| json!({ "name": name, "type": format!("EVENT_TYPE_{kind}"), "entry": entry });
+        Ok(kinds.iter().map(event).collect())
+    }
+}
+
+async fn watch(tree: Tree, request: Request) -> Result<(Watcher, Directory)> {
     let root = tree.locate(&request.path).await?;
-    if tree.0.metadata(&root).await?.kind != FileKind::Directory {
+    if tree.files.metadata(&root).await?.kind != FileKind::Directory {
         return Err(invalid(format!("{} is not a directory", root.display())));
     }
-    let watch = tree.0.watch(&root);
-    let changes = if request.recursive { watch.recursive() } else { watch }.await?;
-    let events = changes.and_then(move |Change { kind, path, .. }| {
-        let files = tree.0.clone();
-        let name = path.strip_prefix(&root).unwrap_or(&path).to_owned();
-        async move {
-            let is_file = async || {
-                files.symlink_metadata(path).await.is_ok_and(|it| it.kind == FileKind::File)
-            };
-            let kinds: &[_] = match kind {
-                // A file that is written in one step arrives whole, and has no other event.
-                ChangeKind::Created if is_file().await => &["CREATE", "WRITE"],
-                ChangeKind::Created => &["CREATE"],
-                ChangeKind::Modified => &["WRITE"],
-                ChangeKind::Removed => &["REMOVE"],
-                _ => {
-                    return Err(Error::new(
-                        ErrorKind::Lagged,
-                        "changes came too fast, and some were lost",
-                    ));
-                }
-            };
-            let event = move |kind| {
-                Ok(json!({ "name": name.to_string_lossy(), "type": format!("EVENT_TYPE_{kind}") }))
-            };
-            Ok(stream::iter(kinds.iter().copied().map(event).collect::<Vec<_>>()))
-        }
-    });
-    Ok(events.try_flatten().boxed())
+    let watch = tree.files.watch(&root);
+    let watcher = if request.recursive { watch.recursive() } else { watch }.await?;
+    Ok((watcher, Directory { tree, root, includes_entries: request.include_entry }))
 }
 
 async fn follow(call: Call) -> Answer {
-    let events = watch(Tree::of(&call).await?, rpc::message(&call).await?).await?;
-    let events = events.map_ok(|event| json!({ "filesystem": event }));
+    let (changes, directory) = watch(Tree::of(&call).await?, rpc::message(&call).await?).await?;
+    let events = changes.and_then(move |change| directory.clone().events(change));
+    let events =
+        events.map_ok(|it| stream::iter(it).map(|event| Ok(json!({ "filesystem": event }))));
     let start = stream::iter([Ok(json!({ "start": {} }))]);
-    Ok(rpc::with_keepalive(&call, json!({ "keepalive": {} }), start.chain(events)))
+    Ok(rpc::with_keepalive(&call, json!({ "keepalive": {} }), start.chain(events.try_flatten())))
 }
 
 async fn create(call: Call, watchers: Watchers) -> Answer {
-    let changes = watch(Tree::of(&call).await?, call.json().await?).await?;
-    let (sender, events) = mpsc::channel(MAX_EVENTS);
-    let served = call.served.clone();
-    let changes = changes.take_until(async move { served.lapsed().await });
-    let pump = changes.for_each(move |event| {
-        let sender = sender.clone();
-        async move { sender.send(event).map(drop).await }
-    });
-    let watcher = Watcher {
-        events,
-        end: None,
-        polled: Instant::now(),
-        _task: AbortOnDropHandle::new(tokio::spawn(pump)),
-    };
+    let (watcher, directory) = watch(Tree::of(&call).await?, call.json().await?).await?;
+    let watcher = Polled { watcher: Arc::new(watcher.into()), directory, polled: Instant::now() };
     let sandbox = call.part("sandbox");
     let id = Digest::from_bytes(random()).hex();
     let mut watchers = lock(&watchers.0);
@@ -148,21 +155,20 @@ fn unknown() -> Error {
 
 async fn poll(call: Call, watchers: Watchers) -> Answer {
     let key = key(&call).await?;
+    let Polled { watcher, directory, .. } = {
+        let mut watchers = lock(&watchers.0);
+        let watcher = watchers.get_mut(&key).ok_or_else(unknown)?;
+        watcher.polled = Instant::now();
+        watcher.clone()
+    };
+    // A guest that is paused for being idle cannot answer, and a poll is no reason to wake it.
+    let changes = match guest(&call).await?.sandbox.state().await? {
+        State::Paused => Some(Vec::new()),
+        _ => watcher.lock().await.pending().await?,
+    };
     let mut events = Vec::new();
-    let mut watchers = lock(&watchers.0);
-    let watcher = watchers.get_mut(&key).ok_or_else(unknown)?;
-    watcher.polled = Instant::now();
-    // Report the end of the watch only after all earlier events have been delivered.
-    while watcher.end.is_none() {
-        match watcher.events.try_recv() {
-            Ok(Ok(event)) => events.push(event),
-            Ok(Err(error)) => watcher.end = Some(error),
-            Err(TryRecvError::Empty) => break,
-            Err(_) => watcher.end = Some(Error::new(ErrorKind::NotFound, "the watch has ended")),
-        }
-    }
-    if let Some(error) = watcher.end.clone().filter(|_| events.is_empty()) {
-        return Err(error.into());
+    for change in changes.ok_or_else(|| Error::new(ErrorKind::NotFound, "the watch has ended"))? {
+        events.extend(directory.clone().events(change).await?);
     }
     ok(json!({ "events": events }))
 }

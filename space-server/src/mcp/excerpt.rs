@@ -35,6 +35,11 @@ impl Excerpt {
     }
 }
 
+pub(super) fn lines(lines: impl IntoIterator<Item = String>) -> String {
+    let text = Vec::from_iter(lines).join("\n");
+    if text.is_empty() { "(none)".into() } else { Excerpt::of(text) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

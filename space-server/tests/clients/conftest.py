@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import ssl
 import subprocess
 import threading
@@ -27,11 +28,17 @@ class Server:
     def command(self, *words):
         return [SPACE, "--home", str(self.home), "--backend", BACKEND, *words]
 
-    def start(self):
-        serve = self.command("serve", "--listen", self.url.removeprefix("http://"))
+    def start(self, *options):
+        serve = self.command("serve", "--listen", self.url.removeprefix("http://"), *options)
         self.process = subprocess.Popen(serve, stdout=subprocess.PIPE, text=True)
         self.url = self.process.stdout.readline().strip()
         assert self.url.startswith("http://127.0.0.1:")
+
+    def restart(self, *options):
+        """Its sandboxes run on meanwhile."""
+        self.process.send_signal(signal.SIGHUP)
+        assert self.process.wait() == 0
+        self.start(*options)
 
     def space(self, line, *words, **variables):
         command = self.command(*line.split(), *words)

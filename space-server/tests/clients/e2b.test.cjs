@@ -121,10 +121,16 @@ test("code contexts", async () => {
   assert.deepEqual((await sandbox.listCodeContexts()).map((it) => it.id), ["python"]);
 });
 
+test("metrics and signed URLs", async () => {
+  assert.equal((await sandbox.getMetrics())[0].cpuCount, 1);
+  await sandbox.files.write("/tmp/signed", "content");
+  assert.equal(await (await fetch(await sandbox.downloadUrl("/tmp/signed"))).text(), "content");
+});
+
 test("refusals", async () => {
   await assert.rejects(Sandbox.create({ apiKey: `e2b_${"0".repeat(40)}` }), e2b.AuthenticationError);
   await assert.rejects(Sandbox.create("missing"), failure(e2b.SandboxError, "space template build"));
-  await assert.rejects(sandbox.getMetrics(), /is not supported/);
+  await assert.rejects(Sandbox.create({ volumeMounts: { "/data": "volume" } }), /is not supported/);
 });
 
 test("a template is built from an image", async () => {

@@ -5,6 +5,7 @@ import io
 import os
 
 import e2b
+import httpx
 import pytest
 from conftest import until
 from e2b_code_interpreter import Sandbox
@@ -76,7 +77,7 @@ def test_files(sandbox):
     )
     assert (files.make_dir("/tmp/f/d/e"), files.make_dir("/tmp/f/d/e")) == (True, False)
     assert (files.get_info("/bin").symlink_target, files.get_info("/tmp").type) == (
-        "usr/bin",
+        "/usr/bin",
         e2b.FileType.DIR,
     )
     files.write("/tmp/theirs", "x", user="nobody")
@@ -110,8 +111,57 @@ def test_watching(sandbox):
     until(lambda: has("write"))
     sandbox.files.remove("/tmp/w/deep/file")
     until(lambda: has("remove"))
-    assert seen == [("deep/file", kind) for kind in ["create", "write", "remove"]]
+    assert seen == [("deep/file", kind) for kind in ["create", "chmod", "write", "remove"]]
     watcher.stop()
+
+
+def test_a_poll_has_all_that_happened_before_it(sandbox):
+    sandbox.files.write("/tmp/polled/old", "x")
+    watcher = sandbox.files.watch_dir("/tmp/polled", include_entry=True)
+    sandbox.commands.run("chmod 600 old; mv old new", cwd="/tmp/polled")
+    events = watcher.get_new_events()
+    kinds = [(event.name, event.type.value) for event in events]
+    assert kinds == [("old", "chmod"), ("old", "rename"), ("new", "create")]
+    assert events[-1].entry.permissions == "-rw-------"
+    watcher.stop()
+
+
+def test_a_file_has_metadata_until_it_is_replaced(sandbox):
+    files = sandbox.files
+    assert files.write("/tmp/m/a", "x", metadata={"author": "me"}).metadata == {"author": "me"}
+    assert files.rename("/tmp/m/a", "/tmp/m/b").metadata == {"author": "me"}
+    assert [entry.metadata for entry in files.list("/tmp/m")] == [{"author": "me"}]
+    with pytest.raises(e2b.InvalidArgumentException, match="4096 bytes"):
+        files.write("/tmp/m/b", "lost", metadata={"long": "x" * 5000})
+    assert files.read("/tmp/m/b") == "x"
+    files.write("/tmp/m/b", "y")
+    assert not files.get_info("/tmp/m/b").metadata
+
+
+def test_a_signed_url_is_for_one_file_one_operation_and_one_time(sandbox):
+    upload = sandbox.upload_url("/tmp/signed", use_signature_expiration=3600)
+    assert httpx.post(upload, files={"file": b"content"}).status_code == 200
+    download = sandbox.download_url("/tmp/signed")
+    assert httpx.get(download).text == "content"
+    for refused in [
+        httpx.get(upload),
+        httpx.post(download, files={"file": b"other"}),
+        httpx.get(
+            download.replace("%2Ftmp%2Fsigned", "%2Fetc%2Fpasswd").replace("/tmp/signed", "/etc/passwd")
+        ),
+        httpx.get(download + "&username=root"),
+        httpx.get(sandbox.download_url("/tmp/signed", use_signature_expiration=-10)),
+    ]:
+        assert refused.status_code == 401, refused.request
+
+
+def test_metrics_and_logs(sandbox, server):
+    (metric,) = sandbox.get_metrics()
+    assert (metric.cpu_count, metric.mem_total) == (1, 256 << 20) and 0 < metric.mem_used <= metric.mem_total
+    sandbox.commands.run("curl -s https://a.example.test/logged")
+    url, key = f"{server.url}/v2/sandboxes/{sandbox.sandbox_id}/logs", os.environ["E2B_API_KEY"]
+    first, *later = [it["message"] for it in httpx.get(url, headers={"X-API-Key": key}).json()["logs"]]
+    assert "created" in first and "a.example.test" in later[-1]
 
 
 def test_the_asynchronous_sdk(sandbox):
@@ -149,6 +199,30 @@ def test_run_code(sandbox):
     with sandbox.fork()[0] as fork:
         assert (fork.run_code("x += 1; x").text, sandbox.run_code("x").text) == ("7", "6")
     assert sandbox.commands.list() == []
+
+
+def test_forks_draw_different_numbers(sandbox):
+    sandbox.run_code("import random; random.random()")
+    numbers = set()
+    for fork in sandbox.fork(count=3):
+        with fork:
+            numbers.add(fork.run_code("random.random()").text)
+    assert len(numbers) == 3
+    sandbox.run_code("random.seed(1)")
+    assert sandbox.run_code("random.random() == random.Random(1).random()").text == "True"
+
+
+def test_bash_cells_share_a_shell(sandbox):
+    def cell(code, **options):
+        return sandbox.run_code(code, language="bash", **options)
+
+    cell("cd /tmp; kept=1; greet() { echo $kept $PWD $ONCE; }")
+    assert cell("greet", envs={"ONCE": "a 'b"}).logs.stdout == ["1 /tmp a 'b\n"]
+    assert cell("false").error and cell("if").error
+    pytest.raises(e2b.TimeoutException, cell, "sleep 600", timeout=1)
+    assert cell("greet").logs.stdout == ["1 /tmp\n"]
+    assert cell("exit 3").error
+    assert cell("echo new $kept").logs.stdout == ["new\n"]
 
 
 def test_code_contexts(sandbox):

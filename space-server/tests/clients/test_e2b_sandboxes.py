@@ -136,6 +136,91 @@ def test_ports_need_the_token_and_wake_the_sandbox(server):
         assert httpx.post(f"{server.url}/execute", headers=code, json={"code": "1"}).status_code == 401
 
 
+def test_only_who_may_use_a_sandbox_is_shown_its_tokens(server):
+    with Sandbox.create() as sandbox:
+
+        def shown(key):
+            return httpx.get(f"{server.url}/sandboxes/{sandbox.sandbox_id}", headers={"X-API-Key": key}).text
+
+        assert "envdAccessToken" in shown(os.environ["E2B_API_KEY"])
+        viewed = shown(server.space("key create --role viewer"))
+        assert sandbox.sandbox_id in viewed and "Token" not in viewed
+        assert "Token" not in shown(server.agent("stranger", ""))
+
+
+def test_a_public_port_needs_the_operators_consent_and_no_token(server):
+    public = {"allow_public_traffic": True}
+    with pytest.raises(e2b.SandboxException, match="--allow-public-ports"):
+        Sandbox.create(network=public)
+
+    def get(sandbox, port, path="/"):
+        return httpx.get(server.url + path, headers={"Host": sandbox.get_host(port)}, timeout=60)
+
+    server.restart("--allow-public-ports")
+    with Sandbox.create(network=public) as shown, Sandbox.create() as private:
+        for sandbox in [shown, private]:
+            sandbox.commands.run("python3 -m http.server 8000", background=True, timeout=0).disconnect()
+        until(lambda: get(shown, 8000).status_code != 502)
+        assert (get(shown, 8000).status_code, get(private, 8000).status_code) == (200, 401)
+        assert get(shown, 49983, "/files?path=/etc/passwd").status_code == 401
+        assert get(shown, 49999, "/contexts").status_code == 401
+        server.restart()
+        assert get(shown, 8000).status_code == 401
+
+
+def test_header_rules_outlive_the_server_and_are_stored_encrypted(server, web):
+    rules = {"a.example.test": [{"transform": {"headers": {"X-Key": "kept-through-it-all"}}}]}
+    with Sandbox.create(network={"rules": rules}) as sandbox, sandbox.fork()[0] as fork:
+        server.restart()
+        for each in [sandbox, fork]:
+            web.seen.clear()
+            each.commands.run("curl -sSf https://a.example.test")
+            assert {name.lower(): it for name, it in web.seen[-1].items()}["x-key"] == "kept-through-it-all"
+        state = b"".join(path.read_bytes() for path in server.home.glob("state.sqlite*"))
+        assert sandbox.sandbox_id.encode() in state and b"kept-through-it-all" not in state
+
+
+def test_the_account_user_is_the_default_where_there_is_one(server):
+    add_user = (
+        "echo user:x:1000:1000::/home/user:/bin/bash >> /etc/passwd; install -d -o 1000 -g 1000 /home/user"
+    )
+    server.space("template build homely --from base --run", add_user)
+    with Sandbox.create("homely") as sandbox:
+        assert sandbox.files.write("a.txt", "x").path == "/home/user/a.txt"
+        assert sandbox.commands.run("echo $(id -un) $PWD $HOME; stat -c %U a.txt").stdout.split() == [
+            *["user", "/home/user", "/home/user", "user"]
+        ]
+        assert sandbox.commands.run("id -un", user="root").stdout == "root\n"
+        assert sandbox.files.get_info(sandbox.files.write("/srv/new/a", "x").path).owner == "user"
+    with Sandbox.create() as sandbox:
+        sandbox.commands.run(add_user)
+        assert sandbox.commands.run("id -un").stdout == "root\n"
+
+
+def test_tags_name_builds():
+    def build(word, name):
+        return Template.build(
+            Template().from_template("base").run_cmd(f"echo {word} > /word", user="root"), name
+        )
+
+    def word(name):
+        with Sandbox.create(name) as sandbox:
+            return sandbox.files.read("/word").strip()
+
+    first, _ = build("one", "tagged:v1"), build("two", "tagged")
+    Template.assign_tags("tagged:v1", ["stable"])
+    assert [word(it) for it in ["tagged", "tagged:stable", f"tagged:{first.build_id}"]] == [
+        "two",
+        "one",
+        "one",
+    ]
+    Template.remove_tags("tagged", ["v1"])
+    assert sorted(it.tag for it in Template.get_tags("tagged")) == ["default", "stable"]
+    with pytest.raises(e2b.SandboxException, match="tag 'v1' does not exist"):
+        Sandbox.create("tagged:v1")
+    assert (Template.delete("tagged"), Template.exists("tagged")) == (True, False)
+
+
 def test_refusals_have_the_types_that_e2b_raises(server):
     pytest.raises(e2b.AuthenticationException, Sandbox.create, api_key="e2b_" + "0" * 40)
     with pytest.raises(e2b.SandboxException, match=r"404.*space template build"):
@@ -148,10 +233,7 @@ def test_refusals_have_the_types_that_e2b_raises(server):
     finally:
         server.space("quota --reset")
     for call in [
-        lambda: Sandbox.create(network={"allow_public_traffic": True}),
         lambda: Sandbox.create(volume_mounts={"/data": "volume"}),
-        lambda: Sandbox.get_metrics("any"),
-        lambda: Template.get_tags("base"),
         lambda: e2b.Volume.create("volume"),
     ]:
         with pytest.raises(Exception, match="is not supported"):

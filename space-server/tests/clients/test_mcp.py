@@ -1,6 +1,7 @@
 """The official MCP client, over both transports."""
 
 import asyncio
+import functools
 import json
 import os
 import re
@@ -94,15 +95,22 @@ def test_a_client_that_knows_only_the_schemas_calls_every_tool(server, key):
     async def use(client, call):
         # What a model would know from the descriptions, and from earlier results.
         known = {"template": "base", "workspace": "shop", "notebook": "team", "command": "true", "cwd": "/"}
-        known |= {"sandbox": "listed", "path": "/etc/hostname"}
-        by_type = {"string": "words", "integer": 1, "array": ["word"]}
-        order = {"create_sandbox": 0, "checkpoint": 1, "remove_sandbox": 3}
-        tools = sorted((await client.list_tools()).tools, key=lambda tool: order.get(tool.name, 2))
-        assert len(tools) == 15
+        known |= {"sandbox": "listed", "path": "/etc/passwd", "offset": 0, "port": 8000, "method": "GET"}
+        special = {
+            "write_file": {"path": "/tmp/new"},
+            "list_files": {"path": "/"},
+            "edit_file": {"old_text": "games"},
+            "start_process": {"command": "exec python3 -m http.server 8000"},
+        }
+        by_type = {"string": "words", "integer": 1, "array": ["word"], "boolean": True}
+        first, last = ["create_sandbox", "start_process", "checkpoint"], ["stop_process", "remove_sandbox"]
+        order = {name: at for at, name in enumerate([*first, None, *last])}
+        tools = sorted((await client.list_tools()).tools, key=lambda it: order.get(it.name, order[None]))
+        assert len(tools) == 24
         for tool in tools:
             schema = tool.input_schema
             own = known | {"name": "listed" if tool.name == "create_sandbox" else "listed-fork"}
-            own |= {"write_file": {"path": "/tmp/new"}, "list_files": {"path": "/"}}.get(tool.name, {})
+            own |= special.get(tool.name, {})
             arguments = {}
             for name, about in schema.get("properties", {}).items():
                 assert about["description"], (tool.name, name)
@@ -113,12 +121,68 @@ def test_a_client_that_knows_only_the_schemas_calls_every_tool(server, key):
             said = await call(tool.name, **arguments)
             if tool.name == "checkpoint":
                 known["checkpoint"] = said
+            if tool.name == "start_process":
+                known["process"] = int(said.split()[1])
+                while "\n8000" not in await call("list_processes", sandbox="listed"):
+                    pass
             for name in schema.get("required", []):
                 fewer = {other: value for other, value in arguments.items() if other != name}
                 assert name in await call(tool.name, fails=True, **fewer)
         await call("remove_sandbox", sandbox="listed-fork")
 
     session(over_http(server, key), use)
+
+
+def test_a_coding_agent_edits_searches_and_compares(server, key):
+    async def use(client, call):
+        on = functools.partial(call, sandbox="coding")
+        await call("create_sandbox", template="base", name="coding")
+        await on("write_file", path="/app/a.py", content="one = 1\r\ntwo = 1\r\nthree = 3\r\n")
+        before = await on("checkpoint")
+        edit = functools.partial(on, "edit_file", path="/app/a.py")
+        assert "2 times" in await edit(old_text="= 1", new_text="= 0", fails=True)
+        assert "does not have" in await edit(old_text="four", new_text="", fails=True)
+        await asyncio.gather(
+            edit(old_text="two = 1\nthree", new_text="two = 2\nthree"), edit(old_text="one", new_text="first")
+        )
+        assert await on("read_file", path="/app/a.py", line_count=2) == "first = 1\r\ntwo = 2\r\n"
+        assert await on("read_file", path="/app/a.py", start_line=3) == "three = 3\r\n"
+        assert (
+            await on("search_files", pattern="t(wo|en) ", path="/app", glob="*.py")
+            == "/app/a.py:2:two = 2\r\n"
+        )
+        assert await on("search_files", pattern="$(echo two)", path="/app") == "(none)"
+        assert "-two = 1\r\n+first = 1\r\n+two = 2" in await on(
+            "diff_file", path="/app/a.py", checkpoint=before
+        )
+
+        assert "bash" in await on(
+            "run_command", command=r"[[ a ]] && printf '\x89PNG\0' > /a.png; echo $BASH"
+        )
+        (image,) = (await client.call_tool("read_file", {"sandbox": "coding", "path": "/a.png"})).content
+        assert (image.mime_type, image.data) == ("image/png", "iVBORwA=")
+        assert "is not text" in await on("read_file", path="/bin/sh", fails=True)
+
+        process = int((await on("start_process", command="read word; echo $word >&2; exit 4")).split()[1])
+        assert f"{process}: read word" in await on("list_processes")
+        await on("send_input", process=process, text="typed\n")
+        assert re.match(r"typed\n.*ended.*4", await on("read_output", process=process, wait=600), re.DOTALL)
+        assert "list_processes" in await on("request_port", port=9, fails=True)
+        await on("remove_sandbox")
+
+    session(over_http(server, key), use)
+
+
+def test_a_model_starts_from_the_default_image(server):
+    async def use(_, call):
+        assert "\ndefault\n" in await call("list_sandboxes")
+        await call("create_sandbox", name="first")
+        # This image has no bash.
+        assert "[]" in await call("run_command", sandbox="first", command="echo [$BASH]")
+        assert "space " not in await call("create_sandbox", template="missing", name="other", fails=True)
+        await call("remove_sandbox", sandbox="first")
+
+    session(over_stdio(server, "--image", f"tar:{os.environ['SPACE_TEST_SMALL_ROOT']}"), use)
 
 
 def test_a_model_is_told_of_a_restart(server, key):

@@ -20,13 +20,15 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
     # One sandbox is there for the requests to find, and no other can be made.
     server.space(f"{space} quota --sandboxes 1 --cpus 1 --memory 256M --checkpoints 1")
     assert httpx.get(f"{server.url}/v1/sandboxes/box", headers={"X-API-Key": key}).status_code == 200
-    endless = ["OpenSession", "WatchEvents", "AwaitQuestions", "WatchDirectory"]
-    endless += ["FollowProcess", "WaitForProcess"]
+    left_out = ["OpenSession", "WatchEvents", "AwaitQuestions", "WatchDirectory"]
+    left_out += ["FollowProcess", "WaitForProcess", "ConnectToPort"]
+    # The hooks cannot keep an image in its body from being looked for in a registry.
+    left_out += ["BuildTemplateFromFiles"]
     run = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
     run += ["--header", f"Authorization: Bearer {key}"]
     run += ["--checks", "not_a_server_error,response_schema_conformance", "--seed", "1"]
     run += ["--phases", "coverage,fuzzing", "--max-examples", "10", "--request-timeout", "120"]
-    run += [word for name in endless for word in ["--exclude-operation-id", name]]
+    run += [word for name in left_out for word in ["--exclude-operation-id", name]]
     hooks = {"SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("fuzz_hooks.py"))}
     assert subprocess.run(run, cwd=tmp_path, env=os.environ | hooks, check=False).returncode == 0
     server.space(f"{space} rm box")

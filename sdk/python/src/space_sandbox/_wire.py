@@ -16,6 +16,8 @@ from .types import Checkpoint, Duration
 
 LINES = "application/x-ndjson"
 Moment: TypeAlias = Checkpoint | str | datetime
+Where: TypeAlias = Mapping[str, str | int | bool | None] | None
+"""The value that each field of an item must have, such as `{"state": "running", "labels.team": "red"}`."""
 
 
 class Operation(NamedTuple):
@@ -62,6 +64,10 @@ def plain(value: object) -> str:
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     raise TypeError(f"a {type(value).__name__} cannot be part of a request")
+
+
+def filters(where: Where) -> list[str]:
+    return [f"{field}={it if isinstance(it, str) else json.dumps(it)}" for field, it in (where or {}).items()]
 
 
 def moment(when: Moment) -> str:

@@ -1,4 +1,5 @@
 use std::{
+    collections::BTreeMap,
     ffi::OsString,
     path::{Path, PathBuf},
     time::{Duration, SystemTime, UNIX_EPOCH},
@@ -47,6 +48,8 @@ pub struct Metadata {
     pub modified: SystemTime,
     /// Where it leads, if it is a symbolic link.
     pub target: Option<PathBuf>,
+    /// Its extended attributes below `user.`, without that prefix, [if asked for](Files::with_attributes).
+    pub attributes: BTreeMap<String, Vec<u8>>,
 }
 
 fn metadata(entry: Entry) -> Result<Metadata> {
@@ -77,6 +80,11 @@ fn metadata(entry: Entry) -> Result<Metadata> {
             .and_then(|time| time.checked_add(Duration::from_nanos(nanos.into())))
             .unwrap_or(UNIX_EPOCH),
         target: entry.target.map(|target| os_string(&target).into()),
+        attributes: entry
+            .attributes
+            .into_iter()
+            .map(|(name, value)| (name, value.into()))
+            .collect(),
     })
 }
 
@@ -127,6 +135,9 @@ impl Files {
                 bytes += size_of::<Entry>()
                     + entry.name.len()
                     + entry.target.as_ref().map_or(0, |it| it.len());
+                for (name, value) in &entry.attributes {
+                    bytes += size_of::<(String, bytes::Bytes)>() + name.len() + value.len();
+                }
                 files.push(entry);
             }
             if bytes > MAX_LISTING {

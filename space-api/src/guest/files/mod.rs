@@ -13,10 +13,10 @@ pub use copy::{Download, Upload};
 pub use metadata::{FileKind, Metadata};
 pub use snapshot::Snapshot;
 use space_core::{Error, ErrorKind, Result, Size};
-use space_protocol::message::{FileCall, Reply, Request};
+use space_protocol::message::{Actor, FileCall, Reply, Request};
 pub use stream::{CreateFile, FileReader, FileWriter, OpenFile};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-pub use watch::{Change, ChangeKind, Watch, Watcher};
+pub use watch::{Change, ChangeCause, ChangeKind, Watch, Watcher};
 
 use crate::guest::call::{Call, Target, bytes, unexpected_reply};
 
@@ -30,17 +30,31 @@ const MAX_READ: Size = Size::mib(256);
 pub struct Files {
     target: Target,
     user: Option<String>,
+    privileged: bool,
+    with_attributes: bool,
 }
 
 impl Files {
     pub(crate) fn new(target: Target) -> Self {
-        Self { target, user: None }
+        Self { target, user: None, privileged: false, with_attributes: false }
     }
 
     /// The same files, for another `user` or `user:group`.
     #[must_use]
     pub fn user(self, user: impl Into<String>) -> Self {
         Self { user: Some(user.into()), ..self }
+    }
+
+    /// The same files with root's rights, though what is made still belongs to the user.
+    #[must_use]
+    pub fn privileged(self) -> Self {
+        Self { privileged: true, ..self }
+    }
+
+    /// The same files, whose [`Metadata`] has their [attributes](Metadata::attributes).
+    #[must_use]
+    pub fn with_attributes(self) -> Self {
+        Self { with_attributes: true, ..self }
     }
 
     /// `path` from the guest's root, as the other calls take it. It need not exist, and no link is followed.
@@ -110,7 +124,12 @@ impl Files {
     ///
     /// A device, a file in `/proc` or `/sys`, and a mounted file are written in place.
     pub fn create(&self, path: impl AsRef<Path>) -> CreateFile {
-        CreateFile { files: self.clone(), path: path.as_ref().to_owned(), mode: None }
+        CreateFile {
+            files: self.clone(),
+            path: path.as_ref().to_owned(),
+            mode: None,
+            attributes: Vec::new(),
+        }
     }
 
     /// Makes a directory and its parents. One that exists is no error.
@@ -160,8 +179,10 @@ impl Files {
     async fn call(&self, verb: &str, path: &Path, call: FileCall) -> Result<(Call, Reply)> {
         let call = async {
             let guest = self.target.guest().await?;
-            let actor = guest.settings.actor(self.user.as_deref());
-            let mut call = guest.call(&Request::File { actor, path: bytes(path), call }).await?;
+            let Self { privileged, with_attributes, .. } = *self;
+            let actor = Actor { privileged, ..guest.settings.actor(self.user.as_deref()) };
+            let request = Request::File { actor, path: bytes(path), call, with_attributes };
+            let mut call = guest.call(&request).await?;
             call.reply().await.map(|reply| (call, reply))
         };
         call.await.map_err(|error| about(error, verb, path))

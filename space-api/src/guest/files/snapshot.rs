@@ -39,7 +39,7 @@ impl Snapshot {
         changes.extend(self.0.into_keys().map(|path| (path, ChangeKind::Removed)));
         changes
             .into_iter()
-            .map(|(path, kind)| Change { path: os_string(&path).into(), kind })
+            .map(|(path, kind)| Change { path: os_string(&path).into(), kind, cause: None })
             .collect()
     }
 }

@@ -14,7 +14,7 @@ use futures::{
     future::{BoxFuture, Shared},
     stream,
 };
-use space_core::Result;
+use space_core::{Error, ErrorKind, Result};
 use space_protocol::{
     message::{FileCall, Reply},
     packet::Packet,
@@ -103,12 +103,19 @@ pub struct CreateFile {
     pub(super) files: Files,
     pub(super) path: PathBuf,
     pub(super) mode: Option<u32>,
+    pub(super) attributes: Vec<(String, Bytes)>,
 }
 
 impl CreateFile {
     /// Its permission bits. By default a file keeps its own, and a new one gets `0o644`.
     pub fn mode(mut self, mode: u32) -> Self {
         self.mode = Some(mode);
+        self
+    }
+
+    /// Gives it the extended attribute `user.NAME`. It keeps none of those that the old file had.
+    pub fn attribute(mut self, name: impl Into<String>, value: impl Into<Vec<u8>>) -> Self {
+        self.attributes.push((name.into(), value.into().into()));
         self
     }
 }
@@ -118,9 +125,22 @@ impl IntoFuture for CreateFile {
     type IntoFuture = Pending<FileWriter>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Self { files, path, mode } = self;
+        let Self { files, path, mode, attributes } = self;
         Box::pin(async move {
-            let call = files.begin("write", &path, FileCall::Write { mode }).await?;
+            let is_plain = attributes.is_empty();
+            let call = match files
+                .call("write", &path, FileCall::Write { mode, attributes })
+                .await?
+            {
+                (call, Reply::Understood) => call,
+                (call, Reply::Ready) if is_plain => call,
+                (_, Reply::Ready) => {
+                    let old = "the sandbox's daemon is too old to set attributes";
+                    let error = Error::new(ErrorKind::Unsupported, old);
+                    return Err(error.with_remedy("stop the sandbox, and it boots with a new one"));
+                }
+                _ => return Err(unexpected_reply()),
+            };
             Ok(FileWriter { call: Some(call), path, finished: None })
         })
     }

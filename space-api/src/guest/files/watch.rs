@@ -1,19 +1,27 @@
 use std::{
+    collections::VecDeque,
     fmt,
     path::{Path, PathBuf},
     pin::Pin,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
-use futures::{Stream, StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use space_core::Result;
-use space_protocol::message::{self, FileCall, Reply};
+use space_protocol::{
+    message::{self, Cause, FileCall, Reply},
+    packet::{self, Packet},
+};
+use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
 
 use super::Files;
 use crate::{
     Pending,
-    guest::call::{Call, Replies, os_string, unexpected_reply},
+    guest::call::{Call, Replies, os_string, refusal, unexpected_reply},
 };
+
+/// The most changes that [`Watcher::pending`] gives at once.
+const MAX_PENDING: usize = 4096;
 
 /// What happened to a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +37,22 @@ pub enum ChangeKind {
     Overflow,
 }
 
+/// What was done to a file that has changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ChangeCause {
+    /// A program made it, wrote to it or removed it.
+    Direct,
+    /// It was renamed, to its path or from it.
+    Move,
+    /// Its mode, owner, times or attributes changed.
+    Metadata,
+    /// [`Files::write`] or [`Files::create`] made it.
+    Write,
+    /// One of those replaced it.
+    Overwrite,
+}
+
 /// A change in a watched directory.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -37,6 +61,8 @@ pub struct Change {
     pub kind: ChangeKind,
     /// To which file, from the guest's root.
     pub path: PathBuf,
+    /// What was done to it, if that is known.
+    pub cause: Option<ChangeCause>,
 }
 
 impl Files {
@@ -82,19 +108,29 @@ impl IntoFuture for Watch {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
-            let call = self
-                .files
-                .begin("watch", &self.path, FileCall::Watch { recursive: self.recursive })
-                .await?;
-            Ok(Watcher(Box::pin(stream::try_unfold(call, next).fuse())))
+            let request = FileCall::Watch { recursive: self.recursive, marks: true };
+            let (call, reply) = self.files.call("watch", &self.path, request).await?;
+            if !matches!(reply, Reply::Understood | Reply::Ready) {
+                return Err(unexpected_reply());
+            }
+            let (reader, writer) = tokio::io::split(call);
+            Ok(Watcher {
+                replies: Box::pin(stream::try_unfold(reader, next).fuse()),
+                marks: (reply == Reply::Understood).then_some(writer),
+                unanswered_marks: 0,
+                unread: VecDeque::new(),
+            })
         })
     }
 }
 
-async fn next(mut call: Call) -> Result<Option<(Change, Call)>> {
-    let (change, path) = match call.reply().await? {
-        Reply::Changed { change, path } => (change, os_string(&path).into()),
-        Reply::Done => return Ok(None),
+/// `None` in place of a change is the answer to a mark.
+async fn next(mut call: ReadHalf<Call>) -> Result<Option<(Option<Change>, ReadHalf<Call>)>> {
+    let (change, path, cause) = match packet::receive(&mut call).await? {
+        Packet::Message(Reply::Changed { change, path, cause }) => (change, path, cause),
+        Packet::Message(Reply::Ready) => return Ok(Some((None, call))),
+        Packet::Message(Reply::Done) => return Ok(None),
+        Packet::Message(Reply::Failed(failure)) => return Err(refusal(failure)),
         _ => return Err(unexpected_reply()),
     };
     let kind = match change {
@@ -103,16 +139,63 @@ async fn next(mut call: Call) -> Result<Option<(Change, Call)>> {
         message::Change::Removed => ChangeKind::Removed,
         message::Change::Overflow => ChangeKind::Overflow,
     };
-    Ok(Some((Change { kind, path }, call)))
+    let cause = cause.map(|cause| match cause {
+        Cause::Direct => ChangeCause::Direct,
+        Cause::Move => ChangeCause::Move,
+        Cause::Metadata => ChangeCause::Metadata,
+        Cause::Write => ChangeCause::Write,
+        Cause::Overwrite => ChangeCause::Overwrite,
+    });
+    Ok(Some((Some(Change { kind, path: os_string(&path).into(), cause }), call)))
 }
 
 /// The changes in a directory, as a `Stream` that ends when the directory is removed.
-pub struct Watcher(Replies<Change>);
+pub struct Watcher {
+    replies: Replies<Option<Change>>,
+    /// The guest answers each byte on this after all earlier changes. The first release's does not.
+    marks: Option<WriteHalf<Call>>,
+    unanswered_marks: usize,
+    unread: VecDeque<Change>,
+}
 
 impl Watcher {
     /// The next change. Nothing is lost if the future is dropped.
     pub async fn change(&mut self) -> Result<Option<Change>> {
-        self.0.try_next().await
+        self.try_next().await
+    }
+
+    /// All the changes that have been made and not read, up to 4096, without waiting for more.
+    ///
+    /// It is `None` once the directory has been removed. Nothing is lost if the future is dropped.
+    pub async fn pending(&mut self) -> Result<Option<Vec<Change>>> {
+        if let Some(marks) = &mut self.marks {
+            // If the guest has ended the call, its replies say why.
+            let _ = marks.write_u8(0).await;
+            self.unanswered_marks += 1;
+        }
+        while self.unread.len() < MAX_PENDING {
+            let reply = match self.unanswered_marks > 0 {
+                true => Some(self.replies.next().await),
+                false => self.replies.next().now_or_never(),
+            };
+            match reply {
+                None => break,
+                Some(Some(Ok(reply))) => self.record(reply),
+                Some(end) if self.unread.is_empty() => return end.transpose().map(|_| None),
+                Some(end) => {
+                    self.replies = Box::pin(stream::iter(end));
+                    break;
+                }
+            }
+        }
+        Ok(Some(self.unread.drain(..).collect()))
+    }
+
+    fn record(&mut self, reply: Option<Change>) {
+        match reply {
+            Some(change) => self.unread.push_back(change),
+            None => self.unanswered_marks = self.unanswered_marks.saturating_sub(1),
+        }
     }
 }
 
@@ -120,7 +203,13 @@ impl Stream for Watcher {
     type Item = Result<Change>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.0.poll_next_unpin(cx)
+        while self.unread.is_empty() {
+            match ready!(self.replies.poll_next_unpin(cx)?) {
+                Some(reply) => self.record(reply),
+                None => break,
+            }
+        }
+        Poll::Ready(self.unread.pop_front().map(Ok))
     }
 }
 

@@ -21,9 +21,9 @@ class AsyncSandboxSecret:
     _sandbox: str
     name: str
 
-    async def set(self, value: str) -> None:
-        """Gives it a value, which stays in the runtime's memory. The guest has a placeholder."""
-        await self._api.bind_secret(self._sandbox, self.name, value)
+    async def set(self, value: str, *, store: bool = False) -> None:
+        """Gives it a value, which stays in the runtime's memory, or with `store` encrypted in its home."""
+        await self._api.bind_secret(self._sandbox, self.name, value, store=store)
 
     async def grant(self, lifetime: types.Duration | None = None) -> None:
         """Lets it be sent for this long, or until it is revoked."""

@@ -89,7 +89,9 @@ class AsyncCaller:
             await response.aclose()
 
     @asynccontextmanager
-    async def results(self, operation: Operation, fields: Fields) -> AsyncIterator[AsyncIterator[Any]]:
+    async def results(
+        self, operation: Operation, fields: Fields, content: bytes | AsyncIterable[bytes] = b""
+    ) -> AsyncIterator[AsyncIterator[Any]]:
         async def parse(chunks: AsyncIterator[bytes]) -> AsyncIterator[Any]:
             lines = Lines()
             async for data in chunks:
@@ -99,7 +101,7 @@ class AsyncCaller:
                     elif self._listener:
                         self._listener(notice)
 
-        async with self.chunks(operation, fields) as chunks:
+        async with self.chunks(operation, fields, content) as chunks:
             yield parse(chunks)
 
     async def call(
@@ -108,7 +110,7 @@ class AsyncCaller:
         if not self._listener:
             async with self.chunks(operation, fields, content) as chunks:
                 return json.loads(b"".join([data async for data in chunks]))
-        async with self.results(operation, fields) as results:
+        async with self.results(operation, fields, content) as results:
             if replies := [reply async for reply in results]:
                 return replies[0]
         raise CallInterruptedError("the response ended before its reply")

@@ -11,7 +11,8 @@ import httpx
 
 from .. import types
 from .._endpoint import StrPath
-from .._wire import Moment, moment
+from .._forward import forwarding
+from .._wire import Moment, Operation, moment
 from ..errors import CallInterruptedError, NotFoundError, UnavailableError, error_from
 from .access import AsyncSandboxSecret
 from .commands import AsyncCommands
@@ -168,6 +169,17 @@ class AsyncSandbox(AsyncCommands):
         headers = {"space-token": await self.port_token(port, "24h")}
         async with self._api.connection.new_client(base_url=base, headers=headers) as client:
             yield client
+
+    @asynccontextmanager
+    async def forward(self, port: int, *, local_port: int = 0) -> AsyncIterator[int]:
+        """Gives a port on 127.0.0.1 that leads to one of its own, in any protocol, until the block ends."""
+        await self._api.connection.open()
+        endpoint = self._api.connection.session.endpoint
+        path, _ = Operation("GET", "/v1/sandboxes/{sandbox}/tcp/{port}", False).encode(
+            {"sandbox": self.id, "port": port}
+        )
+        with forwarding(endpoint, path, self._api.headers, local_port) as listening:
+            yield listening
 
     async def export(self, path: StrPath) -> types.Sent:
         """Writes it to an archive on the runtime's host."""

@@ -5,15 +5,17 @@ from __future__ import annotations
 import base64
 import builtins
 import os
+import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from .. import types
+from .. import _context, types
+from .._blocking import in_thread
 from .._endpoint import StrPath
-from .._wire import locate, moment
-from .files import AsyncFiles
+from .._wire import Where, filters, locate, moment
+from .files import AsyncFiles, chunks_of
 from .operations import AsyncOperations
 from .sandbox import AsyncSandbox
 
@@ -50,8 +52,8 @@ class AsyncSandboxes:
         """A new handle for a sandbox, by name or id. This does not wake it."""
         return AsyncSandbox(self._api, await self._api.acquire_handle(sandbox))
 
-    async def list(self) -> builtins.list[types.SandboxInfo]:
-        return (await self._api.list_sandboxes())["items"]
+    async def list(self, where: Where = None) -> builtins.list[types.SandboxInfo]:
+        return (await self._api.list_sandboxes(filter=filters(where)))["items"]
 
 
 @dataclass
@@ -67,7 +69,7 @@ class AsyncTemplates:
         on_output: Callable[[bytes], object] | None = None,
         **options: Unpack[types.BuildTemplateOptions],
     ) -> types.Template:
-        """Builds one from an `image` or a `dockerfile`, and `steps`. Paths are those of the runtime's host."""
+        """Builds one from an `image` or a `dockerfile`, and `steps`. A server is sent the files that it needs."""
         if image := options.get("image"):
             options["image"] = locate(image)
         if dockerfile := options.get("dockerfile"):
@@ -85,13 +87,19 @@ class AsyncTemplates:
             if on_output and "output" in notice:
                 on_output(base64.b64decode(notice["output"]))
 
-        return await self._api.reporting_to(listener).build_template(name, **options)
+        api = self._api.reporting_to(listener)
+        has_files = dockerfile or any("copy" in step for step in options["steps"])
+        if not has_files or (api.connection.session.url or "unix:").startswith("unix:"):
+            return await api.build_template(name, **options)
+        with tempfile.TemporaryFile() as body:
+            await in_thread(_context.pack, options, body)
+            return await api.build_template_from_files(name, chunks_of(body))
 
     async def get(self, name: str) -> types.Template:
         return await self._api.get_template(name)
 
-    async def list(self) -> builtins.list[types.Template]:
-        return (await self._api.list_templates())["items"]
+    async def list(self, where: Where = None) -> builtins.list[types.Template]:
+        return (await self._api.list_templates(filter=filters(where)))["items"]
 
     async def remove(self, name: str) -> None:
         await self._api.remove_template(name)
@@ -124,11 +132,17 @@ class AsyncCheckpoints:
     async def get(self, id: str) -> types.Checkpoint:
         return await self._api.get_checkpoint(id)
 
-    async def list(self) -> builtins.list[types.Checkpoint]:
-        return (await self._api.list_checkpoints())["items"]
+    async def list(self, where: Where = None) -> builtins.list[types.Checkpoint]:
+        return (await self._api.list_checkpoints(filter=filters(where)))["items"]
 
     async def remove(self, checkpoint: types.Checkpoint | str) -> None:
         await self._api.remove_checkpoint(moment(checkpoint))
+
+    async def changes(
+        self, since: types.Checkpoint | str, to: types.Checkpoint | str
+    ) -> builtins.list[types.FileChange]:
+        """The files that differ between two checkpoints, in order of path."""
+        return (await self._api.compare_checkpoints(moment(to), moment(since)))["items"]
 
     @asynccontextmanager
     async def files(self, checkpoint: types.Checkpoint | str) -> AsyncIterator[AsyncFiles]:
