@@ -6,7 +6,7 @@ use std::{env, fs, path::Path, sync::Arc, time::Duration};
 
 use serde_json::{Value, json};
 use space_sandbox::{
-    Idle, Permissions, Policy, Quota, Result, Role, Rule, Runtime, Size, Timeline,
+    Idle, Permissions, Policy, Quota, Result, Role, Rule, Runtime, Sandbox, Size, Timeline,
     backend::{Shelf, Storage},
 };
 use space_store::Directory;
@@ -15,6 +15,7 @@ use crate::{
     Fixture,
     catalog::{apply, vm_test},
     remote,
+    web::{TOKEN, Web},
 };
 
 const AGES: Duration = Duration::from_secs(90 * 365 * 86_400);
@@ -52,6 +53,7 @@ async fn describe(runtime: &Runtime) -> Result<Value> {
         "policy": sandbox.policy().await?,
         "audit": sandbox.audit().await?,
         "image": runtime.templates().get("bare").await?.image(),
+        "labels": runtime.templates().get("bare").await?.labels(),
         "pools": Vec::from_iter(pools.map(|it| (it.template, it.size, it.max))),
         "quota": runtime.quota().await?,
         "agents": runtime.agents().list().await?,
@@ -68,6 +70,7 @@ async fn fill(sample: &Path) -> Result<()> {
     let source = tempfile::tempdir()?;
     fs::write(source.path().join("built"), "by a step")?;
     let build = runtime.templates().build("bare").image("scratch").memory(Size::mib(128));
+    let build = build.label("team", "red");
     build.disk(Size::mib(64)).copy(source.path().join("built"), "/").env("A", "b").await?;
     runtime.set_quota(Quota::default().sandboxes(9).memory(Size::gib(2))).await?;
     runtime.workspaces().create("code").await?;
@@ -91,10 +94,15 @@ async fn fill(sample: &Path) -> Result<()> {
     for checkpoint in sandbox.timeline().await?.iter().filter(|it| it.id() != first.id()) {
         runtime.checkpoints().remove(checkpoint.id()).await?;
     }
+    let other = runtime.namespace("other")?.sandboxes().create("scratch").name("with-secret");
+    let other = other.memory(Size::mib(128)).timeline(Timeline::off()).await?;
+    other.secret("STORED").store(TOKEN).await?;
+    other.stop().await?;
     runtime.pools().set("bare", 1).max(2).await?;
     let clues = json!({
         "key": runtime.keys().create(Role::Operator).label("deploy").lifetime(AGES).await?.secret,
         "token": sandbox.port_token(80, AGES).await?,
+        "secret": "STORED",
         "contents": describe(&runtime).await?,
     });
     fs::write(sample.join("clues.json"), format!("{clues:#}"))?;
@@ -120,6 +128,16 @@ fn assert_has(now: &Value, then: &Value, at: &str) {
     }
 }
 
+/// Whether the gateway has the value of that secret for it.
+async fn can_use(sandbox: &Sandbox, secret: &str, web: &Web) -> Result<bool> {
+    sandbox.set_policy(Policy::new().allow(web.rule().secret(secret).plain_http())).await?;
+    sandbox.fs().upload("/bin/busybox", "/dev/shm/busybox").await?;
+    let header = format!("Authorization: Bearer space-secret-{secret}-placeholder");
+    let url = format!("http://{}/private/sink", web.host);
+    let wget = ["wget", "-O-", "--header", &header, &url];
+    Ok(sandbox.command("/dev/shm/busybox").args(wget).output().await?.status.success())
+}
+
 async fn check(sample: &Path, fixture: Fixture) -> Result<()> {
     let clues: Value = serde_json::from_slice(&fs::read(sample.join("clues.json"))?).unwrap();
     let [key, token] = ["key", "token"].map(|name| clues[name].as_str().unwrap());
@@ -141,6 +159,16 @@ async fn check(sample: &Path, fixture: Fixture) -> Result<()> {
     assert_eq!(imported.fs().read("/mark").await?, b"second");
     let authority = "/usr/local/share/ca-certificates/space-gateway.crt";
     assert_eq!(imported.fs().read(authority).await?, sandbox.fs().read(authority).await?);
+    if let Some(secret) = clues["secret"].as_str() {
+        let web = Web::start(&Fixture { home: sample.join("home"), ..fixture.clone() }).await?;
+        let others = owner.namespace("other")?.sandboxes();
+        let other = others.get("with-secret").await?;
+        other.export(sample.join("other")).await?;
+        assert!(can_use(&other, secret, &web).await?);
+        let copy = others.import(sample.join("other")).name("copy").await?;
+        assert!(!can_use(&copy, secret, &web).await?, "an archive has a stored secret");
+        tokio::try_join!(other.remove(), copy.remove())?;
+    }
     let new = runtime.sandboxes().create("bare").await?;
     assert_eq!(new.fs().read("/built").await?, b"by a step");
     tokio::try_join!(sandbox.remove(), imported.remove(), new.remove())?;
