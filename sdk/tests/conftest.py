@@ -19,6 +19,7 @@ BIN = Path(sys.executable).parent
 ROOT = f"tar:{os.environ['SPACE_TEST_ROOT']}"
 ADD_USER = "echo user:x:1000:1000::/home/user:/bin/bash >> /etc/passwd; install -d -o 1000 -g 1000 /home/user"
 BACKEND = os.environ.get("SPACE_TEST_BACKEND", "gvisor")
+slow = pytest.mark.skipif("SPACE_TEST_SLOW" not in os.environ, reason="needs --slow")
 
 # The frameworks under test would otherwise call their makers.
 os.environ.update(HARBOR_TELEMETRY="off", LITELLM_LOCAL_MODEL_COST_MAP="True", LANGSMITH_TRACING="false")

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from conftest import BIN, ROOT, directly
+from conftest import BIN, ROOT, directly, slow
 
 TASK = {
     "instruction.md": "Write the sum of the numbers in numbers.txt to sum.txt.",
@@ -20,6 +20,7 @@ def write_task(directory, base):
         (directory / "task" / name).write_text(text.replace("FROM base", f"FROM {base}"))
 
 
+@slow
 def test_its_own_adapter_for_e2b_works_too(server, tmp_path):
     write_task(tmp_path, ROOT)
     # The second run finds the first one's build by its tag.

@@ -38,8 +38,11 @@ pub(crate) fn test(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Resul
 pub(crate) fn lint(sh: &Shell) -> Result<()> {
     let directory = install(sh)?;
     cmd!(sh, "{directory}/bin/ruff check").run()?;
-    cmd!(sh, "{directory}/bin/ruff format --check space-server sdk examples").run()?;
+    cmd!(sh, "{directory}/bin/ruff format --check space-server sdk examples benches").run()?;
     cmd!(sh, "{directory}/bin/mypy --strict --cache-dir target/mypy space-server/src/e2b").run()?;
-    Ok(cmd!(sh, "{directory}/node_modules/.bin/oxlint --deny-warnings {SUITE} sdk examples")
-        .run()?)
+    Ok(cmd!(
+        sh,
+        "{directory}/node_modules/.bin/oxlint --deny-warnings {SUITE} sdk examples benches"
+    )
+    .run()?)
 }

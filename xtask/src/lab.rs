@@ -52,10 +52,10 @@ impl<'a> Lab<'a> {
         self.run_tests("short", &[])
     }
 
-    /// With no filter, the demo runs as well.
+    /// The whole lab runs the demo as well, unless there is a filter.
     fn run_tests(&self, lab: &str, filter: &[&str]) -> Result<()> {
-        let demo =
-            if filter.is_empty() { r#"checked quickstart "tar:$SPACE_TEST_ROOT""# } else { "" };
+        let has_demo = lab != "short" && filter.is_empty();
+        let demo = if has_demo { r#"checked quickstart "tar:$SPACE_TEST_ROOT""# } else { "" };
         let script = format!(r#"export SPACE_TEST_LAB={lab}; checked vm "$@"; {demo}"#);
         self.run(&["vm", "quickstart"], &script, filter)
     }

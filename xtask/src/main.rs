@@ -35,6 +35,7 @@ const USAGE: &str = "usage: cargo xtask TASK
   api                     compare the public API with the first release's, and check the client for macOS
   lab [--short | FILTER]  run the conformance suite and the demo on Firecracker and Btrfs
   bench [--lab] [ARGS]    run the benchmarks, with --lab on Firecracker
+  bench-sdks              measure what the Python and TypeScript SDKs add to a command
   rootless                run the conformance suite and a chaos run on gVisor, as a user with no rights
   chaos [--lab] [ARGS]    kill runtimes and VMMs and fill the disk, with --lab on Firecracker and with power cuts
   chaos hostile | soak    run guests that misbehave, or 2000 lives in one runtime
@@ -80,6 +81,7 @@ fn run() -> Result<()> {
         ["lab", ref filter @ ..] => Lab::new(&sh, &prepare(&sh, "dev")?)?.test(filter),
         ["bench", "--lab", ref rest @ ..] => Lab::new(&sh, &prepare(&sh, "release")?)?.bench(rest),
         ["bench", ref rest @ ..] => bench(&sh, &prepare(&sh, "release")?, rest),
+        ["bench-sdks"] => sdk::bench(&sh, &prepare(&sh, "release")?),
         ["upgrade"] => upgrade::test(&sh, &prepare(&sh, "dev")?),
         ["package"] => prepare(&sh, "dev").and_then(|_| package::check(&sh)),
         _ => bail!("{USAGE}"),

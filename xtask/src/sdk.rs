@@ -54,6 +54,20 @@ pub(crate) fn release(sh: &Shell, programs: &Programs) -> Result<()> {
     Ok(())
 }
 
+/// Measures what the SDKs add to a command.
+pub(crate) fn bench(sh: &Shell, programs: &Programs) -> Result<()> {
+    let Packages { uv, wheel, npm } = pack(sh, programs, "target/packages")?;
+    let scratch = tempfile::tempdir()?;
+    let project = scratch.path();
+    cmd!(sh, "{uv} venv --quiet {project}").run()?;
+    cmd!(sh, "{uv} pip install --quiet --python {project} {wheel}").run()?;
+    cmd!(sh, "npm install --silent --no-audit --prefix {project} {npm}").run()?;
+    sh.copy_file("benches/sdks/overhead.mjs", project)?;
+    let root = sh.var("SPACE_TEST_ROOT")?;
+    Ok(cmd!(sh, "{project}/bin/python benches/sdks/overhead.py tar:{root} {project}/overhead.mjs")
+        .run()?)
+}
+
 pub(crate) fn test(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Result<()> {
     fixtures::make_for_harnesses(sh)?;
     let Packages { uv, wheel, npm } = pack(sh, programs, "target/fixtures/packages")?;
@@ -67,6 +81,6 @@ pub(crate) fn test(sh: &Shell, programs: &Programs, arguments: &[&str]) -> Resul
     let pytest = cmd!(sh, "{environment}/bin/pytest sdk/tests {arguments...}");
     pytest.env("SPACE_TEST_NPM_PACKAGE", npm).env("SPACE_TEST_UV", uv).run()?;
     let settings = ["--config-file=sdk/python/pyproject.toml", "--cache-dir=target/mypy-sdk"];
-    let sources = ["sdk/python/src", "examples/tree_search.py"];
+    let sources = ["sdk/python/src", "examples/tree_search.py", "benches/sdks/overhead.py"];
     Ok(cmd!(sh, "{environment}/bin/mypy {settings...} {sources...}").run()?)
 }

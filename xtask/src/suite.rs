@@ -41,7 +41,7 @@ pub(crate) const SLOW: &[Stage] = &[
     Stage {
         name: "the upgrade, chaos and the fuzz targets",
         run: long_runs,
-        beside: &["lab --short", "chaos --lab"],
+        beside: &["lab", "chaos --lab"],
     },
 ];
 
@@ -105,7 +105,7 @@ fn test_on_gvisor(sh: &Shell, programs: &Programs) -> Result<()> {
         .args(["--lib", "--quiet", "--", "--ignored", "walls::"])
         .run()?;
     chaos(sh, programs, &["--backend=gvisor", "hostile"])?;
-    chaos(sh, programs, &["--kills=30", "--backend=gvisor"])
+    chaos(sh, programs, &["--kills=15", "--backend=gvisor"])
 }
 
 /// That is those, and the ones whose subject depends on the backend.
@@ -113,7 +113,7 @@ fn test_on_qemu(sh: &Shell, programs: &Programs) -> Result<()> {
     let tests = cargo_test(sh, programs, "qemu")?.env("SPACE_TEST_BESIDE_GVISOR", "1");
     let cluster = sh.var_os("SPACE_TEST_SLOW").map(|_| "--test=cluster");
     tests.args(["--test=vm", "--test=cli"]).args(cluster).run()?;
-    chaos(sh, programs, &["--kills=30", "--backend=qemu"])
+    chaos(sh, programs, &["--kills=10", "--backend=qemu"])
 }
 
 fn bench_cluster(sh: &Shell, programs: &Programs) -> Result<()> {

@@ -30,6 +30,17 @@ const NEED_A_VM: [&str; 4] = ["doctor_", "a_kernel", "qemu", "upgrade::"];
 /// The same for those that are also run on QEMU with `SPACE_TEST_BESIDE_GVISOR`, as they depend on the backend.
 const ALSO_ON_QEMU: [&str; 6] =
     ["crash", "lifecycle::", "killed_run_leaves", "ordinary_user", "terminal", "streams"];
+/// The same for those that need `--slow`. Each takes a checkout through many of Git's rare states.
+const SLOW: [&str; 8] = [
+    "objects_that",
+    "commits_",
+    "git_overlooks",
+    "only_the_index",
+    "an_old_commit",
+    "nested_repository",
+    "with_no_workspace",
+    "may_have_torn",
+];
 
 fn backend() -> String {
     env::var("SPACE_TEST_BACKEND").unwrap_or("qemu".into())
@@ -364,6 +375,9 @@ fn main() -> std::process::ExitCode {
                 "needs `cargo xtask upgrade`"
             }
             () if backend() == "gvisor" && is_among(name, &NEED_A_VM) => "needs a VM",
+            () if env::var_os("SPACE_TEST_SLOW").is_none() && is_among(name, &SLOW) => {
+                "needs --slow"
+            }
             () => "",
         };
         let shared = shares_home(name).then(|| shared.0.path().to_owned());

@@ -140,7 +140,7 @@ async fn anonymous(sandbox: &Sandbox) -> Result<u64> {
 }
 
 #[apply(vm_test!)]
-#[needs(Vm)]
+#[needs(Vm, Time)]
 async fn qemu_gives_up_its_copy_of_a_large_save_and_nothing_notices(_: Fixture) -> Result<()> {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
