@@ -14,6 +14,7 @@ from space_sandbox import (
     MiB,
     NotFoundError,
 )
+from space_sandbox._blocking import UNDOING
 
 EVERY_BYTE = bytes(range(256))
 
@@ -127,3 +128,18 @@ def test_a_terminal_is_resized_and_a_process_is_signalled(sandbox):
     assert sandbox.fs.read_text("/size") == "30 100\n"
     assert shell.kill().signal == 9
     assert next(it for it in sandbox.processes() if it["process"] == shell.id)["has_terminal"]
+
+
+async def test_a_cancelled_fork_is_removed_and_a_listener_may_be_a_coroutine(runtime):
+    async with AsyncRuntime() as own, await own.sandboxes.create("base") as sandbox:
+        async with own.events() as events:
+            forking = asyncio.create_task(sandbox.fork(2, labels={"cancelled": "yes"}))
+            await anext(events)
+            assert forking.cancel()
+        await asyncio.wait([forking])
+        await asyncio.gather(*UNDOING)
+        assert await own.sandboxes.list({"labels.cancelled": "yes"}) == []
+
+        chunks = asyncio.Queue()
+        await sandbox.shell("echo heard", on_output=chunks.put)
+        assert chunks.get_nowait().data == b"heard\n"

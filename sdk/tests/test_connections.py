@@ -103,7 +103,9 @@ def test_the_wheel_has_the_library_that_few_hosts_have():
 def test_an_operator_builds_from_files_of_its_own(remote, tmp_path):
     files = {
         "Dockerfile": "FROM base\nCOPY . /app\n",
-        ".dockerignore": "\ufeff**/.env\r\nlogs\r\n!logs/keep*\r\n",
+        ".dockerignore": "\ufeff**/.env\r\nlogs\r\n!logs/keep*\r\n**.pem\r\nlogs/../up\r\n",
+        "deep/a.pem": "never sent",
+        "up": "never sent",
         "deep/.env": "never sent",
         "deep/a.txt": "a",
         "logs/keep.log": "b",

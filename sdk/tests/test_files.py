@@ -122,3 +122,20 @@ def test_no_archive_leads_out_of_its_directory(tmp_path, name):
     with pytest.raises(CorruptError, match="leads out"):
         unpack(data, tmp_path / "inside")
     assert [it.name for it in tmp_path.iterdir()] == ["inside"]
+
+
+def test_a_careless_call_destroys_and_exposes_nothing(sandbox, tmp_path):
+    sandbox.fs.write("/real/sub/.env", "kept", mode=0o644)
+    sandbox.fs.symlink("/real", "/link")
+    for path in ["/real/.", "/real/sub/../"]:
+        with pytest.raises(InvalidInputError, match="ends in"):
+            sandbox.fs.remove(path, recursive=True)
+    sandbox.fs.remove("/link/", recursive=True)
+    with pytest.raises(TypeError):
+        sandbox.fs.write("/real/sub/.env", None)
+    assert (sandbox.fs.exists("/link"), sandbox.fs.read_text("/real/sub/.env")) == (False, "kept")
+
+    (private := tmp_path / ".env").touch(0o600)
+    for source, target in [("/real/sub", tmp_path), ("/real/sub/.env", private)]:
+        sandbox.fs.download(source, target)
+        assert (private.read_text(), private.stat().st_mode & 0o777) == ("kept", 0o600)

@@ -129,3 +129,30 @@ def test_work_lands_in_a_workspace(runtime):
 def test_the_tree_search_finds_its_answer(runtime):
     printed = subprocess.check_output([sys.executable, EXAMPLES / "tree_search.py", "base"], text=True)
     assert printed.splitlines()[-1].startswith("The winner goes on")
+
+
+FORKING_CLIENT = """
+import os, sys
+from space_sandbox import Runtime
+
+with Runtime() as runtime, runtime.sandboxes.create("base") as sandbox:
+    for name in "abcd":
+        sandbox.fs.write(name, name)
+    for name in "abcd":
+        if os.fork() == 0:
+            sys.exit(any(sandbox.fs.read_text(name) != name for _ in range(30)))
+    assert [os.wait()[1] for _ in "abcd"] == [0] * 4
+    assert sandbox.fs.read_text("a") == "a"
+    if os.fork() == 0:
+        print(sandbox.id, flush=True)
+        sys.stdin.read()
+    os._exit(0)
+"""
+
+
+def test_a_forked_client_shares_no_connection_with_its_parent(runtime):
+    command = [sys.executable, "-c", FORKING_CLIENT]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as client:
+        made = client.stdout.readline().strip()
+        assert made.startswith("sb-") and client.wait() == 0
+        until(lambda: made not in [it["id"] for it in runtime.sandboxes.list()])

@@ -195,7 +195,7 @@ requests! {
     }
 
     #[derive(Copy)]
-    #[serde(untagged, expecting = "a checkpoint's id or an RFC 3339 time")]
+    #[serde(untagged, expecting = "expected a checkpoint's id or an RFC 3339 time")]
     pub enum When {
         Checkpoint(CheckpointId),
         Time(#[serde(with = "humantime_serde")] #[schemars(with = "Time")] SystemTime),
@@ -504,6 +504,9 @@ impl Serialize for SecretValue {
 
 impl<'de> Deserialize<'de> for SecretValue {
     fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        Ok(Self(String::deserialize(from)?.into()))
+        // The error of a parser would quote the value.
+        let text =
+            String::deserialize(from).map_err(|_| serde::de::Error::custom("a secret is not text"));
+        Ok(Self(text?.into()))
     }
 }

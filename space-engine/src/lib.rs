@@ -25,6 +25,8 @@ pub mod home;
 
 mod host_memory;
 
+mod move_keys;
+
 pub mod documents;
 
 // State that needs no VM.

@@ -201,7 +201,11 @@ impl Unpack {
                     return Err(io::ErrorKind::UnexpectedEof.into());
                 }
                 own(&name)?;
-                file.set_permissions(Permissions::from_mode(self.mode(entry)))?;
+                // What was private on the host stays so. Whoever could read it may run it.
+                let old = (!self.trusted).then(|| path.symlink_metadata().ok()).flatten();
+                let old = old.map_or(u32::MAX, |old| old.permissions().mode());
+                let most = old | 0o700 | ((old & 0o044) >> 2);
+                file.set_permissions(Permissions::from_mode(self.mode(entry) & most))?;
                 file.set_modified(UNIX_EPOCH + Duration::from_secs(entry.modified.into()))
                     .map(|()| name)?
             }
@@ -281,6 +285,13 @@ mod tests {
             assert_eq!(fs::read_dir(home.path().join("outside")).unwrap().count(), 0);
             assert_eq!(fs::read_dir(home.path()).unwrap().count(), 2);
         }
+    }
+
+    #[test]
+    fn a_private_file_stays_private() {
+        let old = tempfile::NamedTempFile::new().unwrap();
+        GUARDED.run(&stream(vec![(0, "", File(0))])[..], old.path()).unwrap();
+        assert_eq!(old.path().metadata().unwrap().permissions().mode() & 0o7777, 0o700);
     }
 
     #[test]

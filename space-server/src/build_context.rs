@@ -38,6 +38,8 @@ fn unpack(archive: impl Read, root: &Path) -> io::Result<()> {
     let mut room = MAX_SIZE.as_bytes();
     for (count, entry) in tar::Archive::new(io::BufReader::new(archive)).entries()?.enumerate() {
         let mut entry = entry?;
+        // The crate passes over a record that it cannot read, and would give the file another name.
+        entry.pax_extensions()?.into_iter().flatten().try_for_each(|record| record.map(drop))?;
         room =
             room.checked_sub(entry.size()).filter(|_| count < MAX_FILES).ok_or_else(too_large)?;
         let path = entry.path()?.into_owned();

@@ -20,7 +20,7 @@ use tokio::io::AsyncBufRead;
 use tokio_util::io::StreamReader;
 
 use crate::{
-    openapi,
+    query,
     refusal::{Refusal, json},
     shared::Shared,
 };
@@ -93,7 +93,7 @@ impl Call {
 
     /// The whole query, which may have no other fields.
     pub(crate) fn parameters<T: DeserializeOwned + JsonSchema>(&self) -> Result<T> {
-        let fields = openapi::from_query(T::json_schema, self.queries());
+        let fields = query::fields(T::json_schema, self.queries());
         let schema = T::json_schema(&mut SchemaGenerator::default()).to_value();
         if let Some(name) = fields.keys().find(|name| schema["properties"][name].is_null()) {
             return Err(invalid(format!("the query has the unknown field {name:?}")));

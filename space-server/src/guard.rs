@@ -54,7 +54,9 @@ pub(crate) async fn serve(
     // The home's own user needs no key, and can end a control plane whose database is away.
     let is_keyless = route.need == Need::Nothing || keyless == Keyless::Owner;
     let fresh = if is_keyless { Ok(()) } else { call.served.refresh().await };
-    let visitor = match call.server.public_ports.as_ref().filter(|_| route.need == Need::Port) {
+    let is_anonymous =
+        route.need == Need::Port && ports::is_named(&call) && ports::token(&call).is_none();
+    let visitor = match call.server.public_ports.as_ref().filter(|_| is_anonymous) {
         Some(ports) => ports.visitor(&call).await,
         None => None,
     };

@@ -36,6 +36,7 @@ mod metrics;
 mod native;
 mod openapi;
 mod ports;
+mod query;
 mod refusal;
 mod route;
 mod server;

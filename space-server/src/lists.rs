@@ -10,7 +10,7 @@ use space_sandbox::Result;
 
 use crate::{
     call::{Call, invalid},
-    openapi,
+    query,
     route::Describe,
 };
 
@@ -61,7 +61,7 @@ fn matches(item: &Value, filter: &str) -> bool {
 impl Selection {
     /// `reply` describes the list, so that a mistake in a filter is not taken for an empty result.
     pub(crate) fn of(call: &Call, reply: Describe) -> Result<Self> {
-        let fields = openapi::from_query(Self::json_schema, call.queries());
+        let fields = query::fields(Self::json_schema, call.queries());
         let selection: Self = serde_json::from_value(fields.into())
             .map_err(|error| invalid("the query is wrong").caused_by(error))?;
         if selection.limit == Some(0) {

@@ -18,7 +18,7 @@ use crate::{
     call::{Answer, Call, ok},
     lines::{self, HEARTBEAT_INTERVAL, KIND, line},
     lists::{self, Selection},
-    openapi,
+    query,
     route::{About, Done, Need, Route},
 };
 
@@ -69,7 +69,7 @@ async fn perform(route: &'static space_api::Route, call: Call) -> Answer {
         selection = is_list(route).then(|| Selection::of(&call, route.reply)).transpose()?;
         let own =
             call.queries().filter(|(name, _)| !is_list(route) || !lists::FIELDS.contains(&&**name));
-        fields.extend(openapi::from_query(route.request, own));
+        fields.extend(query::fields(route.request, own));
     }
     fields.extend(call.path.iter().map(|(name, value)| (name.clone(), value.as_str().into())));
     respond(call, move |served| {

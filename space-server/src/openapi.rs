@@ -3,7 +3,7 @@
 use std::{future::ready, sync::LazyLock};
 
 use schemars::{JsonSchema, SchemaGenerator, generate::SchemaSettings};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use space_api::http;
 use space_core::Name;
 use space_sandbox::{Error, Role};
@@ -11,7 +11,7 @@ use space_sandbox::{Error, Role};
 use crate::{
     call::ok,
     lists::Selection,
-    route::{About, Describe, Need, Route},
+    route::{About, Need, Route},
 };
 
 /// The route that serves the document, which is made when it is first asked for.
@@ -129,29 +129,6 @@ fn operation(route: &Route, about: &About, generator: &mut SchemaGenerator) -> V
         Need::Guest | Need::Port => operation["x-role"] = json!(Role::Agent),
     }
     operation
-}
-
-/// The fields in a query, which has only text, with the types that the request has for them.
-pub(crate) fn from_query(
-    request: Describe,
-    query: impl Iterator<Item = (String, String)>,
-) -> Map<String, Value> {
-    let request = request(&mut SchemaGenerator::default()).to_value();
-    let mut fields = Map::new();
-    for (name, text) in query {
-        let kind = &request["properties"][&name]["type"];
-        match kind.as_str().or(kind[0].as_str()) {
-            Some("array") => {
-                let list = fields.entry(name).or_insert(json!([])).as_array_mut();
-                list.into_iter().for_each(|list| list.push(text.as_str().into()));
-            }
-            Some("integer" | "boolean") => {
-                _ = fields.insert(name, text.parse().unwrap_or(json!(text)))
-            }
-            _ => _ = fields.insert(name, text.into()),
-        }
-    }
-    fields
 }
 
 #[cfg(test)]

@@ -1,16 +1,16 @@
 //! What all requests to one server have in common.
 
-use std::sync::Arc;
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+};
 
 use governor::DefaultKeyedRateLimiter;
-use space_sandbox::{KeyId, serve::Served};
+use space_sandbox::{KeyId, SandboxId, serve::Served};
+use tokio::time::Instant;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::{
-    counters::Counters,
-    e2b::{PublicPorts, SeenTokens},
-    sessions::Sessions,
-};
+use crate::{counters::Counters, sessions::Sessions};
 
 #[derive(Clone)]
 pub(crate) struct Shared {
@@ -32,3 +32,18 @@ pub(crate) struct State {
     /// The requests that draining waits for.
     pub(crate) work: TaskTracker,
 }
+
+/// The sandboxes that were made with E2B's `allow_public_traffic`.
+#[derive(Default)]
+pub(crate) struct PublicPorts {
+    /// The namespace of each, which a request does not name.
+    pub(crate) namespaces: Mutex<HashMap<SandboxId, String>>,
+    pub(crate) last_search: tokio::sync::Mutex<Option<Instant>>,
+}
+
+/// By token, the sandbox and the time of last use.
+type Tokens = HashMap<String, (String, Instant)>;
+
+/// The tokens with which E2B's SDKs may have signed a URL, by namespace.
+#[derive(Default)]
+pub(crate) struct SeenTokens(pub(crate) Mutex<HashMap<String, Tokens>>);

@@ -22,6 +22,8 @@ SYNCHRONOUS = {
     "aread": "read",
     "in_thread": "in_place",
     "loop_for_callbacks": "no_loop",
+    "settled": "already_settled",
+    "undoing_if_cancelled": "never_cancelled",
 }
 
 

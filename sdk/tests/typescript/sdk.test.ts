@@ -102,6 +102,18 @@ test("a tree goes there and back, and never through a link", async () => {
   assert.deepEqual([(await fs.stat("back/tool")).size, (await fs.readdir("back")).length], [22, 3]);
 });
 
+test("a copy that cannot be exact fails, and what was private stays so", async () => {
+  await using sandbox = await runtime.sandboxes.create("base");
+  (await sandbox.shell("mkdir /odd; touch /odd/$(printf 'bad\\377'); echo new > /.env")).check();
+  for (let turn = 0; turn < 20; turn++) await assert.rejects(sandbox.fs.download("/odd", "odd"), { kind: "unsupported" });
+  await fs.writeFile("odd/é\n", "");
+  await assert.rejects(sandbox.fs.upload("odd", "/there"), /line break/);
+  await assert.rejects(sandbox.fs.write("/.env", undefined as never), TypeError);
+  await fs.writeFile(".env", "old", { mode: 0o600 });
+  await sandbox.fs.download("/.env", ".env");
+  assert.deepEqual([await fs.readFile(".env", "utf8"), (await fs.stat(".env")).mode & 0o777], ["new\n", 0o600]);
+});
+
 test("a program that closes nothing ends by itself, and its sandbox goes", async () => {
   const script = `const runtime = await (await import("space-sandbox")).Runtime.connect({ approver: () => "deny" });
     const sandbox = await runtime.sandboxes.create("base");

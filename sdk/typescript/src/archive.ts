@@ -1,5 +1,6 @@
 /** Directories of this machine, to and from tar archives. What a guest has sent is not trusted. */
 
+import { isUtf8 } from "node:buffer";
 import { randomUUID } from "node:crypto";
 import { createReadStream } from "node:fs";
 import * as fs from "node:fs/promises";
@@ -17,6 +18,11 @@ export interface Source {
   isWanted?(path: string, isDirectory: boolean): boolean;
 }
 
+function textOf(name: Buffer, within: string): string {
+  if (isUtf8(name)) return name.toString();
+  throw failure("unsupported", `${JSON.stringify(within)} has a name or a target that is not UTF-8`);
+}
+
 /** Has files, directories and symbolic links. */
 export function pack(...sources: Source[]): AsyncIterable<Uint8Array> {
   const archive = tar.pack();
@@ -29,10 +35,11 @@ export function pack(...sources: Source[]): AsyncIterable<Uint8Array> {
     if (found.isFile()) {
       await pipeline(createReadStream(path), archive.entry({ ...header, size: found.size }));
     } else if (found.isSymbolicLink()) {
-      archive.entry({ ...header, type: "symlink", linkname: await fs.readlink(path) });
+      archive.entry({ ...header, type: "symlink", linkname: textOf(await fs.readlink(path, "buffer"), path) });
     } else if (found.isDirectory()) {
       if (name !== ".") archive.entry({ ...header, type: "directory" });
-      for (const child of (await fs.readdir(path)).toSorted()) await add(source, posix.join(below, child));
+      const children = (await fs.readdir(path, "buffer")).map((it) => textOf(it, path));
+      for (const child of children.toSorted()) await add(source, posix.join(below, child));
     }
   }
   async function addAll(): Promise<void> {
@@ -56,10 +63,12 @@ async function replace(path: string, make: (draft: string) => Promise<void>): Pr
   }
 }
 
-/** The file has no more of `mode` than the umask leaves, and no set-id bit. */
+/** The file has no set-id bit, no more of `mode` than the umask leaves, and no more readers or writers than the old one. */
 export function save(path: string, content: AsyncIterable<Uint8Array>, mode: number, modified: Date): Promise<void> {
   return replace(path, async (draft) => {
-    await fs.writeFile(draft, content, { flag: "wx", mode: mode & 0o777 });
+    const old = await fs.lstat(path).catch(() => ({ mode }));
+    const most = old.mode | 0o700 | ((old.mode & 0o044) >> 2);
+    await fs.writeFile(draft, content, { flag: "wx", mode: mode & most & 0o777 });
     await fs.utimes(draft, modified, modified);
   });
 }

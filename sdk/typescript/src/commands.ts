@@ -71,6 +71,12 @@ export class Output extends Status {
     return this.stderrBytes.toString();
   }
 
+  /** Has the streams as text, for a log or a model. */
+  toJSON(): object {
+    const { stdoutBytes, stderrBytes, ...status } = this;
+    return { ...status, stdout: stdoutBytes.toString(), stderr: stderrBytes.toString() };
+  }
+
   /** Throws an error of the kind `command_failed` unless it succeeded. */
   check(): this {
     if (this.success) return this;

@@ -1,7 +1,7 @@
 /** The files of a build, as an archive for a server that cannot read them. */
 
 import { existsSync, readFileSync, realpathSync } from "node:fs";
-import { basename, dirname, join } from "node:path";
+import { basename, dirname, join, posix } from "node:path";
 
 import { pack, type Source } from "./archive.js";
 import type { Options } from "./types.js";
@@ -12,7 +12,7 @@ const WILDCARDS: Record<string, string> = { "**/": "(.*/)?", "**": ".*", "*": "[
 function expression(pattern: string): RegExp {
   const translate = (part: string): string =>
     WILDCARDS[part] ?? (part.length > 2 ? part.replace("[!", "[^") : part.slice(-1).replace(/[^\w/]/, "\\$&"));
-  const clean = pattern.split("/").filter((name) => name && name !== ".").join("/");
+  const clean = posix.normalize(pattern).replace(/^\/|\/$/g, "");
   return new RegExp(`^${clean.replace(/\*\*\/?|\[[^\]]+]|\\?./g, translate)}(/.*)?$`, "s");
 }
 

@@ -86,9 +86,14 @@ export class Endpoint {
 
   #request({ method, target, headers, signal }: Request): http.ClientRequest {
     const path = this.#base.pathname.replace(/\/$/, "") + target;
-    const options = { ...this.#options, agent: this.#agent, method, path, signal };
+    const options = { ...this.#options, agent: this.#agent, method, path };
     const client = this.#base.protocol === "https:" ? https : http;
-    return client.request(this.#base, { ...options, headers: { ...this.#headers, ...headers } });
+    signal?.throwIfAborted();
+    const request = client.request(this.#base, { ...options, headers: { ...this.#headers, ...headers } });
+    // Node's own `signal` can raise its error on a socket that has gone back to the pool, where nothing catches it.
+    const hangUp = (): unknown => request.destroy();
+    signal?.addEventListener("abort", hangUp);
+    return request.on("close", () => signal?.removeEventListener("abort", hangUp));
   }
 
   /** The connection that a request is upgraded to. */

@@ -55,6 +55,7 @@ export class Files {
 
   /** Replaces a file in one step, and makes the directories that it lacks. */
   async write(path: string, data: string | Uint8Array | AsyncIterable<Uint8Array>, options?: { mode?: number }): Promise<void> {
+    if (data === undefined || data === null) throw new TypeError(`the content is ${data}`);
     const content = typeof data === "string" ? Buffer.from(data) : data;
     await this.#api.call("WriteFile", { ...options, ...this.#on, path }, { content });
   }

@@ -10,9 +10,9 @@ use crate::{
     capacity::HostShare,
     checkpoints::{Catalog, CheckpointStore},
     creation::ForkOverflow,
+    move_keys::MoveKeys,
     network::{AuditLog, LocalAudit, NetworkConfig},
     sandboxes::{LocalRecords, RecordStore},
-    transfer::MoveKeys,
     volumes::RemoteVolumes,
     workspaces::RepositoryStore,
 };

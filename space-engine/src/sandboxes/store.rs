@@ -8,9 +8,9 @@ use space_net::Gate;
 
 use super::SandboxEntry;
 use crate::{
+    move_keys::MoveKeys,
     record::{KIND, Record},
     stored,
-    transfer::MoveKeys,
 };
 
 /// Stores records. The defaults are for a host that is alone.

@@ -143,7 +143,11 @@ impl Templates {
             record.reach = Some(reach);
         }
         record.booted = Some(self.prepare(job, &record, Some(gate), Sizes::default()).await?.key);
-        record.built = Some(now());
+        // A build that changes nothing gives the same template, with the same time.
+        let unchanged = self.library.get(&job.namespace, &name).ok().filter(|last| {
+            *last == TemplateRecord { built: last.built, notice: None, ..record.clone() }
+        });
+        record.built = Some(unchanged.and_then(|last| last.built).unwrap_or_else(now));
         let volumes = record.volumes(self.backend())?;
         self.vms.volumes.remote.share_template(&job.namespace, &volumes).await?;
         self.library.store(&job.namespace, &name, Some(&record)).await.map(|()| record.describe())

@@ -52,12 +52,8 @@ impl Context {
         let lines =
             text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
         let rule = |line: &str| {
-            let pattern =
-                names(line.strip_prefix('!').unwrap_or(line).trim()).collect::<Vec<_>>().join("/");
-            Ok((
-                glob(&pattern).map_err(|error| format!(".dockerignore: {error}"))?,
-                line.starts_with('!'),
-            ))
+            let rule = rule_of(line.strip_prefix('!').unwrap_or(line).trim());
+            Ok((rule.map_err(|error| format!(".dockerignore: {error}"))?, line.starts_with('!')))
         };
         Ok(Self(Ignored { root, rules: lines.map(rule).collect::<Result<_, String>>()? }))
     }
@@ -109,6 +105,27 @@ fn names(path: &str) -> impl Iterator<Item = &str> {
     path.split('/').filter(|name| !matches!(*name, "" | "."))
 }
 
+/// As in Docker, a brace is only a brace.
+fn without_alternatives(pattern: &str) -> String {
+    let escape = |text: &str, brace| {
+        text.replace(&format!("\\{brace}"), brace).replace(brace, &format!("\\{brace}"))
+    };
+    escape(&escape(pattern, "{"), "}")
+}
+
+/// A line of a `.dockerignore`. There `**` matches across directories, even as a part of a name.
+fn rule_of(line: &str) -> Result<GlobMatcher, String> {
+    let mut parts = Vec::new();
+    for name in names(&without_alternatives(line)) {
+        match name {
+            ".." if parts.last().is_some_and(|last| last != "..") => drop(parts.pop()),
+            "**" => parts.push(name.to_owned()),
+            _ => parts.push(name.replace("**", "{*,*/**/*}")),
+        }
+    }
+    glob(&parts.join("/"))
+}
+
 fn glob(pattern: &str) -> Result<GlobMatcher, String> {
     let glob = GlobBuilder::new(pattern).literal_separator(true).build();
     glob.map(|glob| glob.compile_matcher()).map_err(|error| error.to_string())
@@ -118,4 +135,27 @@ fn glob(pattern: &str) -> Result<GlobMatcher, String> {
 pub(super) fn read_text(path: &Path) -> std::io::Result<String> {
     let text = fs::read_to_string(path)?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rule_means_what_it_does_in_docker() {
+        for (line, path, matches) in [
+            ("**.pem", "a.pem", true),
+            ("**.pem", "sub/a.pem", true),
+            ("**.pem", "sub/deep/a.pem", true),
+            ("*.pem", "sub/a.pem", false),
+            ("sub/**", "sub/deep/a", true),
+            ("sub/../up.txt", "up.txt", true),
+            ("../up.txt", "up.txt", false),
+            ("*.{p12,pfx}", "a.p12", false),
+            ("{{name}}/.env", "{{name}}/.env", true),
+            (r"\{a\}", "{a}", true),
+        ] {
+            assert_eq!(rule_of(line).unwrap().is_match(path), matches, "{line} {path}");
+        }
+    }
 }

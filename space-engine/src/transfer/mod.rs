@@ -8,7 +8,6 @@ mod send;
 use std::sync::Arc;
 
 pub(crate) use receive::Received;
-pub(crate) use sealing::MoveKeys;
 use serde::{Deserialize, Serialize};
 use space_api::types::{Bucket, Checkpoint};
 use space_core::{Digest, Name, Result, Size};
@@ -18,6 +17,7 @@ use self::sealing::Protected;
 use crate::{
     checkpoints::Checkpoints,
     lifecycle::Lifecycle,
+    move_keys::MoveKeys,
     record::{Options, Spec},
     sandboxes::Sandboxes,
     saving::Saver,

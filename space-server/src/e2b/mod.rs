@@ -29,7 +29,6 @@ use serde_json::{Map, Value};
 use space_sandbox::{Error, ErrorKind, Result, Role};
 
 use self::{account::Guest, terms::E2bState};
-pub(crate) use self::{public::PublicPorts, signatures::SeenTokens};
 use crate::{
     call::{Answer, Call, invalid, ok},
     refusal::{ErrorFormat, Refusal},

@@ -2,26 +2,18 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    sync::Mutex,
     time::Duration,
 };
 
 use space_core::lock;
-use space_sandbox::{Result, SandboxId, SandboxInfo, serve::Served};
+use space_sandbox::{Result, SandboxInfo, serve::Served};
 use tokio::time::Instant;
 
 use super::{interpreter, terms::E2bState};
-use crate::{call::Call, ports};
+use crate::{call::Call, shared::PublicPorts};
 
 /// Anyone can cause a search, by naming a sandbox that is not public.
 const SEARCH_INTERVAL: Duration = Duration::from_secs(1);
-
-#[derive(Default)]
-pub(crate) struct PublicPorts {
-    /// The namespace of each public sandbox, which a request does not name.
-    namespaces: Mutex<HashMap<SandboxId, String>>,
-    last_search: tokio::sync::Mutex<Option<Instant>>,
-}
 
 fn is_public(info: &SandboxInfo) -> bool {
     E2bState::of(info).is_some_and(|terms| terms.public)
@@ -32,10 +24,10 @@ fn visitor_in(admin: &Served, namespace: &str) -> Result<Served> {
 }
 
 impl PublicPorts {
-    /// The rights of a request that has no token, if it is for a public port.
+    /// The rights of a request by host name that has no token, if it is for a public port.
     pub(crate) async fn visitor(&self, call: &Call) -> Option<Served> {
         let port: u16 = call.part("port").parse().ok()?;
-        if !ports::is_named(call) || port == interpreter::PORT || ports::token(call).is_some() {
+        if port == interpreter::PORT {
             return None;
         }
         let id = call.part("sandbox").parse().ok()?;

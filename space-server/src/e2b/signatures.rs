@@ -2,29 +2,19 @@
 //!
 //! Such a URL need not name its sandbox, so the server tries the tokens that it has seen lately.
 
-use std::{
-    collections::HashMap,
-    sync::Mutex,
-    time::{Instant, SystemTime},
-};
+use std::time::SystemTime;
 
 use aws_lc_rs::{constant_time::verify_slices_are_equal, digest};
 use axum::http::Method;
 use base64::prelude::*;
 use space_core::lock;
 use space_sandbox::{Error, ErrorKind, Result};
+use tokio::time::Instant;
 
-use crate::call::Call;
+use crate::{call::Call, shared::SeenTokens};
 
 /// Of each namespace. Past it, the half that was used least recently is forgotten.
 const MAX_TOKENS: usize = 4096;
-
-/// By token, the sandbox and the time of last use.
-type Tokens = HashMap<String, (String, Instant)>;
-
-/// By namespace.
-#[derive(Default)]
-pub(crate) struct SeenTokens(Mutex<HashMap<String, Tokens>>);
 
 fn refused(why: &str) -> Error {
     Error::new(ErrorKind::Unauthenticated, why)

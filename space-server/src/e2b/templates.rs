@@ -96,7 +96,7 @@ struct Request {
 fn unknown() -> Error {
     Error::new(
         ErrorKind::NotFound,
-        "the build was not found: there is none, or the server was restarted",
+        "the build was not found: it never began, or the server was restarted",
     )
 }
 

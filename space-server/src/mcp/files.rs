@@ -25,7 +25,6 @@ const MAX_READ: usize = 2 * HALF;
 const MAX_TEXT: usize = 16 << 20;
 /// In Base64 it is then within what the models' APIs take.
 const MAX_IMAGE: usize = 3 << 20;
-const SEARCH_TIMEOUT: Duration = Duration::from_secs(120);
 const DIFF_TIMEOUT: Duration = Duration::from_secs(2);
 
 arguments! {
@@ -71,17 +70,6 @@ arguments! {
         sandbox: String,
         /// An absolute path, or one from the working directory.
         path: String,
-    }
-
-    struct Search {
-        /// The name of the sandbox.
-        sandbox: String,
-        /// A POSIX extended regular expression, as for `grep -E`.
-        pattern: String,
-        /// The directory or the file to search. By default the working directory.
-        path: Option<String>,
-        /// Searches only the files whose names match this, such as `*.py`.
-        glob: Option<String>,
     }
 
     struct Compare {
@@ -221,6 +209,11 @@ impl Tools {
         }
         if data.contains(&0) {
             Err(not_text(&path))
+        } else if str::from_utf8(&data).is_err_and(|error| error.error_len().is_some()) {
+            let text = piece(&data, offset);
+            Ok(ContentBlock::text(format!(
+                "{text}\n[Each \u{fffd} stands for bytes that are not UTF-8.]"
+            )))
         } else {
             Ok(ContentBlock::text(piece(&data, offset)))
         }
@@ -258,30 +251,6 @@ impl Tools {
             (_, Some(target)) => format!("{} -> {}", file.name.display(), target.display()),
             _ => format!("{} ({} bytes)", file.name.display(), file.size),
         })))
-    }
-
-    /// Finds lines in text files, as PATH:LINE:TEXT. It passes over .git and node_modules.
-    #[tool(annotations(read_only_hint = true))]
-    async fn search_files(&self, Parameters(search): Parameters<Search>) -> Text {
-        let sandbox = self.find(&search.sandbox).await?;
-        let root = sandbox.fs().absolute(search.path.unwrap_or(".".into())).await?;
-        let mut find = sandbox.command("find");
-        find.arg("-H")
-            .arg(root)
-            .args("-xdev ( -name .git -o -name node_modules ) -prune -o -type f".split(' '));
-        find.args(["-name", search.glob.as_deref().unwrap_or("*")]);
-        find.args(["-exec", "grep", "-nHIE", "-e", &search.pattern, "{}", "+"]);
-        let output = find.timeout(SEARCH_TIMEOUT).max_output(1 << 20).output().await?;
-        let errors = String::from_utf8_lossy(&output.stderr);
-        if output.status.timed_out() || output.truncated {
-            Err(Failure::new("the search finds too much, or takes too long", "narrow it"))
-        } else if output.stdout.is_empty() && !errors.is_empty() {
-            Err(Failure::new(errors.trim_end(), "check the pattern and the path"))
-        } else if output.stdout.is_empty() {
-            Ok("(none)".into())
-        } else {
-            Ok(Excerpt::of([output.stdout, output.stderr].concat()))
-        }
     }
 
     /// Shows how a text file has changed since a checkpoint, as a unified diff.

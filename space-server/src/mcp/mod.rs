@@ -5,6 +5,7 @@ mod failure;
 mod files;
 mod processes;
 mod sandboxes;
+mod search;
 
 use std::sync::Arc;
 
@@ -116,7 +117,7 @@ struct Tools {
 
 impl Tools {
     fn tool_router() -> ToolRouter<Self> {
-        Self::sandbox_tools() + Self::file_tools() + Self::process_tools()
+        Self::sandbox_tools() + Self::file_tools() + Self::search_tools() + Self::process_tools()
     }
 
     async fn find(&self, name: &str) -> Result<Sandbox, Failure> {

@@ -31,6 +31,8 @@ const WAIT: u64 = 2;
 const PATIENCE: Duration = Duration::from_secs(30);
 /// The state of a listening socket in `/proc/net/tcp`.
 const LISTENING: &str = "0A";
+/// Where the daemon takes outbound connections, as that table has it.
+const DAEMON: &str = "0100007F:0001";
 
 arguments! {
     struct Run {
@@ -118,6 +120,7 @@ async fn listening_ports(sandbox: &Sandbox) -> BTreeSet<u16> {
         }
     }
     let port = |line: &str| match Vec::from_iter(line.split_whitespace())[..] {
+        [_, DAEMON, ..] => None,
         [_, local, _, LISTENING, ..] => u16::from_str_radix(local.rsplit(':').next()?, 16).ok(),
         _ => None,
     };

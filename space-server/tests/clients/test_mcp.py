@@ -151,6 +151,8 @@ def test_a_coding_agent_edits_searches_and_compares(server, key):
             await on("search_files", pattern="t(wo|en) ", path="/app", glob="*.py")
             == "/app/a.py:2:two = 2\r\n"
         )
+        for glob in ["**/*.py", "app/*.py", "*.{py,ts}"]:
+            assert "two = 2" in await on("search_files", pattern="two", path="/app", glob=glob)
         assert await on("search_files", pattern="$(echo two)", path="/app") == "(none)"
         assert "-two = 1\r\n+first = 1\r\n+two = 2" in await on(
             "diff_file", path="/app/a.py", checkpoint=before

@@ -58,7 +58,7 @@ def unpack(source: IO[bytes], root: Path) -> None:
                 if member.issym():
                     draft.symlink_to(member.linkname)
                 elif member.isreg() and (content := archive.extractfile(member)):
-                    with create(draft, member.mode) as file:
+                    with create(draft, as_private(member.mode, path)) as file:
                         shutil.copyfileobj(content, file)
                     os.utime(draft, (member.mtime, member.mtime))
                 else:
@@ -72,3 +72,12 @@ def read(path: Path) -> IO[bytes]:
 def create(path: Path, mode: int) -> IO[bytes]:
     """A new file, with no more of `mode` than the umask leaves, and no set-id bit."""
     return open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode & 0o777))
+
+
+def as_private(mode: int, replaced: Path) -> int:
+    """`mode`, without what would let more users read or write than can in the file that it replaces."""
+    try:
+        old = replaced.lstat().st_mode
+    except FileNotFoundError:
+        return mode
+    return mode & (old | 0o700 | (old & 0o044) >> 2)

@@ -1,6 +1,7 @@
 """The files of a build, as an archive for a server that cannot read them."""
 
 import json
+import posixpath
 import re
 import tarfile
 from collections.abc import Callable
@@ -20,7 +21,7 @@ def expression(pattern: str) -> re.Pattern[str]:
         is_set = len(part[0]) > 2 and part[0].startswith("[")
         return WILDCARDS.get(part[0]) or (part[0].replace("[!", "[^") if is_set else re.escape(part[0][-1]))
 
-    clean = "/".join(name for name in pattern.split("/") if name not in ("", "."))
+    clean = posixpath.normpath(pattern).lstrip("/")
     return re.compile(re.sub(r"\*\*/?|\[[^]]+]|\\?.", translate, clean) + "(/.*)?", re.DOTALL)
 
 

@@ -1,6 +1,9 @@
 """The session that keeps a client's ephemeral sandboxes. It has a thread, so no event loop need be running."""
 
+import os
+import socket
 import threading
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
@@ -19,7 +22,7 @@ RETRY_SECONDS = 1
 SILENCE_SECONDS = 90
 
 
-@dataclass
+@dataclass(eq=False)
 class Session:
     url: str | None
     key: str | None = field(repr=False)
@@ -29,11 +32,25 @@ class Session:
     hooks: Hooks
 
     def __post_init__(self) -> None:
+        self._begin()
+        SESSIONS.add(self)
+
+    def _begin(self) -> None:
         self.id = ""
         self.is_open = False
         self.closed = threading.Event()
         self._lock = threading.Lock()
         self._held = ExitStack()
+        self._socket: socket.socket | None = None
+
+    def leave_to_parent(self) -> None:
+        """A forked process gets a session of its own. It neither ends its parent's nor keeps that alive."""
+        if self.closed.is_set():
+            return
+        if self._socket:
+            self._socket.close()
+            self.hooks = Hooks(None, None)
+        self._begin()
 
     def open(self) -> None:
         """Connects for the first time, or again after the server was away."""
@@ -71,6 +88,7 @@ class Session:
             if not response.is_success:
                 response.read()
                 raise refusal(response)
+            self._socket = response.extensions["network_stream"].get_extra_info("socket")
             lines = Lines()
             for data in response.iter_bytes():
                 yield from lines.feed(data)
@@ -99,3 +117,15 @@ class Session:
             with suppress(SpaceError):
                 if was_open:
                     self.call(Operation("DELETE", "/v1/sessions", False), {}, {HEADER: self.id})
+
+
+SESSIONS: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def after_fork() -> None:
+    for session in SESSIONS:
+        session.leave_to_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=after_fork)

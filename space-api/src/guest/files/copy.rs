@@ -5,16 +5,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use futures::{StreamExt, TryStreamExt, stream};
 use space_core::{Result, Size, blocking};
 use space_protocol::{message::FileCall, tree};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio_util::{
-    io::{ReaderStream, StreamReader},
-    sync::CancellationToken,
-};
+use tokio_util::sync::CancellationToken;
 
-use super::{FileReader, Files, about, tar};
+use super::{FileReader, Files, about};
 use crate::Pending;
 
 impl Files {
@@ -49,46 +45,6 @@ impl Files {
         Download { files: self.clone(), from, to, limit: Size::gib(64) }
     }
 
-    /// A file, or what is in a directory, as a tar archive. It has what [`download`](Self::download) would
-    /// copy, with the same care. A read fails if the archive cannot be made whole.
-    pub async fn read_tar<P: AsRef<Path>>(
-        &self,
-        path: P,
-    ) -> Result<impl AsyncRead + Send + Unpin + use<P>> {
-        let path = path.as_ref().to_owned();
-        let tree = FileReader::new(self.begin("copy", &path, FileCall::Pack).await?, None);
-        let (archive, sink) = tokio::io::duplex(256 << 10);
-        let wanted = CancellationToken::new();
-        let tree = BlockingIo(tree, wanted.clone());
-        let sink = BlockingIo(sink, wanted.clone());
-        let name = path.file_name().unwrap_or_default().to_owned();
-        let written = tokio::task::spawn_blocking(move || tar::from_tree(tree, &name, sink));
-        let guard = wanted.drop_guard();
-        let failure = stream::once(async move {
-            let _guard = guard;
-            written.await?.map_err(|error| io::Error::from(about(error.into(), "copy", &path)))
-        });
-        let failure = failure.map_ok(|()| bytes::Bytes::new());
-        Ok(StreamReader::new(ReaderStream::with_capacity(archive, 64 << 10).chain(failure).boxed()))
-    }
-
-    /// Merges a tar archive into the directory `to`, as [`upload`](Self::upload) would. Its files become the user's.
-    ///
-    /// # Errors
-    ///
-    /// `InvalidInput` for an archive that is compressed or cut short, or has a hard link, a device or a `..`.
-    /// The files before that one have been written.
-    pub async fn write_tar(
-        &self,
-        to: impl AsRef<Path>,
-        archive: impl AsyncRead + Send + Unpin + 'static,
-    ) -> Result<()> {
-        let wanted = CancellationToken::new();
-        let archive = BlockingIo(archive, wanted.clone());
-        let _guard = wanted.drop_guard();
-        self.unpack(to.as_ref(), None, None, |tree| tar::to_tree(archive, tree)).await
-    }
-
     /// Unpacks at `to` the tree that `pack` writes, on a thread that may block.
     pub(crate) async fn unpack(
         &self,
@@ -110,7 +66,7 @@ impl Files {
 }
 
 /// A blocking adapter for an async stream. It fails once the future that owns the thread is dropped.
-struct BlockingIo<T>(T, CancellationToken);
+pub(super) struct BlockingIo<T>(pub(super) T, pub(super) CancellationToken);
 
 fn wait(
     wanted: &CancellationToken,

@@ -4,6 +4,7 @@ mod copy;
 mod metadata;
 mod snapshot;
 mod stream;
+#[cfg(feature = "tar")]
 mod tar;
 mod watch;
 
@@ -22,6 +23,16 @@ use crate::guest::call::{Call, Target, bytes, unexpected_reply};
 
 /// The most that is read into memory at once. A guest decides how long its files are.
 const MAX_READ: Size = Size::mib(256);
+
+/// `path` without a last slash, with which the guest would empty what a link leads to.
+fn removable(path: &Path) -> Result<&Path> {
+    let mut names = path.as_os_str().as_encoded_bytes().rsplit(|byte| *byte == b'/');
+    if matches!(names.find(|name| !name.is_empty()), Some(b"." | b"..")) {
+        let message = format!("cannot remove {path:?}, which ends in `.` or `..`");
+        return Err(Error::new(ErrorKind::InvalidInput, message));
+    }
+    Ok(path.components().as_path())
+}
 
 /// A sandbox's files, exactly as its commands see them.
 ///
@@ -152,8 +163,12 @@ impl Files {
     }
 
     /// Removes a file, or a directory with all that is in it. It follows no link.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for a path that ends in `.` or `..`, as `rm` has it.
     pub async fn remove_all(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.ask("remove", path.as_ref(), FileCall::Remove { recursive: true }).await
+        self.ask("remove", removable(path.as_ref())?, FileCall::Remove { recursive: true }).await
     }
 
     /// Makes `link` a symbolic link to `target`.

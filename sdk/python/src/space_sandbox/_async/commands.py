@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Unpack
 
 from .. import types
+from .._blocking import settled
 from ..errors import CallInterruptedError, SpaceError
 from ..values import Chunk, MiB, Output, Status
 from .operations import AsyncOperations
@@ -43,7 +44,7 @@ async def collect(
             kept[event["stream"]] += data[:room]
             truncated |= len(data) > room
             if listener:
-                listener(Chunk(event["stream"], event["offset"], data))
+                await settled(listener(Chunk(event["stream"], event["offset"], data)))
         elif event["type"] == "gap":
             truncated = True
         elif event["type"] == "exited":

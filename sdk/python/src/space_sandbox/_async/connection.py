@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import json
+import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
 import httpx
 
-from .._blocking import in_thread, loop_for_callbacks
+from .._blocking import in_thread, loop_for_callbacks, settled
 from .._session import HEADER, Session
 from .._wire import LINES, Lines, Operation, refusal, transport_errors
 from ..errors import CallInterruptedError
@@ -23,14 +24,14 @@ class AsyncConnection:
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self._http: httpx.AsyncClient | None = None
+        self._clients: dict[int, httpx.AsyncClient] = {}
+        """One for each process. On its parent's connections, a forked one would get another's replies."""
 
     async def open(self) -> httpx.AsyncClient:
         if not self.session.is_open:
             self.session.hooks.loop = loop_for_callbacks()
             await in_thread(self.session.open)
-        self._http = self._http or self.new_client()
-        return self._http
+        return self._clients.get(os.getpid()) or self._clients.setdefault(os.getpid(), self.new_client())
 
     def new_client(self, **changes: Any) -> httpx.AsyncClient:
         endpoint = self.session.endpoint
@@ -39,8 +40,8 @@ class AsyncConnection:
 
     async def close(self) -> None:
         await in_thread(self.session.close)
-        if self._http:
-            await self._http.aclose()
+        if client := self._clients.get(os.getpid()):
+            await client.aclose()
 
 
 class AsyncCaller:
@@ -49,14 +50,14 @@ class AsyncCaller:
     def __init__(self, connection: AsyncConnection) -> None:
         self.connection = connection
         self.headers: dict[str, str] = {}
-        self._listener: Callable[[Fields], None] | None = None
+        self._listener: Callable[[Fields], object] | None = None
 
     def with_header(self, name: str, value: str | None) -> Self:
         caller = copy.copy(self)
         caller.headers = self.headers | ({name: value} if value is not None else {})
         return caller
 
-    def reporting_to(self, listener: Callable[[Fields], None]) -> Self:
+    def reporting_to(self, listener: Callable[[Fields], object]) -> Self:
         """Gives `listener` the notices that come before each reply."""
         caller = self.with_header("accept", LINES)
         caller._listener = listener
@@ -99,7 +100,7 @@ class AsyncCaller:
                     if "result" in notice:
                         yield notice["result"]
                     elif self._listener:
-                        self._listener(notice)
+                        await settled(self._listener(notice))
 
         async with self.chunks(operation, fields, content) as chunks:
             yield parse(chunks)

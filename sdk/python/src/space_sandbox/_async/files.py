@@ -83,6 +83,8 @@ class AsyncFiles:
         self, path: StrPath, content: str | bytes | AsyncIterable[bytes], *, mode: int | None = None
     ) -> None:
         """Replaces a file in one step, and makes the directories that it lacks."""
+        if content is None:
+            raise TypeError("the content is None")
         body = as_bytes(content) if isinstance(content, str | bytes | bytearray | memoryview) else content
         await self._api.write_file(self._sandbox, os.fspath(path), body, user=self._user, mode=mode)
 
@@ -149,7 +151,8 @@ class AsyncFiles:
         found = await self.stat(path)
         if found["kind"] != "directory":
             destination.parent.mkdir(parents=True, exist_ok=True)
-            with _archive.replacing(destination) as draft, _archive.create(draft, found["mode"]) as file:
+            mode = _archive.as_private(found["mode"], destination)
+            with _archive.replacing(destination) as draft, _archive.create(draft, mode) as file:
                 async with self.open(path) as chunks:
                     return await save(chunks, file, limit)
         with tempfile.TemporaryFile() as archive:

@@ -10,6 +10,7 @@ from typing import Self, Unpack, overload
 import httpx
 
 from .. import types
+from .._blocking import undoing_if_cancelled
 from .._endpoint import StrPath
 from .._forward import forwarding
 from .._wire import Moment, Operation, moment
@@ -21,6 +22,11 @@ from .operations import AsyncOperations
 from .workspaces import AsyncCheckout
 
 
+async def close_all(sandboxes: list[AsyncSandbox]) -> None:
+    for sandbox in sandboxes:
+        await sandbox.close()
+
+
 class AsyncSandbox(AsyncCommands):
     """One Linux machine. Any call that needs its guest wakes it.
 
@@ -30,7 +36,7 @@ class AsyncSandbox(AsyncCommands):
 
     def __init__(self, api: AsyncOperations, info: types.SandboxInfo) -> None:
         self._api = api
-        self._is_counted = not info["durable"]
+        self._counted_for = None if info["durable"] else os.getpid()
         self.id = info["id"]
         self.name = info.get("name")
         self.fs = AsyncFiles(api, self.id)
@@ -47,7 +53,7 @@ class AsyncSandbox(AsyncCommands):
 
     async def close(self) -> None:
         """Gives up this handle. A durable sandbox stays as it is."""
-        was_counted, self._is_counted = self._is_counted, False
+        was_counted, self._counted_for = self._counted_for == os.getpid(), None
         # In each of these cases it has gone, or goes with the session.
         with suppress(NotFoundError, CallInterruptedError, UnavailableError):
             if was_counted:
@@ -129,13 +135,20 @@ class AsyncSandbox(AsyncCommands):
 
         If one of them cannot be made, none is left.
         """
-        outcomes = await self._api.fork_sandbox(self.id, count, None if at is None else moment(at), **options)
+        forking = self._forks(count, None if at is None else moment(at), **options)
+        forks = await undoing_if_cancelled(forking, close_all)
+        return forks[0] if count is None else forks
+
+    async def _forks(
+        self, count: int | None, at: str | None, **options: Unpack[types.ForkSandboxOptions]
+    ) -> list[AsyncSandbox]:
+        outcomes = await self._api.fork_sandbox(self.id, count, at, **options)
         forks = [AsyncSandbox(self._api, it["result"]) for it in outcomes["items"] if "result" in it]
         for failure in (it["error"] for it in outcomes["items"] if "error" in it):
             for fork in forks:
                 await fork.remove(force=True)
             raise error_from(failure)
-        return forks[0] if count is None else forks
+        return forks
 
     async def policy(self) -> types.Policy:
         """What it may reach."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from .. import _context, types
-from .._blocking import in_thread
+from .._blocking import in_thread, undoing_if_cancelled
 from .._endpoint import StrPath
 from .._wire import Where, filters, locate, moment
 from .files import AsyncFiles, chunks_of
@@ -46,7 +46,10 @@ class AsyncSandboxes:
     async def _start(
         self, source: types.Source, **options: Unpack[types.CreateSandboxOptions]
     ) -> AsyncSandbox:
-        return AsyncSandbox(self._api, await self._api.create_sandbox(source, **options))
+        async def start() -> AsyncSandbox:
+            return AsyncSandbox(self._api, await self._api.create_sandbox(source, **options))
+
+        return await undoing_if_cancelled(start(), AsyncSandbox.close)
 
     async def get(self, sandbox: str) -> AsyncSandbox:
         """A new handle for a sandbox, by name or id. This does not wake it."""
@@ -83,9 +86,8 @@ class AsyncTemplates:
             for step in options.get("steps", [])
         ]
 
-        def listener(notice: Mapping[str, Any]) -> None:
-            if on_output and "output" in notice:
-                on_output(base64.b64decode(notice["output"]))
+        def listener(notice: Mapping[str, Any]) -> object:
+            return on_output and "output" in notice and on_output(base64.b64decode(notice["output"]))
 
         api = self._api.reporting_to(listener)
         has_files = dockerfile or any("copy" in step for step in options["steps"])

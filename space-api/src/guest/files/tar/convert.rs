@@ -1,4 +1,4 @@
-//! Directories as tar archives, for a caller that has no disk to copy them from or to. This all blocks.
+//! Between tar archives and the trees of the wire protocol. This all blocks.
 
 use std::{
     ffi::OsStr,
@@ -134,6 +134,12 @@ pub(super) fn to_tree(input: impl Read, tree: impl Write) -> io::Result<()> {
     let mut open = Vec::new();
     for file in tar::Archive::new(BufReader::new(input)).entries()? {
         let mut file = file.map_err(malformed)?;
+        // The crate passes over a record that it cannot read, and would give the file another name.
+        if file.pax_extensions()?.into_iter().flatten().any(|record| record.is_err()) {
+            return Err(refuse(
+                "a PAX header is damaged, or has a line break, which needs the GNU format",
+            ));
+        }
         let path = file.path()?.into_owned();
         let content = match file.header().entry_type() {
             EntryType::XGlobalHeader => continue,
