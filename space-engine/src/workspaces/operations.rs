@@ -75,6 +75,12 @@ impl Workspaces {
 
     pub(crate) async fn get(&self, caller: &Caller, name: &Name) -> Result<Workspace> {
         self.check_ceiling(caller, Aspect::Workspace, name.as_str())?;
+        let described = self.describe(caller, name).await;
+        // It may have been removed while Git read it, and is then not found.
+        self.record(&caller.namespace, name).and(described)
+    }
+
+    async fn describe(&self, caller: &Caller, name: &Name) -> Result<Workspace> {
         let record = self.record(&caller.namespace, name)?;
         let repository = self.repository(&caller.namespace, name).await?;
         let mut heads = repository.branches().await?;
