@@ -15,7 +15,7 @@ const ways = [
   async () => (await sandbox.run(["true"])).check(),
   async () => {
     connection.write(request);
-    assert.match((await once(connection, "data"))[0], /^HTTP\/1.1 200.*}$/s);
+    assert.match((await once(connection, "data"))[0], /^HTTP\/1.1 200.*}\n$/s);
   },
 ];
 const times = ways.map(() => []);

@@ -37,7 +37,7 @@ async def in_python(path: Path, name: str) -> None:
             async def barely() -> None:
                 connection.sendall(request)
                 reply = connection.recv(4096)
-                assert reply.startswith(b"HTTP/1.1 200") and reply.endswith(b"}"), reply
+                assert reply.startswith(b"HTTP/1.1 200") and reply.endswith(b"}\n"), reply
 
             async def blocking() -> None:
                 sandbox.run(["true"]).check()
